@@ -1,0 +1,1 @@
+"""Data and pure rules: no threads and no I/O."""

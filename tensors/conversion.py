@@ -1,0 +1,50 @@
+"""Dtype conversion for NumPy arrays. Every back end converts as this module does."""
+
+import numpy as np
+
+from tensact.tensors import dtypes
+from tensact.tensors.dtypes import KINDS, DType, HostArray
+
+_NARROW = (*dtypes.HALVES, *dtypes.FLOAT8S)
+_FLOAT8_E4M3FN_MAX = 448.0
+
+
+def convert(source: HostArray, dtype: DType) -> HostArray:
+    """A new, compact array that holds `source` as `dtype`."""
+    if source.dtype == dtype:
+        return np.array(source, dtype, order="C")
+    result = np.empty(source.shape, dtype)
+    convert_into(source, result)
+    return result
+
+
+def convert_into(source: HostArray, destination: HostArray) -> None:
+    """Broadcast and convert `source` into `destination`, as if through a temporary."""
+    target = destination.dtype
+    if source.dtype == target:
+        np.copyto(destination, source)
+        return
+    with np.errstate(all="ignore"):
+        # Going through float32 fixes the rounding, which ml_dtypes' versions disagree on.
+        if source.dtype in _NARROW or target in _NARROW:
+            source = source.astype(np.float32, copy=False)
+        if target == dtypes.FLOAT8_E4M3FN:
+            source = np.clip(source, -_FLOAT8_E4M3FN_MAX, _FLOAT8_E4M3FN_MAX)
+        elif source.dtype.kind == "f" and KINDS[target] in "iu":
+            source = _saturate(source, target)
+        np.copyto(destination, source, casting="unsafe")
+
+
+def _saturate(source: HostArray, target: DType) -> HostArray:
+    low, high = dtypes.integer_range(target)
+    result = source.astype(target)
+    # Both bounds are powers of two, or zero, so every float type holds them exactly.
+    np.copyto(result, high, where=source >= float(high + 1))
+    np.copyto(result, low, where=source <= float(low))
+    np.copyto(result, result.dtype.type(0), where=np.isnan(source))
+    return result
+
+
+def as_bytes(array: HostArray) -> HostArray:
+    """The bytes of a compact array, uncopied. The ml_dtypes types have no buffer protocol."""
+    return array.reshape(-1).view(np.uint8)

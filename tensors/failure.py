@@ -1,0 +1,50 @@
+"""A failure is one error that many tensors and futures can carry."""
+
+import traceback
+
+from tensact.tensors.errors import Cancelled, TensactError
+
+
+class Failure:
+    """The first cause of whatever failed after it, and whether a caller has been told."""
+
+    __slots__ = ("error", "seen")
+
+    def __init__(self, error: TensactError, *, seen: bool = False) -> None:
+        self.error = error
+        self.seen = seen
+
+    def copy(self) -> TensactError:
+        """A new exception for each caller: a shared one would collect all their tracebacks."""
+        error = type(self.error).__new__(type(self.error), *self.error.args)
+        error.__dict__.update(self.error.__dict__)
+        error.__cause__ = self.error.__cause__
+        return error
+
+    def report(self) -> TensactError:
+        self.seen = True
+        return self.copy()
+
+
+def cancellation(what: str) -> Failure:
+    """The caller asked for this, so `sync` does not report it."""
+    return Failure(Cancelled(f"{what} was cancelled"), seen=True)
+
+
+class Upstream(Exception):
+    """An op cannot run, because one of its operands has failed."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+def release_frames(error: BaseException) -> None:
+    """Keep an error's tracebacks printable, but stop their locals from pinning tensors."""
+    pending: list[BaseException | None] = [error]
+    visited = set()
+    while pending:
+        current = pending.pop()
+        if current is not None and id(current) not in visited:
+            visited.add(id(current))
+            traceback.clear_frames(current.__traceback__)
+            pending += [current.__cause__, current.__context__]

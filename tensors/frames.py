@@ -1,0 +1,184 @@
+"""The frame codec. docs/frames.md gives the format. Nothing here does I/O."""
+
+import math
+import reprlib
+import struct
+import sys
+import zlib
+from typing import Any, NamedTuple, TypeAlias
+
+import msgpack
+import numpy as np
+
+from tensact.tensors import dtypes
+from tensact.tensors.conversion import as_bytes
+from tensact.tensors.dtypes import HostArray
+from tensact.tensors.errors import FrameError
+from tensact.tensors.host import host_array
+from tensact.tensors.spec import MAX_RANK, Spec, spec_of
+
+Bytes: TypeAlias = bytes | bytearray | memoryview
+
+MAGIC = b"TNSF"
+VERSION = 1
+ALIGNMENT = 64
+MAX_HEADER_BYTES = 4096
+MAX_PAYLOAD_BYTES = 1 << 40
+
+# Magic, version, flags, header length, CRC-32 of all that follows.
+_PREFIX = struct.Struct("<4sHHII")
+_HAS_CHECKSUM = 1
+
+
+class _Head(NamedTuple):
+    spec: Spec
+    payload_start: int
+    checksum: int | None
+
+    @property
+    def frame_length(self) -> int:
+        return self.payload_start + self.spec.nbytes
+
+
+def pack_header(spec: Spec) -> bytes:
+    fields = {"dtype": dtypes.NAMES[spec.dtype], "shape": spec.shape, "nbytes": spec.nbytes}
+    header: bytes = msgpack.packb(fields)
+    return header
+
+
+def unpack_header(header: Bytes, max_payload_bytes: int = MAX_PAYLOAD_BYTES) -> Spec:
+    try:
+        fields = msgpack.unpackb(
+            header, max_array_len=MAX_RANK, max_map_len=16, max_bin_len=0, max_ext_len=0
+        )
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise FrameError(
+            f"frame: the header is not valid msgpack within limits: {error!r}"
+        ) from None
+    if not isinstance(fields, dict) or fields.keys() != {"dtype", "shape", "nbytes"}:
+        raise FrameError("frame: the header must be a map of dtype, shape and nbytes")
+    name, shape, nbytes = fields["dtype"], fields["shape"], fields["nbytes"]
+    if not isinstance(name, str) or name not in dtypes.BY_NAME:
+        raise FrameError(f"frame: unknown dtype {reprlib.repr(name)}")
+    if not isinstance(shape, list) or not all(type(n) is int and n >= 0 for n in shape):
+        raise FrameError(f"frame: {reprlib.repr(shape)} is not a shape")
+    dtype = dtypes.BY_NAME[name]
+    expected = math.prod(shape) * dtype.itemsize
+    if expected > max_payload_bytes:
+        raise FrameError(
+            f"frame: a payload of {expected} bytes is over the limit of {max_payload_bytes}"
+        )
+    if type(nbytes) is not int or nbytes != expected:
+        raise FrameError(f"frame: {name}{shape} takes {expected} bytes, not {reprlib.repr(nbytes)}")
+    try:
+        return spec_of(tuple(shape), dtype)
+    except ValueError as error:
+        raise FrameError(f"frame: {error}") from None
+
+
+def encode_frame(array: Any) -> bytes:
+    """An array as one self-describing, checksummed frame."""
+    source = host_array("encode_frame", array)
+    spec = spec_of(source.shape, source.dtype)
+    if spec.nbytes > MAX_PAYLOAD_BYTES:
+        raise FrameError(
+            f"encode_frame: {spec.nbytes} bytes are over the limit of {MAX_PAYLOAD_BYTES}"
+        )
+    if source.dtype == dtypes.BOOL:
+        source = source.view(np.uint8) != 0
+    payload = as_bytes(_little_endian(np.asarray(source, order="C"))).data
+    header = pack_header(spec)
+    padded = header.ljust(_payload_start(len(header)) - _PREFIX.size, b"\0")
+    checksum = zlib.crc32(payload, zlib.crc32(padded))
+    prefix = _PREFIX.pack(MAGIC, VERSION, _HAS_CHECKSUM, len(header), checksum)
+    return b"".join((prefix, padded, payload))
+
+
+def decode_frame(data: Bytes) -> HostArray:
+    """The array in exactly one frame, as a private, writable copy."""
+    try:
+        frame = memoryview(data).cast("B")
+    except TypeError:
+        raise FrameError(f"frame: expected contiguous bytes, not {type(data).__name__}") from None
+    head = _read_head(frame, MAX_PAYLOAD_BYTES)
+    if head is None:
+        raise FrameError(f"frame: truncated within its header, after {len(frame)} bytes")
+    if len(frame) != head.frame_length:
+        fault = "truncated" if len(frame) < head.frame_length else "followed by other data"
+        raise FrameError(f"frame: {fault}: expected {head.frame_length} bytes, got {len(frame)}")
+    return _read_payload(head, frame)
+
+
+class FrameDecoder:
+    """Decodes a stream of frames that arrives in pieces of any size.
+
+    It holds only bytes that have arrived, so a header cannot make it allocate.
+    """
+
+    def __init__(self, max_payload_bytes: int = MAX_PAYLOAD_BYTES) -> None:
+        self._max_payload_bytes = max_payload_bytes
+        self._buffer = bytearray()
+        self._head: _Head | None = None
+
+    def feed(self, data: Bytes) -> None:
+        self._buffer += data
+
+    def next_array(self) -> HostArray | None:
+        """The next whole frame's array, or None until more is fed. A FrameError is final."""
+        if self._head is None:
+            self._head = _read_head(self._buffer, self._max_payload_bytes)
+        head = self._head
+        if head is None or len(self._buffer) < head.frame_length:
+            return None
+        with memoryview(self._buffer) as held, held[: head.frame_length] as frame:
+            array = _read_payload(head, frame)
+        del self._buffer[: head.frame_length]
+        self._head = None
+        return array
+
+    def finish(self) -> None:
+        """Declare the end of the stream, once every whole frame has been taken."""
+        if self._buffer:
+            raise FrameError(f"frame: truncated: the stream ends {len(self._buffer)} bytes in")
+
+
+def _payload_start(header_length: int) -> int:
+    return -(-(_PREFIX.size + header_length) // ALIGNMENT) * ALIGNMENT
+
+
+def _read_head(data: Bytes, max_payload_bytes: int) -> _Head | None:
+    start = bytes(data[: len(MAGIC)])
+    if not MAGIC.startswith(start):
+        raise FrameError(f"frame: starts with {start!r}, not the magic number {MAGIC!r}")
+    if len(data) < _PREFIX.size:
+        return None
+    _, version, flags, header_length, checksum = _PREFIX.unpack_from(data)
+    if version != VERSION:
+        raise FrameError(f"frame: format version {version} is unknown; this reads {VERSION}")
+    if flags & ~_HAS_CHECKSUM or (checksum and not flags):
+        raise FrameError(f"frame: flags {flags:#06x} are unknown or disown the checksum")
+    if header_length > MAX_HEADER_BYTES:
+        raise FrameError(
+            f"frame: a header of {header_length} bytes is over the limit of {MAX_HEADER_BYTES}"
+        )
+    header_end, payload_start = _PREFIX.size + header_length, _payload_start(header_length)
+    if len(data) < payload_start:
+        return None
+    if any(data[header_end:payload_start]):
+        raise FrameError("frame: the padding after the header is not zero")
+    spec = unpack_header(bytes(data[_PREFIX.size : header_end]), max_payload_bytes)
+    return _Head(spec, payload_start, checksum if flags else None)
+
+
+def _read_payload(head: _Head, frame: memoryview) -> HostArray:
+    if head.checksum is not None and zlib.crc32(frame[_PREFIX.size :]) != head.checksum:
+        raise FrameError("frame: the checksum does not match, so the data is corrupt")
+    array = np.empty(head.spec.shape, head.spec.dtype)
+    np.copyto(as_bytes(array), np.frombuffer(frame[head.payload_start :], np.uint8))
+    if array.dtype == dtypes.BOOL and as_bytes(array).max(initial=0) > 1:
+        raise FrameError("frame: a bool payload holds a byte other than 0 or 1")
+    return _little_endian(array)
+
+
+def _little_endian(array: HostArray) -> HostArray:
+    return array if sys.byteorder == "little" else array.byteswap()

@@ -1,0 +1,77 @@
+"""NumPy's basic indexing, as rules on layouts."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from tensact.tensors.errors import IndexOutOfRange, InvalidArgument
+from tensact.tensors.layout import Layout, row_major
+from tensact.tensors.spec import Shape
+
+
+def element_position(shape: Shape, key: Any) -> int | None:
+    """The row-major position that an all-integer index names; None for any other index."""
+    indices = key if isinstance(key, tuple) else (key,)
+    if len(indices) != len(shape):
+        return None
+    position = 0
+    for axis, index in enumerate(indices):
+        if index is None or index is Ellipsis or type(index) is slice:
+            return None
+        position = position * shape[axis] + _checked_index(index, axis, shape)
+    return position
+
+
+def sliced(layout: Layout, key: Any) -> Layout:
+    """The view that integers, slices, None and one Ellipsis select."""
+    shape: list[int] = []
+    strides: list[int] = []
+    offset, axis = layout.offset, 0
+    for index in _one_index_an_axis(key, layout.shape):
+        if index is None:
+            shape.append(1)
+            strides.append(0)
+            continue
+        stride = layout.strides[axis]
+        if type(index) is slice:
+            taken = _checked_slice(index, layout.shape[axis])
+            shape.append(len(taken))
+            strides.append(stride * taken.step if len(taken) > 1 else stride)
+            offset += stride * taken.start
+        else:
+            offset += stride * _checked_index(index, axis, layout.shape)
+        axis += 1
+    if 0 in shape:
+        return row_major(tuple(shape))
+    return Layout(tuple(shape), tuple(strides), offset)
+
+
+def _one_index_an_axis(key: Any, shape: Shape) -> tuple[Any, ...]:
+    indices = key if isinstance(key, tuple) else (key,)
+    ellipses = [at for at, index in enumerate(indices) if index is Ellipsis]
+    if len(ellipses) > 1:
+        raise InvalidArgument("index: only one Ellipsis is allowed")
+    used = sum(index is not None for index in indices) - len(ellipses)
+    if used > len(shape):
+        raise IndexOutOfRange(f"index: {used} indices are too many for shape {shape}")
+    at = ellipses[0] if ellipses else len(indices)
+    return indices[:at] + (slice(None),) * (len(shape) - used) + indices[at + 1 :]
+
+
+def _checked_index(index: Any, axis: int, shape: Shape) -> int:
+    if isinstance(index, bool) or not isinstance(index, int | np.integer):
+        raise InvalidArgument(
+            f"index: only integers, slices, None and ... can index, not {type(index).__name__}"
+        )
+    position = operator.index(index)
+    if not -shape[axis] <= position < shape[axis]:
+        raise IndexOutOfRange(f"index: {position} is out of range for axis {axis} of shape {shape}")
+    return position % shape[axis]
+
+
+def _checked_slice(index: slice, length: int) -> range:
+    try:
+        return range(length)[index]
+    except (TypeError, ValueError) as error:
+        raise InvalidArgument(f"index: {index}: {error}") from None

@@ -1,0 +1,53 @@
+"""What the op table knows of an operand: its shape, its dtype and how it is held."""
+
+import enum
+import math
+from functools import lru_cache
+from typing import TypeAlias
+
+from tensact.tensors import dtypes
+from tensact.tensors.dtypes import DType
+from tensact.tensors.errors import InvalidArgument
+
+Shape: TypeAlias = tuple[int, ...]
+
+MAX_RANK = 32
+MAX_BYTES = 1 << 62
+
+
+class Role(enum.IntEnum):
+    TENSOR = 0  # held by the back end
+    HOST = 1  # a NumPy array that travels with the op
+    SCALAR = 2  # a NumPy scalar, which keeps its dtype
+    WEAK = 3  # a Python scalar, which takes the other operand's
+
+
+class Spec:
+    """Made by `spec_of`. Hashes by identity, so that caches keyed on specs are quick."""
+
+    __slots__ = ("dtype", "is_number", "nbytes", "role", "shape", "size")
+
+    def __init__(self, shape: Shape, dtype: DType, role: Role) -> None:
+        if len(shape) > MAX_RANK:
+            raise InvalidArgument(f"rank {len(shape)} is over the limit of {MAX_RANK}")
+        if math.prod(filter(None, shape)) * dtype.itemsize > MAX_BYTES:
+            raise InvalidArgument(f"shape {shape} of {dtype} is over the limit of 2**62 bytes")
+        self.shape = shape
+        self.dtype = dtype
+        self.role = role
+        self.is_number = role >= Role.SCALAR
+        self.size = math.prod(shape)
+        self.nbytes = self.size * dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+@lru_cache(maxsize=4096)
+def spec_of(shape: Shape, dtype: DType, role: Role = Role.TENSOR) -> Spec:
+    return Spec(shape, dtype, role)
+
+
+WEAK_SPECS: dict[type, Spec] = {
+    kind: Spec((), dtype, Role.WEAK) for kind, dtype in dtypes.PYTHON_DTYPES.items()
+}
