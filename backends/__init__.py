@@ -1,0 +1,1 @@
+"""Synchronous execution. Nothing here knows an actor."""

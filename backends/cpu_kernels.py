@@ -1,0 +1,165 @@
+"""Kernels on NumPy arrays. Every result is new and compact."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tensact.backends import cpu_vectors
+from tensact.backends.threads import ThreadPolicy
+from tensact.tensors import dtypes, ops
+from tensact.tensors.conversion import convert, convert_into
+from tensact.tensors.dtypes import KINDS, DType, HostArray
+from tensact.tensors.plan import Kernel, Plan
+
+# np.matmul keeps the GIL for an output of up to this many elements, however large its inputs.
+_MATMUL_KEEPS_GIL_UP_TO = 500
+# Multiply-adds from which a product is long enough to be worth releasing the GIL for.
+_LONG_PRODUCT = 1 << 14
+
+
+def _elementwise(ufunc: np.ufunc, plan: Plan) -> Kernel:
+    shape, result, dtype, empty = plan.result.shape, plan.result.dtype, plan.dtype, np.empty
+    arrays = {spec.dtype for spec in plan.inputs if not spec.is_number}
+    if arrays == {dtype} and dtype != dtypes.BFLOAT16:  # NumPy picks the right loop unaided.
+        if plan.has_out:
+            return ufunc
+        if ufunc.nin == 1:
+            return lambda x: ufunc(x, empty(shape, result))
+        return lambda x, y: ufunc(x, y, empty(shape, result))
+    numbers = [spec.is_number for spec in plan.inputs]
+    signature = (dtype,) * ufunc.nin + (result,)
+
+    def promoting(*operands: Any) -> Any:
+        pairs = zip(operands, numbers, strict=False)
+        inputs = [np.array(x, dtype) if is_number else x for x, is_number in pairs]
+        out = operands[-1] if plan.has_out else empty(shape, result)
+        return ufunc(*inputs, out=out, signature=signature, casting="unsafe")
+
+    return promoting
+
+
+def _full(plan: Plan) -> Kernel:
+    shape, dtype = plan.result.shape, plan.dtype
+
+    def full(value: Any = 1) -> HostArray:
+        result = np.empty(shape, dtype)
+        result.fill(value)
+        return result
+
+    return full
+
+
+def _arange(plan: Plan) -> Kernel:
+    start, _, step, dtype = plan.attributes
+    size = plan.result.size
+
+    def integers() -> HostArray:
+        # Arithmetic modulo 2**64 is exact for every integer dtype.
+        values = np.arange(size, dtype=np.uint64)
+        values *= step % 2**64
+        values += start % 2**64
+        return values.view(dtype) if dtype.itemsize == 8 else values.astype(dtype)
+
+    def floats() -> HostArray:
+        values = np.arange(size, dtype=np.float64)
+        values *= (start + step) - start
+        values += start
+        return _as(values, dtype)
+
+    return integers if KINDS[dtype] in "iu" else floats
+
+
+def _as(array: HostArray, dtype: DType) -> HostArray:
+    return array if array.dtype == dtype else convert(array, dtype)
+
+
+def _assign(plan: Plan) -> Kernel:
+    if plan.inputs[1].is_number:
+        return np.ndarray.fill
+    return lambda destination, value: convert_into(value, destination)
+
+
+def _get_element(plan: Plan) -> Kernel:
+    dtype = plan.dtype
+    return lambda x, position: np.array(x.flat[position], dtype)
+
+
+def _set_element(plan: Plan) -> Kernel:
+    dtype, is_number = plan.dtype, plan.inputs[2].is_number
+
+    def set_element(destination: HostArray, position: int, value: Any) -> None:
+        destination.flat[position] = value if is_number else _as(value, dtype)[()]
+
+    return set_element
+
+
+def _sum(plan: Plan) -> Kernel:
+    axis, _, keepdims = plan.attributes
+    shape, dtype, source = plan.result.shape, plan.dtype, plan.inputs[0].dtype
+    working = dtypes.working_dtype(dtype)
+    reduce: Callable[..., HostArray] = np.add.reduce
+    if working == dtype and (source == dtype or (KINDS[source] in "biu" and KINDS[dtype] in "iu")):
+        return lambda x: reduce(x, axis, dtype, np.empty(shape, dtype), keepdims)
+    return lambda x: _as(
+        reduce(_as(x, dtype), axis, working, np.empty(shape, working), keepdims), dtype
+    )
+
+
+def _matmul(plan: Plan) -> Kernel:
+    x, y = plan.inputs
+    shape, dtype, working = plan.result.shape, plan.dtype, dtypes.working_dtype(plan.dtype)
+
+    def whole(left: HostArray, right: HostArray) -> Any:
+        return np.matmul(left, right, np.empty(shape, working))
+
+    def by_dot(left: HostArray, right: HostArray) -> HostArray:
+        batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+        if not batch:
+            return np.asarray(np.dot(left, right))
+        left = np.broadcast_to(left, batch + left.shape[-2:])
+        right = np.broadcast_to(right, batch + right.shape[-2:])
+        result = np.empty(shape, working)
+        for index in np.ndindex(batch):
+            result[index] = np.dot(left[index], right[index])
+        return result
+
+    size = plan.result.size
+    holds_gil = size <= _MATMUL_KEEPS_GIL_UP_TO and size * x.shape[-1] >= _LONG_PRODUCT
+    product = by_dot if holds_gil else whole
+    if x.dtype == y.dtype == working:
+        return product
+    return lambda left, right: _as(product(_as(left, working), _as(right, working)), dtype)
+
+
+_BINDERS: dict[ops.Op, Callable[[Plan], Kernel]] = {
+    ops.UPLOAD: lambda plan: lambda array: array,  # The op already carries a private copy.
+    ops.ZEROS: lambda plan: partial(np.zeros, plan.result.shape, plan.dtype),
+    ops.ONES: _full,
+    ops.FULL: _full,
+    ops.ARANGE: _arange,
+    ops.ADD: partial(_elementwise, np.add),
+    ops.SUBTRACT: partial(_elementwise, np.subtract),
+    ops.MULTIPLY: partial(_elementwise, np.multiply),
+    ops.DIVIDE: partial(_elementwise, np.divide),
+    ops.NEGATIVE: partial(_elementwise, np.negative),
+    ops.SQRT: partial(_elementwise, np.sqrt),
+    ops.ASTYPE: lambda plan: partial(convert, dtype=plan.dtype),
+    ops.ASSIGN: _assign,
+    ops.GET_ELEMENT: _get_element,
+    ops.SET_ELEMENT: _set_element,
+    ops.SUM: _sum,
+    ops.MATMUL: _matmul,
+}
+_THREADED_BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], Kernel]] = {
+    ops.VDOT: cpu_vectors.bind_vdot,
+    ops.NORM_SQUARED: cpu_vectors.bind_norm_squared,
+    ops.AXPBY: cpu_vectors.bind_axpby,
+}
+
+
+def bind(plan: Plan, threads: ThreadPolicy) -> Kernel:
+    if plan.op in _THREADED_BINDERS:
+        return _THREADED_BINDERS[plan.op](plan, threads)
+    return _BINDERS[plan.op](plan)

@@ -1,0 +1,135 @@
+"""vdot, norm_squared and axpby on the CPU: NumPy when small, one compiled pass when large."""
+
+from typing import Any
+
+import numpy as np
+
+from tensact.backends.threads import ThreadPolicy
+from tensact.tensors import dtypes
+from tensact.tensors.conversion import convert
+from tensact.tensors.dtypes import KINDS, DType, HostArray
+from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.storage import flat_span
+
+# Smaller tensors never wait for Numba, and their temporaries stay in cache.
+COMPILED_FROM = 1 << 17
+
+_AS_INTEGERS: dict[DType, DType] = {
+    dtypes.FLOAT16: np.dtype(np.uint16),
+    dtypes.BFLOAT16: np.dtype(np.int16),
+}
+
+
+def _double(dtype: DType) -> DType:
+    return dtypes.COMPLEX128 if KINDS[dtype] == "c" else dtypes.FLOAT64
+
+
+def _rank_zero(total: Any, dtype: DType) -> HostArray:
+    return convert(np.array(total), dtype) if dtype in dtypes.HALVES else np.array(total, dtype)
+
+
+def _flat(array: HostArray, *, reading: bool = True) -> HostArray:
+    dtype: DType = array.dtype
+    flat = array.reshape(-1).view(_AS_INTEGERS.get(dtype, dtype))
+    if reading:  # Numba would otherwise compile once for frozen input and once for the rest.
+        flat.flags.writeable = False
+    return flat
+
+
+def _walks(*arrays: HostArray) -> tuple[Any, ...]:
+    """The arrays' shape with the fewest axes, then (flat memory, strides, offset) for each."""
+    spans = [flat_span(array) for array in arrays]
+    axes: list[tuple[int, list[int]]] = []
+    for axis, length in enumerate(arrays[0].shape):
+        if length == 1:
+            continue
+        strides = [layout.strides[axis] for _, layout in spans]
+        if axes and axes[-1][1] == [length * stride for stride in strides]:
+            length *= axes.pop()[0]
+        axes.append((length, strides))
+    walks = [
+        (_flat(flat), np.array([strides[at] for _, strides in axes]), layout.offset)
+        for at, (flat, layout) in enumerate(spans)
+    ]
+    return np.array([length for length, _ in axes]), *walks
+
+
+def _large_vdot(threads: ThreadPolicy, x: HostArray, y: HostArray) -> Any:
+    from tensact.backends import cpu_loops
+
+    zero = _double(x.dtype).type(0)
+    # A sum may take its terms in any order, so take them in x's memory order.
+    order = sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis]))
+    x, y = x.transpose(order), y.transpose(order)
+    if x.flags.c_contiguous and y.flags.c_contiguous:
+        left, right = _flat(x), _flat(y)
+        return sum(threads.split(x.size, lambda a, b: cpu_loops.vdot(left[a:b], right[a:b], zero)))
+    shape, *pair = _walks(x, y)
+    return sum(
+        threads.split(
+            x.size, lambda a, b: cpu_loops.vdot_strided(pair[0], pair[1], shape, a, b, zero)
+        )
+    )
+
+
+def _large_norm_squared(threads: ThreadPolicy, x: HostArray) -> Any:
+    from tensact.backends import cpu_loops
+
+    if not x.flags.c_contiguous:
+        return _large_vdot(threads, x, x).real
+    parts = _flat(x.reshape(-1).view(dtypes.real_dtype(x.dtype)))
+    return sum(threads.split(parts.size, lambda a, b: cpu_loops.sum_squares(parts[a:b])))
+
+
+def _large_axpby(threads: ThreadPolicy, alpha: Any, x: HostArray, beta: Any, y: HostArray) -> None:
+    from tensact.backends import cpu_loops
+
+    scalar = dtypes.working_dtype(y.dtype).type
+    alpha, beta, out = scalar(alpha), scalar(beta), _flat(y, reading=False)
+    if x.flags.c_contiguous:
+        flat = _flat(x)
+        threads.split(y.size, lambda a, b: cpu_loops.axpby(alpha, flat[a:b], beta, out[a:b]))
+        return
+    shape, walk = _walks(x)
+    threads.split(y.size, lambda a, b: cpu_loops.axpby_strided(alpha, walk, beta, out, shape, a, b))
+
+
+def bind_vdot(plan: Plan, threads: ThreadPolicy) -> Kernel:
+    dtype, double = plan.dtype, _double(plan.dtype)
+    if plan.size >= COMPILED_FROM:
+        return lambda x, y: _rank_zero(_large_vdot(threads, x, y), dtype)
+    if dtype == double:
+        return lambda x, y: np.array(np.vdot(x, y))
+    return lambda x, y: _rank_zero(np.vdot(x.astype(double), y.astype(double)), dtype)
+
+
+def bind_norm_squared(plan: Plan, threads: ThreadPolicy) -> Kernel:
+    dtype, double = plan.result.dtype, _double(plan.dtype)
+    if plan.size >= COMPILED_FROM:
+        return lambda x: _rank_zero(_large_norm_squared(threads, x), dtype)
+    if plan.dtype == dtypes.FLOAT64:
+        return lambda x: np.array(np.vdot(x, x))
+
+    def norm_squared(x: HostArray) -> HostArray:
+        parts = x.astype(double, copy=False).ravel().view(np.float64)
+        return _rank_zero(parts.dot(parts), dtype)
+
+    return norm_squared
+
+
+def bind_axpby(plan: Plan, threads: ThreadPolicy) -> Kernel:
+    if plan.size >= COMPILED_FROM:
+        return lambda alpha, x, beta, y: _large_axpby(threads, alpha, x, beta, y)
+    multiply, add, working = np.multiply, np.add, dtypes.working_dtype(plan.dtype)
+
+    def axpby(alpha: Any, x: HostArray, beta: Any, y: HostArray) -> None:
+        scaled = multiply(x, alpha)
+        multiply(y, beta, y)
+        add(scaled, y, y)
+
+    def widened_axpby(alpha: Any, x: HostArray, beta: Any, y: HostArray) -> None:
+        wide = y.astype(working)
+        axpby(working.type(alpha), x.astype(working), working.type(beta), wide)
+        y[...] = wide
+
+    return axpby if working == plan.dtype else widened_axpby

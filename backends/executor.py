@@ -1,0 +1,165 @@
+"""Runs plans on storages, through any BackendSession."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensact.backends.ledger import SessionMemory
+from tensact.backends.list_backend import ListArray
+from tensact.backends.session import BackendSession, call_op
+from tensact.tensors import ops
+from tensact.tensors.conversion import convert
+from tensact.tensors.dtypes import DType, HostArray
+from tensact.tensors.errors import BackendError, InvalidArgument, RuntimeStateError
+from tensact.tensors.failure import Failure, Upstream
+from tensact.tensors.plan import Plan, plan_for
+from tensact.tensors.policy import Held
+from tensact.tensors.spec import Role, Spec, spec_of
+from tensact.tensors.storage import Ref, Storage, View, storage_of
+
+
+class Tally:
+    """What the selector did on one session."""
+
+    __slots__ = ("picks", "to_list", "to_strided")
+
+    def __init__(self) -> None:
+        self.picks = [0, 0]  # Strided, then list.
+        self.to_list = self.to_strided = 0
+
+
+class Executor:
+    """Belongs to one session's thread. Operands are storages, views, host arrays and numbers.
+
+    A method that meets a failed operand raises `Upstream`.
+    """
+
+    def __init__(self, session: BackendSession, memory: SessionMemory) -> None:
+        self.session = session
+        self.memory = memory
+
+    def run(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
+        """Fill `target`: a new storage, or the one that an in-place op's destination lies in."""
+        if plan.destination is not None:
+            self._prepare_destination(plan, operands, target)
+        values = [self._operand(x, spec) for x, spec in zip(operands, plan.operands, strict=True)]
+        result = self._compute(plan, values)
+        if plan.destination is None:
+            self._store(target, result)
+
+    def read(self, ref: Ref) -> Any:
+        """The back end's own value for a storage or a view, uncopied."""
+        data = self._data(storage_of(ref))
+        return self.session.view(data, *ref.layout) if isinstance(ref, View) else data
+
+    def snapshot(self, ref: Ref) -> HostArray:
+        """A private, writable copy on the host."""
+        value = self.read(ref)
+        array = np.asarray(self.session.download(value))
+        _check_result("download", ref.spec, array)
+        return _private(array, [value])
+
+    def export(self, ref: Ref, dtype: DType) -> Any:
+        """A payload for a transfer: a copy, in `dtype`, that `receive` takes over."""
+        array = self.snapshot(ref)
+        return array if array.dtype == dtype else convert(array, dtype)
+
+    def receive(self, payload: Any, target: Storage) -> None:
+        self.run(upload_plan(target.spec), [payload], target)
+
+    def share(self, storage: Storage) -> tuple[Any, object]:
+        """A payload for a transfer of frozen storage within the device, which copies nothing."""
+        self.freeze(storage)
+        data = self._data(storage)
+        self.memory.share(storage)
+        return data, storage.shared
+
+    def receive_shared(self, payload: tuple[Any, object], target: Storage) -> None:
+        target.data, target.shared = payload
+        self.memory.share(target)
+
+    def freeze(self, storage: Storage) -> None:
+        storage.sealed = True
+
+    def convert(self, storage: Storage, strided: bool) -> None:
+        """Change the representation, on a back end that has two."""
+
+    def inspect(self, storage: Storage) -> Held:
+        is_list = isinstance(self._data(storage), ListArray)
+        return Held(storage.spec, is_list, storage.pinned, 0.0, fixed=True)
+
+    def fail(self, storage: Storage, failure: Failure) -> None:
+        """Failure belongs to the storage, and its first cause stands. Frozen values stay."""
+        if storage.failure is None and not (storage.sealed and storage.data is not None):
+            storage.failure = failure
+            self.memory.release(storage)
+
+    def require_writable(self, what: str, storage: Storage) -> None:
+        """Catches a write that another thread's freeze overtook after the sender's check."""
+        if storage.sealed:
+            raise InvalidArgument(f"{what}: the destination {storage.spec} was frozen meanwhile")
+
+    def _data(self, storage: Storage) -> Any:
+        if storage.data is None:
+            if storage.failure is None:
+                raise RuntimeStateError(f"the storage of {storage.spec} was released")
+            raise Upstream(storage.failure)
+        return storage.data
+
+    def _operand(self, operand: Any, spec: Spec) -> Any:
+        if spec.role is Role.TENSOR:
+            return self.read(operand)
+        return self.session.upload(operand) if spec.role is Role.HOST else operand
+
+    def _store(self, target: Storage, data: Any) -> None:
+        target.data = data
+        self.memory.own.record(target, target.spec.nbytes)
+
+    def _prepare_destination(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
+        self.require_writable(plan.op.name, target)
+        if target.failure is None:
+            return
+        assert plan.destination is not None
+        covered = plan.overwrites and plan.operands[plan.destination].size == target.spec.size
+        refs = [storage_of(x) for x in operands if isinstance(x, Storage | View)]
+        if covered and refs.count(target) == 1:
+            # Every element is about to be replaced, so the failure ends here.
+            self.run(plan_for(ops.ZEROS, (target.spec.shape, target.spec.dtype), False), (), target)
+            target.failure = None
+
+    def _compute(self, plan: Plan, values: list[Any]) -> Any:
+        if plan.op is ops.UPLOAD:
+            result, values = values[0], []
+        else:
+            for index, _ in plan.scalars:
+                if plan.operands[index].role is Role.SCALAR:
+                    values[index] = plan.dtype.type(values[index])
+            inputs, out = (values[:-1], values[-1]) if plan.has_out else (values, None)
+            result = call_op(self.session, plan.op, inputs, plan.attributes, out)
+        if plan.destination is not None:
+            return None
+        _check_result(plan.op.name, plan.result, result)
+        is_numpy = isinstance(result, np.ndarray | np.generic)
+        return _private(np.asarray(result), values) if is_numpy else result
+
+
+def upload_plan(spec: Spec) -> Plan:
+    return plan_for(ops.UPLOAD, (), False, spec_of(spec.shape, spec.dtype, Role.HOST))
+
+
+def _check_result(what: str, spec: Spec, result: Any) -> None:
+    """Hold a user's back end to the op's rule, as far as its values describe themselves."""
+    shape, dtype = getattr(result, "shape", spec.shape), getattr(result, "dtype", None)
+    if result is None:
+        raise BackendError(f"{what}: the back end gave None where {spec} is due")
+    if tuple(shape) != spec.shape or (isinstance(dtype, np.dtype) and dtype != spec.dtype):
+        raise BackendError(f"{what}: the back end gave {dtype}{list(shape)} where {spec} is due")
+
+
+def _private(array: HostArray, sources: list[Any]) -> HostArray:
+    """`array`, copied unless it is compact, writable and apart from its sources."""
+    aliased = any(isinstance(x, np.ndarray) and np.may_share_memory(array, x) for x in sources)
+    if aliased or not (array.flags.c_contiguous and array.flags.writeable):
+        return np.array(array, order="C")
+    return array

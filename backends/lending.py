@@ -1,0 +1,78 @@
+"""Lends a session's tensors to a user's function, which may keep whatever it is given."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensact.backends.executor import Executor
+from tensact.backends.list_backend import ListArray
+from tensact.tensors.conversion import as_bytes
+from tensact.tensors.dtypes import HostArray
+from tensact.tensors.storage import Ref, Storage, View, storage_of
+
+# Containers nested deeper in a result are not searched; detaching still keeps them apart.
+_MAX_DEPTH = 8
+
+
+class Loans:
+    """The tensors of one call. Creating it raises `Upstream` if one of them has failed."""
+
+    def __init__(self, executor: Executor, refs: Sequence[Ref], writes: Sequence[bool]) -> None:
+        self._executor = executor
+        self._windows: list[tuple[Storage, weakref.ref[HostArray]]] = []
+        self._lists: dict[Storage, ListArray] = {}
+        self._values = [self._lend(*pair) for pair in zip(refs, writes, strict=True)]
+
+    def call(self, fn: Callable[..., Any]) -> Any:
+        """What `fn` returns, with copies in place of any arrays that alias the loans."""
+        values, self._values = self._values, []
+        result = fn(self._executor.session, *values)
+        lent = [array for _, window in self._windows if (array := window()) is not None]
+        return _unaliased(result, lent, _MAX_DEPTH) if lent else result
+
+    def end(self) -> None:
+        """Leave the old memory to any view that was kept, and move its storage to a copy."""
+        for storage in {storage for storage, window in self._windows if window() is not None}:
+            if storage.data is not None and not storage.sealed:
+                storage.data = storage.data.copy()
+        for storage, lent in self._lists.items():
+            if storage.data is not None and not storage.sealed:
+                storage.data = ListArray(list(lent.values), lent.dtype, lent.layout)
+
+    def _lend(self, ref: Ref, writable: bool) -> Any:
+        storage = storage_of(ref)
+        if writable:
+            self._executor.require_writable("submit", storage)
+        whole = self._executor.read(storage)
+        if isinstance(whole, np.ndarray):
+            # Every view of an array over a buffer keeps it alive, and none can undo its flag.
+            memory = as_bytes(whole).data
+            window = np.frombuffer(memory if writable else memory.toreadonly(), whole.dtype)
+            self._windows.append((storage, weakref.ref(window)))
+            whole = window.reshape(whole.shape)
+        elif isinstance(whole, ListArray):
+            self._lists[storage] = whole
+            whole = ListArray(whole.values, whole.dtype, whole.layout, writable)
+        return self._executor.session.view(whole, *ref.layout) if isinstance(ref, View) else whole
+
+
+def _unaliased(result: Any, lent: list[HostArray], depth: int) -> Any:
+    if isinstance(result, np.ndarray):
+        aliased = any(np.may_share_memory(result, array) for array in lent)
+        return result.copy() if aliased else result
+    kind = type(result)
+    if not depth or not (kind in (dict, list, tuple) or _is_named_tuple(result)):
+        return result
+    old = list(result.values() if kind is dict else result)
+    new = [_unaliased(item, lent, depth - 1) for item in old]
+    if all(before is after for before, after in zip(old, new, strict=True)):
+        return result
+    if kind is dict:
+        return dict(zip(result, new, strict=True))
+    return getattr(kind, "_make", kind)(new)
+
+
+def _is_named_tuple(value: Any) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_make")

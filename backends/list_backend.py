@@ -1,0 +1,85 @@
+"""The reference back end: every tensor is a list of Python numbers."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from tensact.backends import list_kernels
+from tensact.backends.backend import Backend
+from tensact.backends.kernel_session import KernelSession
+from tensact.backends.session import BackendSession
+from tensact.tensors.dtypes import DType, HostArray
+from tensact.tensors.host import host_array
+from tensact.tensors.layout import Layout, overlaps_compact, row_major
+from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.rounding import Values
+from tensact.tensors.spec import Shape
+from tensact.tensors.storage import to_list, to_strided
+
+
+@dataclass(frozen=True, eq=False)
+class ListArray:
+    """A layout over a flat list, which its views share."""
+
+    values: Values
+    dtype: DType
+    layout: Layout
+    writable: bool = True
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    def read(self) -> Values:
+        return list_kernels.gather(self.values, self.layout)
+
+    def write(self, values: Values) -> None:
+        for position, value in zip(self.layout.positions(), values, strict=True):
+            self.values[position] = value
+
+
+class ListSession(KernelSession):
+    _array_type = ListArray
+
+    def upload(self, array: HostArray, /) -> ListArray:
+        source = host_array("upload", array)
+        return ListArray(to_list(source), source.dtype, row_major(source.shape))
+
+    def download(self, x: ListArray, /) -> HostArray:
+        spec = self._reach("download", x)
+        return to_strided(x.read(), spec)
+
+    def view(self, x: Any, /, shape: Sequence[int], strides: Sequence[int], offset: int) -> Any:
+        self._reach("view", x)
+        layout = Layout(tuple(shape), tuple(strides), x.layout.offset + offset)
+        return ListArray(x.values, x.dtype, layout, x.writable)
+
+    def _bind(self, plan: Plan) -> Kernel:
+        kernel, result = list_kernels.bind(plan), plan.result
+
+        def on_arrays(*operands: Any) -> ListArray | None:
+            lists = [x.read() if isinstance(x, ListArray) else x for x in operands]
+            values = kernel(*lists)
+            if plan.destination is None:
+                return ListArray(values, result.dtype, row_major(result.shape))
+            operands[plan.destination].write(lists[plan.destination])
+            return None
+
+        return on_arrays
+
+    def _locate(self, x: ListArray) -> tuple[ListArray, Layout]:
+        return ListArray(x.values, x.dtype, row_major((len(x.values),)), x.writable), x.layout
+
+    def _overlaps(self, x: ListArray, compact: ListArray) -> bool:
+        return x.values is compact.values and overlaps_compact(x.layout, compact.layout)
+
+    def _is_writable(self, x: ListArray) -> bool:
+        return x.writable
+
+
+class ListBackend(Backend):
+    """Computes in plain Python. Slow, and easy to read: a reference for other back ends."""
+
+    def scope(self) -> AbstractContextManager[BackendSession]:
+        return nullcontext(ListSession())

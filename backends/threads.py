@@ -1,0 +1,59 @@
+"""A CPU session's thread policy: how its large loops are split."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from itertools import pairwise
+from typing import TypeVar
+
+R = TypeVar("R")
+
+# Below this many elements a thread, waking it costs more than it saves.
+_MIN_ELEMENTS_A_THREAD = 1 << 18
+
+
+def available_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+class ThreadPolicy:
+    """`threads` bounds the threads that a session's own kernels run on, its own included."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._pool: ThreadPoolExecutor | None = None
+
+    def __repr__(self) -> str:
+        return f"ThreadPolicy(threads={self._threads})"
+
+    @property
+    def threads(self) -> int:
+        return self._threads
+
+    def split(self, size: int, work: Callable[[int, int], R]) -> list[R]:
+        """Run `work(start, stop)` over consecutive parts of range(size); results in order."""
+        parts = max(1, min(self._threads, size // _MIN_ELEMENTS_A_THREAD))
+        first, *rest = pairwise(size * part // parts for part in range(parts + 1))
+        futures = [self._start(work, *bounds) for bounds in rest]
+        try:
+            own = work(*first)
+        finally:
+            wait(futures)
+        return [own, *(future.result() for future in futures)]
+
+    def _start(self, work: Callable[[int, int], R], start: int, stop: int) -> Future[R]:
+        if self._pool is None:
+            self._pool = ThreadPoolExecutor(self._threads - 1, "tensact-loop")
+        # Pools refuse work once the interpreter starts to exit, while a session may still drain.
+        with contextlib.suppress(RuntimeError):
+            return self._pool.submit(work, start, stop)
+        inline: Future[R] = Future()
+        inline.set_result(work(start, stop))
+        return inline
+
+    def _close(self) -> None:
+        if self._pool is not None:
+            self._pool.shutdown()
