@@ -1,0 +1,1 @@
+"""The Pykka actors, and the handles that an app holds to them."""

@@ -1,0 +1,126 @@
+"""An address is the part of an actor that other threads may touch."""
+
+import queue
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from pykka import ActorDeadError
+
+from tensact.tensors.failure import Failure
+
+_MAX_UNSEEN = 1024
+
+
+class Message:
+    __slots__ = ()
+
+    def refuse(self, failure: Failure) -> None:
+        """Answer whoever waits for this message, because it will not be handled."""
+
+
+class Drain(Message):
+    """Finish what came before, then stop."""
+
+
+class HandleDropped(weakref.ref[Any]):
+    """A Drain that posts itself, once the app has dropped its last handle to the actor."""
+
+
+# Makes an actor look at its state again.
+WAKE = Message()
+
+
+class UnseenFailures:
+    """Failures that no caller has been told of, oldest first."""
+
+    def __init__(self) -> None:
+        self._failures: list[Failure] = []
+        self._lock = threading.Lock()
+
+    def add(self, *failures: Failure) -> None:
+        with self._lock:
+            kept = self._failures
+            if len(kept) >= _MAX_UNSEEN:
+                kept[:] = [failure for failure in kept if not failure.seen][: _MAX_UNSEEN // 2]
+            kept += [failure for failure in failures if not failure.seen and failure not in kept]
+
+    def take(self) -> list[Failure]:
+        with self._lock:
+            failures, self._failures = self._failures, []
+        return [failure for failure in failures if not failure.seen]
+
+
+def raise_first(failures: list[Failure]) -> None:
+    for failure in failures:
+        failure.seen = True
+    if failures:
+        raise failures[0].copy()
+
+
+class Address:
+    """Posting never loses a message: each is either handled or refused, exactly once."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        # Unlike queue.Queue, this is safe to put to from a finalizer.
+        self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        # Why the actor has stopped, or must.
+        self.dead: Failure | None = None
+        self.unseen = UnseenFailures()
+        # Set by the actor, and replaced whole, so that any thread may read them.
+        self.thread: threading.Thread | None = None
+        self.children: tuple[Address, ...] = ()
+        self._watch: HandleDropped | None = None
+
+    def post(self, message: Message) -> None:
+        try:
+            self.inbox.put(message)
+        finally:
+            # Checked after the put: either the actor's last sweep sees the message, or we do.
+            if self.dead is not None:
+                self.sweep()
+
+    def drain_when_dropped(self, handle: object) -> None:
+        self._watch = HandleDropped(handle, self.inbox.put)
+
+    def is_busy(self) -> bool:
+        """Whether killing the actor now would lose work."""
+        return False
+
+    def tree(self) -> Iterator["Address"]:
+        yield self
+        for child in self.children:
+            yield from child.tree()
+
+    def kill(self, failure: Failure) -> None:
+        """Stop this actor and those under it, from any thread, without waiting for any."""
+        doomed = []
+        # All are marked before any caller is told, so that nobody sees a half-dead tree.
+        for address in self.tree():
+            address.mark_dead(failure)
+            doomed.append(address)
+        for address in doomed:
+            address.sweep()
+
+    def mark_dead(self, failure: Failure) -> None:
+        self.dead = self.dead or failure
+
+    def sweep(self) -> None:
+        """Refuse all that waits for a dead actor."""
+        assert self.dead is not None
+        try:
+            while True:
+                refuse(self.inbox.get_nowait(), self.dead)
+        except queue.Empty:
+            pass
+        finally:
+            self.inbox.put(WAKE)
+
+
+def refuse(message: Any, failure: Failure) -> None:
+    if isinstance(message, Message):
+        message.refuse(failure)
+    elif getattr(message, "reply_to", None) is not None:  # An ask through Pykka's own ActorRef.
+        message.reply_to.set_exception((ActorDeadError, ActorDeadError(str(failure.error)), None))

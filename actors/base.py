@@ -1,0 +1,166 @@
+"""The one place that overrides Pykka's implementor hooks."""
+
+import logging
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import pykka
+from pykka._envelope import Envelope
+
+from tensact.actors.address import Address, Drain, HandleDropped, Message
+from tensact.actors.waiting import thread_role
+from tensact.tensors.errors import RuntimeStateError, TensactError
+from tensact.tensors.failure import Failure, release_frames
+
+_log = logging.getLogger("tensact")
+
+
+@dataclass
+class ChildEnded(Message):
+    child: Address
+
+
+class Actor(pykka.Actor):
+    """A Pykka actor whose loop mends what would make a tensor runtime hang or leak.
+
+    However it ends, every message left is refused and its parent is told. Its crash stops no
+    other actor. It keeps no message while idle. Our own messages travel without an envelope;
+    Pykka's `tell`, `ask` and `stop` work as usual.
+    """
+
+    def __init__(self, address: Address, parent: Address | None) -> None:
+        self.address = address
+        self.parent = parent
+        super().__init__()
+
+    def _create_actor_inbox(self) -> Any:  # type: ignore[override]
+        return self.address.inbox
+
+    @staticmethod
+    def _create_future() -> pykka.Future[Any]:
+        return pykka.ThreadingFuture()
+
+    def _start_actor_loop(self) -> None:
+        # A daemon, because the interpreter joins other threads before atexit could stop them.
+        thread = threading.Thread(
+            target=self._live, name=f"tensact-{self.address.name}", daemon=True
+        )
+        try:
+            thread.start()
+        except RuntimeError:
+            pykka.ActorRegistry.unregister(self.actor_ref)
+            raise
+        self.address.thread = thread
+
+    def _live(self) -> None:
+        thread_role.is_actor = True
+        self.address.thread = threading.current_thread()
+        try:
+            self.run()
+        except BaseException as error:
+            if self.address.dead is None:
+                self.on_crash(error)
+                release_frames(error)
+        finally:
+            self.address.kill(Failure(self.stop_error()))
+            pykka.ActorRegistry.unregister(self.actor_ref)
+            self.actor_stopped.set()
+            self.address.sweep()
+            try:
+                self.on_exit()
+            finally:
+                if self.parent is not None:
+                    self.parent.post(ChildEnded(self.address))
+
+    def run(self) -> None:
+        """Handle messages until stopped. Subclasses wrap this in what their messages need."""
+        address, deliver, get = self.address, self.deliver, self.address.inbox.get
+        while address.dead is None:
+            deliver(get())
+
+    def deliver(self, message: Any) -> None:
+        if isinstance(message, Envelope):
+            self._open(message)
+        elif isinstance(message, Drain | HandleDropped):
+            self.on_drain()
+        elif self.address.dead is not None:
+            message.refuse(self.address.dead)
+        else:
+            try:
+                self.on_receive(message)
+            except BaseException as error:
+                self.on_crash(error)
+                message.refuse(self.address.dead)
+                raise
+
+    def _open(self, envelope: Envelope[Any]) -> None:
+        try:
+            response = self._handle_receive(envelope.message)
+        except Exception:
+            if envelope.reply_to is None:
+                raise
+            envelope.reply_to.set_exception()
+            return
+        if envelope.reply_to is not None:
+            envelope.reply_to.set(response)
+
+    def on_receive(self, message: Any) -> None:
+        """Ignores what it does not know, such as an app's broadcast to every Pykka actor."""
+
+    def on_stop(self) -> None:
+        self.address.kill(Failure(self.stop_error()))
+
+    def on_drain(self) -> None:
+        self.address.kill(Failure(RuntimeStateError(f"{self.address.name} is closed")))
+
+    def stop_error(self) -> TensactError:
+        """What callers are told when Pykka, and not a Drain, stopped the actor."""
+        return RuntimeStateError(f"{self.address.name} was stopped")
+
+    def on_crash(self, error: BaseException) -> None:
+        _log.error("%s crashed", self.address.name, exc_info=error)
+        crash = type(self.stop_error())(f"{self.address.name} crashed: {error!r}")
+        crash.__cause__ = error
+        self.address.kill(Failure(crash))
+
+    def on_exit(self) -> None:
+        """Runs last on the actor's thread, however it ended."""
+
+
+class Parent(Actor):
+    """An actor whose children end before it does, and whose callers hear of their failures."""
+
+    draining = False
+
+    def adopt(self, child: Address, kind: type[Actor], *arguments: Any) -> None:
+        """Start a child. If no thread can be had, the child's address says so."""
+        self.address.children += (child,)
+        try:
+            kind.start(child, self.address, *arguments)
+        except RuntimeError as error:
+            child.kill(Failure(RuntimeStateError(f"{child.name} could not start: {error}")))
+            self.address.post(ChildEnded(child))
+
+    def on_receive(self, message: Any) -> None:
+        if isinstance(message, ChildEnded):
+            child = message.child
+            if child.thread is not None:
+                child.thread.join()  # Telling us was its last act.
+            self.address.unseen.add(*child.unseen.take())
+            self.address.children = tuple(c for c in self.address.children if c is not child)
+            self.on_child_ended(child)
+            self._stop_if_drained()
+
+    def on_child_ended(self, child: Address) -> None:
+        """Runs once the child's thread has gone."""
+
+    def on_drain(self) -> None:
+        self.draining = True
+        for child in self.address.children:
+            child.post(Drain())
+        self._stop_if_drained()
+
+    def _stop_if_drained(self) -> None:
+        if self.draining and not self.address.children:
+            super().on_drain()

@@ -1,0 +1,47 @@
+"""The device actor: owns its sessions' lives. No op passes through it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tensact.actors.address import Address, Message
+from tensact.actors.base import Parent
+from tensact.actors.mailbox import Mailbox
+from tensact.actors.session_actor import SessionActor
+from tensact.backends.backend import Backend, ProvidesSessions
+from tensact.tensors.errors import DeviceLost, RuntimeStateError, TensactError
+from tensact.tensors.failure import Failure
+from tensact.tensors.policy import PolicyBoard
+
+
+@dataclass
+class OpenSession(Message):
+    """Start the actor behind a mailbox. Its owner learns the outcome from the mailbox."""
+
+    mailbox: Mailbox
+    threads: int | None
+
+    def refuse(self, failure: Failure) -> None:
+        self.mailbox.kill(failure)
+
+
+class DeviceActor(Parent):
+    def __init__(
+        self, address: Address, supervisor: Address, backend: ProvidesSessions, board: PolicyBoard
+    ) -> None:
+        super().__init__(address, supervisor)
+        self._backend = backend
+        self._board = board
+
+    def stop_error(self) -> TensactError:
+        return DeviceLost(f"{self.address.name} was lost: its actor was stopped")
+
+    def on_receive(self, message: Any) -> None:
+        if not isinstance(message, OpenSession):
+            super().on_receive(message)
+        elif self.draining:
+            message.refuse(Failure(RuntimeStateError(f"{self.address.name} is closed")))
+        else:
+            backend = self._backend
+            if message.threads is not None and isinstance(backend, Backend):
+                backend = backend._with_threads(message.threads)
+            self.adopt(message.mailbox, SessionActor, backend, self._board)

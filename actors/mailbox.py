@@ -1,0 +1,235 @@
+"""A session's address, with the back-pressure that bounds its queue."""
+
+import contextlib
+import operator
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, TypeAlias, TypeVar
+
+from tensact.actors.address import Address, Message, refuse
+from tensact.actors.waiting import Future, refuse_on_actor_thread
+from tensact.backends.executor import Tally
+from tensact.backends.ledger import SessionMemory
+from tensact.tensors.arguments import at_least
+from tensact.tensors.errors import DeviceLost, InvalidArgument, Overloaded
+from tensact.tensors.failure import Failure
+
+R = TypeVar("R")
+OnFull: TypeAlias = Literal["block", "raise"]
+
+DEFAULT_PENDING_OPS = 4096
+DEFAULT_PENDING_BYTES = 256 << 20
+# A blocked sender looks again this often, in case Ctrl-C cut short the thread due to wake it.
+_RECHECK_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_pending_ops: int
+    max_pending_bytes: int
+    on_full: OnFull
+
+    def __post_init__(self) -> None:
+        at_least("session", "max_pending_ops", self.max_pending_ops, 1)
+        at_least("session", "max_pending_bytes", self.max_pending_bytes, 1)
+        if self.on_full not in ("block", "raise"):
+            raise InvalidArgument(f"session: on_full is 'block' or 'raise', not {self.on_full!r}")
+
+
+class Mailbox(Address):
+    """Counts work in and out.
+
+    Senders take no lock, which would make busy threads take turns through the kernel for every
+    op. CPython switches threads and raises KeyboardInterrupt only at calls and loops, so the
+    runs of plain statements that check for room, count the work and put it are atomic.
+    """
+
+    def __init__(self, name: str, limits: Limits, memory: SessionMemory) -> None:
+        super().__init__(name)
+        self.max_ops = int(limits.max_pending_ops)
+        self.max_bytes = int(limits.max_pending_bytes)
+        self.raises_when_full = limits.on_full == "raise"
+        self.memory = memory
+        self.tally = Tally()
+        self.put = self.inbox.put
+        self.sent_ops = self.sent_bytes = self.done_ops = self.done_bytes = 0
+        # The largest cost since the queue was last empty, which `ready` makes room for.
+        self.largest = 0
+        # Blocked senders in order of arrival, so that small ops cannot starve a large one.
+        self.blocked: deque[threading.Lock] = deque()
+        self._room_signals: deque[Future[None]] = deque()
+        # The actor's: what waits behind a parked Receive, and the request that it is handling.
+        self.backlog: deque[Message] = deque()
+        self.running: Message | None = None
+
+    def send(self, message: Message, cost: int, in_turn: bool = False) -> int:
+        """Queue work once there is room, and give its place in the order."""
+        if self.dead is not None:
+            raise self.dead.report()
+        pending = self.sent_ops - self.done_ops
+        if cost > self.largest or not pending:
+            self.largest = cost
+        if (self.blocked and not in_turn) or (
+            pending
+            and (
+                pending >= self.max_ops
+                or (cost and self.sent_bytes - self.done_bytes + cost > self.max_bytes)
+            )
+        ):
+            if in_turn:
+                return 0
+            return self._wait_for_room(cost, lambda: self.send(message, cost, True))
+        self.sent_ops = ticket = self.sent_ops + 1
+        self.sent_bytes += cost
+        self.put(message)
+        if self.dead is not None:
+            self.sweep()
+        return ticket
+
+    def retire(self, cost: int) -> None:
+        """Give back the room of one piece of work, which is now complete."""
+        self.done_bytes += cost
+        self.done_ops += 1
+        if self.blocked:
+            self._wake_first()
+        if self._room_signals and self.has_room(self.largest):
+            self._signal_room()
+
+    def has_room(self, cost: int) -> bool:
+        pending = self.sent_ops - self.done_ops
+        return not pending or (
+            pending < self.max_ops
+            and (not cost or self.sent_bytes - self.done_bytes + cost <= self.max_bytes)
+        )
+
+    def is_busy(self) -> bool:
+        return self.dead is None and self.sent_ops != self.done_ops
+
+    def require_open(self) -> None:
+        if self.dead is not None:
+            raise self.dead.report()
+
+    async def ready(self) -> None:
+        while True:
+            self.require_open()
+            if self.has_room(self.largest):
+                return
+            signal: Future[None] = Future()
+            self._room_signals.append(signal)
+            if self.dead is not None or self.has_room(self.largest):
+                self._signal_room()
+            try:
+                await signal
+            finally:
+                _discard(self._room_signals, signal)
+
+    def _wait_for_room(self, cost: int, attempt: Callable[[], R]) -> R:
+        """Take a place in the line, and from its head repeat `attempt` until that is true."""
+        if self.raises_when_full:
+            self.largest = max(self.largest, cost)
+            raise Overloaded(
+                f"{self.name} is full: {self.sent_ops - self.done_ops} of {self.max_ops} ops and "
+                f"{self.sent_bytes - self.done_bytes} of {self.max_bytes} bytes are pending, and "
+                f"this op needs {cost} bytes"
+            )
+        refuse_on_actor_thread(f"sending to the full {self.name}")
+        turn = threading.Lock()
+        turn.acquire()
+        try:
+            self.blocked.append(turn)
+            while True:
+                self.require_open()
+                if self.blocked[0] is turn and (outcome := attempt()):
+                    return outcome
+                turn.acquire(True, _RECHECK_SECONDS)
+        finally:
+            if turn in self.blocked:
+                self.blocked.remove(turn)
+            self._wake_first()
+
+    def _wake_first(self) -> None:
+        try:  # noqa: SIM105 (suppress() is slow, and this runs for every op of a flood)
+            self.blocked[0].release()
+        except (IndexError, RuntimeError):  # It has left, or is awake already.
+            pass
+
+    def _signal_room(self) -> None:
+        for signal in _drain(self._room_signals):
+            signal.settle(None)
+
+    def mark_dead(self, failure: Failure) -> None:
+        if self.is_busy() and isinstance(failure.error, DeviceLost):
+            self.unseen.add(failure)
+        super().mark_dead(failure)
+
+    def sweep(self) -> None:
+        assert self.dead is not None
+        # A stuck actor cannot answer, so even the request that it is handling is refused.
+        refuse(self.running, self.dead)
+        for message in _drain(self.backlog):
+            refuse(message, self.dead)
+        super().sweep()
+        self._wake_first()
+        self._signal_room()
+        self.memory.release_all()
+
+
+def _drain(items: deque[R]) -> Iterator[R]:
+    """Takes each item once, even while other threads do the same."""
+    while True:
+        try:
+            yield items.popleft()
+        except IndexError:
+            return
+
+
+def _discard(items: deque[R], item: R) -> None:
+    with contextlib.suppress(ValueError, RuntimeError):
+        items.remove(item)
+
+
+def send_pair(source: Mailbox, send: Message, target: Mailbox, receive: Message, cost: int) -> int:
+    """Queue work on two sessions, both or neither, and give its place on the target.
+
+    No place is held on one side while waiting on the other, so pairs cannot deadlock.
+    """
+    tickets: list[int] = []
+
+    def attempt(side: Mailbox, other: Mailbox) -> bool:
+        """True once there is no more to wait for on `side`."""
+        other.require_open()
+        side.largest, other.largest = max(side.largest, cost), max(other.largest, cost)
+        both_puts = map(operator.call, (source.put, target.put), (send, receive))
+        while True:
+            sent = source.sent_ops + target.sent_ops
+            if not side.has_room(cost):
+                return False
+            if not other.has_room(cost):
+                return True
+            if sent == source.sent_ops + target.sent_ops:  # No other sender came between.
+                break
+        source.sent_ops += 1
+        source.sent_bytes += cost
+        target.sent_ops = ticket = target.sent_ops + 1
+        target.sent_bytes += cost
+        list(both_puts)  # One call, so neither Ctrl-C nor another thread can come between them.
+        tickets.append(ticket)
+        return True
+
+    try:
+        source.require_open()
+        if not source.blocked and not target.blocked:
+            attempt(source, target)
+        while not tickets:
+            source_full = source.blocked or not source.has_room(cost)
+            side, other = (source, target) if source_full else (target, source)
+            if side.blocked or not attempt(side, other):
+                side._wait_for_room(cost, partial(attempt, side, other))
+        return tickets[0]
+    finally:
+        for mailbox in (source, target):
+            if mailbox.dead is not None:
+                mailbox.sweep()

@@ -1,0 +1,88 @@
+"""What a session actor can be asked. `Work` needs room in the mailbox; the rest need none."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tensact.actors.address import Message
+from tensact.actors.transfer import Transfer
+from tensact.actors.waiting import Reply
+from tensact.tensors.failure import Failure
+from tensact.tensors.plan import Plan
+from tensact.tensors.storage import Ref, Storage
+
+
+@dataclass(slots=True)
+class Compute(Message):
+    """Work: run one op. `target` is its new storage, or the one that it writes in place."""
+
+    plan: Plan
+    operands: Sequence[Any]
+    target: Storage
+
+
+@dataclass(slots=True)
+class Send(Message):
+    """Work: put a tensor into a transfer."""
+
+    source: Ref
+    transfer: Transfer
+
+    def refuse(self, failure: Failure) -> None:
+        self.transfer.deliver(failure)
+
+
+@dataclass(slots=True)
+class Receive(Message):
+    """Work: fill a storage from a transfer. The session parks until that has arrived."""
+
+    transfer: Transfer
+    target: Storage
+
+
+@dataclass(slots=True)
+class Request(Message):
+    reply: Reply
+
+    def refuse(self, failure: Failure) -> None:
+        self.reply.fail(failure)
+
+
+@dataclass(slots=True)
+class Submit(Request):
+    """Work: call a user's function on lent tensors."""
+
+    fn: Callable[..., Any]
+    tensors: Sequence[Ref]
+    writable: Sequence[bool]
+
+
+@dataclass(slots=True)
+class Fetch(Request):
+    """Reply with a snapshot."""
+
+    source: Ref
+
+
+@dataclass(slots=True)
+class Inspect(Request):
+    """Reply with how a storage is held."""
+
+    storage: Storage
+
+
+class Sync(Request):
+    """Reply once all that came before is complete."""
+
+    __slots__ = ()
+
+
+@dataclass(slots=True)
+class Freeze(Message):
+    storage: Storage
+
+
+@dataclass(slots=True)
+class Convert(Message):
+    storage: Storage
+    strided: bool

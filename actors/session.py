@@ -1,0 +1,237 @@
+"""Session: checks each op against the op table on the caller's thread, then queues it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tensact.actors.address import Address, raise_first
+from tensact.actors.closing import Closable
+from tensact.actors.mailbox import Mailbox, send_pair
+from tensact.actors.messages import Compute, Freeze, Receive, Send, Submit, Sync
+from tensact.actors.tensor import Tensor, require_tensor
+from tensact.actors.transfer import Transfer
+from tensact.actors.waiting import Future, Waiter, seconds
+from tensact.backends.executor import upload_plan
+from tensact.tensors import arguments, dtypes, ops
+from tensact.tensors.conversion import convert
+from tensact.tensors.errors import InvalidArgument
+from tensact.tensors.host import host_array
+from tensact.tensors.layout import overlaps_compact
+from tensact.tensors.operations import Operations
+from tensact.tensors.plan import Attributes, Plan, check_destination, overlap_error, plan_for
+from tensact.tensors.spec import WEAK_SPECS, Role, Spec, spec_of
+from tensact.tensors.storage import Ref, Storage, View, layout_of, storage_of
+
+if TYPE_CHECKING:
+    from tensact.actors.device import Device
+
+R = TypeVar("R")
+
+
+class Session(Operations[Tensor], Closable):
+    """Owns tensors, and runs their ops in the order sent. Any thread may use it."""
+
+    def __init__(self, device: "Device", mailbox: Mailbox) -> None:
+        self._device = device
+        self._mailbox = mailbox
+        mailbox.drain_when_dropped(self)
+
+    @property
+    def name(self) -> str:
+        """How errors and statistics refer to it."""
+        return self._mailbox.name
+
+    @property
+    def device(self) -> "Device":
+        return self._device
+
+    def __repr__(self) -> str:
+        return f"Session({self.name!r})"
+
+    def tensor(self, data: Any, dtype: DTypeLike | None = None) -> Tensor:
+        """A tensor with a copy of `data`, which the caller may overwrite once this returns."""
+        if isinstance(data, Tensor):
+            raise InvalidArgument(f"tensor: {data!r} is one already; copy it with .to(session)")
+        wanted = None if dtype is None else dtypes.resolve_dtype("tensor", dtype)
+        source = host_array("tensor", data, wanted)
+        plan = upload_plan(spec_of(source.shape, source.dtype if wanted is None else wanted))
+        storage = Storage(plan.result)
+        message = Compute(plan, [convert(source, plan.dtype)], storage)
+        storage.ticket = self._mailbox.send(message, plan.cost)
+        return Tensor(self, storage)
+
+    def sync(self, timeout: float | None = None) -> None:
+        """Wait for all ops sent so far, then raise the first error that nobody has seen, once."""
+        waiter: Waiter[None] = Waiter("sync", timeout)
+        self._mailbox.post(Sync(waiter))
+        waiter.wait()
+        raise_first(self._mailbox.unseen.take())
+
+    async def async_sync(self, timeout: float | None = None) -> None:
+        """`sync`, without blocking the event loop."""
+        import asyncio
+
+        future: Future[None] = Future()
+        async with asyncio.timeout(seconds("async_sync", timeout)):
+            self._mailbox.post(Sync(future))
+            await future
+        raise_first(self._mailbox.unseen.take())
+
+    async def ready(self) -> None:
+        """Wait until there is room for one more op, as large as any now queued or just refused."""
+        await self._mailbox.ready()
+
+    def submit(
+        self, fn: Callable[..., R], /, *tensors: Tensor, writes: Tensor | Iterable[Tensor] = ()
+    ) -> Future[R]:
+        """Run `fn(backend_session, *arrays)` on the session's thread, in order.
+
+        The arrays are read-only views of `tensors`, but for those named in `writes`. The future
+        gives what `fn` returns or raises, never an alias of a tensor, and can be awaited.
+        """
+        if not callable(fn):
+            raise InvalidArgument(f"submit: {type(fn).__name__} is not callable")
+        refs = [self._own("submit", tensor) for tensor in tensors]
+        if not isinstance(writes, Iterable):
+            raise InvalidArgument(f"submit: writes must list tensors, not {writes!r}")
+        written = [
+            self._own("submit", t) for t in ([writes] if isinstance(writes, Tensor) else writes)
+        ]
+        for ref in written:
+            if ref not in refs:
+                raise InvalidArgument(f"submit: {ref.spec} is in writes, but is not an argument")
+            self._check_writable("submit", ref)
+        future: Future[R] = Future()
+        ticket = self._mailbox.send(Submit(future, fn, refs, [ref in written for ref in refs]), 0)
+        for storage in map(storage_of, written):
+            storage.ticket, storage.rewritten = ticket, True
+        return future
+
+    def _apply(
+        self,
+        op: ops.Op,
+        operands: Sequence[Any],
+        attributes: Attributes = (),
+        out: Tensor | None = None,
+    ) -> Tensor:
+        if out is not None:
+            operands = (*operands, out)
+        elif len(operands) == 2 and op.destination is None:
+            x, y = operands
+            # The commonest op of all, on two of our own tensors, needs no loop and no list.
+            if type(x) is Tensor is type(y) and x._session is self is y._session:
+                x, y = x._ref, y._ref
+                plan = plan_for(op, attributes, False, x.spec, y.spec)
+                storage = Storage(plan.result)
+                storage.ticket = self._mailbox.send(Compute(plan, (x, y), storage), plan.cost)
+                return Tensor(self, storage)
+        specs = []
+        values: list[Any] = []
+        for operand in operands:
+            if type(operand) is Tensor and operand._session is self:
+                operand = operand._ref
+                spec = operand.spec
+            elif type(operand) in WEAK_SPECS:
+                spec = WEAK_SPECS[type(operand)]
+            else:
+                spec, operand = self._other_operand(op.name, operand)
+            specs.append(spec)
+            values.append(operand)
+        plan = plan_for(op, attributes, out is not None, *specs)
+        if plan.scalars:
+            plan.convert_scalars(values)
+        if plan.destination is not None:
+            self._send_in_place(plan, values, plan.destination)
+            destination: Tensor = operands[plan.destination]
+            return destination
+        storage = Storage(plan.result)
+        storage.ticket = self._mailbox.send(Compute(plan, values, storage), plan.cost)
+        return Tensor(self, storage)
+
+    def _send_in_place(self, plan: Plan, values: list[Any], index: int) -> None:
+        op, destination = plan.op, values[index]
+        if plan.operands[index].role is not Role.TENSOR:
+            raise InvalidArgument(f"{op.name}: the destination must be a Tensor")
+        storage = self._check_writable(op.name, destination, compact=op.disjoint is not None)
+        if op.disjoint is not None and plan.operands[op.disjoint].role is Role.TENSOR:
+            source = values[op.disjoint]
+            if storage_of(source) is storage:
+                layouts = layout_of(source), layout_of(destination)
+                if overlaps_compact(*layouts):
+                    raise overlap_error(op, *layouts)
+        storage.ticket = self._mailbox.send(Compute(plan, values, storage), plan.cost)
+        storage.rewritten = True
+
+    def _check_writable(self, what: str, ref: Ref, *, compact: bool = False) -> Storage:
+        if isinstance(ref, View):
+            check_destination(what, ref.layout, compact=compact)
+            ref = ref.storage
+        if ref.frozen:
+            raise InvalidArgument(f"{what}: the destination {ref.spec} is frozen")
+        return ref
+
+    def _other_operand(self, what: str, operand: Any) -> tuple[Spec, Any]:
+        if isinstance(operand, Tensor):
+            return operand._ref.spec, self._own(what, operand)
+        scalar = arguments.as_scalar(what, operand)
+        if scalar is not None:
+            return scalar
+        if not isinstance(operand, np.ndarray | list | tuple):
+            raise InvalidArgument(
+                f"{what}: expected a Tensor, a number or an array, not {type(operand).__name__}"
+            )
+        array = np.array(host_array(what, operand), order="C")
+        return spec_of(array.shape, array.dtype, Role.HOST), array
+
+    def _result_of(self, op: ops.Op, operands: Sequence[Any]) -> Spec:
+        specs = [self._other_operand(op.name, operand)[0] for operand in operands]
+        return plan_for(op, (), False, *specs).result
+
+    def _own(self, what: str, tensor: Tensor) -> Ref:
+        require_tensor(what, tensor)
+        if tensor._session is not self:
+            raise InvalidArgument(
+                f"{what}: a {tensor._ref.spec} operand belongs to {tensor._session.name}, not to "
+                f"{self.name}; move it with .to(session)"
+            )
+        return tensor._ref
+
+    def _view(self, op: ops.ViewOp, x: Tensor, argument: Any) -> Tensor:
+        """A view is only a layout over the same storage, so no message is sent."""
+        ref = self._own(op.name, x)
+        self._mailbox.require_open()
+        layout = op.rule(layout_of(ref), argument)
+        if layout is None:
+            return self._view(op, self.astype(x, x.dtype), argument)
+        return Tensor(self, View(storage_of(ref), layout))
+
+    def _transfer(self, tensor: Tensor, target: "Session", dtype: DTypeLike | None) -> Tensor:
+        if not isinstance(target, Session):
+            raise InvalidArgument(f"to: expected a Session, not {type(target).__name__}")
+        wanted = arguments.dtype_argument("to", dtype, tensor.dtype)
+        dtypes.require_convertible("to", tensor.dtype, wanted)
+        source, frozen = tensor._ref, storage_of(tensor._ref).frozen
+        shares = frozen and wanted == tensor.dtype and target._device is self._device
+        if target is self:
+            self._mailbox.require_open()
+            copy = tensor if shares else self.astype(tensor, wanted)
+            return copy.freeze() if frozen else copy
+        storage = Storage(storage_of(source).spec if shares else spec_of(tensor.shape, wanted))
+        storage.frozen = frozen
+        transfer = Transfer(storage.spec, target._mailbox, shares)
+        storage.ticket = send_pair(
+            self._mailbox,
+            Send(source, transfer),
+            target._mailbox,
+            Receive(transfer, storage),
+            transfer.cost,
+        )
+        if frozen:
+            target._mailbox.post(Freeze(storage))
+        is_view = shares and isinstance(source, View)
+        return Tensor(target, View(storage, layout_of(source)) if is_view else storage)
+
+    def _begin_close(self) -> Address:
+        return self._mailbox

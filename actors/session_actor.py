@@ -1,0 +1,263 @@
+"""The session actor: runs its ops in order, on its own thread, inside its back end's scope."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tensact.actors.address import WAKE, Address, Drain, HandleDropped, Message
+from tensact.actors.base import Actor
+from tensact.actors.mailbox import Mailbox
+from tensact.actors.messages import (
+    Compute,
+    Convert,
+    Fetch,
+    Freeze,
+    Inspect,
+    Receive,
+    Send,
+    Submit,
+    Sync,
+)
+from tensact.actors.transfer import TransferMessage
+from tensact.backends.backend import ProvidesSessions
+from tensact.backends.executor import Executor
+from tensact.backends.executors import executor_for
+from tensact.backends.lending import Loans
+from tensact.backends.session import BackendSession
+from tensact.tensors import frames
+from tensact.tensors.errors import (
+    BackendError,
+    DeviceLost,
+    FrameError,
+    as_tensact_error,
+)
+from tensact.tensors.failure import Failure, Upstream, cancellation, release_frames
+from tensact.tensors.policy import PolicyBoard
+from tensact.tensors.storage import Storage, storage_of
+
+
+class SessionActor(Actor):
+    executor: Executor
+
+    def __init__(
+        self, mailbox: Mailbox, device: Address, backend: ProvidesSessions, board: PolicyBoard
+    ) -> None:
+        super().__init__(mailbox, device)
+        self.mailbox = mailbox
+        self._device = device
+        self._backend = backend
+        self._board = board
+        self._entered = False
+        self._backlog = mailbox.backlog
+
+    def run(self) -> None:
+        self._backend.with_backend_session(self._serve)
+        if not self._entered:
+            raise BackendError("with_backend_session returned without calling its function")
+
+    def _serve(self, session: BackendSession) -> None:
+        if not isinstance(session, BackendSession):
+            raise BackendError(f"the back end gave a {type(session).__name__}, no BackendSession")
+        mailbox = self.mailbox
+        self.executor = executor_for(session, mailbox.memory, self._board, mailbox.tally)
+        self._entered = True
+        get, backlog, compute = mailbox.inbox.get, self._backlog, self._compute
+        while mailbox.dead is None:
+            message = get()
+            if type(message) is Compute and not backlog:
+                compute(message)
+            else:
+                self.deliver(message)
+            del message  # An idle session must pin no tensor.
+
+    def on_crash(self, error: BaseException) -> None:
+        if not self._entered:
+            self.mailbox.kill(Failure(as_tensact_error("session", error)))
+        elif self.mailbox.dead is None:
+            self._lose_device(f"{self.mailbox.name} crashed: {error!r}", error)
+
+    def deliver(self, message: Any) -> None:
+        if not self._backlog:
+            super().deliver(message)
+        elif message is WAKE:
+            self._resume()
+        elif isinstance(message, Message | HandleDropped):
+            self._backlog.append(Drain() if isinstance(message, HandleDropped) else message)
+        else:
+            super().deliver(message)
+
+    def _resume(self) -> None:
+        """Work through the backlog, until it is empty or a Receive parks again."""
+        backlog = self._backlog
+        while self.mailbox.dead is None:
+            try:
+                message = backlog.popleft()
+            except IndexError:
+                return
+            if isinstance(message, Receive) and _must_park(message):
+                backlog.appendleft(message)
+                return
+            super().deliver(message)
+
+    def on_receive(self, message: Any) -> None:
+        handler = _HANDLERS.get(type(message))
+        if handler is None:
+            return
+        mailbox = self.mailbox
+        mailbox.running = message
+        # Checked after that store: either a killer sees the message, or we see the kill.
+        if mailbox.dead is None:
+            handler(self, message)
+        else:
+            message.refuse(mailbox.dead)
+        mailbox.running = None
+
+    def _compute(self, message: Compute) -> None:
+        plan, target = message.plan, message.target
+        if plan.destination is None and not target.claim():
+            self.executor.fail(target, cancellation(plan.op.name))
+        else:
+            try:
+                self.executor.run(plan, message.operands, target)
+            except BaseException as error:
+                self.executor.fail(target, self._failure(repr(plan), error))
+        self.mailbox.retire(plan.cost)
+
+    def _send(self, message: Send) -> None:
+        transfer = message.transfer
+        outcome: TransferMessage | Failure
+        try:
+            if transfer.shares:
+                payload = self.executor.share(storage_of(message.source))
+            else:
+                payload = self.executor.export(message.source, transfer.spec.dtype)
+            outcome = TransferMessage(frames.pack_header(transfer.spec), payload)
+        except BaseException as error:
+            outcome = self._failure(f"to({transfer.target.name})", error)
+        self.mailbox.retire(transfer.cost)
+        transfer.deliver(outcome)
+
+    def _receive(self, message: Receive) -> None:
+        if _must_park(message):
+            self._backlog.appendleft(message)
+            return
+        transfer, target = message.transfer, message.target
+        outcome = transfer.arrived[0] if target.claim() else cancellation("to")
+        transfer.arrived.clear()
+        if isinstance(outcome, Failure):
+            self.mailbox.unseen.add(outcome)
+            self.executor.fail(target, outcome)
+        else:
+            try:
+                self._unpack(outcome, transfer.shares, target)
+            except BaseException as error:
+                self.executor.fail(target, self._failure("to", error))
+        self.mailbox.retire(transfer.cost)
+
+    def _unpack(self, message: TransferMessage, shares: bool, target: Storage) -> None:
+        spec = frames.unpack_header(message.header)
+        if (spec.shape, spec.dtype) != (target.spec.shape, target.spec.dtype):
+            raise FrameError(f"to: a transfer of {spec} arrived for {target.spec}")
+        receive = self.executor.receive_shared if shares else self.executor.receive
+        receive(message.payload, target)
+
+    def _submit(self, message: Submit) -> None:
+        result, failure, raised = self._call(message)
+        if failure is not None:
+            pairs = zip(message.tensors, message.writable, strict=True)
+            for storage in [storage_of(ref) for ref, writable in pairs if writable]:
+                self.executor.fail(storage, failure)
+        message.tensors = ()  # So that a caller who is woken can free them at once.
+        self.mailbox.retire(0)
+        if failure is None:
+            message.reply.settle(result)
+        else:
+            message.reply.fail(failure, raised)
+
+    def _call(self, message: Submit) -> tuple[Any, Failure | None, Exception | None]:
+        """The function's result; or a failure, with the function's own exception if it had one."""
+        what = f"submit({getattr(message.fn, '__name__', type(message.fn).__name__)})"
+        if not message.reply.begin():
+            return None, cancellation(what), None
+        try:
+            loans = Loans(self.executor, message.tensors, message.writable)
+            try:
+                return loans.call(message.fn), None, None
+            except BaseException as error:
+                release_frames(error)
+                failure = self._record(Failure(as_tensact_error(what, error)))
+                # SystemExit and its like would stop the caller, so they arrive as BackendError.
+                return None, failure, error if isinstance(error, Exception) else None
+            finally:
+                loans.end()
+        except BaseException as error:
+            return None, self._failure(what, error), None
+
+    def _fetch(self, message: Fetch) -> None:
+        if not message.reply.begin():
+            return
+        try:
+            array = self.executor.snapshot(message.source)
+        except BaseException as error:
+            message.reply.fail(self._failure("fetch", error))
+        else:
+            del message.source  # So that a caller who is woken can free it at once.
+            message.reply.settle(array)
+
+    def _inspect(self, message: Inspect) -> None:
+        try:
+            held = self.executor.inspect(message.storage)
+        except BaseException as error:
+            message.reply.fail(self._failure("representation", error))
+        else:
+            message.reply.settle(held)
+
+    def _sync(self, message: Sync) -> None:
+        message.reply.settle(None)
+
+    def _freeze(self, message: Freeze) -> None:
+        try:
+            self.executor.freeze(message.storage)
+        except BaseException as error:
+            self._failure("freeze", error)
+
+    def _convert(self, message: Convert) -> None:
+        try:
+            self.executor.convert(message.storage, message.strided)
+        except BaseException as error:
+            self._failure("ensure_optimal", error)
+
+    def _failure(self, what: str, error: BaseException) -> Failure:
+        """The first cause behind an exception from the back end."""
+        if isinstance(error, Upstream):
+            return error.failure
+        release_frames(error)
+        if isinstance(error, DeviceLost):
+            self._lose_device(f"{what}: {error}", error)
+        return self.mailbox.dead or self._record(Failure(as_tensact_error(what, error)))
+
+    def _record(self, failure: Failure) -> Failure:
+        if self.mailbox.dead is None:
+            self.mailbox.unseen.add(failure)
+        return failure
+
+    def _lose_device(self, reason: str, cause: BaseException) -> None:
+        lost = DeviceLost(f"{self._device.name} was lost: {reason}")
+        lost.__cause__ = cause
+        self._device.kill(Failure(lost))
+
+
+def _must_park(message: Receive) -> bool:
+    return not message.transfer.arrived and not message.target.cancelled
+
+
+_HANDLERS: dict[type, Callable[[SessionActor, Any], None]] = {
+    Compute: SessionActor._compute,
+    Send: SessionActor._send,
+    Receive: SessionActor._receive,
+    Submit: SessionActor._submit,
+    Fetch: SessionActor._fetch,
+    Inspect: SessionActor._inspect,
+    Sync: SessionActor._sync,
+    Freeze: SessionActor._freeze,
+    Convert: SessionActor._convert,
+}

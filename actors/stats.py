@@ -1,0 +1,69 @@
+"""Frozen snapshots of what the runtime is doing. Taking one never waits for a session."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tensact.actors.mailbox import Mailbox
+from tensact.actors.supervisor import DeviceSlot
+
+
+@dataclass(frozen=True)
+class SessionStats:
+    name: str
+    pending_ops: int
+    pending_bytes: int
+    completed_ops: int
+    live_tensors: int
+    live_bytes: int
+    list_picks: int
+    strided_picks: int
+    conversions_to_list: int
+    conversions_to_strided: int
+
+
+@dataclass(frozen=True)
+class DeviceStats:
+    name: str
+    alive: bool
+    restarts: int
+    # Its sessions' bytes, and once each the frozen buffers that they share.
+    live_bytes: int
+    sessions: tuple[SessionStats, ...]
+
+
+@dataclass(frozen=True)
+class RuntimeStats:
+    devices: tuple[DeviceStats, ...]
+
+    @property
+    def sessions(self) -> tuple[SessionStats, ...]:
+        """The open sessions of all devices."""
+        return tuple(session for device in self.devices for session in device.sessions)
+
+
+def collect(slots: Iterable[DeviceSlot]) -> RuntimeStats:
+    return RuntimeStats(tuple(_of_device(slot) for slot in slots if not slot.is_closed))
+
+
+def _of_device(slot: DeviceSlot) -> DeviceStats:
+    address = slot.address
+    mailboxes = [child for child in address.children if isinstance(child, Mailbox)]
+    sessions = tuple(_of_session(mailbox) for mailbox in mailboxes if mailbox.dead is None)
+    live_bytes = slot.shared.nbytes + sum(session.live_bytes for session in sessions)
+    return DeviceStats(slot.name, address.dead is None, slot.restarts, live_bytes, sessions)
+
+
+def _of_session(mailbox: Mailbox) -> SessionStats:
+    done_ops, done_bytes, tally = mailbox.done_ops, mailbox.done_bytes, mailbox.tally
+    return SessionStats(
+        name=mailbox.name,
+        pending_ops=mailbox.sent_ops - done_ops,
+        pending_bytes=mailbox.sent_bytes - done_bytes,
+        completed_ops=done_ops,
+        live_tensors=len(mailbox.memory.own),
+        live_bytes=mailbox.memory.own.nbytes,
+        list_picks=tally.picks[1],
+        strided_picks=tally.picks[0],
+        conversions_to_list=tally.to_list,
+        conversions_to_strided=tally.to_strided,
+    )

@@ -1,0 +1,155 @@
+"""The ways that a caller waits for an actor, and the rule that an actor never does."""
+
+import concurrent.futures
+import contextlib
+import logging
+import numbers
+import threading
+from collections.abc import Generator
+from typing import Any, Generic, Protocol, TypeVar
+
+from tensact.tensors.errors import InvalidArgument, SessionEntryError
+from tensact.tensors.failure import Failure
+
+T = TypeVar("T")
+
+_log = logging.getLogger("tensact")
+
+
+class _ThreadRole(threading.local):
+    is_actor = False
+
+
+thread_role = _ThreadRole()
+
+
+def refuse_on_actor_thread(what: str) -> None:
+    if thread_role.is_actor:
+        raise SessionEntryError(
+            f"{what}: this would wait on an actor's own thread, which can deadlock; "
+            "call it from another thread"
+        )
+
+
+def seconds(what: str, timeout: Any) -> float | None:
+    """A checked timeout. None means no limit, and a deadline already past means 0."""
+    if timeout is None:
+        return None
+    if not isinstance(timeout, numbers.Real) or timeout != timeout:
+        raise InvalidArgument(f"{what}: timeout must be a number or None, not {timeout!r}")
+    return None if float(timeout) >= threading.TIMEOUT_MAX else max(0.0, float(timeout))
+
+
+class Reply(Protocol):
+    """Where an answer goes. The first answer stands, whichever thread gives it."""
+
+    def begin(self) -> bool:
+        """False if the caller has cancelled."""
+
+    def settle(self, value: Any) -> None: ...
+
+    def fail(self, failure: Failure, error: BaseException | None = None) -> None:
+        """`error` is raised in place of the failure's own."""
+
+
+class Waiter(Generic[T]):
+    """The reply to one blocking call. A bare lock is quicker than a future, and safe on Ctrl-C."""
+
+    __slots__ = ("_answered", "_answers", "_timeout", "_what")
+
+    def __init__(self, what: str, timeout: float | None = None) -> None:
+        refuse_on_actor_thread(what)
+        self._what = what
+        self._timeout = seconds(what, timeout)
+        self._answers: list[tuple[Any, Failure | None]] = []
+        self._answered = threading.Lock()
+        self._answered.acquire()
+
+    def begin(self) -> bool:
+        return True
+
+    def settle(self, value: T) -> None:
+        self._answer((value, None))
+
+    def fail(self, failure: Failure, error: BaseException | None = None) -> None:
+        self._answer((None, failure))
+
+    def _answer(self, answer: tuple[Any, Failure | None]) -> None:
+        self._answers.append(answer)
+        if self._answers[0] is answer:
+            self._answered.release()
+
+    def wait(self) -> T:
+        if not self._answered.acquire(True, -1 if self._timeout is None else self._timeout):
+            raise TimeoutError(f"{self._what}: no answer within {self._timeout} s")
+        value: T
+        value, failure = self._answers[0]
+        if failure is not None:
+            raise failure.report()
+        return value
+
+
+class Future(concurrent.futures.Future[T]):
+    """A standard future that can also be awaited. Its callbacks run on the actor's thread."""
+
+    _failure: Failure | None = None
+
+    def begin(self) -> bool:
+        with self._condition:
+            if self._state in ("PENDING", "CANCELLED"):
+                return self.set_running_or_notify_cancel()
+            return False
+
+    def settle(self, value: T) -> None:
+        self._answer(self.set_result, value)
+
+    def fail(self, failure: Failure, error: BaseException | None = None) -> None:
+        if not self.done():
+            self._failure = failure
+        self._answer(self.set_exception, failure.copy() if error is None else error)
+
+    def _answer(self, setter: Any, answer: Any) -> None:
+        try:
+            setter(answer)
+        except concurrent.futures.InvalidStateError:
+            self.begin()  # Tells concurrent.futures.wait of a cancellation.
+        except BaseException:
+            if not thread_role.is_actor:
+                raise
+            _log.exception("a future's callback failed")
+
+    def result(self, timeout: float | None = None) -> T:
+        self.exception(timeout)
+        try:
+            return super().result(0)
+        finally:
+            del self  # The error's traceback holds this frame; do not let it hold the future.
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if not self.done() and timeout != 0:
+            refuse_on_actor_thread("Future.result")
+        error = super().exception(seconds("Future.result", timeout))
+        if error is not None and self._failure is not None:
+            self._failure.seen = True
+        return error
+
+    def __await__(self) -> Generator[Any, None, T]:
+        """Cancelling the await abandons the wait, and leaves the future alone."""
+        if not self.done():
+            import asyncio
+
+            refuse_on_actor_thread("await")
+            loop = asyncio.get_running_loop()
+            finished = loop.create_future()
+
+            def finish() -> None:
+                if not finished.done():
+                    finished.set_result(None)
+
+            def wake(_: object) -> None:
+                with contextlib.suppress(RuntimeError):  # The loop has closed.
+                    loop.call_soon_threadsafe(finish)
+
+            self.add_done_callback(wake)
+            yield from finished
+        return self.result()

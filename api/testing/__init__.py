@@ -1,0 +1,3 @@
+"""The stress tester behind `tensact stress`."""
+
+__all__: list[str] = []
