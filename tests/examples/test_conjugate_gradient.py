@@ -1,0 +1,59 @@
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+SCRIPT = Path(__file__).parents[2] / "examples" / "conjugate_gradient.py"
+cg = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
+HEADER = "%%MatrixMarket matrix coordinate real symmetric\n"
+
+
+@pytest.mark.parametrize("matrix", [cg.poisson_matrix(7), 2 * np.eye(5), 1e200 * np.eye(1)])
+def test_solutions_match_a_direct_solve(device, matrix):
+    sides = [*cg.right_hand_sides(matrix, 2), np.zeros(len(matrix))]
+    solutions, _ = cg.solve_all(device, matrix, sides, 1e-10)
+    for x, b in zip(solutions, sides, strict=True):
+        np.testing.assert_allclose(x, np.linalg.solve(matrix, b), atol=1e-7)
+
+
+def test_the_default_problem_is_solved(capsys):
+    assert cg.main(["--rhs", "1"]) == 0
+    assert float(capsys.readouterr().out.split("residual ")[1].split()[0]) <= 1e-8
+
+
+def test_non_convergence_is_an_error(capsys):
+    assert cg.main(["--max-iterations", "1"]) == 1
+    assert "did not converge" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_matrix_market_is_read(tmp_path):
+    (tmp_path / "a.mtx").write_text(HEADER + "2 2 3\n1 1 2\n2 1 -1\n2 2 3\n")
+    assert cg.load_matrix(tmp_path / "a.mtx").tolist() == [[2, -1], [-1, 3]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.npy", None, "no such file"),
+        ("a.npy", "", "cannot be read"),
+        ("a.mtx", "nonsense", "cannot be read"),
+        ("a.txt", "1", "expected a .mtx or .npy"),
+        ("a.mtx", HEADER + "900000 900000 1\n1 1 1\n", "too large"),
+        ("a.npy", np.ones((2, 3)), "square"),
+        ("a.npy", np.tri(2), "not symmetric"),
+        ("a.npy", np.diag([1, np.nan]), "not finite"),
+        ("a.npy", np.diag([1, -1]), "not positive definite"),
+        ("a.npy", 1j * np.eye(2), "must be real"),
+    ],
+)
+def test_a_bad_matrix_is_refused(tmp_path, capsys, name, content, message):
+    path = tmp_path / name
+    if isinstance(content, str):
+        path.write_text(content)
+    elif content is not None:
+        np.save(path, content)
+    assert cg.main([str(path)]) == 1
+    assert message in capsys.readouterr().err
