@@ -46,6 +46,10 @@ class UnseenFailures:
                 kept[:] = [failure for failure in kept if not failure.seen][: _MAX_UNSEEN // 2]
             kept += [failure for failure in failures if not failure.seen and failure not in kept]
 
+    def peek(self) -> list[Failure]:
+        with self._lock:
+            return [failure for failure in self._failures if not failure.seen]
+
     def take(self) -> list[Failure]:
         with self._lock:
             failures, self._failures = self._failures, []
@@ -75,6 +79,10 @@ class Address:
         self._watch: HandleDropped | None = None
 
     def post(self, message: Message) -> None:
+        if self.dead is not None:
+            # No sweep: a refused future's callback may post, and would recurse once a message.
+            refuse(message, self.dead)
+            return
         try:
             self.inbox.put(message)
         finally:

@@ -21,6 +21,15 @@ class ChildEnded(Message):
     child: Address
 
 
+class _Inbox:
+    """What Pykka's own references put to, so that a late `ask` is refused and not lost."""
+
+    def __init__(self, address: Address) -> None:
+        self.put = address.post
+        self.get = address.inbox.get
+        self.empty = address.inbox.empty
+
+
 class Actor(pykka.Actor):
     """A Pykka actor whose loop mends what would make a tensor runtime hang or leak.
 
@@ -35,7 +44,7 @@ class Actor(pykka.Actor):
         super().__init__()
 
     def _create_actor_inbox(self) -> Any:  # type: ignore[override]
-        return self.address.inbox
+        return _Inbox(self.address)
 
     @staticmethod
     def _create_future() -> pykka.Future[Any]:
@@ -147,7 +156,8 @@ class Parent(Actor):
             child = message.child
             if child.thread is not None:
                 child.thread.join()  # Telling us was its last act.
-            self.address.unseen.add(*child.unseen.take())
+            # Left with the child too, because whoever is closing it may not have looked yet.
+            self.address.unseen.add(*child.unseen.peek())
             self.address.children = tuple(c for c in self.address.children if c is not child)
             self.on_child_ended(child)
             self._stop_if_drained()

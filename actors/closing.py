@@ -78,7 +78,8 @@ class Closable:
         finally:
             self._end_close()
         for node in tree:
-            node.unseen.take()
+            for failure in node.unseen.take():
+                failure.seen = True
 
     def __enter__(self) -> Self:
         return self

@@ -219,8 +219,9 @@ def send_pair(source: Mailbox, send: Message, target: Mailbox, receive: Message,
         tickets.append(ticket)
         return True
 
+    source.require_open()
+    target.require_open()
     try:
-        source.require_open()
         if not source.blocked and not target.blocked:
             attempt(source, target)
         while not tickets:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from tensact.actors.address import Message
@@ -86,3 +87,10 @@ class Freeze(Message):
 class Convert(Message):
     storage: Storage
     strided: bool
+
+
+@dataclass(slots=True)
+class ClearFrames(Message):
+    """From a session to itself: these frames, which an error's traceback holds, have returned."""
+
+    frames: Sequence[FrameType]

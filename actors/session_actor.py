@@ -1,5 +1,7 @@
 """The session actor: runs its ops in order, on its own thread, inside its back end's scope."""
 
+import inspect
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +9,7 @@ from tensact.actors.address import WAKE, Address, Drain, HandleDropped, Message
 from tensact.actors.base import Actor
 from tensact.actors.mailbox import Mailbox
 from tensact.actors.messages import (
+    ClearFrames,
     Compute,
     Convert,
     Fetch,
@@ -30,7 +33,7 @@ from tensact.tensors.errors import (
     FrameError,
     as_tensact_error,
 )
-from tensact.tensors.failure import Failure, Upstream, cancellation, release_frames
+from tensact.tensors.failure import Failure, Upstream, cancellation, clear_frames, release_frames
 from tensact.tensors.policy import PolicyBoard
 from tensact.tensors.storage import Storage, storage_of
 
@@ -76,7 +79,9 @@ class SessionActor(Actor):
             self._lose_device(f"{self.mailbox.name} crashed: {error!r}", error)
 
     def deliver(self, message: Any) -> None:
-        if not self._backlog:
+        if type(message) is ClearFrames:
+            clear_frames(message.frames)
+        elif not self._backlog:
             super().deliver(message)
         elif message is WAKE:
             self._resume()
@@ -183,7 +188,7 @@ class SessionActor(Actor):
             try:
                 return loans.call(message.fn), None, None
             except BaseException as error:
-                release_frames(error)
+                self._release(error)
                 failure = self._record(Failure(as_tensact_error(what, error)))
                 # SystemExit and its like would stop the caller, so they arrive as BackendError.
                 return None, failure, error if isinstance(error, Exception) else None
@@ -230,10 +235,16 @@ class SessionActor(Actor):
         """The first cause behind an exception from the back end."""
         if isinstance(error, Upstream):
             return error.failure
-        release_frames(error)
+        self._release(error)
         if isinstance(error, DeviceLost):
             self._lose_device(f"{what}: {error}", error)
         return self.mailbox.dead or self._record(Failure(as_tensact_error(what, error)))
+
+    def _release(self, error: BaseException) -> None:
+        """Stop a kept error from pinning tensors, also through the frames that are handling it."""
+        release_frames(error)
+        stack = traceback.walk_stack(inspect.currentframe())
+        self.mailbox.put(ClearFrames([frame for frame, _ in stack]))
 
     def _record(self, failure: Failure) -> Failure:
         if self.mailbox.dead is None:

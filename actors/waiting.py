@@ -5,7 +5,7 @@ import contextlib
 import logging
 import numbers
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, Generic, Protocol, TypeVar
 
 from tensact.tensors.errors import InvalidArgument, SessionEntryError
@@ -113,10 +113,19 @@ class Future(concurrent.futures.Future[T]):
             setter(answer)
         except concurrent.futures.InvalidStateError:
             self.begin()  # Tells concurrent.futures.wait of a cancellation.
-        except BaseException:
-            if not thread_role.is_actor:
-                raise
-            _log.exception("a future's callback failed")
+
+    def add_done_callback(self, fn: Callable[[concurrent.futures.Future[T]], object]) -> None:
+        """On an actor's thread, not even SystemExit in `fn` stops it or the other callbacks."""
+
+        def guarded(future: concurrent.futures.Future[T]) -> None:
+            try:
+                fn(future)
+            except BaseException:
+                if not thread_role.is_actor:
+                    raise
+                _log.exception("a future's callback failed")
+
+        super().add_done_callback(guarded)
 
     def result(self, timeout: float | None = None) -> T:
         self.exception(timeout)

@@ -163,7 +163,11 @@ class CpuExecutor(Executor):
         else:
             kernel = step.other_kernel = step.other_kernel or self._bind(plan, form)
         if form is list:
-            return form, kernel, [self._read_list(x) for x in operands]
+            values = [self._read_list(x) for x in operands]
+            if plan.destination is not None and values[plan.destination] is not target.data:
+                # A caller viewed or froze the destination just now, so that list is only a copy.
+                return self._arrange(plan, step, operands, target)
+            return form, kernel, values
         return form, kernel, [self.read(x) if type(x) in (Storage, View) else x for x in operands]
 
     def _weigh(

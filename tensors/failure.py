@@ -1,8 +1,14 @@
 """A failure is one error that many tensors and futures can carry."""
 
+import contextlib
+import inspect
 import traceback
+from collections.abc import Iterable
+from types import FrameType
 
 from tensact.tensors.errors import Cancelled, TensactError
+
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class Failure:
@@ -38,6 +44,15 @@ class Upstream(Exception):
         self.failure = failure
 
 
+def clear_frames(frames: Iterable[FrameType]) -> None:
+    """Drop the locals of frames that have returned."""
+    for frame in frames:
+        # Clearing a suspended generator's frame would close it under its owner.
+        if not frame.f_code.co_flags & _RESUMABLE:
+            with contextlib.suppress(RuntimeError):  # It is still running.
+                frame.clear()
+
+
 def release_frames(error: BaseException) -> None:
     """Keep an error's tracebacks printable, but stop their locals from pinning tensors."""
     pending: list[BaseException | None] = [error]
@@ -46,5 +61,5 @@ def release_frames(error: BaseException) -> None:
         current = pending.pop()
         if current is not None and id(current) not in visited:
             visited.add(id(current))
-            traceback.clear_frames(current.__traceback__)
+            clear_frames(frame for frame, _ in traceback.walk_tb(current.__traceback__))
             pending += [current.__cause__, current.__context__]
