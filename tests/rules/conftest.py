@@ -1,0 +1,109 @@
+"""Ways to stall, fail and watch a session that do not depend on where it runs."""
+
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from concurrent.futures import Future
+
+import pytest
+
+PATIENCE = 20
+
+
+class Held:
+    """A session that is stuck in a submit until `open`."""
+
+    def __init__(self, session):
+        entered, self._opened = threading.Event(), threading.Event()
+        opened = self._opened
+
+        def stall(_):
+            entered.set()
+            opened.wait(3 * PATIENCE)
+
+        self.future = session.submit(stall)
+        assert entered.wait(PATIENCE)
+
+    def open(self):
+        self._opened.set()
+
+
+@pytest.fixture
+def gate(rt):
+    """`gate(session)` returns once the session is stuck. Gates open before the runtime closes."""
+    gates = []
+
+    def hold(session):
+        gates.append(Held(session))
+        return gates[-1]
+
+    yield hold
+    for held in gates:
+        held.open()
+
+
+@pytest.fixture
+def spoil():
+    """`spoil(tensor)` queues an in-place update that fails with "spoilt", and gives its future."""
+
+    def update(*_):
+        raise ArithmeticError("spoilt")
+
+    return lambda tensor: tensor.session.submit(update, tensor, writes=[tensor])
+
+
+@pytest.fixture
+def eventually():
+    """Waits for a state that no message announces, and sends none."""
+
+    def wait(condition):
+        deadline = time.monotonic() + PATIENCE
+        while not condition():
+            assert time.monotonic() < deadline, "the condition never came true"
+            time.sleep(0.001)
+
+    return wait
+
+
+@pytest.fixture
+def stats_of(rt):
+    return lambda session: next(s for s in rt.stats().sessions if s.name == session.name)
+
+
+@pytest.fixture
+def background():
+    """`background(fn)` runs it on a daemon thread, so that a hang fails only its own test."""
+
+    def start(fn, *arguments):
+        future = Future()
+
+        def run():
+            try:
+                future.set_result(fn(*arguments))
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        return future
+
+    return start
+
+
+@pytest.fixture
+def run_app(placement):
+    """Runs a script with `PLACEMENT` set, requires a clean exit, and gives what it printed."""
+
+    def run(source):
+        header = f"import numpy as np, tensact as ta\nPLACEMENT = {placement!r}\n"
+        done = subprocess.run(
+            [sys.executable, "-W", "error", "-c", header + textwrap.dedent(source)],
+            capture_output=True,
+            text=True,
+            timeout=3 * PATIENCE,
+        )
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout.strip()
+
+    return run
