@@ -56,7 +56,7 @@ def test_transfers_round_a_ring_of_full_sessions_never_deadlock(device, backgrou
 
 
 def test_ctrl_c_during_transfers_queues_both_halves_or_neither(run_app):
-    assert run_app("""
+    printed = run_app("""
         import random, signal
 
         def interrupt(*_):
@@ -85,7 +85,8 @@ def test_ctrl_c_during_transfers_queues_both_halves_or_neither(run_app):
             assert (source.pending_ops, source.pending_bytes) == (0, 0), source
             assert (target.pending_ops, target.pending_bytes) == (0, 0), target
             print(source.completed_ops - 1 == target.completed_ops > 0)
-    """) == "True"
+    """)
+    assert printed == "True"
 
 
 def test_the_payload_travels_beside_a_msgpack_header(rt, monkeypatch):

@@ -100,18 +100,19 @@ def test_no_thread_is_left(placement, eventually, ending):
 
 
 def test_an_app_that_forgets_to_close_exits(run_app):
-    assert run_app("""
+    printed = run_app("""
         import time
         device = ta.Runtime().spawn("cpu", placement=PLACEMENT)
         s, t = device.session(), device.session()
         print(s.ones(2).sum().item())
         s.submit(lambda _: time.sleep(600))
         parked = s.ones(2).to(t)
-    """) == "2.0"
+    """)
+    assert printed == "2.0"
 
 
 def test_ctrl_c_ends_any_wait_and_leaves_no_thread(run_app):
-    assert run_app("""
+    printed = run_app("""
         import os, signal, threading, time
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -138,4 +139,5 @@ def test_ctrl_c_ends_any_wait_and_leaves_no_thread(run_app):
         while threading.active_count() > 1 and time.monotonic() < deadline:
             time.sleep(0.01)
         print([thread.name for thread in threading.enumerate()])
-    """) == "['MainThread']"
+    """)
+    assert printed == "['MainThread']"
