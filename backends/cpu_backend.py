@@ -19,7 +19,7 @@ from tensact.tensors.host import host_array
 from tensact.tensors.layout import Layout
 from tensact.tensors.plan import Kernel, Plan
 from tensact.tensors.spec import Spec
-from tensact.tensors.storage import flat_span
+from tensact.tensors.storage import flat_span, strided_view
 
 R = TypeVar("R")
 
@@ -55,6 +55,9 @@ class CpuSession(KernelSession):
 
     def _locate(self, x: HostArray) -> tuple[HostArray, Layout]:
         return flat_span(x)
+
+    def _window(self, x: HostArray, layout: Layout) -> HostArray:
+        return strided_view(x, layout)
 
     def _overlaps(self, x: HostArray, compact: HostArray) -> bool:
         return bool(np.shares_memory(x, compact))

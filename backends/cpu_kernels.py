@@ -12,6 +12,7 @@ from tensact.tensors import dtypes, ops
 from tensact.tensors.conversion import convert, convert_into
 from tensact.tensors.dtypes import KINDS, DType, HostArray
 from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.rules import arange_spacing
 
 # np.matmul keeps the GIL for an output of up to this many elements, however large its inputs.
 _MATMUL_KEEPS_GIL_UP_TO = 500
@@ -64,7 +65,7 @@ def _arange(plan: Plan) -> Kernel:
 
     def floats() -> HostArray:
         values = np.arange(size, dtype=np.float64)
-        values *= (start + step) - start
+        values *= arange_spacing(start, step)
         values += start
         return _as(values, dtype)
 

@@ -13,7 +13,7 @@ from tensact.tensors.errors import (
     Unsupported,
     as_tensact_error,
 )
-from tensact.tensors.layout import Layout, row_major
+from tensact.tensors.layout import Layout, check_window, row_major
 from tensact.tensors.plan import (
     Attributes,
     Kernel,
@@ -42,6 +42,20 @@ class KernelSession(BackendSession, abc.ABC):
 
     @abc.abstractmethod
     def _is_writable(self, x: Any) -> bool: ...
+
+    @abc.abstractmethod
+    def _window(self, x: Any, layout: Layout) -> Any:
+        """The view of the compact `x` under a layout that lies within it."""
+
+    def view(self, x: Any, /, shape: Sequence[int], strides: Sequence[int], offset: int) -> Any:
+        self._reach("view", x)
+        layout = Layout(
+            arguments.integers("view", "each dimension", shape),
+            arguments.integers("view", "each stride", strides),
+            arguments.integer("view", "offset", offset),
+        )
+        check_window(self._locate(x)[1], layout)
+        return self._window(x, layout if layout.size else row_major(layout.shape))
 
     def _reach(self, what: str, x: Any) -> Spec:
         if not isinstance(x, self._array_type):
@@ -92,7 +106,7 @@ class KernelSession(BackendSession, abc.ABC):
         layout = op.rule(own, argument)
         if layout is None:
             return self._view(op, self.astype(x, spec.dtype), argument)
-        return self.view(base, *(layout if layout.size else row_major(layout.shape)))
+        return self.view(base, *layout)
 
 
 class NativeToken:

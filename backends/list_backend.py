@@ -1,6 +1,5 @@
 """The reference back end: every tensor is a list of Python numbers."""
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -50,10 +49,9 @@ class ListSession(KernelSession):
         spec = self._reach("download", x)
         return to_strided(x.read(), spec)
 
-    def view(self, x: Any, /, shape: Sequence[int], strides: Sequence[int], offset: int) -> Any:
-        self._reach("view", x)
-        layout = Layout(tuple(shape), tuple(strides), x.layout.offset + offset)
-        return ListArray(x.values, x.dtype, layout, x.writable)
+    def _window(self, x: ListArray, layout: Layout) -> ListArray:
+        placed = layout._replace(offset=x.layout.offset + layout.offset)
+        return ListArray(x.values, x.dtype, placed, x.writable)
 
     def _bind(self, plan: Plan) -> Kernel:
         kernel, result = list_kernels.bind(plan), plan.result

@@ -12,7 +12,7 @@ from tensact.tensors.dtypes import KINDS, DType
 from tensact.tensors.layout import Layout, broadcast, permuted, row_major
 from tensact.tensors.plan import Kernel, Plan
 from tensact.tensors.rounding import ListMap, Values, caster, rounder
-from tensact.tensors.rules import reduced_axes
+from tensact.tensors.rules import arange_spacing, reduced_axes
 from tensact.tensors.spec import Shape, Spec
 
 Loader: TypeAlias = Callable[[Any], Values]
@@ -90,7 +90,7 @@ def _arange(plan: Plan) -> Kernel:
     start, stop, step, dtype = plan.attributes
     if KINDS[dtype] in "iu":
         return lambda: list(range(start, stop, step))
-    cast, delta, size = caster(dtypes.FLOAT64, dtype), (start + step) - start, plan.result.size
+    cast, delta, size = caster(dtypes.FLOAT64, dtype), arange_spacing(start, step), plan.result.size
     # Listing the range first makes an impossible size fail at once.
     return lambda: cast([start + index * delta for index in list(range(size))])
 

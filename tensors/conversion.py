@@ -21,6 +21,9 @@ def convert(source: HostArray, dtype: DType) -> HostArray:
 def convert_into(source: HostArray, destination: HostArray) -> None:
     """Broadcast and convert `source` into `destination`, as if through a temporary."""
     target = destination.dtype
+    if np.may_share_memory(source, destination):
+        # NumPy's own guard misses overlapping vectors whose strides differ.
+        source = source.copy()
     if source.dtype == target:
         np.copyto(destination, source)
         return

@@ -100,6 +100,11 @@ def decode_frame(data: Bytes) -> HostArray:
         frame = memoryview(data).cast("B")
     except TypeError:
         raise FrameError(f"frame: expected contiguous bytes, not {type(data).__name__}") from None
+    with frame:  # An error's traceback must not keep the caller's bytearray from growing.
+        return _read_frame(frame)
+
+
+def _read_frame(frame: memoryview) -> HostArray:
     head = _read_head(frame, MAX_PAYLOAD_BYTES)
     if head is None:
         raise FrameError(f"frame: truncated within its header, after {len(frame)} bytes")

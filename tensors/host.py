@@ -34,6 +34,8 @@ def _from_array_like(what: str, data: Any, dtype: DType | None) -> HostArray:
         if dtype is not None and KINDS[dtype] in "iu" and _is_python_integers(data):
             # NumPy checks Python integers against the dtype, where an array's would wrap.
             array = np.array(data, dtype)
+        elif dtype is not None and KINDS[dtype] in "fc" and _holds_long_integers(array, data):
+            array = array.astype(dtypes.promote(dtype, dtypes.FLOAT64))
     except (ValueError, TypeError, OverflowError) as error:
         raise InvalidArgument(f"{what}: cannot read the {type(data).__name__}: {error}") from error
     return array
@@ -51,6 +53,12 @@ def _is_masked(data: Any, depth: int = 0) -> bool:
         and any(issubclass(kind, nested) for kind in set(map(type, data)))
         and any(_is_masked(item, depth + 1) for item in data)
     )
+
+
+def _holds_long_integers(array: HostArray, data: Any) -> bool:
+    """Whether plain real numbers became objects, as they do beside an integer over 64 bits."""
+    plain = array.dtype.kind == "O" and isinstance(data, int | list | tuple)
+    return plain and all(isinstance(item, int | float) for item in array.flat)
 
 
 def _is_python_integers(data: Any) -> bool:

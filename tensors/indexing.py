@@ -7,7 +7,7 @@ import numpy as np
 
 from tensact.tensors.errors import IndexOutOfRange, InvalidArgument
 from tensact.tensors.layout import Layout, row_major
-from tensact.tensors.spec import Shape
+from tensact.tensors.spec import Shape, check_limits
 
 
 def element_position(shape: Shape, key: Any) -> int | None:
@@ -42,6 +42,7 @@ def sliced(layout: Layout, key: Any) -> Layout:
         else:
             offset += stride * _checked_index(index, axis, layout.shape)
         axis += 1
+    check_limits("index", tuple(shape))
     if 0 in shape:
         return row_major(tuple(shape))
     return Layout(tuple(shape), tuple(strides), offset)

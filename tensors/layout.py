@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tensact.tensors.arguments import normalize_axes
 from tensact.tensors.errors import InvalidArgument, ShapeMismatch
-from tensact.tensors.spec import Shape
+from tensact.tensors.spec import Shape, check_limits
 
 
 class Layout(NamedTuple):
@@ -69,6 +69,7 @@ def permuted(layout: Layout, axes: tuple[int, ...]) -> Layout:
 def broadcast(layout: Layout, shape: Shape) -> Layout:
     if not broadcasts_to(layout.shape, shape):
         raise ShapeMismatch(f"broadcast_to: shape {layout.shape} does not broadcast to {shape}")
+    check_limits("broadcast_to", shape)
     own = (0 if n == 1 else stride for n, stride in zip(layout.shape, layout.strides, strict=True))
     return Layout(shape, (0,) * (len(shape) - len(layout.shape)) + tuple(own), layout.offset)
 
@@ -93,6 +94,7 @@ def resolve_reshape(source: Shape, wanted: Shape) -> Shape:
 def reshaped(layout: Layout, wanted: Shape) -> Layout | None:
     """The same elements under a new shape, or None where only a copy can give that."""
     shape = resolve_reshape(layout.shape, wanted)
+    check_limits("reshape", shape)
     if not layout.size:
         return row_major(shape)
     # Each new axis must be cut whole out of one run.
@@ -107,6 +109,20 @@ def reshaped(layout: Layout, wanted: Shape) -> Layout | None:
         strides.append(stride)
         left, stride = left // length, stride * length
     return Layout(shape, tuple(reversed(strides)), layout.offset)
+
+
+def check_window(base: Layout, window: Layout) -> None:
+    """Refuse a window, with its offset counted from the start of `base`, that leaves `base`."""
+    if not base.is_compact:
+        raise InvalidArgument(f"view: x must be compact, but is {base}")
+    if len(window.shape) != len(window.strides) or min(window.shape, default=0) < 0:
+        raise InvalidArgument(f"view: {window} needs one stride for each non-negative length")
+    check_limits("view", window.shape)
+    reaches = [(length - 1) * stride for length, stride in window.runs()]
+    lowest = window.offset + sum(reach for reach in reaches if reach < 0)
+    highest = window.offset + sum(reach for reach in reaches if reach > 0)
+    if window.size and (lowest < 0 or highest >= base.size):
+        raise InvalidArgument(f"view: {window} reaches outside shape {base.shape}")
 
 
 def overlaps_compact(layout: Layout, compact: Layout) -> bool:

@@ -8,7 +8,7 @@ from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch
 from tensact.tensors.layout import Layout
 from tensact.tensors.ops import SET_ELEMENT, Op
 from tensact.tensors.rounding import scalar_converter
-from tensact.tensors.spec import Role, Spec, spec_of
+from tensact.tensors.spec import Role, Spec, check_limits, spec_of
 
 Attributes: TypeAlias = tuple[Any, ...]
 # Takes a plan's operands. It gives the result, or else writes the destination among them.
@@ -41,6 +41,7 @@ class Plan:
         self.operands = operands
         self.inputs = operands[:-1] if has_out else operands
         outcome = op.rule(op.name, self.inputs, *attributes)
+        check_limits(op.name, outcome.shape, outcome.dtype.itemsize)
         self.result = spec_of(outcome.shape, outcome.dtype)
         # What the op computes in.
         self.dtype = outcome.dtype if outcome.operand_dtype is None else outcome.operand_dtype

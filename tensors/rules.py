@@ -91,12 +91,19 @@ def arange(op: str, specs: Specs, start: float, stop: float, step: float, dtype:
         span = (stop - start) / step
         if not math.isfinite(span) or not math.isfinite(step):
             raise InvalidArgument(f"{op}: {bounds} must give a finite length")
-        return Outcome((max(0, math.ceil(span)),), dtype)
+        holds_start = start < stop if step > 0 else start > stop  # The span can underflow to 0.
+        return Outcome((max(int(holds_start), math.ceil(span)),), dtype)
     length = max(0, -(int(start - stop) // int(step)))
     low, high = dtypes.integer_range(dtype)
     if length and not (low <= start <= high and low <= start + (length - 1) * step <= high):
         raise InvalidArgument(f"{op}: {bounds} leave the range of {dtype}")
     return Outcome((length,), dtype)
+
+
+def arange_spacing(start: float, step: float) -> float:
+    """NumPy spaces floats by the difference of the first two, which is not always `step`."""
+    spacing = (start + step) - start
+    return spacing if math.isfinite(spacing) else step
 
 
 def astype(op: str, specs: Specs, dtype: DType) -> Outcome:

@@ -15,6 +15,13 @@ MAX_RANK = 32
 MAX_BYTES = 1 << 62
 
 
+def check_limits(what: str, shape: Shape, itemsize: int = 1) -> None:
+    if len(shape) > MAX_RANK:
+        raise InvalidArgument(f"{what}: rank {len(shape)} is over the limit of {MAX_RANK}")
+    if math.prod(filter(None, shape)) * itemsize > MAX_BYTES:
+        raise InvalidArgument(f"{what}: shape {shape} is over the limit of 2**62 bytes")
+
+
 class Role(enum.IntEnum):
     TENSOR = 0  # held by the back end
     HOST = 1  # a NumPy array that travels with the op
@@ -28,10 +35,7 @@ class Spec:
     __slots__ = ("dtype", "is_number", "nbytes", "role", "shape", "size")
 
     def __init__(self, shape: Shape, dtype: DType, role: Role) -> None:
-        if len(shape) > MAX_RANK:
-            raise InvalidArgument(f"rank {len(shape)} is over the limit of {MAX_RANK}")
-        if math.prod(filter(None, shape)) * dtype.itemsize > MAX_BYTES:
-            raise InvalidArgument(f"shape {shape} of {dtype} is over the limit of 2**62 bytes")
+        check_limits("tensor", shape, dtype.itemsize)
         self.shape = shape
         self.dtype = dtype
         self.role = role
