@@ -1,0 +1,126 @@
+"""The `tensact` command."""
+
+import argparse
+import json
+import os
+import platform
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib import metadata
+from typing import Any
+
+from tensact.backends.threads import available_cores
+from tensact.testing.stress import Options, stress
+from tensact.version import __version__
+
+LIBRARIES = ("numpy", "pykka", "numba", "ml_dtypes", "msgpack", "threadpoolctl", "safetensors")
+PROGRESS_LINE_SECONDS = 5
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    return _info() if args.command == "info" else _stress(args)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="tensact", description="An actor runtime for tensors.")
+    parser.add_argument("--version", action="version", version=f"tensact {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="list devices and versions")
+    add = commands.add_parser("stress", help="check random programs against NumPy").add_argument
+    duration = _number(float, 0.001, 1e7)
+    for flag, kind, default, text in (
+        ("--seconds", duration, Options.seconds, "how long to run"),
+        ("--seed", _number(int, 0, 2**64 - 1), Options.seed, "seed of the programs"),
+        ("--threads", _number(int, 1, 256), Options.threads, "threads, and as many coroutines"),
+        ("--hang-seconds", duration, Options.hang_seconds, "a program this slow is a hang"),
+    ):
+        add(flag, type=kind, default=default, metavar="N", help=f"{text} (default {default:g})")
+    add("--json", action="store_true", help="print the report as JSON")
+    return parser
+
+
+def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            if low <= kind(text) <= high:
+                return kind(text)
+        except ValueError:
+            pass
+        noun = "a whole number" if kind is int else "a number"
+        raise argparse.ArgumentTypeError(f"expected {noun} from {low} to {high}, not {text!r}")
+
+    return parse
+
+
+def _info() -> int:
+    print(f"Devices\n  {'cpu':<15}{available_cores()} cores, {platform.machine()}")
+    print(f"Versions\n  {'tensact':<15}{__version__}\n  {'python':<15}{platform.python_version()}")
+    for name in LIBRARIES:
+        try:
+            version = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            version = "not installed"
+        print(f"  {name:<15}{version}")
+    return 0
+
+
+def _stress(args: argparse.Namespace) -> int:
+    options = Options(args.seconds, args.seed, args.threads, hang_seconds=args.hang_seconds)
+    with _progress(options.seconds) as on_progress:
+        summary = stress(options, on_progress)
+    print(json.dumps(summary, indent=2) if args.json else _describe(summary), flush=True)
+    status = 1 if not summary["ok"] else 130 if summary["interrupted"] else 0
+    if summary["hangs"] or summary["interrupted"]:
+        os._exit(status)  # A normal exit would wait for any stuck actor.
+    return status
+
+
+@contextmanager
+def _progress(seconds: float) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """A bar on a terminal, or else a line now and then; both on stderr."""
+    if not sys.stderr.isatty():
+        due = 0.0
+
+        def print_line(summary: dict[str, Any]) -> None:
+            nonlocal due
+            if summary["seconds"] >= due:
+                due += PROGRESS_LINE_SECONDS
+                print(f"{summary['seconds']:.0f}/{seconds:g} s: {_tally(summary)}", file=sys.stderr)
+
+        yield print_line
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), auto_refresh=False, transient=True) as bar:
+        task = bar.add_task("starting", total=seconds)
+        yield lambda s: bar.update(
+            task, completed=s["seconds"], description=_tally(s), refresh=True
+        )
+
+
+def _tally(summary: dict[str, Any]) -> str:
+    return "{ops:,} ops, {wrong_results} wrong results, {hangs} hangs, {leaks} leaks".format(
+        **summary
+    )
+
+
+def _describe(summary: dict[str, Any]) -> str:
+    lines = []
+    for fault in summary["faults"]:
+        lines.append(f"{fault['kind'].replace('_', ' ')}: {fault['message']}")
+        if "program" in fault:
+            lines += [f"  seed {fault['seed']}", *(f"    {line}" for line in fault["program"])]
+    latencies = [f"{name} {ms} ms" for name, ms in summary["latency_ms"].items() if ms is not None]
+    verdict = (
+        "FAILED" if not summary["ok"] else "interrupted" if summary["interrupted"] else "clean"
+    )
+    lines += [
+        "seed {seed}: {programs:,} programs and {checks:,} checks in {seconds} s".format(**summary),
+        f"{summary['ops_per_second']:,} ops a second",
+        f"program latency: {', '.join(latencies) or 'no program finished'}",
+        f"{verdict}: {_tally(summary)}",
+    ]
+    return "\n".join(lines)
