@@ -161,7 +161,7 @@ class Tensor:
     def __dlpack__(self, **options: Any) -> Any:
         if options.get("copy") is False:
             raise BufferError("a Tensor exports only snapshots, so copy=False cannot be")
-        if self.dtype == dtypes.BFLOAT16 or self.dtype in dtypes.FLOAT8S:
+        if dtypes.NAMES[self.dtype] in dtypes.FROM_ML_DTYPES:
             raise BufferError(f"NumPy's DLPack has no {self.dtype}; convert it with astype first")
         return self.get().__dlpack__(**options)
 

@@ -1,7 +1,7 @@
 """Runs plans on the CPU's kernels directly, each in the representation that the policy picks."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,25 +28,43 @@ from tensact.tensors.storage import (
 )
 
 _MAX_STEPS = 4096
-# About what weighing an op's forms costs, in nanoseconds. Converting its operands ends that too.
-_WEIGHING_COST = 2500.0
+# About what it costs, in nanoseconds, to keep account of an op that is not in its preferred form.
+_REGRET_COST = 500.0
 
 
 class _Step:
     """A plan under one policy: the form it prefers, and that form's kernel."""
 
-    __slots__ = ("costs", "form", "is_list", "is_pair", "kernel", "other_kernel", "travelling")
+    __slots__ = (
+        "costs",
+        "form",
+        "is_list",
+        "is_pair",
+        "kernel",
+        "loss",
+        "other_kernel",
+        "patience",
+        "travelling",
+    )
 
-    def __init__(self, form: type, kernel: Kernel, plan: Plan) -> None:
-        self.form = form
-        self.is_list = int(form is list)
-        # Two tensors in and a new one out: the commonest op, which `run` does without a loop.
-        roles = [spec.role for spec in plan.operands]
-        self.is_pair = roles == [Role.TENSOR] * 2 and plan.destination is None
-        self.kernel = kernel
+    def __init__(self, plan: Plan, policy: Policy, bind: Callable[[Plan, type], Kernel]) -> None:
+        prefers_list, self.costs = policy.preference(plan)
+        self.form: type = list if prefers_list else np.ndarray
+        self.is_list = int(prefers_list)
+        self.kernel = bind(plan, self.form)
         self.other_kernel: Kernel | None = None
-        self.costs: tuple[float, float] | None = None
+        roles = [spec.role for spec in plan.operands]
         self.travelling = Role.HOST in roles
+        # Two tensors in and a new one out: the commonest op, which `run` does without a loop.
+        self.is_pair = roles == [Role.TENSOR] * 2 and plan.destination is None
+        # What the other form loses on each op, and how much of that operands which are all in
+        # that form may lose before converting them is worth weighing.
+        self.loss = self.patience = 0.0
+        if self.costs is not None:
+            held = [Held(x, not prefers_list, False, 0.0) for x in plan.operands if not x.is_number]
+            as_list, as_strided = policy.weigh(self.costs, held)
+            self.patience = as_list - as_strided if prefers_list else as_strided - as_list
+            self.loss = abs(self.costs[0] - self.costs[1]) + _REGRET_COST
 
 
 class CpuExecutor(Executor):
@@ -95,7 +113,8 @@ class CpuExecutor(Executor):
                 break
             values.append(operand)
         if len(values) != len(operands):
-            form, kernel, values = self._arrange(plan, step, operands, target)
+            stay = self._stay(step, operands)
+            form, kernel, values = stay or self._arrange(plan, step, operands, target)
         result = kernel(*values)
         self._tally.picks[form is list] += 1
         if not in_place:
@@ -140,14 +159,32 @@ class CpuExecutor(Executor):
         if self._policy is not self._board.policy or len(self._steps) >= _MAX_STEPS:
             self._policy = self._board.policy
             self._steps.clear()
-        prefers_list, costs = self._policy.preference(plan)
-        form = list if prefers_list else np.ndarray
-        step = self._steps[plan] = _Step(form, self._bind(plan, form), plan)
-        step.costs = costs
+        step = self._steps[plan] = _Step(plan, self._policy, self._bind)
         return step
 
     def _bind(self, plan: Plan, form: type) -> Kernel:
         return list_kernels.bind(plan) if form is list else self._native._bind(plan)
+
+    def _stay(self, step: _Step, operands: Sequence[Any]) -> tuple[type, Kernel, list[Any]] | None:
+        """A quick answer for strided operands that have not yet earned a move into lists.
+
+        Most are results that will be read once, for which weighing would cost more than the op.
+        """
+        if step.other_kernel is None or not step.is_list:
+            return None
+        values, regret = [], 0.0
+        for operand in operands:
+            if type(operand) is Storage:
+                if type(operand.data) is not np.ndarray:
+                    return None
+                if not (operand.frozen or operand.views):
+                    regret += operand.regret
+                    operand.regret += step.loss
+                operand = operand.data
+            elif type(operand) is View:
+                operand = self.read(operand)
+            values.append(operand)
+        return (np.ndarray, step.other_kernel, values) if regret < step.patience else None
 
     def _arrange(
         self, plan: Plan, step: _Step, operands: Sequence[Any], target: Storage
@@ -190,7 +227,7 @@ class CpuExecutor(Executor):
         if form is not step.form:
             for storage in storages:
                 if type(storage.data) is not step.form:
-                    storage.regret += abs(costs[0] - costs[1]) + _WEIGHING_COST
+                    storage.regret += step.loss
         return form
 
     def _read_list(self, operand: Any) -> Any:

@@ -23,7 +23,7 @@ _LONG_PRODUCT = 1 << 14
 def _elementwise(ufunc: np.ufunc, plan: Plan) -> Kernel:
     shape, result, dtype, empty = plan.result.shape, plan.result.dtype, plan.dtype, np.empty
     arrays = {spec.dtype for spec in plan.inputs if not spec.is_number}
-    if arrays == {dtype} and dtype != dtypes.BFLOAT16:  # NumPy picks the right loop unaided.
+    if arrays == {dtype} and dtypes.NAMES[dtype] != "bfloat16":  # NumPy picks this loop unaided.
         if plan.has_out:
             return ufunc
         if ufunc.nin == 1:

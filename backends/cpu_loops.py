@@ -14,8 +14,8 @@ from numba.extending import overload
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Reassociation lets a reduction vectorise. Full fastmath would break NaN.
-_REASSOCIATE = {"reassoc"}
+# These two let a reduction vectorise and fuse its multiply-adds. Full fastmath would break NaN.
+_REASSOCIATE = {"reassoc", "contract"}
 
 
 def _compiled(**options: Any) -> Callable[[F], F]:

@@ -14,10 +14,7 @@ from tensact.tensors.storage import flat_span
 # Smaller tensors never wait for Numba, and their temporaries stay in cache.
 COMPILED_FROM = 1 << 17
 
-_AS_INTEGERS: dict[DType, DType] = {
-    dtypes.FLOAT16: np.dtype(np.uint16),
-    dtypes.BFLOAT16: np.dtype(np.int16),
-}
+_AS_INTEGERS = {"float16": np.uint16, "bfloat16": np.int16}
 
 
 def _double(dtype: DType) -> DType:
@@ -25,12 +22,13 @@ def _double(dtype: DType) -> DType:
 
 
 def _rank_zero(total: Any, dtype: DType) -> HostArray:
-    return convert(np.array(total), dtype) if dtype in dtypes.HALVES else np.array(total, dtype)
+    return convert(np.array(total), dtype) if dtype.itemsize == 2 else np.array(total, dtype)
 
 
 def _flat(array: HostArray, *, reading: bool = True) -> HostArray:
-    dtype: DType = array.dtype
-    flat = array.reshape(-1).view(_AS_INTEGERS.get(dtype, dtype))
+    flat = array.reshape(-1)
+    if flat.itemsize == 2:
+        flat = flat.view(_AS_INTEGERS[dtypes.NAMES[flat.dtype]])
     if reading:  # Numba would otherwise compile once for frozen input and once for the rest.
         flat.flags.writeable = False
     return flat
@@ -122,10 +120,15 @@ def bind_axpby(plan: Plan, threads: ThreadPolicy) -> Kernel:
         return lambda alpha, x, beta, y: _large_axpby(threads, alpha, x, beta, y)
     multiply, add, working = np.multiply, np.add, dtypes.working_dtype(plan.dtype)
 
+    # Multiplying a real by 1 changes nothing. A complex one can turn infinity into NaN.
+    one = 1.0 if KINDS[working] == "f" else None
+
     def axpby(alpha: Any, x: HostArray, beta: Any, y: HostArray) -> None:
-        scaled = multiply(x, alpha)
-        multiply(y, beta, y)
-        add(scaled, y, y)
+        if type(alpha) is not float or alpha != one:
+            x = multiply(x, alpha)
+        if type(beta) is not float or beta != one:
+            multiply(y, beta, y)
+        add(x, y, y)
 
     def widened_axpby(alpha: Any, x: HostArray, beta: Any, y: HostArray) -> None:
         wide = y.astype(working)

@@ -36,6 +36,8 @@ class ThreadPolicy:
     def split(self, size: int, work: Callable[[int, int], R]) -> list[R]:
         """Run `work(start, stop)` over consecutive parts of range(size); results in order."""
         parts = max(1, min(self._threads, size // _MIN_ELEMENTS_A_THREAD))
+        if parts == 1:
+            return [work(0, size)]
         first, *rest = pairwise(size * part // parts for part in range(parts + 1))
         futures = [self._start(work, *bounds) for bounds in rest]
         try:

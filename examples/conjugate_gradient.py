@@ -17,8 +17,6 @@ Array = NDArray[np.float64]
 
 CHECK_EVERY = 20
 MAX_ROWS = 10_000  # The matrix is held dense, and this many rows take 800 MB.
-# Added to each denominator, so that a residual of exactly 0 gives a step of 0 and not 0/0.
-TINY = sys.float_info.min
 
 
 class Unsolvable(Exception):
@@ -103,19 +101,20 @@ class Solver:
         self.scale = np.abs(b).max() or 1.0
         b = b / self.scale
         self.initial_rr = float(b @ b)
-        self.x, self.r, self.p = s.zeros(b.shape, dtype=b.dtype), s.tensor(b), s.tensor(b)
+        # r is A x - b, the residual's negative, which saves negating alpha.
+        self.x, self.r, self.p = s.zeros(b.shape, dtype=b.dtype), s.tensor(-b), s.tensor(b)
         self.rr = s.norm_squared(self.r)
 
-    def advance(self):
-        """Queue CHECK_EVERY iterations. Returns futures of |r|² and x as they stand after them."""
+    def advance(self, iterations: int):
+        """Queue some iterations. Returns futures of |r|² and x as they stand after them."""
         s, x, r, p, rr = self.session, self.x, self.r, self.p, self.rr
-        for _ in range(CHECK_EVERY):
+        for _ in range(iterations):
             ap = self.matrix @ p
-            alpha = rr / (s.vdot(p, ap) + TINY)
+            alpha = rr / s.vdot(p, ap)
             s.axpby(alpha, p, 1.0, x)
-            s.axpby(-alpha, ap, 1.0, r)
+            s.axpby(alpha, ap, 1.0, r)
             previous, rr = rr, s.norm_squared(r)
-            s.axpby(1.0, r, rr / (previous + TINY), p)
+            s.axpby(-1.0, r, rr / previous, p)
         self.rr = rr
         return rr.fetch(), x.fetch()
 
@@ -126,6 +125,7 @@ def solve_all(
     rhs_list: list[Array],
     tolerance: float = 1e-8,
     max_iterations: int | None = None,
+    check_every: int = CHECK_EVERY,
 ) -> tuple[list[Array], list[int]]:
     """The solutions, each with a true relative residual within `tolerance`, and the iterations."""
     limit = 20 * len(matrix) if max_iterations is None else max_iterations
@@ -134,19 +134,28 @@ def solve_all(
         solvers = [Solver(shared.to(device.session(threads=1)), b) for b in rhs_list]
     solutions, iterations = {}, {}
     try:
-        checks = {i: solver.advance() for i, solver in enumerate(solvers)}
+        checks = {i: solver.advance(check_every) for i, solver in enumerate(solvers)}
         done = 0
         while checks:
-            done += CHECK_EVERY
+            done += check_every
             for i, (rr_future, x_future) in list(checks.items()):
                 solver, b = solvers[i], rhs_list[i]
                 # The next block is queued before this one is read, so the session never idles.
-                checks[i] = solver.advance()
+                checks[i] = solver.advance(check_every)
                 rr, x = float(rr_future.result()), x_future.result() * solver.scale
                 # The recurrence drifts from the true residual, so it only says when to look.
                 looks_solved = rr <= tolerance**2 * solver.initial_rr
                 if looks_solved and relative_residual(matrix, x, b) <= tolerance:
                     solutions[i], iterations[i] = x, done
+                    del checks[i]
+                elif not b.any():
+                    solutions[i], iterations[i] = b.copy(), 0
+                    del checks[i]
+                elif np.isnan(rr) and check_every > 1:
+                    # It hit the exact solution between two checks, and went on to divide 0 by 0.
+                    (solutions[i],), (iterations[i],) = solve_all(
+                        device, matrix, [b], tolerance, limit, check_every=1
+                    )
                     del checks[i]
                 elif done >= limit or not np.isfinite(rr):
                     raise Unsolvable(

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tensact.tensors import dtypes
-from tensact.tensors.dtypes import KINDS, DType, HostArray
+from tensact.tensors.dtypes import KINDS, NAMES, DType, HostArray
 
 _NARROW = (*dtypes.HALVES, *dtypes.FLOAT8S)
 _FLOAT8_E4M3FN_MAX = 448.0
@@ -29,9 +29,9 @@ def convert_into(source: HostArray, destination: HostArray) -> None:
         return
     with np.errstate(all="ignore"):
         # Going through float32 fixes the rounding, which ml_dtypes' versions disagree on.
-        if source.dtype in _NARROW or target in _NARROW:
+        if NAMES[source.dtype] in _NARROW or NAMES[target] in _NARROW:
             source = source.astype(np.float32, copy=False)
-        if target == dtypes.FLOAT8_E4M3FN:
+        if NAMES[target] == "float8_e4m3fn":
             source = np.clip(source, -_FLOAT8_E4M3FN_MAX, _FLOAT8_E4M3FN_MAX)
         elif source.dtype.kind == "f" and KINDS[target] in "iu":
             source = _saturate(source, target)

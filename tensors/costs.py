@@ -12,6 +12,8 @@ from tensact.tensors.plan import Plan
 MAX_LIST_ELEMENTS = 8192
 # Lists are measured on operands of one shape and dtype; casts and index lists cost more.
 _IRREGULAR_FACTOR = 4
+# Lines through two small sizes flatter longer lists, so a near tie goes to strided.
+_LIST_MARGIN = 1.2
 
 
 class Price(NamedTuple):
@@ -41,7 +43,7 @@ class CostTable:
         if price is None or max(plan.size, plan.result.size) > MAX_LIST_ELEMENTS:
             return None
         as_list, as_strided = price.at(work_of(plan))
-        return as_list * (1 if _is_regular(plan) else _IRREGULAR_FACTOR), as_strided
+        return as_list * (_LIST_MARGIN if _is_regular(plan) else _IRREGULAR_FACTOR), as_strided
 
     def conversion_costs(self, dtype: DType, elements: int) -> tuple[float, float]:
         """Nanoseconds (to list, to strided)."""

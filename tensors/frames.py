@@ -58,11 +58,11 @@ def unpack_header(header: Bytes, max_payload_bytes: int = MAX_PAYLOAD_BYTES) -> 
     if not isinstance(fields, dict) or fields.keys() != {"dtype", "shape", "nbytes"}:
         raise FrameError("frame: the header must be a map of dtype, shape and nbytes")
     name, shape, nbytes = fields["dtype"], fields["shape"], fields["nbytes"]
-    if not isinstance(name, str) or name not in dtypes.BY_NAME:
+    if not isinstance(name, str) or name not in dtypes.ALL_NAMES:
         raise FrameError(f"frame: unknown dtype {reprlib.repr(name)}")
     if not isinstance(shape, list) or not all(type(n) is int and n >= 0 for n in shape):
         raise FrameError(f"frame: {reprlib.repr(shape)} is not a shape")
-    dtype = dtypes.BY_NAME[name]
+    dtype = dtypes.by_name(name)
     expected = math.prod(shape) * dtype.itemsize
     if expected > max_payload_bytes:
         raise FrameError(

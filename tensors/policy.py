@@ -11,6 +11,9 @@ from tensact.tensors.selection import TensorConfig, apply_config
 from tensact.tensors.spec import Spec
 from tensact.tensors.storage import Representation
 
+# Nanoseconds to arrange a move into lists, and the move back that the next op often needs.
+_MOVE_COST = 5000.0
+
 
 class Held(NamedTuple):
     """How an operand is held just now."""
@@ -65,6 +68,8 @@ class Policy:
             if is_list != prefers_list and not pinned:
                 regret += lost
         if prefers_list:
+            if not all(operand.is_list for operand in operands):
+                as_list += _MOVE_COST
             return max(costs[0], as_list - regret), as_strided
         return as_list, max(costs[1], as_strided - regret)
 

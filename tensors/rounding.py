@@ -14,10 +14,10 @@ ListMap: TypeAlias = Callable[[Values], Values]
 
 # Significant bits, exponent of the smallest step, largest value, and what overflow gives.
 _NARROW_FLOATS = {
-    dtypes.FLOAT16: (11, -24, 65504.0, math.inf),
-    dtypes.BFLOAT16: (8, -133, math.ldexp(255, 120), math.inf),
-    dtypes.FLOAT8_E4M3FN: (4, -9, 448.0, 448.0),
-    dtypes.FLOAT8_E5M2: (3, -16, 57344.0, math.inf),
+    "float16": (11, -24, 65504.0, math.inf),
+    "bfloat16": (8, -133, math.ldexp(255, 120), math.inf),
+    "float8_e4m3fn": (4, -9, 448.0, 448.0),
+    "float8_e5m2": (3, -16, 57344.0, math.inf),
 }
 _PYTHON_TYPES: dict[str, type] = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
 
@@ -70,8 +70,8 @@ def rounder(dtype: DType) -> ListMap | None:
         return _each(bool)
     if KINDS[dtype] in "iu":
         return _wrap(*dtypes.integer_range(dtype))
-    if dtype in _NARROW_FLOATS:
-        narrow = partial(_round_narrow, *_NARROW_FLOATS[dtype])
+    if dtypes.NAMES[dtype] in _NARROW_FLOATS:
+        narrow = partial(_round_narrow, *_NARROW_FLOATS[dtypes.NAMES[dtype]])
         return lambda values: list(map(narrow, array("f", values)))
     return {dtypes.FLOAT32: _round_float32, dtypes.COMPLEX64: _round_complex64}.get(dtype)
 

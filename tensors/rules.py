@@ -33,7 +33,7 @@ def _broadcast(op: str, *shapes: Shape) -> Shape:
 
 
 def _require_arithmetic(op: str, dtype: DType) -> None:
-    if dtype in dtypes.FLOAT8S:
+    if dtypes.NAMES[dtype] in dtypes.FLOAT8S:
         raise Unsupported(f"{op}: {dtype} is for storage; convert it with astype first")
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import tensact as ta
-from tensact.tensors.dtypes import BY_NAME
+from tensact.tensors.dtypes import ALL_NAMES, by_name
 from tensact.tensors.frames import FrameDecoder
 
 VERSION_1 = (
@@ -23,7 +23,7 @@ VERSION_1 = (
 
 @st.composite
 def arrays(draw):
-    dtype = draw(st.sampled_from(list(BY_NAME.values())))
+    dtype = draw(st.sampled_from([by_name(name) for name in ALL_NAMES]))
     shape = draw(hnp.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=4))
     rng = np.random.default_rng(draw(st.integers(0, 999)))
     count = int(np.prod(shape)) * dtype.itemsize

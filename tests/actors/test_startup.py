@@ -1,0 +1,18 @@
+"""Heavy dependencies load on first need."""
+
+import subprocess
+import sys
+
+PROGRAM = """
+import sys, tensact as ta
+HEAVY = {"asyncio", "cupy", "ml_dtypes", "numba", "ray", "rich"}
+with ta.Runtime() as rt:
+    x = rt.spawn("cpu").session().ones(16)
+    print((x + x).sum().item(), sorted(HEAVY & set(sys.modules)))
+    print(x.astype("bfloat16").get().dtype, sorted(HEAVY & set(sys.modules)))
+"""
+
+
+def test_a_small_program_imports_only_what_it_uses():
+    printed = subprocess.check_output([sys.executable, "-c", PROGRAM], text=True, timeout=60)
+    assert printed.splitlines() == ["32.0 []", "bfloat16 ['ml_dtypes']"]
