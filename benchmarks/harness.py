@@ -1,0 +1,71 @@
+"""Times contenders side by side, and holds the ratios of their medians against targets."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Figure:
+    work: str
+    detail: str
+    # None where the peer is not installed.
+    value: float | None
+    bound: Literal["≤", "≥"]
+    target: float
+    unit: str = "×"
+
+    @property
+    def verdict(self) -> str:
+        if self.value is None:
+            return "skipped"
+        met = self.value <= self.target if self.bound == "≤" else self.value >= self.target
+        return "met" if met else "MISSED"
+
+    def __str__(self) -> str:
+        value = "-" if self.value is None else f"{self.value:.3g}{self.unit}"
+        target = f"{self.bound} {self.target:g}{self.unit}"
+        return f"| {self.work} | {self.detail} | {value} | {target} | {self.verdict} |"
+
+
+def medians(
+    contenders: Mapping[str, Callable[[], Any]], check: Callable[[Any], bool], rounds: int
+) -> dict[str, float]:
+    """Median seconds of each contender. They take turns, so that drift hits all alike."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, run in contenders.items():
+            gc.collect(0)
+            start = time.perf_counter()
+            result = run()
+            samples[name].append(time.perf_counter() - start)
+            require(check(result), f"{name} gave a wrong value: {result!r}")
+            del result
+    return {name: statistics.median(times[1:]) for name, times in samples.items()}  # Less warm-up.
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise AssertionError(message)
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def listing(times: Mapping[str, float], each: int = 1) -> str:
+    return ", ".join(f"{name} {duration(seconds / each)}" for name, seconds in times.items())
+
+
+def report(figures: Iterable[Figure]) -> int:
+    """Print a Markdown table as the figures come, and give an exit status."""
+    print("| Work | Medians | Result | Target | |\n| --- | --- | --- | --- | --- |", flush=True)
+    missed = False
+    for figure in figures:
+        print(figure, flush=True)
+        missed |= figure.verdict == "MISSED"
+    return int(missed)

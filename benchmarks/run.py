@@ -1,0 +1,30 @@
+"""Runs the benchmarks, or those named, and exits non-zero if a target is missed."""
+
+import argparse
+import importlib
+import itertools
+import sys
+
+from harness import report
+
+GROUPS = ("small_ops", "vectors", "selection", "startup", "memory", "solver")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
+    parser.add_argument("--matrix", help="a .mtx or .npy file for the solver")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.groups) - set(GROUPS):
+        parser.error(f"unknown group: {', '.join(sorted(unknown))}")
+    options = {"solver": (arguments.matrix,)}
+    return report(
+        itertools.chain.from_iterable(
+            importlib.import_module(group).figures(*options.get(group, ()))
+            for group in arguments.groups or GROUPS
+        )
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())
