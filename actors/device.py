@@ -52,16 +52,20 @@ class Device(Closable):
         self,
         *,
         threads: int | None = None,
+        memory_limit: int | None = None,
         max_pending_ops: int = DEFAULT_PENDING_OPS,
         max_pending_bytes: int = DEFAULT_PENDING_BYTES,
         on_full: OnFull = "block",
     ) -> Session:
         """Open a session, with a thread and a queue of its own.
 
-        `threads` bounds its own kernels, and defaults to the device's. When either bound on
+        `threads` bounds its own kernels, and defaults to the device's. An op that would take its
+        tensors past `memory_limit` bytes fails with `OutOfMemory`. When either bound on
         pending work is reached, a sender blocks, or with `on_full="raise"` gets `Overloaded`.
         """
-        session = self._open(threads, Limits(max_pending_ops, max_pending_bytes, on_full))
+        session = self._open(
+            threads, memory_limit, Limits(max_pending_ops, max_pending_bytes, on_full)
+        )
         session.sync()
         return session
 
@@ -69,20 +73,25 @@ class Device(Closable):
         self,
         *,
         threads: int | None = None,
+        memory_limit: int | None = None,
         max_pending_ops: int = DEFAULT_PENDING_OPS,
         max_pending_bytes: int = DEFAULT_PENDING_BYTES,
         on_full: OnFull = "block",
     ) -> Session:
         """`session`, without blocking the event loop."""
-        session = self._open(threads, Limits(max_pending_ops, max_pending_bytes, on_full))
+        session = self._open(
+            threads, memory_limit, Limits(max_pending_ops, max_pending_bytes, on_full)
+        )
         await session.async_sync()
         return session
 
-    def _open(self, threads: int | None, limits: Limits) -> Session:
+    def _open(self, threads: int | None, memory_limit: int | None, limits: Limits) -> Session:
         refuse_on_actor_thread("session")
         threads = self._threads if threads is None else at_least("session", "threads", threads, 1)
         name = f"{self.name}/session-{next(self._session_numbers)}"
-        mailbox = Mailbox(name, limits, SessionMemory(self._slot.shared))
+        if memory_limit is not None:
+            memory_limit = at_least("session", "memory_limit", memory_limit, 0)
+        mailbox = Mailbox(name, limits, SessionMemory(self._slot.memory, name, memory_limit))
         # The handle exists first, so that an abandoned wait drops it and so closes the session.
         session = Session(self, mailbox)
         self._runtime._supervisor.post(ToDevice(self._slot, OpenSession(mailbox, threads)))

@@ -15,6 +15,7 @@ from tensact.actors.waiting import Future, Reply, Waiter
 from tensact.backends.backend import ProvidesSessions
 from tensact.backends.blas import BlasLimit
 from tensact.backends.devices import resolve_device
+from tensact.backends.ledger import DeviceMemory
 from tensact.tensors.arguments import at_least
 from tensact.tensors.errors import InvalidArgument, Unsupported
 from tensact.tensors.policy import Policy, PolicyBoard
@@ -64,10 +65,14 @@ class Runtime(Closable):
         *,
         placement: str = "thread",
         threads: int | None = None,
+        memory_limit: int | None = None,
     ) -> Device:
-        """Start a device: "cpu", "auto", or a back end. `threads` is its sessions' default."""
+        """Start a device: "cpu", "cuda:0", "auto", or a back end.
+
+        `threads` is its sessions' default. `memory_limit` bounds the bytes of all their tensors.
+        """
         waiter: Waiter[None] = Waiter("spawn")
-        handle = self._spawn(waiter, device, placement, threads)
+        handle = self._spawn(waiter, device, placement, threads, memory_limit)
         waiter.wait()
         return handle
 
@@ -77,23 +82,31 @@ class Runtime(Closable):
         *,
         placement: str = "thread",
         threads: int | None = None,
+        memory_limit: int | None = None,
     ) -> Device:
         """`spawn`, without blocking the event loop."""
         future: Future[None] = Future()
-        handle = self._spawn(future, device, placement, threads)
+        handle = self._spawn(future, device, placement, threads, memory_limit)
         await future
         return handle
 
     def _spawn(
-        self, reply: Reply, device: str | ProvidesSessions, placement: str, threads: int | None
+        self,
+        reply: Reply,
+        device: str | ProvidesSessions,
+        placement: str,
+        threads: int | None,
+        memory_limit: int | None,
     ) -> Device:
         if placement != "thread":
             raise InvalidArgument(f"spawn: placement must be 'thread', not {placement!r}")
         if threads is not None:
             threads = at_least("spawn", "threads", threads, 1)
+        if memory_limit is not None:
+            memory_limit = at_least("spawn", "memory_limit", memory_limit, 0)
         kind, backend = resolve_device(device)
         name = f"{kind}#{next(self._device_numbers)}"
-        slot = DeviceSlot(name, backend, Address(name))
+        slot = DeviceSlot(name, backend, Address(name), DeviceMemory(name, memory_limit))
         self._supervisor.post(Spawn(reply, slot))
         return Device(self, slot, threads)
 

@@ -62,6 +62,8 @@ class SessionActor(Actor):
             raise BackendError(f"the back end gave a {type(session).__name__}, no BackendSession")
         mailbox = self.mailbox
         self.executor = executor_for(session, mailbox.memory, self._board, mailbox.tally)
+        limited = mailbox.memory.is_limited
+        self._run = self.executor.run_within_limits if limited else self.executor.run
         self._entered = True
         get, backlog, compute = mailbox.inbox.get, self._backlog, self._compute
         while mailbox.dead is None:
@@ -122,7 +124,7 @@ class SessionActor(Actor):
             self.executor.fail(target, cancellation(plan.op.name))
         else:
             try:
-                self.executor.run(plan, message.operands, target)
+                self._run(plan, message.operands, target)
             except BaseException as error:
                 self.executor.fail(target, self._failure(repr(plan), error))
         self.mailbox.retire(plan.cost)
@@ -162,8 +164,11 @@ class SessionActor(Actor):
         spec = frames.unpack_header(message.header)
         if (spec.shape, spec.dtype) != (target.spec.shape, target.spec.dtype):
             raise FrameError(f"to: a transfer of {spec} arrived for {target.spec}")
-        receive = self.executor.receive_shared if shares else self.executor.receive
-        receive(message.payload, target)
+        if shares:
+            self.executor.receive_shared(message.payload, target)
+        else:
+            self.mailbox.memory.reserve("to", target)
+            self.executor.receive(message.payload, target)
 
     def _submit(self, message: Submit) -> None:
         result, failure, raised = self._call(message)

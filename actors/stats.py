@@ -49,8 +49,7 @@ def _of_device(slot: DeviceSlot) -> DeviceStats:
     address = slot.address
     mailboxes = [child for child in address.children if isinstance(child, Mailbox)]
     sessions = tuple(_of_session(mailbox) for mailbox in mailboxes if mailbox.dead is None)
-    live_bytes = slot.shared.nbytes + sum(session.live_bytes for session in sessions)
-    return DeviceStats(slot.name, address.dead is None, slot.restarts, live_bytes, sessions)
+    return DeviceStats(slot.name, address.dead is None, slot.restarts, slot.memory.nbytes, sessions)
 
 
 def _of_session(mailbox: Mailbox) -> SessionStats:

@@ -11,7 +11,7 @@ from tensact.actors.messages import Request
 from tensact.actors.selector import SelectorActor
 from tensact.backends.backend import ProvidesSessions
 from tensact.backends.blas import BlasLimit
-from tensact.backends.ledger import Ledger
+from tensact.backends.ledger import DeviceMemory
 from tensact.tensors.errors import DeviceLost, RuntimeStateError
 from tensact.tensors.failure import Failure
 from tensact.tensors.policy import PolicyBoard
@@ -27,7 +27,7 @@ class DeviceSlot:
     name: str
     backend: ProvidesSessions
     address: Address
-    shared: Ledger = field(default_factory=Ledger)
+    memory: DeviceMemory
     restarts: int = 0
     recent_restarts: list[float] = field(default_factory=list)
     # Why it will not be restarted again.

@@ -48,6 +48,15 @@ class Executor:
         if plan.destination is None:
             self._store(target, result)
 
+    def run_within_limits(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
+        """`run`, for a session under a memory limit."""
+        if plan.destination is None:
+            for operand in operands:  # An earlier failure is the first cause.
+                if isinstance(operand, Storage | View):
+                    self._data(storage_of(operand))
+            self.memory.reserve(plan.op.name, target)
+        self.run(plan, operands, target)
+
     def read(self, ref: Ref) -> Any:
         """The back end's own value for a storage or a view, uncopied."""
         data = self._data(storage_of(ref))
@@ -125,7 +134,8 @@ class Executor:
         refs = [storage_of(x) for x in operands if isinstance(x, Storage | View)]
         if covered and refs.count(target) == 1:
             # Every element is about to be replaced, so the failure ends here.
-            self.run(plan_for(ops.ZEROS, (target.spec.shape, target.spec.dtype), False), (), target)
+            zeros = plan_for(ops.ZEROS, (target.spec.shape, target.spec.dtype), False)
+            self.run_within_limits(zeros, (), target)
             target.failure = None
 
     def _compute(self, plan: Plan, values: list[Any]) -> Any:

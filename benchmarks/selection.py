@@ -15,7 +15,7 @@ from harness import Figure, medians
 import tensact as ta
 from tensact.backends.executor import Tally
 from tensact.backends.executors import executor_for
-from tensact.backends.ledger import Ledger, SessionMemory
+from tensact.backends.ledger import DeviceMemory, SessionMemory
 from tensact.tensors import ops
 from tensact.tensors.examples import example_plan
 from tensact.tensors.plan import Plan
@@ -41,7 +41,7 @@ CONFIGS = {
 
 
 def _run(backend: Any, policy: Policy, tally: Tally, plan: Plan, arrays: list[Any]) -> Any:
-    executor = executor_for(backend, SessionMemory(Ledger()), PolicyBoard(policy), tally)
+    executor = executor_for(backend, SessionMemory(DeviceMemory("cpu")), PolicyBoard(policy), tally)
     operands = list(arrays)
     for index, spec in enumerate(plan.operands):
         if not spec.is_number:

@@ -1,0 +1,1 @@
+"""The CUDA back end. CuPy is imported only once a CUDA device is asked for."""
