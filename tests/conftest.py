@@ -1,6 +1,9 @@
 """The runtime is a fixture, so that one suite runs on every back end and placement."""
 
+import sys
+
 import pytest
+from cupy_double import HAS_COMPILER, make_double
 from hypothesis import HealthCheck, settings
 
 import tensact as ta
@@ -29,7 +32,22 @@ def placement(request):
 
 
 @pytest.fixture
-def rt():
+def double(monkeypatch):
+    """Two simulated GPUs in CuPy's place. The `cupy_double` package describes the controls."""
+    if not HAS_COMPILER:
+        pytest.skip("the CuPy test double needs g++")
+    machine = make_double()
+    monkeypatch.setitem(sys.modules, "cupy", machine.cupy)
+    yield machine
+    machine.release()
+    machine.drain()
+    assert not machine.hazards
+
+
+@pytest.fixture
+def rt(request):
+    if "double" in request.fixturenames:
+        request.getfixturevalue("double")  # It has to outlive the runtime.
     with ta.Runtime() as runtime:
         yield runtime
 

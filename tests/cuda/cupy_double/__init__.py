@@ -1,0 +1,44 @@
+"""A stand-in for CuPy whose GPUs are as awkward as CUDA allows.
+
+The `double` fixture installs a fresh one as `sys.modules["cupy"]` and gives its `Machine`.
+
+- Work runs late and out of step: when a wait forces it, or at seeded moments (a launch, a poll).
+- Events order streams as CUDA's do. The current device and stream are per thread.
+- Copies from pinned or device memory read their source late. Pageable ones block, as in CUDA.
+- The pool hands a freed block back to its allocating stream at once, and poisons it in that
+  stream's order. Fresh memory is poisoned too.
+- Kernels really run, compiled by g++, and their float32 intrinsics flush subnormals.
+
+The controller:
+
+    double.cupy                     the module
+    double.seed(n)                  another interleaving
+    double.eagerness = 0            the chance that a launch lets some work run; polls still do
+    double.hold(stream)             a Stream or its pointer; nothing on it runs, and waits block
+    double.release(stream)          with no argument, both mean every stream, later ones too
+    double.streams                  the queues, oldest first: .ptr, .device, .pending
+    double.drain()                  run all that is not held
+    double.fail_next_launch(700)    once that kernel runs, every call on its GPU raises
+    double.capacity = n             bytes that each GPU has
+    double.used_bytes(device=0)     allocated and not yet freed
+    double.host_syncs               Counter of "stream", "event", "device", "pageable", "free"
+    double.copies                   Counter of "h2d", "d2h", "d2d", "peer"
+    double.launches                 Counter of kernel names, and "matmul"
+    double.pinned_allocations       how often page-locked memory was asked of the driver
+    double.hazards                  what would be undefined on a GPU, as sentences
+
+Hazards are found from the order that events and host waits impose, not from the luck of one
+interleaving. The fixture fails a test that leaves any: one that expects them clears the list.
+"""
+
+from cupy_double.compiler import HAS_COMPILER
+from cupy_double.machine import POISON, Machine
+from cupy_double.module import build_module
+
+__all__ = ["HAS_COMPILER", "POISON", "Machine", "make_double"]
+
+
+def make_double(gpus=2, seed=0):
+    machine = Machine(gpus, seed)
+    machine.cupy = build_module(machine)
+    return machine
