@@ -1,0 +1,89 @@
+"""Compiling and launching a kernel, and the arguments that describe strided operands."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensact.backends.cuda.prelude import BLOCK, PRELUDE
+from tensact.backends.cuda.provider import cupy
+from tensact.tensors.dtypes import HostArray
+from tensact.tensors.spec import MAX_RANK
+
+OPTIONS = ("--std=c++17",)
+# Kernels loop over the work that a grid of this many blocks leaves.
+MAX_BLOCKS = 1 << 20
+# How many sets of strides a bound kernel remembers its launch arguments for.
+MAX_ROUTES = 32
+
+_BLOCK_SHAPE = (BLOCK,)
+
+Strides: TypeAlias = tuple[int, ...]
+# A length, and each operand's stride along it.
+Axis: TypeAlias = tuple[int, Strides]
+
+
+class Program:
+    """One kernel. It is compiled when first launched; CuPy then keeps a copy for each device."""
+
+    __slots__ = ("_loaded", "body", "name")
+
+    def __init__(self, name: str, body: str) -> None:
+        self.name = name
+        self.body = body
+        self._loaded: tuple[Any, Any] = (None, None)
+
+    @property
+    def source(self) -> str:
+        return PRELUDE + self.body
+
+    def launch(self, grid: tuple[int], arguments: tuple[Any, ...]) -> None:
+        """On the current stream. CuPy checks no argument against the kernel's parameters."""
+        module = cupy()
+        owner, kernel = self._loaded
+        if owner is not module:
+            kernel = module.RawKernel(self.source, self.name, OPTIONS)
+            self._loaded = module, kernel
+        kernel(grid, _BLOCK_SHAPE, arguments)
+
+
+def ceil_div(count: int, each: int) -> int:
+    return -(-count // each)
+
+
+def grid_of(blocks: int) -> tuple[int]:
+    return (min(blocks, MAX_BLOCKS),)
+
+
+def axes_of(shape: Sequence[int], strides: Sequence[Strides]) -> list[Axis]:
+    """From a shape and each operand's strides over it."""
+    return [(length, tuple(own[at] for own in strides)) for at, length in enumerate(shape)]
+
+
+def in_memory_order(axes: Iterable[Axis]) -> list[Axis]:
+    """Ordered so that neighbouring threads touch neighbouring elements of the first operand."""
+    return sorted(axes, key=lambda axis: (axis[1][0] != 0, -abs(axis[1][0])))
+
+
+def merged(axes: Iterable[Axis], operands: int) -> list[Axis]:
+    """The fewest axes, but at least one, that visit the same elements in the same order."""
+    runs: list[Axis] = []
+    for length, strides in axes:
+        if length == 1:
+            continue
+        if runs and runs[-1][1] == tuple(length * stride for stride in strides):
+            length *= runs.pop()[0]
+        runs.append((length, strides))
+    return runs or [(1, (0,) * operands)]
+
+
+def walk_argument(axes: Sequence[Axis]) -> HostArray:
+    """The prelude's `Walk`, as the array of one element that CuPy passes by value."""
+    rank, operands = len(axes), len(axes[0][1])
+    fields = [("rank", "i8", ()), ("shape", "i8", (MAX_RANK,))]
+    walk = np.zeros(1, [*fields, ("strides", "i8", (operands, MAX_RANK))])
+    walk["rank"] = rank
+    walk["shape"][0, :rank] = [length for length, _ in reversed(axes)]
+    walk["strides"][0, :, :rank] = np.transpose([strides for _, strides in reversed(axes)])
+    # CuPy reads `__array_interface__` at each launch, which is slow for a dtype with fields.
+    return walk.view(f"V{walk.itemsize}")

@@ -1,0 +1,152 @@
+"""Launches reductions. Terms are added in an order fixed by shape, strides and alignment."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensact.backends.cuda import launch, sources
+from tensact.backends.cuda.allocation import empty
+from tensact.backends.cuda.array import DeviceArray
+from tensact.backends.cuda.launch import Axis, Program, Strides, ceil_div
+from tensact.backends.cuda.prelude import BLOCK, DTYPE_CODES, PACK_BYTES
+from tensact.backends.cuda.sources import Formula
+from tensact.tensors.dtypes import NAMES, DType
+from tensact.tensors.spec import Shape, Spec, spec_of
+
+# A reduction's formula gives `total` with one more term in it.
+SUM = Formula("sum", "x", "add(total, widen(x))")
+
+# Several times what a large GPU runs at once, so that the last wave's idle share is small.
+_BUSY_BLOCKS = 4096
+# Outputs that fill a GPU at one thread each.
+_MANY_OUTPUTS = 1 << 17
+_WARP = 32
+# The least work that is worth another thread in a block, and another block.
+_TERMS_A_LANE = 4
+_LOADS_A_SPLIT = 16
+
+
+class _Pass(NamedTuple):
+    """One launch, which leaves `splits` totals for each output."""
+
+    program: Program
+    grid: tuple[int]
+    arguments: tuple[Any, ...]  # Those after the addresses.
+    splits: int
+
+
+class _Route(NamedTuple):
+    first: _Pass
+    # Where the first pass splits: its totals, and the pass that adds them up.
+    finish: tuple[Spec, _Pass] | None
+
+
+def _power_of_two_from(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def _strided_pass(
+    program: Program,
+    dtypes: Sequence[DType],
+    kept: list[Axis],
+    reduced: list[Axis],
+    *,
+    may_split: bool,
+) -> _Pass:
+    outputs, terms = (math.prod(length for length, _ in axes) for axes in (kept, reduced))
+    lanes, gap = min(BLOCK, _power_of_two_from(terms // _TERMS_A_LANE)), 1
+    if outputs > 1 and max(map(abs, kept[-1][1])) < max(map(abs, reduced[-1][1])):
+        # Outputs lie closer together than terms do, so neighbouring threads take outputs.
+        width = BLOCK if outputs >= _MANY_OUTPUTS else min(_WARP, _power_of_two_from(outputs))
+        lanes = min(lanes, BLOCK // width)
+        gap = BLOCK // lanes
+    tiles = ceil_div(outputs, BLOCK // lanes)
+    wanted = min(_BUSY_BLOCKS // tiles, terms // (lanes * _LOADS_A_SPLIT))
+    splits = max(wanted, 1) if may_split else 1
+    arguments = (
+        *(np.int32(DTYPE_CODES[NAMES[dtype]]) for dtype in dtypes),
+        *map(np.int64, (outputs, terms)),
+        *map(np.int32, (lanes, gap, splits)),
+        *map(launch.walk_argument, (kept, reduced)),
+    )
+    return _Pass(program, launch.grid_of(tiles * splits), arguments, splits)
+
+
+class Reduction:
+    """Folds `formula` over `axes` of operands that all have `shape`, into a new array.
+
+    The operands, of `operand_dtypes`, are converted to `dtype`, and the terms carried in `total`.
+    With `packs`, whole compact operands are read 16 bytes at a time.
+    """
+
+    def __init__(
+        self,
+        formula: Formula,
+        operand_dtypes: Sequence[DType],
+        shape: Shape,
+        axes: Sequence[int],
+        *,
+        dtype: DType,
+        total: DType,
+        result: Spec,
+        packs: bool = False,
+    ) -> None:
+        self._dtypes, self._shape, self._axes = operand_dtypes, shape, axes
+        self._total, self._result = total, result
+        self._width = PACK_BYTES // dtype.itemsize
+        names = NAMES[dtype], NAMES[total], NAMES[result.dtype]
+        self._strided = sources.strided_reduction(formula, *names)
+        self._packed = sources.packed_reduction(formula, *names, self._width) if packs else None
+        self._finishing = sources.strided_reduction(SUM, NAMES[total], *names[1:])
+        self._routes: dict[tuple[Any, ...], _Route] = {}
+
+    def __call__(self, *operands: DeviceArray) -> DeviceArray:
+        out = empty(self._result)
+        if not self._result.size:
+            return out
+        addresses = [operand.address for operand in operands]
+        aligned = not math.gcd(*addresses) % PACK_BYTES
+        strides = [operand.layout.strides for operand in operands]
+        key = (aligned, *strides)
+        route = self._routes.get(key)
+        if route is None:
+            if len(self._routes) >= launch.MAX_ROUTES:
+                self._routes.clear()
+            route = self._routes[key] = self._find_route(strides, aligned)
+        if route.finish is None:
+            _run(route.first, out.address, *addresses)
+            return out
+        spec, last = route.finish
+        totals = empty(spec)
+        _run(route.first, totals.address, *addresses)
+        _run(last, out.address, totals.address)
+        return out
+
+    def _find_route(self, strides: Sequence[Strides], aligned: bool) -> _Route:
+        axes, count = launch.axes_of(self._shape, strides), len(strides)
+        kept = launch.merged((axis for at, axis in enumerate(axes) if at not in self._axes), count)
+        reduced = launch.merged(launch.in_memory_order(axes[at] for at in self._axes), count)
+        terms = reduced[0][0]
+        if (
+            self._packed
+            and aligned
+            and self._result.size == 1
+            and reduced == [(terms, (1,) * count)]
+        ):
+            blocks = ceil_div(terms, BLOCK * self._width * _LOADS_A_SPLIT)
+            grid = launch.grid_of(max(1, min(blocks, _BUSY_BLOCKS)))
+            first = _Pass(self._packed, grid, (np.int64(terms),), grid[0])
+        else:
+            first = _strided_pass(self._strided, self._dtypes, kept, reduced, may_split=True)
+        outputs, splits = self._result.size, first.splits
+        if splits == 1:
+            return _Route(first, None)
+        rows, columns = (outputs, (splits,)), (splits, (1,))
+        last = _strided_pass(self._finishing, [self._total], [rows], [columns], may_split=False)
+        return _Route(first, (spec_of((outputs, splits), self._total), last))
+
+
+def _run(step: _Pass, *addresses: int) -> None:
+    step.program.launch(step.grid, (*map(np.uint64, addresses), *step.arguments))

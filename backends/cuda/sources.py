@@ -1,0 +1,182 @@
+"""Generates each kernel's source.
+
+A source depends on a formula and on dtypes, given by name. Shapes, strides, scalars and the dtypes
+that are converted on loading are arguments, so the number of sources is small and fixed.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+from tensact.backends.cuda.launch import Program
+from tensact.backends.cuda.prelude import DTYPE_CODES
+from tensact.tensors.dtypes import FLOAT8S, HALVES
+
+
+class Formula(NamedTuple):
+    """A C++ expression over the prelude's functions, and its operands' one-letter names."""
+
+    name: str
+    operands: str
+    expression: str
+
+
+def number_type(dtype: str) -> str:
+    """What a scalar of `dtype` is passed as."""
+    return "float32" if dtype in HALVES + FLOAT8S else dtype
+
+
+def _each(formula: Formula, separator: str = " ") -> Callable[[str], str]:
+    """Repeats a text for each operand, with its name for `$` and its position for `@`."""
+    return lambda text: separator.join(
+        text.replace("$", name).replace("@", str(at)) for at, name in enumerate(formula.operands)
+    )
+
+
+def _program(name: str, parameters: str, body: str, helper: str = "") -> Program:
+    return Program(name, f'{helper}\nextern "C" __global__ void {name}({parameters}) {{{body}}}\n')
+
+
+def _element_function(name: str, formula: Formula, dtype: str, result: str) -> str:
+    return f"""
+INLINE {result} {name}_of({_each(formula, ", ")(f"{dtype} $_stored")}) {{
+    {_each(formula)("[[maybe_unused]] const auto $ = widen($_stored);")}
+    return cast<{result}>({formula.expression});
+}}"""
+
+
+@cache
+def packed_map(formula: Formula, dtype: str, result: str, width: int) -> Program:
+    """Elementwise over aligned, compact operands of one dtype, `width` elements a load."""
+    name = f"{formula.name}_packed_{dtype}_{result}"
+    each, listed = _each(formula), _each(formula, ", ")
+    operands = listed(f"const {dtype}* $, {number_type(dtype)} $_number, int $_steps")
+    body = f"""
+    {each(f"const {dtype} $_same = uniform($, $_steps, $_number);")}
+    const int64 packs = size / {width};
+    for (int64 i = THREAD; i < packs; i += THREADS) {{
+        {each(f"const auto $_pack = load_pack<{width}>($, $_steps, $_same, i);")}
+        Pack<{result}, {width}> pack;
+        UNROLL for (int n = 0; n < {width}; ++n) pack.at[n] = {name}_of({listed("$_pack.at[n]")});
+        ((Pack<{result}, {width}>*)out)[i] = pack;
+    }}
+    const int64 rest = packs * {width} + THREAD;
+    if (rest < size) out[rest] = {name}_of({listed("$_steps ? $[rest] : $_same")});
+"""
+    helper = _element_function(name, formula, dtype, result)
+    return _program(name, f"{result}* out, int64 size, {operands}", body, helper)
+
+
+@cache
+def strided_map(formula: Formula, dtype: str, result: str) -> Program:
+    """Elementwise over any strides, converting each operand to `dtype`."""
+    name = f"{formula.name}_strided_{dtype}_{result}"
+    listed, count = _each(formula, ", "), len(formula.operands) + 1
+    operands = listed(f"const void* $, {number_type(dtype)} $_number, int $_code")
+    values = listed(f"$ ? load<{dtype}>($, $_code, at[1 + @]) : cast<{dtype}>($_number)")
+    body = f"""
+    for (int64 i = THREAD; i < size; i += THREADS) {{
+        int64 at[{count}] = {{}};
+        advance(at, walk, i);
+        out[at[0]] = {name}_of({values});
+    }}
+"""
+    parameters = f"{result}* out, int64 size, {operands}, const Walk<{count}> walk"
+    return _program(name, parameters, body, _element_function(name, formula, dtype, result))
+
+
+def _step_function(name: str, formula: Formula, dtype: str, total: str) -> str:
+    operands = _each(formula, ", ")(f"{dtype} $")
+    return (
+        f"INLINE {total} {name}_step({total} total, {operands}) {{ return {formula.expression}; }}"
+    )
+
+
+@cache
+def packed_reduction(formula: Formula, dtype: str, total: str, result: str, width: int) -> Program:
+    """Over all of aligned, compact operands. One block gives the result; more give a total each."""
+    name = f"{formula.name}_packed_{dtype}_{result}"
+    each, listed = _each(formula), _each(formula, ", ")
+    pack = f"Pack<{dtype}, {width}>"
+    body = f"""
+    __shared__ {total} shared[BLOCK];
+    {total} total = {{}};
+    const int64 packs = size / {width};
+    int64 i = THREAD;
+    for (; i + 3 * THREADS < packs; i += 4 * THREADS) {{  // Loads in flight hide the latency.
+        {each(f"{pack} $_packs[4];")}
+        UNROLL for (int k = 0; k < 4; ++k) {{
+            {each(f"$_packs[k] = ((const {pack}*)$)[i + k * THREADS];")}
+        }}
+        UNROLL for (int k = 0; k < 4; ++k)
+            UNROLL for (int n = 0; n < {width}; ++n)
+                total = {name}_step(total, {listed("$_packs[k].at[n]")});
+    }}
+    for (; i < packs; i += THREADS) {{
+        {each(f"const {pack} $_pack = ((const {pack}*)$)[i];")}
+        UNROLL for (int n = 0; n < {width}; ++n)
+            total = {name}_step(total, {listed("$_pack.at[n]")});
+    }}
+    const int64 rest = packs * {width} + THREAD;
+    if (rest < size) total = {name}_step(total, {listed("$[rest]")});
+    total = block_total(shared, total, threadIdx.x, BLOCK, 1);
+    if (threadIdx.x != 0) return;
+    if (gridDim.x == 1) *({result}*)out = cast<{result}>(total);
+    else (({total}*)out)[blockIdx.x] = total;
+"""
+    parameters = f"void* out, {listed(f'const {dtype}* $')}, int64 size"
+    return _program(name, parameters, body, _step_function(name, formula, dtype, total))
+
+
+@cache
+def strided_reduction(formula: Formula, dtype: str, total: str, result: str) -> Program:
+    """Over any axes, converting each operand to `dtype`.
+
+    In a block, `lanes` threads that lie `gap` apart share each output. With `splits` above 1, that
+    many blocks share it too, and `out` gets a total from each in place of the result.
+    """
+    name = f"{formula.name}_strided_{dtype}_{result}"
+    each, listed, count = _each(formula), _each(formula, ", "), len(formula.operands)
+    direct = f"((const {dtype}*)$)[first[@] + (i + k * step) * reduced.strides[@][0]]"
+    body = f"""
+    __shared__ {total} shared[BLOCK];
+    const int width = BLOCK / lanes, lane = threadIdx.x / gap % lanes;
+    const int slot = gap == 1 ? threadIdx.x / lanes : threadIdx.x % gap;
+    const int64 jobs = (outputs + width - 1) / width * splits, step = (int64)lanes * splits;
+    const bool is_plain = reduced.rank == 1 {each(f"&& $_code == {DTYPE_CODES[dtype]}")};
+    for (int64 job = blockIdx.x; job < jobs; job += gridDim.x) {{
+        const int64 output = job / splits * width + slot, split = job % splits;
+        {total} total = {{}};
+        if (output < outputs) {{
+            int64 first[{count}] = {{}}, i = split * lanes + lane;
+            advance(first, kept, output);
+            for (; is_plain && i + 3 * step < terms; i += 4 * step)
+                UNROLL for (int k = 0; k < 4; ++k) total = {name}_step(total, {listed(direct)});
+            for (; i < terms; i += step) {{
+                int64 at[{count}] = {{{listed("first[@]")}}};
+                advance(at, reduced, i);
+                total = {name}_step(total, {listed(f"load<{dtype}>($, $_code, at[@])")});
+            }}
+        }}
+        total = block_total(shared, total, lane, lanes, gap);
+        if (lane != 0 || output >= outputs) continue;
+        if (splits == 1) (({result}*)out)[output] = cast<{result}>(total);
+        else (({total}*)out)[output * splits + split] = total;
+    }}
+"""
+    parameters = (
+        f"void* out, {listed('const void* $')}, {listed('int $_code')}, int64 outputs, int64 terms,"
+        f" int lanes, int gap, int splits, const Walk<{count}> kept, const Walk<{count}> reduced"
+    )
+    return _program(name, parameters, body, _step_function(name, formula, dtype, total))
+
+
+@cache
+def arange(dtype: str, carrier: str) -> Program:
+    """start + i * step, worked out in `carrier`."""
+    body = f"""
+    for (int64 i = THREAD; i < size; i += THREADS)
+        out[i] = cast<{dtype}>(add(multiply(({carrier})i, step), start));
+"""
+    parameters = f"{dtype}* out, int64 size, {carrier} start, {carrier} step"
+    return _program(f"arange_{dtype}", parameters, body)
