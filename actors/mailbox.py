@@ -39,6 +39,17 @@ class Limits:
             raise InvalidArgument(f"session: on_full is 'block' or 'raise', not {self.on_full!r}")
 
 
+@dataclass(slots=True)
+class Owed(Message):
+    """An answer that is known, and waits for the GPU to complete the work before it."""
+
+    give: Callable[[], None]
+    on_refusal: Callable[[Failure], None]
+
+    def refuse(self, failure: Failure) -> None:
+        self.on_refusal(failure)
+
+
 class Mailbox(Address):
     """Counts work in and out.
 
@@ -64,6 +75,11 @@ class Mailbox(Address):
         # The actor's: what waits behind a parked Receive, and the request that it is handling.
         self.backlog: deque[Message] = deque()
         self.running: Message | None = None
+        self.owed: deque[Owed] = deque()
+        # Set as the actor starts: the GPU that holds its tensors, and whether it takes and gives
+        # arrays in that GPU's memory. Any other session exchanges only NumPy arrays.
+        self.gpu: int | None = None
+        self.is_native_cuda = False
 
     def send(self, message: Message, cost: int, in_turn: bool = False) -> int:
         """Queue work once there is room, and give its place in the order."""
@@ -169,6 +185,8 @@ class Mailbox(Address):
         assert self.dead is not None
         # A stuck actor cannot answer, so even the request that it is handling is refused.
         refuse(self.running, self.dead)
+        for answer in _drain(self.owed):
+            answer.refuse(self.dead)
         for message in _drain(self.backlog):
             refuse(message, self.dead)
         super().sweep()

@@ -65,6 +65,12 @@ class Fetch(Request):
     source: Ref
 
 
+class FetchOnDevice(Fetch):
+    """Reply with a snapshot in GPU memory. Only for a native CUDA session."""
+
+    __slots__ = ()
+
+
 @dataclass(slots=True)
 class Inspect(Request):
     """Reply with how a storage is held."""

@@ -4,6 +4,7 @@ import atexit
 import itertools
 import sys
 import weakref
+from functools import partial
 
 from tensact.actors.address import Address
 from tensact.actors.closing import Closable, abort
@@ -85,8 +86,13 @@ class Runtime(Closable):
         memory_limit: int | None = None,
     ) -> Device:
         """`spawn`, without blocking the event loop."""
+        import asyncio
+
         future: Future[None] = Future()
-        handle = self._spawn(future, device, placement, threads, memory_limit)
+        spawn = partial(self._spawn, future, device, placement, threads, memory_limit)
+        # Looking for a GPU imports CuPy and starts the driver, which can take seconds.
+        probes = isinstance(device, str) and device != "cpu"
+        handle = await asyncio.to_thread(spawn) if probes else spawn()
         await future
         return handle
 

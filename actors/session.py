@@ -13,6 +13,8 @@ from tensact.actors.messages import Compute, Freeze, Receive, Send, Submit, Sync
 from tensact.actors.tensor import Tensor, require_tensor
 from tensact.actors.transfer import Transfer
 from tensact.actors.waiting import Future, Waiter, seconds
+from tensact.backends.cuda import interop
+from tensact.backends.cuda.copies import Handover
 from tensact.backends.executor import upload_plan
 from tensact.tensors import arguments, dtypes, ops
 from tensact.tensors.conversion import convert
@@ -51,15 +53,23 @@ class Session(Operations[Tensor], Closable):
         return f"Session({self.name!r})"
 
     def tensor(self, data: Any, dtype: DTypeLike | None = None) -> Tensor:
-        """A tensor with a copy of `data`, which the caller may overwrite once this returns."""
+        """A tensor with a copy of `data`, which the caller may overwrite once this returns.
+
+        `data` may be in GPU memory: a CuPy array, or whatever has DLPack or the CUDA array
+        interface.
+        """
         if isinstance(data, Tensor):
             raise InvalidArgument(f"tensor: {data!r} is one already; copy it with .to(session)")
         wanted = None if dtype is None else dtypes.resolve_dtype("tensor", dtype)
-        source = host_array("tensor", data, wanted)
-        plan = upload_plan(spec_of(source.shape, source.dtype if wanted is None else wanted))
+        if type(data) is not np.ndarray and interop.is_on_gpu(data):
+            copy = interop.capture("tensor", data, wanted, not self._mailbox.is_native_cuda)
+        else:
+            source = host_array("tensor", data, wanted)
+            copy = convert(source, source.dtype if wanted is None else wanted)
+        array = copy.data if isinstance(copy, Handover) else copy
+        plan = upload_plan(spec_of(array.shape, array.dtype))
         storage = Storage(plan.result)
-        message = Compute(plan, [convert(source, plan.dtype)], storage)
-        storage.ticket = self._mailbox.send(message, plan.cost)
+        storage.ticket = self._mailbox.send(Compute(plan, [copy], storage), plan.cost)
         return Tensor(self, storage)
 
     def sync(self, timeout: float | None = None) -> None:

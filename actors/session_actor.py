@@ -7,12 +7,14 @@ from typing import Any
 
 from tensact.actors.address import WAKE, Address, Drain, HandleDropped, Message
 from tensact.actors.base import Actor
+from tensact.actors.completion import Completion, StreamCompletion
 from tensact.actors.mailbox import Mailbox
 from tensact.actors.messages import (
     ClearFrames,
     Compute,
     Convert,
     Fetch,
+    FetchOnDevice,
     Freeze,
     Inspect,
     Receive,
@@ -22,9 +24,9 @@ from tensact.actors.messages import (
 )
 from tensact.actors.transfer import TransferMessage
 from tensact.backends.backend import ProvidesSessions
+from tensact.backends.cuda.executor import CudaExecutor, StreamExecutor
 from tensact.backends.executor import Executor
-from tensact.backends.executors import executor_for
-from tensact.backends.lending import Loans
+from tensact.backends.executors import executor_for, loans_for
 from tensact.backends.session import BackendSession
 from tensact.tensors import frames
 from tensact.tensors.errors import (
@@ -40,6 +42,7 @@ from tensact.tensors.storage import Storage, storage_of
 
 class SessionActor(Actor):
     executor: Executor
+    _completion: Completion
 
     def __init__(
         self, mailbox: Mailbox, device: Address, backend: ProvidesSessions, board: PolicyBoard
@@ -64,8 +67,26 @@ class SessionActor(Actor):
         self.executor = executor_for(session, mailbox.memory, self._board, mailbox.tally)
         limited = mailbox.memory.is_limited
         self._run = self.executor.run_within_limits if limited else self.executor.run
+        if isinstance(self.executor, StreamExecutor):
+            mailbox.gpu = self.executor.stream.gpu
+            mailbox.is_native_cuda = isinstance(self.executor, CudaExecutor)
+            self._completion = StreamCompletion(mailbox, self.executor.stream, self._lose_device)
+        else:
+            self._completion = Completion(mailbox)
+        self._retire = self._completion.retire
         self._entered = True
-        get, backlog, compute = mailbox.inbox.get, self._backlog, self._compute
+        try:
+            self._handle_messages()
+        except BaseException as error:
+            self.on_crash(error)  # Callers hear first, because finishing waits for the GPU.
+            release_frames(error)
+            raise
+        finally:
+            self._completion.finish()
+
+    def _handle_messages(self) -> None:
+        mailbox = self.mailbox
+        get, backlog, compute = self._completion.next_message, self._backlog, self._compute
         while mailbox.dead is None:
             message = get()
             if type(message) is Compute and not backlog:
@@ -73,6 +94,10 @@ class SessionActor(Actor):
             else:
                 self.deliver(message)
             del message  # An idle session must pin no tensor.
+
+    def on_drain(self) -> None:
+        self._completion.finish()
+        super().on_drain()
 
     def on_crash(self, error: BaseException) -> None:
         if not self._entered:
@@ -127,7 +152,7 @@ class SessionActor(Actor):
                 self._run(plan, message.operands, target)
             except BaseException as error:
                 self.executor.fail(target, self._failure(repr(plan), error))
-        self.mailbox.retire(plan.cost)
+        self._retire(plan.cost)
 
     def _send(self, message: Send) -> None:
         transfer = message.transfer
@@ -135,13 +160,15 @@ class SessionActor(Actor):
         try:
             if transfer.shares:
                 payload = self.executor.share(storage_of(message.source))
+            elif isinstance(self.executor, CudaExecutor) and _is_native_cuda(transfer.target):
+                payload = self.executor.export_on_device(message.source, transfer.spec.dtype)
             else:
                 payload = self.executor.export(message.source, transfer.spec.dtype)
             outcome = TransferMessage(frames.pack_header(transfer.spec), payload)
         except BaseException as error:
             outcome = self._failure(f"to({transfer.target.name})", error)
-        self.mailbox.retire(transfer.cost)
-        transfer.deliver(outcome)
+        self._retire(transfer.cost)
+        self._completion.deliver(transfer, outcome)
 
     def _receive(self, message: Receive) -> None:
         if _must_park(message):
@@ -158,7 +185,7 @@ class SessionActor(Actor):
                 self._unpack(outcome, transfer.shares, target)
             except BaseException as error:
                 self.executor.fail(target, self._failure("to", error))
-        self.mailbox.retire(transfer.cost)
+        self._retire(transfer.cost)
 
     def _unpack(self, message: TransferMessage, shares: bool, target: Storage) -> None:
         spec = frames.unpack_header(message.header)
@@ -171,17 +198,18 @@ class SessionActor(Actor):
             self.executor.receive(message.payload, target)
 
     def _submit(self, message: Submit) -> None:
+        self._completion.flush()  # The function may take long.
         result, failure, raised = self._call(message)
         if failure is not None:
             pairs = zip(message.tensors, message.writable, strict=True)
             for storage in [storage_of(ref) for ref, writable in pairs if writable]:
                 self.executor.fail(storage, failure)
         message.tensors = ()  # So that a caller who is woken can free them at once.
-        self.mailbox.retire(0)
+        self._retire(0)
         if failure is None:
-            message.reply.settle(result)
+            self._completion.settle(message.reply, result)
         else:
-            message.reply.fail(failure, raised)
+            self._completion.fail(message.reply, failure, raised)
 
     def _call(self, message: Submit) -> tuple[Any, Failure | None, Exception | None]:
         """The function's result; or a failure, with the function's own exception if it had one."""
@@ -189,7 +217,7 @@ class SessionActor(Actor):
         if not message.reply.begin():
             return None, cancellation(what), None
         try:
-            loans = Loans(self.executor, message.tensors, message.writable)
+            loans = loans_for(self.executor, message.tensors, message.writable)
             try:
                 return loans.call(message.fn), None, None
             except BaseException as error:
@@ -206,23 +234,26 @@ class SessionActor(Actor):
         if not message.reply.begin():
             return
         try:
-            array = self.executor.snapshot(message.source)
+            if type(message) is FetchOnDevice and isinstance(self.executor, CudaExecutor):
+                array = self.executor.snapshot_on_device(message.source)
+            else:
+                array = self.executor.snapshot(message.source)
         except BaseException as error:
-            message.reply.fail(self._failure("fetch", error))
+            self._completion.fail(message.reply, self._failure("fetch", error))
         else:
             del message.source  # So that a caller who is woken can free it at once.
-            message.reply.settle(array)
+            self._completion.settle(message.reply, array)
 
     def _inspect(self, message: Inspect) -> None:
         try:
             held = self.executor.inspect(message.storage)
         except BaseException as error:
-            message.reply.fail(self._failure("representation", error))
+            self._completion.fail(message.reply, self._failure("representation", error))
         else:
-            message.reply.settle(held)
+            self._completion.settle(message.reply, held)
 
     def _sync(self, message: Sync) -> None:
-        message.reply.settle(None)
+        self._completion.settle(message.reply, None)
 
     def _freeze(self, message: Freeze) -> None:
         try:
@@ -241,6 +272,7 @@ class SessionActor(Actor):
         if isinstance(error, Upstream):
             return error.failure
         self._release(error)
+        error = self.executor.classify(what, error)
         if isinstance(error, DeviceLost):
             self._lose_device(f"{what}: {error}", error)
         return self.mailbox.dead or self._record(Failure(as_tensact_error(what, error)))
@@ -262,6 +294,10 @@ class SessionActor(Actor):
         self._device.kill(Failure(lost))
 
 
+def _is_native_cuda(address: Address) -> bool:
+    return isinstance(address, Mailbox) and address.is_native_cuda
+
+
 def _must_park(message: Receive) -> bool:
     return not message.transfer.arrived and not message.target.cancelled
 
@@ -272,6 +308,7 @@ _HANDLERS: dict[type, Callable[[SessionActor, Any], None]] = {
     Receive: SessionActor._receive,
     Submit: SessionActor._submit,
     Fetch: SessionActor._fetch,
+    FetchOnDevice: SessionActor._fetch,
     Inspect: SessionActor._inspect,
     Sync: SessionActor._sync,
     Freeze: SessionActor._freeze,

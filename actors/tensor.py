@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 from numpy.typing import DTypeLike
 
 from tensact.actors.address import WAKE
-from tensact.actors.messages import Fetch, Freeze, Inspect
+from tensact.actors.messages import Fetch, FetchOnDevice, Freeze, Inspect
 from tensact.actors.waiting import Future, Reply, Waiter
+from tensact.backends.cuda.interop import DLPACK_CPU, DLPACK_CUDA
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch, Unsupported
@@ -56,8 +57,8 @@ class Tensor:
 
     @property
     def memory(self) -> str:
-        """The kind of memory that holds it."""
-        return "host"
+        """The kind of memory that holds it: "host", or on a GPU "device"."""
+        return "host" if self._session._mailbox.gpu is None else "device"
 
     @property
     def T(self) -> "Tensor":  # noqa: N802
@@ -82,12 +83,12 @@ class Tensor:
         self._request_snapshot(waiter)
         return waiter.wait()
 
-    def _request_snapshot(self, reply: Reply) -> None:
+    def _request_snapshot(self, reply: Reply, kind: type[Fetch] = Fetch) -> None:
         storage = storage_of(self._ref)
         if storage.cancelled and not storage.rewritten and self._session._mailbox.dead is None:
             reply.fail(cancellation(f"the op behind {self!r}"))
         else:
-            self._session._mailbox.post(Fetch(reply, self._ref))
+            self._session._mailbox.post(kind(reply, self._ref))
 
     def __await__(self) -> Generator[Any, None, HostArray]:
         return self.fetch().__await__()
@@ -162,11 +163,23 @@ class Tensor:
         if options.get("copy") is False:
             raise BufferError("a Tensor exports only snapshots, so copy=False cannot be")
         if dtypes.NAMES[self.dtype] in dtypes.FROM_ML_DTYPES:
-            raise BufferError(f"NumPy's DLPack has no {self.dtype}; convert it with astype first")
-        return self.get().__dlpack__(**options)
+            raise BufferError(f"DLPack export has no {self.dtype}; convert it with astype first")
+        own = self.__dlpack_device__()
+        wanted = tuple(options.get("dl_device") or own)
+        if wanted == (DLPACK_CPU, 0):
+            return self.get().__dlpack__(**options)
+        if wanted != own:
+            raise BufferError(f"{self!r} is on DLPack device {own}, not {wanted}; use .to(session)")
+        waiter: Waiter[Any] = Waiter("__dlpack__")
+        self._request_snapshot(waiter, FetchOnDevice)
+        # The snapshot is private and complete, so no stream need wait for it, which -1 says.
+        return waiter.wait().__dlpack__(stream=-1, max_version=options.get("max_version"))
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (1, 0)  # kDLCPU
+        mailbox = self._session._mailbox
+        if mailbox.gpu is not None and mailbox.is_native_cuda:
+            return DLPACK_CUDA, mailbox.gpu
+        return DLPACK_CPU, 0
 
     def __bool__(self) -> bool:
         return bool(self.item())

@@ -7,6 +7,7 @@ from tensact.actors.session import Session
 from tensact.actors.tensor import Tensor
 from tensact.backends.backend import Backend
 from tensact.backends.cpu_backend import CpuBackend, with_cpu_session
+from tensact.backends.cuda.session import with_cuda_session
 from tensact.backends.list_backend import ListBackend
 from tensact.backends.session import BackendSession
 from tensact.tensors.errors import (
@@ -75,4 +76,5 @@ __all__ = [
     "performance_config",
     "should_use_strided",
     "with_cpu_session",
+    "with_cuda_session",
 ]

@@ -77,14 +77,14 @@ class Executor:
     def receive(self, payload: Any, target: Storage) -> None:
         self.run(upload_plan(target.spec), [payload], target)
 
-    def share(self, storage: Storage) -> tuple[Any, object]:
+    def share(self, storage: Storage) -> Any:
         """A payload for a transfer of frozen storage within the device, which copies nothing."""
         self.freeze(storage)
         data = self._data(storage)
         self.memory.share(storage)
         return data, storage.shared
 
-    def receive_shared(self, payload: tuple[Any, object], target: Storage) -> None:
+    def receive_shared(self, payload: Any, target: Storage) -> None:
         target.data, target.shared = payload
         self.memory.share(target)
 
@@ -103,6 +103,10 @@ class Executor:
         if storage.failure is None and not (storage.sealed and storage.data is not None):
             storage.failure = failure
             self.memory.release(storage)
+
+    def classify(self, what: str, error: BaseException) -> BaseException:
+        """A provider's error as one of ours, where its type alone does not say which."""
+        return error
 
     def require_writable(self, what: str, storage: Storage) -> None:
         """Catches a write that another thread's freeze overtook after the sender's check."""

@@ -1,12 +1,20 @@
 """Picks the executor that suits a back-end session."""
 
+from collections.abc import Sequence
+
 from tensact.backends.cpu_backend import CpuSession
 from tensact.backends.cpu_executor import CpuExecutor
+from tensact.backends.cuda.backend import entered_stream
+from tensact.backends.cuda.executor import CudaExecutor, StreamExecutor
+from tensact.backends.cuda.loans import DeviceLoans
+from tensact.backends.cuda.session import CudaSession
 from tensact.backends.executor import Executor, Tally
 from tensact.backends.kernel_session import native_of
 from tensact.backends.ledger import SessionMemory
+from tensact.backends.lending import Loans
 from tensact.backends.session import BackendSession
 from tensact.tensors.policy import PolicyBoard
+from tensact.tensors.storage import Ref
 
 
 def executor_for(
@@ -16,4 +24,13 @@ def executor_for(
     cpu = native_of(session, CpuSession)
     if cpu is not None:
         return CpuExecutor(session, cpu, memory, board, tally)
-    return Executor(session, memory)
+    cuda = native_of(session, CudaSession)
+    if cuda is not None:
+        return CudaExecutor(session, memory, cuda._stream, tally)
+    stream = entered_stream()
+    return Executor(session, memory) if stream is None else StreamExecutor(session, memory, stream)
+
+
+def loans_for(executor: Executor, refs: Sequence[Ref], writes: Sequence[bool]) -> Loans:
+    kind = DeviceLoans if isinstance(executor, StreamExecutor) else Loans
+    return kind(executor, refs, writes)

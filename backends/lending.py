@@ -29,8 +29,7 @@ class Loans:
         """What `fn` returns, with copies in place of any arrays that alias the loans."""
         values, self._values = self._values, []
         result = fn(self._executor.session, *values)
-        lent = [array for _, window in self._windows if (array := window()) is not None]
-        return _unaliased(result, lent, _MAX_DEPTH) if lent else result
+        return _map_leaves(self._unaliased, result, _MAX_DEPTH) if self._is_lending() else result
 
     def end(self) -> None:
         """Leave the old memory to any view that was kept, and move its storage to a copy."""
@@ -45,7 +44,10 @@ class Loans:
         storage = storage_of(ref)
         if writable:
             self._executor.require_writable("submit", storage)
-        whole = self._executor.read(storage)
+        whole = self._wrap(storage, self._executor.read(storage), writable)
+        return self._executor.session.view(whole, *ref.layout) if isinstance(ref, View) else whole
+
+    def _wrap(self, storage: Storage, whole: Any, writable: bool) -> Any:
         if isinstance(whole, np.ndarray):
             # Every view of an array over a buffer keeps it alive, and none can undo its flag.
             memory = as_bytes(whole).data
@@ -55,18 +57,24 @@ class Loans:
         elif isinstance(whole, ListArray):
             self._lists[storage] = whole
             whole = ListArray(whole.values, whole.dtype, whole.layout, writable)
-        return self._executor.session.view(whole, *ref.layout) if isinstance(ref, View) else whole
+        return whole
+
+    def _is_lending(self) -> bool:
+        return any(window() is not None for _, window in self._windows)
+
+    def _unaliased(self, value: Any) -> Any:
+        if not isinstance(value, np.ndarray):
+            return value
+        lent = (array for _, window in self._windows if (array := window()) is not None)
+        return value.copy() if any(np.may_share_memory(value, array) for array in lent) else value
 
 
-def _unaliased(result: Any, lent: list[HostArray], depth: int) -> Any:
-    if isinstance(result, np.ndarray):
-        aliased = any(np.may_share_memory(result, array) for array in lent)
-        return result.copy() if aliased else result
+def _map_leaves(change: Callable[[Any], Any], result: Any, depth: int) -> Any:
     kind = type(result)
     if not depth or not (kind in (dict, list, tuple) or _is_named_tuple(result)):
-        return result
+        return change(result)
     old = list(result.values() if kind is dict else result)
-    new = [_unaliased(item, lent, depth - 1) for item in old]
+    new = [_map_leaves(change, item, depth - 1) for item in old]
     if all(before is after for before, after in zip(old, new, strict=True)):
         return result
     if kind is dict:

@@ -30,13 +30,14 @@ def _from_array_like(what: str, data: Any, dtype: DType | None) -> HostArray:
     if hasattr(data, "toarray"):
         raise InvalidArgument(f"{what}: {type(data).__name__} is sparse; pass its .toarray()")
     try:
-        array = np.asarray(data)
+        only_dlpack = hasattr(data, "__dlpack__") and not hasattr(data, "__array__")
+        array = np.from_dlpack(data) if only_dlpack else np.asarray(data)
         if dtype is not None and KINDS[dtype] in "iu" and _is_python_integers(data):
             # NumPy checks Python integers against the dtype, where an array's would wrap.
             array = np.array(data, dtype)
         elif dtype is not None and KINDS[dtype] in "fc" and _holds_long_integers(array, data):
             array = array.astype(dtypes.promote(dtype, dtypes.FLOAT64))
-    except (ValueError, TypeError, OverflowError) as error:
+    except (ValueError, TypeError, OverflowError, BufferError) as error:
         raise InvalidArgument(f"{what}: cannot read the {type(data).__name__}: {error}") from error
     return array
 

@@ -1,0 +1,89 @@
+"""The CUDA back end: a scope is one GPU, one non-blocking stream and the back end's pools."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from tensact.backends.backend import Backend
+from tensact.backends.cuda.faults import classify, cuda_errors
+from tensact.backends.cuda.pinned import PinnedPool
+from tensact.backends.cuda.probe import require_gpu
+from tensact.backends.cuda.provider import cupy
+from tensact.backends.cuda.session import CudaSession
+from tensact.backends.cuda.stream import SessionStream
+from tensact.backends.session import BackendSession
+from tensact.tensors.arguments import at_least
+from tensact.tensors.errors import DeviceLost
+
+
+class _Entered(threading.local):
+    stream: SessionStream | None = None
+
+
+_entered = _Entered()
+
+
+def entered_stream() -> SessionStream | None:
+    """The stream of the CUDA scope that this thread is in, even if a wrapper hides its session."""
+    return _entered.stream
+
+
+class CudaBackend(Backend):
+    """The back end behind `spawn("cuda:0")`."""
+
+    def __init__(self, index: int = 0) -> None:
+        self._gpu = at_least("CudaBackend", "index", index, 0)
+        require_gpu("spawn", self._gpu)
+        # Its own pool, because the app's allocator need not order reuse by stream.
+        self._memory = cupy().cuda.MemoryPool()
+        self._pinned = PinnedPool()
+        self._lock = threading.Lock()
+        self._open_scopes = 0
+        # Drained, and kept so that later sessions reuse the blocks that the pool holds for them.
+        self._spare_streams: list[Any] = []
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[BackendSession]:
+        cuda, outer = cupy().cuda, _entered.stream
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(cuda.Device(self._gpu))
+                stream = SessionStream(self._gpu, self._take_stream(), self._pinned, self.poison)
+            except cuda_errors() as error:
+                refusal = classify(f"entering cuda:{self._gpu}", error)
+                if isinstance(refusal, DeviceLost):
+                    self.poison(refusal)
+                raise refusal from error
+            stack.callback(self._give_back, stream)
+            # Not `with stream`, which on exit forgets a stream that the app chose by `use`.
+            stack.callback(cuda.get_current_stream().use)
+            stream.raw.use()
+            stack.enter_context(cuda.using_allocator(self._memory.malloc))
+            stack.callback(setattr, _entered, "stream", outer)
+            _entered.stream = stream
+            yield CudaSession(stream)
+
+    def _take_stream(self) -> Any:
+        with self._lock:
+            spare = self._spare_streams
+            stream = spare.pop() if spare else cupy().cuda.Stream(non_blocking=True)
+            self._open_scopes += 1
+        return stream
+
+    def _give_back(self, stream: SessionStream) -> None:
+        drained = []
+        try:
+            stream.drain()
+            drained.append(stream.raw)
+        except cuda_errors() as error:
+            stream.failed("close", error)
+        with self._lock:
+            self._spare_streams += drained
+            self._open_scopes -= 1
+            is_last = not self._open_scopes
+        # Freeing waits for the whole GPU, so it is left to the last session.
+        if is_last:
+            self._pinned.trim(0)
+            with contextlib.suppress(*cuda_errors()):
+                self._memory.free_all_blocks()

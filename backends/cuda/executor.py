@@ -1,0 +1,116 @@
+"""Runs plans on a CUDA stream. Nothing here waits for the GPU, but a wrapper's `download`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensact.backends.cuda import kernels
+from tensact.backends.cuda.array import DeviceArray
+from tensact.backends.cuda.copies import Borrowed, Handover, copy_of
+from tensact.backends.cuda.provider import cupy
+from tensact.backends.cuda.stream import SessionStream
+from tensact.backends.executor import Executor, Tally
+from tensact.backends.ledger import SessionMemory
+from tensact.backends.session import BackendSession
+from tensact.tensors import ops
+from tensact.tensors.dtypes import DType, HostArray
+from tensact.tensors.layout import row_major
+from tensact.tensors.plan import Kernel, Plan, plan_for
+from tensact.tensors.spec import Role, Spec
+from tensact.tensors.storage import Ref, Storage, View
+
+_MAX_KERNELS = 4096
+
+
+class StreamExecutor(Executor):
+    """For any session in a CUDA scope. Ops go through its methods, and are complete only later."""
+
+    def __init__(
+        self, session: BackendSession, memory: SessionMemory, stream: SessionStream
+    ) -> None:
+        super().__init__(session, memory)
+        self.stream = stream
+
+    def share(self, storage: Storage) -> Handover:
+        return self.stream.hand_over(super().share(storage))
+
+    def receive_shared(self, payload: Handover, target: Storage) -> None:
+        super().receive_shared(self.stream.wait_for(payload), target)
+
+    def classify(self, what: str, error: BaseException) -> BaseException:
+        return self.stream.failed(what, error)
+
+    def _data(self, storage: Storage) -> Any:
+        data = super()._data(storage)
+        # Other sessions may drop a frozen buffer last, while this stream still reads it.
+        if storage.frozen or type(data) is Borrowed:
+            self.stream.hold(data)
+        return data
+
+
+class CudaExecutor(StreamExecutor):
+    """The direct path. Its snapshots get their values when the stream's next mark is reached."""
+
+    def __init__(
+        self, session: BackendSession, memory: SessionMemory, stream: SessionStream, tally: Tally
+    ) -> None:
+        super().__init__(session, memory, stream)
+        self._tally = tally
+        self._kernels: dict[Plan, Kernel] = {}
+
+    def run(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
+        if plan.destination is not None:
+            self._prepare_destination(plan, operands, target)
+        kernel = self._kernels.get(plan) or self._bind(plan)
+        result = kernel(*map(self._operand, operands, plan.operands))
+        self._tally.picks[0] += 1
+        if plan.destination is None:
+            self._store(target, result)
+
+    def read(self, ref: Ref) -> Any:
+        if isinstance(ref, View):
+            whole = self._data(ref.storage)
+            return DeviceArray(whole.memory, whole.dtype, ref.layout)
+        return self._data(ref)
+
+    def snapshot(self, ref: Ref) -> HostArray:
+        return self.stream.download(self.read(ref))
+
+    def snapshot_on_device(self, ref: Ref) -> Any:
+        """A private CuPy array.
+
+        It lies outside the pool, because nobody knows on which stream it will last be read:
+        CUDA's own free waits for that, where the pool would reuse it at once.
+        """
+        cuda, source, spec = cupy().cuda, self.read(ref), ref.spec
+        memory = cuda.MemoryPointer(cuda.Memory(spec.nbytes), 0)
+        copy = DeviceArray(memory, spec.dtype, row_major(spec.shape))
+        self.stream.hold(copy)
+        kernels.bind(plan_for(ops.ASSIGN, (), False, spec, spec))(copy, source)
+        return kernels.as_cupy(copy)
+
+    def export(self, ref: Ref, dtype: DType) -> HostArray:
+        source = self.read(ref)
+        return self.stream.download(source if source.dtype == dtype else copy_of(source, dtype))
+
+    def export_on_device(self, ref: Ref, dtype: DType) -> Handover:
+        """`export`, for a target that runs a CudaExecutor too."""
+        return self.stream.hand_over(copy_of(self.read(ref), dtype))
+
+    def _bind(self, plan: Plan) -> Kernel:
+        if len(self._kernels) >= _MAX_KERNELS:
+            self._kernels.clear()
+        kernel = self._kernels[plan] = _itself if plan.op is ops.UPLOAD else kernels.bind(plan)
+        return kernel
+
+    def _operand(self, operand: Any, spec: Spec) -> Any:
+        if spec.role is Role.TENSOR:
+            return self.read(operand)
+        if spec.role is not Role.HOST:
+            return operand
+        if type(operand) is Handover:
+            return self.stream.adopt(operand)
+        return self.stream.upload(operand)
+
+
+def _itself(array: DeviceArray) -> DeviceArray:
+    return array

@@ -1,0 +1,117 @@
+"""The CUDA back end's session: every op is launched on one stream, and none waits for it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from tensact.backends.cuda import kernels
+from tensact.backends.cuda.array import DeviceArray
+from tensact.backends.cuda.copies import Borrowed
+from tensact.backends.cuda.stream import SessionStream
+from tensact.backends.kernel_session import KernelSession, NativeToken, require_native
+from tensact.tensors import ops
+from tensact.tensors.dtypes import HostArray
+from tensact.tensors.errors import BackendError, RuntimeStateError
+from tensact.tensors.host import host_array
+from tensact.tensors.layout import Layout, overlaps_compact
+from tensact.tensors.plan import Attributes, Kernel, Plan
+from tensact.tensors.spec import Spec
+
+R = TypeVar("R")
+
+
+class CudaSession(KernelSession):
+    _array_type = DeviceArray
+
+    def __init__(self, stream: SessionStream) -> None:
+        super().__init__()
+        self._stream = stream
+
+    def native_session(self) -> NativeToken:
+        return NativeToken(self)
+
+    def upload(self, array: HostArray, /) -> DeviceArray:
+        source = host_array("upload", array)
+        try:
+            return self._stream.upload(source)
+        except Exception as error:
+            raise self._stream.failed("upload", error) from error
+
+    def download(self, x: DeviceArray, /) -> HostArray:
+        """The one method that waits, and only for this session's stream."""
+        self._reach("download", x)
+        try:
+            result = self._stream.download(x)
+            self._stream.drain()
+        except Exception as error:
+            raise self._stream.failed("download", error) from error
+        self._stream.pinned.trim()
+        return result
+
+    def _apply(
+        self, op: ops.Op, operands: Sequence[Any], attributes: Attributes = (), out: Any = None
+    ) -> Any:
+        try:
+            return super()._apply(op, operands, attributes, out)
+        except BackendError as error:
+            raise self._stream.failed(op.name, error) from error.__cause__
+
+    def _reach(self, what: str, x: Any) -> Spec:
+        spec = super()._reach(what, x)
+        if spec.size and x.memory.device_id != self._stream.gpu:
+            raise RuntimeStateError(
+                f"{what}: a session on cuda:{self._stream.gpu} cannot reach {x!r} on "
+                f"cuda:{x.memory.device_id}"
+            )
+        if type(x) is Borrowed:
+            self._stream.hold(x.owner)
+        return spec
+
+    def _bind(self, plan: Plan) -> Kernel:
+        return kernels.bind(plan)
+
+    def _locate(self, x: DeviceArray) -> tuple[DeviceArray, Layout]:
+        layout = x.layout
+        reaches = [(length - 1) * stride for length, stride in layout.runs() if layout.size]
+        before = -sum(reach for reach in reaches if reach < 0)
+        span = sum(map(abs, reaches)) + 1 if layout.size else 0
+        return self._window(x, Layout((span,), (1,), -before)), layout._replace(offset=before)
+
+    def _window(self, x: DeviceArray, layout: Layout) -> DeviceArray:
+        layout = layout._replace(offset=x.layout.offset + layout.offset)
+        if type(x) is Borrowed:
+            return Borrowed(x.memory, x.dtype, layout, x.writable, x.owner)
+        return DeviceArray(x.memory, x.dtype, layout, x.writable)
+
+    def _overlaps(self, x: DeviceArray, compact: DeviceArray) -> bool:
+        distance = (x.address - compact.address) // x.dtype.itemsize
+        return overlaps_compact(
+            x.layout._replace(offset=distance), compact.layout._replace(offset=0)
+        )
+
+    def _is_writable(self, x: DeviceArray) -> bool:
+        return x.writable
+
+
+class CudaAccess:
+    """What `with_cuda_session` lends: the session's stream, and its arrays as CuPy's."""
+
+    def __init__(self, session: CudaSession) -> None:
+        self._session = session
+
+    @property
+    def stream(self) -> Any:
+        """The `cupy.cuda.Stream`. It is current already, as is its device."""
+        return self._session._stream.raw
+
+    def raw(self, array: DeviceArray) -> Any:
+        """A CuPy array over the same memory, with bfloat16 as uint16 and float8 as uint8.
+
+        CuPy has no read-only arrays, so write only to those that were lent for writing.
+        """
+        self._session._reach("raw", array)
+        return kernels.as_cupy(array)
+
+
+def with_cuda_session(token: object, fn: Callable[[CudaAccess], R]) -> R:
+    """Run `fn` on the stream and raw arrays of a CUDA session, or of its native token."""
+    return fn(CudaAccess(require_native("with_cuda_session", token, CudaSession)))
