@@ -61,17 +61,17 @@ _REAL_ARITHMETIC = r"""
     INLINE To name(From x) { To r; asm(instruction " %0, %1;" : to(r) : from(x)); return r; }
 #define BINARY(name, instruction, portable) INLINE float name(float x, float y) { \
     float r; asm(instruction " %0, %1, %2;" : "=f"(r) : "f"(x), "f"(y)); return r; }
-#else
+#else  // A host compiler, which must be told not to contract.
 #define UNARY(To, name, From, instruction, to, from, portable) \
     INLINE To name(From x) { return portable(x); }
 #define BINARY(name, instruction, portable) \
-    INLINE float name(float x, float y) { return portable(x, y); }
+    INLINE float name(float x, float y) { return x portable y; }
 #endif
-BINARY(add, "add.rn.f32", __fadd_rn)
-BINARY(subtract, "sub.rn.f32", __fsub_rn)
-BINARY(multiply, "mul.rn.f32", __fmul_rn)
-BINARY(divide, "div.rn.f32", __fdiv_rn)
-UNARY(float, root, float, "sqrt.rn.f32", "=f", "f", __fsqrt_rn)
+BINARY(add, "add.rn.f32", +)
+BINARY(subtract, "sub.rn.f32", -)
+BINARY(multiply, "mul.rn.f32", *)
+BINARY(divide, "div.rn.f32", /)
+UNARY(float, root, float, "sqrt.rn.f32", "=f", "f", sqrtf)
 UNARY(double, to_double, float, "cvt.f64.f32", "=d", "f", double)
 UNARY(float, to_single, double, "cvt.rn.f32.f64", "=f", "d", float)
 UNARY(float, negative, float, "neg.f32", "=f", "f", -)

@@ -1,0 +1,165 @@
+"""Every CUDA source that can be generated is compiled by the real NVRTC, which needs no GPU."""
+
+import contextlib
+import itertools
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import tensact as ta
+from tensact.backends.cuda import elementwise, kernels, launch, sources
+from tensact.backends.cuda.prelude import PRELUDE
+from tensact.tensors import dtypes, ops
+from tensact.tensors.plan import Plan
+from tensact.tensors.spec import WEAK_SPECS, spec_of
+
+pytestmark = [
+    pytest.mark.skipif(
+        sys.platform != "linux", reason="CuPy and NVRTC are installed on Linux only"
+    ),
+    pytest.mark.timeout(600),
+]
+
+DTYPES = [dtypes.by_name(name) for name in dtypes.ALL_NAMES]
+NUMBER = WEAK_SPECS[int]
+OLDEST, RECENT = "compute_75", "sm_90"
+
+
+class CompileError(Exception):
+    pass
+
+
+def compile_source(source, architecture):
+    """The PTX. For an `sm_` architecture it is assembled too. A warning counts as an error."""
+    from cupy.cuda import nvrtc
+
+    program = nvrtc.createProgram(source, "kernel.cu", (), ())
+    try:
+        # CuPy adds -ftz=true to every compilation.
+        with contextlib.suppress(nvrtc.NVRTCError):
+            nvrtc.compileProgram(program, (*launch.OPTIONS, "-ftz=true", f"-arch={architecture}"))
+        if log := nvrtc.getProgramLog(program).strip():
+            raise CompileError(log)
+        return nvrtc.getPTX(program).decode()
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+def requests(op, first, second):
+    """The attributes and operands of each form of `op`, for two dtypes."""
+    x, y = spec_of((3, 3), first), spec_of((3, 3), second)
+    forms = {
+        ops.ZEROS: [(((3,), first), ())],
+        ops.ONES: [(((3,), first), ())],
+        ops.FULL: [(((3,), first), (NUMBER,))],
+        ops.ARANGE: [((0, 3, 1, first), ())],
+        ops.ASTYPE: [((second,), (x,))],
+        ops.SUM: [((None, dtype, False), (x,)) for dtype in (None, second)],
+        ops.AXPBY: [((), (NUMBER, x, spec_of((), first), y))],
+        ops.GET_ELEMENT: [((), (x, NUMBER))],
+        ops.SET_ELEMENT: [((), (x, NUMBER, spec_of((), second)))],
+        **{op: [((), (x,))] for op in (ops.NEGATIVE, ops.SQRT, ops.NORM_SQUARED)},
+    }
+    return forms.get(op, [((), (x, y)), ((), (x, NUMBER))])
+
+
+def forget_programs():
+    for generator in (*vars(sources).values(), elementwise.copier):
+        if hasattr(generator, "cache_clear"):
+            generator.cache_clear()
+
+
+@pytest.fixture(scope="module")
+def programs():
+    """By name. Binding a plan generates the kernels for all its layouts."""
+    found = []
+
+    def record(name, body):
+        found.append(launch.Program(name, body))
+        return found[-1]
+
+    forget_programs()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sources, "Program", record)
+        for op in set(ops.OPS.values()) - {ops.UPLOAD}:
+            plans = []
+            for pair in itertools.product(DTYPES, repeat=2):
+                for attributes, operands in requests(op, *pair):
+                    with contextlib.suppress(ta.TensactError):
+                        plans.append(Plan(op, attributes, False, *operands))
+            assert plans, f"requests() has no valid form of {op.name}"
+            for plan in plans:
+                kernels.bind(plan)
+    by_name = {program.name: program for program in sorted(found, key=lambda p: p.name)}
+    assert len(by_name) == len(found)
+    return by_name
+
+
+@pytest.fixture(scope="module")
+def ptx(programs):
+    """Each kernel's PTX, by name. Many share a program, so that the prelude is parsed seldom."""
+    bodies = [program.body for program in programs.values()]
+    batches = [PRELUDE + "".join(bodies[start::12]) for start in range(12)]
+    with ThreadPoolExecutor(2) as pool:
+        texts = list(pool.map(compile_source, batches, itertools.repeat(OLDEST)))
+    entries = [entry for text in texts for entry in text.split(".entry ")[1:]]
+    return {entry.partition("(")[0]: entry for entry in entries}
+
+
+def test_every_source_compiles(programs, ptx):
+    assert ptx.keys() == programs.keys()
+    for name in dtypes.ALL_NAMES:
+        assert {f"copy_{layout}_{name}_{name}" for layout in ("packed", "strided")} <= ptx.keys()
+
+
+def test_each_family_assembles_as_cupy_would_be_given_it(programs, ptx):
+    """Only the assembler reads the instructions that the prelude spells out."""
+    chosen = [name for name in programs if name.endswith("_float32") and "packed" in name]
+    chosen += ["copy_strided_float32_float32", "sum_strided_float64_float32", "arange_bfloat16"]
+    assembled = "".join(compile_source(programs[name].source, RECENT) for name in chosen)
+    spelled_out = re.findall(r'"(\w+(?:\.\w+)+)"', PRELUDE)
+    assert len(spelled_out) >= 8
+    for instruction in spelled_out:
+        assert f"{instruction} " in assembled
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "complaint"),
+    [
+        ("add(x, y)", "add(x, z)", '"z" is undefined'),
+        ("typedef float float32;", "", '"float32" is undefined'),
+        ("add.rn.f32", "add.rn.f33", "f33"),
+    ],
+)
+def test_broken_source_is_refused(programs, good, bad, complaint):
+    source = programs["add_packed_float32_float32"].source
+    with pytest.raises(CompileError, match=complaint):
+        compile_source(source.replace(good, bad), RECENT)
+
+
+def test_no_kernel_flushes_subnormals(ptx):
+    flushing = re.compile(r"\.ftz\S*\.f32")
+    assert [name for name, text in ptx.items() if flushing.search(text)] == []
+    plain = 'extern "C" __global__ void twice(float* x) { *x = __fadd_rn(*x, *x); }'
+    assert flushing.search(compile_source(plain, OLDEST))
+
+
+def test_elementwise_arithmetic_cannot_be_fused(ptx):
+    # The assembler may fuse any add or multiply that names no rounding.
+    fusable = re.compile(r"\b(fma|mad)\.\S*f(32|64)|\b(add|sub|mul)\.f(32|64)")
+    exact = re.compile(r"(add|subtract|multiply|axpby|arange)_")
+    assert [name for name, text in ptx.items() if exact.match(name) and fusable.search(text)] == []
+    assert fusable.search(ptx["vdot_packed_float64_float64"])
+
+
+def test_packed_kernels_load_sixteen_bytes_at_a_time(ptx):
+    wide_load = re.compile(r"ld\.global\.(nc\.)?(v4\.[a-z]32|v2\.[a-z]64)")
+    packed = [name for name in ptx if "_packed_" in name]
+    assert packed
+    assert [name for name in packed if not wide_load.search(ptx[name])] == []
+
+
+def test_no_kernel_copies_its_arguments_to_local_memory(ptx):
+    assert [name for name, text in ptx.items() if ".local" in text] == []
