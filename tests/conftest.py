@@ -1,6 +1,8 @@
 """The runtime is a fixture, so that one suite runs on every back end and placement."""
 
+import functools
 import sys
+from importlib.util import find_spec
 
 import pytest
 from cupy_double import HAS_COMPILER, make_double
@@ -23,7 +25,39 @@ BACKENDS = {
     "strided": (ta.TensorConfig(force_strided=True), lambda: "cpu"),
     "list": (ta.TensorConfig(force_list=True), lambda: "cpu"),
     "list-backend": (None, ta.ListBackend),
+    "cuda": (None, lambda: "cuda:0"),
+    "cuda-double": (None, lambda: "cuda:0"),
 }
+# The fixture that each CUDA parameter needs.
+PROVIDERS = {"cuda": "gpu", "cuda-double": "double"}
+
+
+def pytest_addoption(parser):
+    if not find_spec("pytest_timeout"):  # A GPU machine's environment may lack it.
+        parser.addini("timeout", "ignored without pytest-timeout")
+
+
+def pytest_configure(config):
+    if not find_spec("pytest_timeout"):
+        config.addinivalue_line("markers", "timeout: ignored without pytest-timeout")
+
+
+def pytest_itemcollected(item):
+    if "gpu" in _providers(item):
+        item.add_marker("gpu")
+
+
+def _providers(item):
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    wanted = {*item.fixturenames, *(PROVIDERS.get(params.get(name)) for name in ("s", "cuda"))}
+    return wanted & set(PROVIDERS.values())
+
+
+@functools.cache
+def _has_gpu():
+    from tensact.backends.cuda.probe import gpus
+
+    return bool(gpus())
 
 
 @pytest.fixture(params=["thread"])
@@ -45,9 +79,24 @@ def double(monkeypatch):
 
 
 @pytest.fixture
+def gpu():
+    """The name of a real GPU."""
+    if not _has_gpu():
+        pytest.skip("needs CuPy and a CUDA GPU")
+    return "cuda:0"
+
+
+@pytest.fixture(params=PROVIDERS)
+def cuda(request):
+    """The name of a real GPU, and then of the double's."""
+    request.getfixturevalue(PROVIDERS[request.param])
+    return "cuda:0"
+
+
+@pytest.fixture
 def rt(request):
-    if "double" in request.fixturenames:
-        request.getfixturevalue("double")  # It has to outlive the runtime.
+    for name in _providers(request.node):
+        request.getfixturevalue(name)  # The double has to outlive the runtime.
     with ta.Runtime() as runtime:
         yield runtime
 

@@ -122,6 +122,22 @@ def matmul(machine, a, b, /, out=None):
     return _compute("matmul", lambda out, a, b: np.matmul(a, b, out=out), out, a, b)
 
 
+def ufunc(function):
+    """For an array, and a number or another array of its shape and dtype."""
+
+    def call(a, b, /, out=None):
+        out = type(a)(a.shape, a.dtype) if out is None else out
+        if isinstance(b, Array):
+            return _compute(function.__name__, lambda out, a, b: function(a, b, out), out, a, b)
+        return _compute(function.__name__, lambda out, a: function(a, b, out), out, a)
+
+    return call
+
+
+def vdot(a, b):
+    return _compute("vdot", lambda out, a, b: out.fill(np.vdot(a, b)), type(a)((), a.dtype), a, b)
+
+
 def asarray(machine, a):
     cupy = machine.cupy
     if isinstance(a, Array):

@@ -1,7 +1,7 @@
 """CuPy's exceptions, with the status codes that the double raises."""
 
 INVALID_VALUE, NO_MEMORY, NO_DEVICE, INVALID_DEVICE, INVALID_HANDLE = 1, 2, 100, 101, 400
-ILLEGAL_ADDRESS = 700
+ILLEGAL_ADDRESS, PEER_ALREADY_OPEN = 700, 704
 
 _NAMES = {
     INVALID_VALUE: "cudaErrorInvalidValue: invalid argument",

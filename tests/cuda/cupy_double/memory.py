@@ -12,6 +12,30 @@ class UnownedMemory:
         self.device_id = self._machine.block_at(ptr).device if device_id < 0 else device_id
 
 
+class Memory:
+    """Straight from the driver, whose free waits for the whole GPU."""
+
+    def __init__(self, size):
+        machine = self._machine
+        self.ptr, self.size, self.device_id = 0, size, machine.thread.device
+        if size:
+            with machine.locked():
+                self._block = machine.new_block(size, self.device_id)
+            self.ptr = self._block.ptr
+
+    def __del__(self):
+        if not self.ptr:
+            return
+        machine, block = self._machine, self._block
+
+        def free():
+            machine.wait_for_device(block.device, "free")
+            block.live = False
+            block.bytes[:] = POISON
+
+        machine.frees.append(free)
+
+
 class PooledMemory:
     def __init__(self, ptr, size, device_id, on_free=None):
         self.ptr, self.size, self.device_id, self._on_free = ptr, size, device_id, on_free

@@ -4,6 +4,8 @@ from contextlib import contextmanager
 from functools import partial
 from types import ModuleType, SimpleNamespace
 
+import numpy as np
+
 from cupy_double import arrays, errors, launching, memory, streams
 from cupy_double.runtime import build_runtime
 
@@ -30,6 +32,7 @@ def build_module(machine):
     cuda = SimpleNamespace(
         Device=bound(streams.Device),
         Event=bound(streams.Event),
+        Memory=bound(memory.Memory),
         MemoryPointer=bound(memory.MemoryPointer),
         MemoryPool=bound(memory.MemoryPool),
         Stream=bound(streams.Stream),
@@ -47,10 +50,13 @@ def build_module(machine):
     cupy = ModuleType("cupy")
     cupy.__version__ = "14.0.0"
     cupy.RawKernel = bound(launching.RawKernel)
+    cupy.add = arrays.ufunc(np.add)
     cupy.asarray = partial(arrays.asarray, machine)
     cupy.cuda = cuda
     cupy.from_dlpack = partial(arrays.from_dlpack, machine)
     cupy.get_default_memory_pool = lambda: default_pool
     cupy.matmul = partial(arrays.matmul, machine)
+    cupy.multiply = arrays.ufunc(np.multiply)
+    cupy.vdot = arrays.vdot
     cupy.ndarray = bound(arrays.Array)
     return cupy

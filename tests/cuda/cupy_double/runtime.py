@@ -99,8 +99,22 @@ def build_runtime(machine):
             block.bytes[:] = POISON
             machine.check(machine.thread.device)
 
+    def pointer_attributes(ptr):
+        block = machine.block_at(ptr)
+        return SimpleNamespace(device=-2 if block is None else block.device or 0)
+
+    def enable_peer_access(peer, /):
+        check_ordinal(peer)
+        if (machine.thread.device, peer) in open_peers:
+            raise CUDARuntimeError(errors.PEER_ALREADY_OPEN)
+        open_peers.add((machine.thread.device, peer))
+
+    open_peers = set()
     return SimpleNamespace(
         CUDARuntimeError=CUDARuntimeError,
+        deviceCanAccessPeer=lambda device, peer, /: int(device != peer),
+        deviceEnablePeerAccess=enable_peer_access,
+        driverGetVersion=lambda: 13000,
         freeHost=free_host,
         getDevice=lambda: machine.thread.device,
         getDeviceCount=device_count,
@@ -113,5 +127,6 @@ def build_runtime(machine):
         memcpyDeviceToHost=DEVICE_TO_HOST,
         memcpyHostToDevice=HOST_TO_DEVICE,
         memcpyPeerAsync=memcpy_peer_async,
+        pointerGetAttributes=pointer_attributes,
         setDevice=set_device,
     )
