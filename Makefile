@@ -6,7 +6,13 @@ BIN := $(VENV)/bin
 SOURCES := $(sort $(shell find api actors backends tensors -name '*.py'))
 LINKED := $(VENV)/linked-$(firstword $(shell echo $(SOURCES) | cksum))
 
-.PHONY: run test lint format bench env clean
+# The GPU targets run on $(PYTHON) if it has CuPy, and then install nothing; else on $(VENV).
+HAS_CUPY = $(shell $(PYTHON) -c 'from importlib.util import find_spec; print(find_spec("cupy") or "")')
+TREE := build/tree
+GPU_PYTHON = PYTHONPATH=$(CURDIR)/$(TREE)$${PYTHONPATH:+:$$PYTHONPATH} \
+	timeout --foreground --verbose 470 $(if $(HAS_CUPY),$(PYTHON),$(BIN)/python)
+
+.PHONY: run test test-gpu lint format bench bench-gpu gpu env clean
 
 run: env
 	$(BIN)/python examples/conjugate_gradient.py $(ARGS)
@@ -26,6 +32,21 @@ format: env
 
 bench: env $(VENV)/extra-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+test-gpu: gpu
+	@$(GPU_PYTHON) tests/cuda/require_gpu.py pytest hypothesis
+	$(GPU_PYTHON) -m pytest -m gpu $(ARGS)
+
+bench-gpu: gpu
+	$(GPU_PYTHON) benchmarks/gpu.py $(ARGS)
+
+# Links the folders under the package's name, as an install would, and stops if there is no GPU.
+gpu:
+	@rm -rf $(TREE) && mkdir -p $(TREE)/tensact
+	@ln -s $(addprefix $(CURDIR)/,$(wildcard api/*.py) api/testing actors backends tensors) $(TREE)/tensact
+	@$(if $(HAS_CUPY),,$(MAKE) --no-print-directory env)
+	@$(GPU_PYTHON) tests/cuda/require_gpu.py
+	@$(if $(HAS_CUPY),,$(MAKE) --no-print-directory $(VENV)/extra-toolkit)
 
 env: $(LINKED)
 

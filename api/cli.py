@@ -10,7 +10,9 @@ from contextlib import contextmanager
 from importlib import metadata
 from typing import Any
 
+from tensact.backends.cuda.probe import gpus
 from tensact.backends.threads import available_cores
+from tensact.tensors.errors import TensactError
 from tensact.testing.stress import Options, stress
 from tensact.version import __version__
 
@@ -37,6 +39,7 @@ def _parser() -> argparse.ArgumentParser:
         ("--hang-seconds", duration, Options.hang_seconds, "a program this slow is a hang"),
     ):
         add(flag, type=kind, default=default, metavar="N", help=f"{text} (default {default:g})")
+    add("--device", default=Options.device, help="cpu (default), cuda:N or auto")
     add("--json", action="store_true", help="print the report as JSON")
     return parser
 
@@ -56,6 +59,8 @@ def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[
 
 def _info() -> int:
     print(f"Devices\n  {'cpu':<15}{available_cores()} cores, {platform.machine()}")
+    for index, name in enumerate(gpus()):
+        print(f"  {f'cuda:{index}':<15}{name}")
     print(f"Versions\n  {'tensact':<15}{__version__}\n  {'python':<15}{platform.python_version()}")
     for name in LIBRARIES:
         try:
@@ -63,13 +68,21 @@ def _info() -> int:
         except metadata.PackageNotFoundError:
             version = "not installed"
         print(f"  {name:<15}{version}")
+    # CuPy's distribution is named after its CUDA version, so ask the module that `gpus` loaded.
+    print(f"  {'cupy':<15}{getattr(sys.modules.get('cupy'), '__version__', 'not available')}")
     return 0
 
 
 def _stress(args: argparse.Namespace) -> int:
-    options = Options(args.seconds, args.seed, args.threads, hang_seconds=args.hang_seconds)
-    with _progress(options.seconds) as on_progress:
-        summary = stress(options, on_progress)
+    options = Options(
+        args.seconds, args.seed, args.threads, args.device, hang_seconds=args.hang_seconds
+    )
+    try:
+        with _progress(options.seconds) as on_progress:
+            summary = stress(options, on_progress)
+    except TensactError as error:  # Faults under load are in the summary: this one is from spawn.
+        print(f"error: {error}", file=sys.stderr)
+        return 2
     print(json.dumps(summary, indent=2) if args.json else _describe(summary), flush=True)
     status = 1 if not summary["ok"] else 130 if summary["interrupted"] else 0
     if summary["hangs"] or summary["interrupted"]:

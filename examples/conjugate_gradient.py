@@ -1,6 +1,6 @@
 """Solve A x = b for several b at once, on sessions that share one frozen matrix.
 
-python examples/conjugate_gradient.py [MATRIX]
+python examples/conjugate_gradient.py [MATRIX] [--device cuda:0]
 """
 
 import argparse
@@ -172,6 +172,7 @@ def solve_all(
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("matrix", nargs="?", help="a .mtx or .npy file; default: a Poisson problem")
+    parser.add_argument("--device", default="cpu", help="cpu (default), cuda:N or auto")
     parser.add_argument("--rhs", type=int, default=4, help="right-hand sides (default 4)")
     parser.add_argument("--tolerance", type=float, default=1e-8, help="default 1e-8")
     parser.add_argument("--max-iterations", type=int, help="default 20 times the rows")
@@ -188,12 +189,13 @@ def main(argv: list[str] | None = None) -> int:
         print(f"{args.matrix or 'Poisson problem'}: {len(matrix)} unknowns, {args.rhs} sessions")
         # The sessions are the parallelism, so BLAS threads would only compete with them.
         with ta.Runtime(blas_threads=1) as rt:
+            device = rt.spawn(args.device)
             start = time.perf_counter()
             solutions, iterations = solve_all(
-                rt.spawn("cpu"), matrix, rhs_list, args.tolerance, args.max_iterations
+                device, matrix, rhs_list, args.tolerance, args.max_iterations
             )
             elapsed = time.perf_counter() - start
-    except Unsolvable as error:
+    except (Unsolvable, ta.TensactError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     for i, (x, b, count) in enumerate(zip(solutions, rhs_list, iterations, strict=True)):

@@ -38,6 +38,14 @@ def open_sessions(rt: Runtime, device: str | ProvidesSessions, placement: str) -
     ]
 
 
+def warm_up(device: str, placement: str) -> None:
+    """A GPU's driver opens descriptors on first use and keeps them, which is no leak."""
+    with Runtime() as rt:
+        for session in open_sessions(rt, device, placement):
+            x = session.tensor([[1.0, 2.0], [3.0, 4.0]])
+            (x @ x + x).get()
+
+
 def stress(
     options: Options, on_progress: Callable[[dict[str, Any]], None] | None = None
 ) -> dict[str, Any]:
@@ -92,6 +100,8 @@ class _Run:
     def _conduct(self) -> None:
         options = self._options
         try:
+            if isinstance(options.device, str) and options.device != "cpu":
+                warm_up(options.device, options.placement)
             baseline = leaks.Baseline()
             with Runtime() as rt:
                 sessions = open_sessions(rt, options.device, options.placement)
