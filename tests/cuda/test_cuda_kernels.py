@@ -18,15 +18,9 @@ NARROW = ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
 INEXACT = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 
 
-@pytest.fixture(autouse=True, params=["double", pytest.param("gpu", marks=pytest.mark.gpu)])
-def _provider(request):
-    if request.param == "double":
-        request.getfixturevalue("double")
-    else:
-        from tensact.backends.cuda.probe import gpus
-
-        if not gpus():
-            pytest.skip("no CUDA GPU")
+@pytest.fixture(autouse=True)
+def _provider(cuda):
+    """NumPy's answers overflow on purpose."""
     with np.errstate(all="ignore"):
         yield
 
