@@ -24,7 +24,7 @@ class PinnedBuffer:
 
     def like(self, array: HostArray) -> HostArray:
         """Its first bytes, under the shape and dtype of `array`. The view owns nothing."""
-        memory = (ctypes.c_char * array.nbytes).from_address(self.address)
+        memory = memoryview((ctypes.c_char * array.nbytes).from_address(self.address))
         return np.frombuffer(memory, np.uint8).view(array.dtype).reshape(array.shape)
 
 

@@ -1,0 +1,121 @@
+"""No memory, a lost context, and no GPU to begin with."""
+
+import asyncio
+import sys
+import threading
+
+import numpy as np
+import pytest
+from stream_control import WAIT
+
+import tensact as ta
+from tensact.backends.cuda.probe import gpus
+
+
+def raising(error):
+    def call(*_):
+        raise error
+
+    return call
+
+
+def test_running_out_of_memory_fails_only_that_op(double, rt):
+    double.capacity = 1 << 16
+    s = rt.spawn("cuda:0").session()
+    for too_large in (s.ones((1 << 14,)) + 1, s.tensor(np.ones(1 << 14))):
+        with pytest.raises(ta.OutOfMemory):
+            too_large.get(WAIT)
+    assert s.ones((8,)).sum().item() == 8
+
+
+def test_running_out_of_pinned_memory_fails_only_that_op(double, rt, monkeypatch):
+    s, runtime = rt.spawn("cuda:0").session(), double.cupy.cuda.runtime
+    x = s.ones((8,))
+    with monkeypatch.context() as patch:
+        patch.setattr(runtime, "hostAlloc", raising(runtime.CUDARuntimeError(2)))
+        with pytest.raises(ta.OutOfMemory, match="fetch"):
+            x.get(WAIT)
+    assert x.get(WAIT).sum() == 8
+
+
+@pytest.mark.parametrize("eagerness", [0, 1], ids=["found-by-watcher", "found-by-actor"])
+def test_a_sticky_error_loses_the_device_for_good(double, rt, eagerness):
+    double.eagerness = eagerness
+    device, host = rt.spawn("cuda:0"), rt.spawn("cpu").session()
+    s, bystander = device.session(), device.session()
+    double.fail_next_launch(700)
+    with pytest.raises(ta.DeviceLost, match="only a new process recovers"):
+        (s.ones((4,)) + 1).get(WAIT)
+    with pytest.raises(ta.DeviceLost, match="cudaErrorIllegalAddress"):
+        bystander.ones((4,))
+    with pytest.raises(ta.SessionEntryError, match=r"poisoned.*only a new process recovers"):
+        device.session()
+    with pytest.raises(ta.DeviceLost, match="only a new process recovers"):
+        rt.spawn("cuda:0").session()
+    assert host.ones((4,)).sum().item() == 4
+
+
+def test_an_error_that_cuda_does_not_keep_fails_only_that_op(double, rt, monkeypatch):
+    s, runtime = rt.spawn("cuda:0").session(), double.cupy.cuda.runtime
+    with monkeypatch.context() as patch:
+        patch.setattr(runtime, "memcpyAsync", raising(runtime.CUDARuntimeError(1)))
+        with pytest.raises(ta.BackendError, match="cudaErrorInvalidValue"):
+            s.tensor([1.0]).get(WAIT)
+    assert s.tensor([2.0]).item() == 2
+
+
+def check_missing(rt, message):
+    with pytest.raises(ta.RuntimeStateError, match=message):
+        rt.spawn("cuda:0")
+    assert rt.spawn("auto").session().ones(()).memory == "host"
+    assert gpus() == []
+
+
+def test_spawn_says_that_cupy_is_missing(rt, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    check_missing(rt, r"CuPy, which is not installed; pip install 'tensact\[cuda12\]'")
+
+
+@pytest.mark.parametrize(
+    ("status", "driver", "message"),
+    [
+        (35, 0, "driver, and none is loaded"),
+        (35, 11000, "update the driver"),
+        (100, 13000, "no GPU"),
+    ],
+)
+def test_spawn_says_that_the_driver_or_gpu_is_missing(
+    double, rt, monkeypatch, status, driver, message
+):
+    runtime = double.cupy.cuda.runtime
+    monkeypatch.setattr(runtime, "getDeviceCount", raising(runtime.CUDARuntimeError(status)))
+    monkeypatch.setattr(runtime, "driverGetVersion", lambda: driver)
+    check_missing(rt, message)
+
+
+def test_spawn_names_the_gpus_that_exist(double, rt):
+    with pytest.raises(ta.RuntimeStateError, match=r"cuda:2 does not exist.*cuda:0, cuda:1"):
+        rt.spawn("cuda:2")
+    for name in ("cuda:", "cuda:-1", "cuda:x", "gpu"):
+        with pytest.raises(ta.InvalidArgument, match="cuda:<index>"):
+            rt.spawn(name)
+    assert rt.spawn("auto").session().ones(()).memory == "device"
+    assert len(gpus()) == 2
+
+
+def test_aspawn_probes_off_the_event_loop(double, rt, monkeypatch):
+    threads = []
+
+    def count():
+        threads.append(threading.current_thread())
+        return 1
+
+    monkeypatch.setattr(double.cupy.cuda.runtime, "getDeviceCount", count)
+
+    async def main():
+        session = await (await rt.aspawn("auto")).asession()
+        return await session.ones((3,)).sum()
+
+    assert asyncio.run(main()) == 3
+    assert threads
+    assert threading.current_thread() not in threads
