@@ -1,5 +1,6 @@
 """Device memory and its pool."""
 
+import weakref
 from collections import defaultdict
 
 from cupy_double.errors import OutOfMemoryError
@@ -18,22 +19,18 @@ class Memory:
     def __init__(self, size):
         machine = self._machine
         self.ptr, self.size, self.device_id = 0, size, machine.thread.device
-        if size:
-            with machine.locked():
-                self._block = machine.new_block(size, self.device_id)
-            self.ptr = self._block.ptr
-
-    def __del__(self):
-        if not self.ptr:
+        if not size:
             return
-        machine, block = self._machine, self._block
+        with machine.locked():
+            block = machine.new_block(size, self.device_id)
+        self.ptr = block.ptr
 
         def free():
             machine.wait_for_device(block.device, "free")
             block.live = False
             block.bytes[:] = POISON
 
-        machine.frees.append(free)
+        weakref.finalize(self, machine.frees.append, free)
 
 
 class PooledMemory:
