@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from stream_control import WAIT, launched, stream_of
+from stream_control import WAIT, DLPack, launched, stream_of
 
 import tensact as ta
+from tensact.backends.cuda import interop
 from tensact.backends.cuda.stream import Mark, SessionStream
 
 VALUES = np.arange(12.0)
@@ -51,6 +52,29 @@ def upload_twice(double, rt):
 def fetch_from_a_late_stream(double, rt):
     double.eagerness = 0
     return rt.spawn("cuda:0").session().arange(12.0).fetch()
+
+
+def overwrite_a_producers_array(double, rt):
+    double.eagerness = 0
+    s, stream = rt.spawn("cuda:0").session(), double.cupy.cuda.Stream(non_blocking=True)
+    with stream:
+        x = double.cupy.asarray(VALUES)
+    y = s.tensor(DLPack(x, stream))
+    with stream:
+        x.fill(-1)
+    stream.synchronize()
+    return y.fetch()
+
+
+def return_before_the_copy(monkeypatch):
+    record = interop.record
+
+    def hasty(stream):
+        event = record(stream)
+        event.synchronize = lambda: None
+        return event
+
+    monkeypatch.setattr(interop, "record", hasty)
 
 
 def skip_event_wait(monkeypatch):
@@ -100,6 +124,7 @@ CASES = [
     ),
     pytest.param(upload_twice, (), reuse_pinned_buffers_early, id="pinned"),
     pytest.param(fetch_from_a_late_stream, (), skip_host_wait, id="fetch"),
+    pytest.param(overwrite_a_producers_array, (), return_before_the_copy, id="producer"),
 ]
 
 
