@@ -3,7 +3,7 @@
 import queue
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pykka import ActorDeadError
@@ -76,6 +76,8 @@ class Address:
         # Set by the actor, and replaced whole, so that any thread may read them.
         self.thread: threading.Thread | None = None
         self.children: tuple[Address, ...] = ()
+        self.inherited = False
+        self.on_fork: Callable[[], None] = lambda: None
         self._watch: HandleDropped | None = None
 
     def post(self, message: Message) -> None:
@@ -104,6 +106,8 @@ class Address:
 
     def kill(self, failure: Failure) -> None:
         """Stop this actor and those under it, from any thread, without waiting for any."""
+        if self.inherited:
+            return
         doomed = []
         # All are marked before any caller is told, so that nobody sees a half-dead tree.
         for address in self.tree():
@@ -111,6 +115,12 @@ class Address:
             doomed.append(address)
         for address in doomed:
             address.sweep()
+
+    def disown(self, failure: Failure) -> None:
+        """In a forked child, where another thread's lock may stay held for ever."""
+        self.dead, self.thread, self.inherited = failure, None, True
+        self.unseen = UnseenFailures()
+        self.on_fork()
 
     def mark_dead(self, failure: Failure) -> None:
         self.dead = self.dead or failure

@@ -8,7 +8,7 @@ from typing import Any
 import pykka
 from pykka._envelope import Envelope
 
-from tensact.actors.address import Address, Drain, HandleDropped, Message
+from tensact.actors.address import Address, Drain, HandleDropped, Message, refuse
 from tensact.actors.waiting import thread_role
 from tensact.tensors.errors import RuntimeStateError, TensactError
 from tensact.tensors.failure import Failure, release_frames
@@ -94,7 +94,7 @@ class Actor(pykka.Actor):
         elif isinstance(message, Drain | HandleDropped):
             self.on_drain()
         elif self.address.dead is not None:
-            message.refuse(self.address.dead)
+            refuse(message, self.address.dead)
         else:
             try:
                 self.on_receive(message)

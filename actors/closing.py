@@ -1,5 +1,6 @@
 """Closing an actor and all under it, from the caller's thread, in bounded time."""
 
+import threading
 import time
 from collections.abc import Iterable
 from types import TracebackType
@@ -17,7 +18,7 @@ _GRACE_SECONDS = 1.0
 def _join(addresses: Iterable[Address], timeout: float | None) -> bool:
     deadline = None if timeout is None else time.monotonic() + timeout
     for address in addresses:
-        if address.thread is not None:
+        if address.thread is not None and address.thread is not threading.current_thread():
             address.thread.join(None if deadline is None else max(0, deadline - time.monotonic()))
             if address.thread.is_alive():
                 return False

@@ -1,22 +1,20 @@
 """Device: the handle to a device actor, which stays good across restarts."""
 
 import itertools
-import os
 from typing import TYPE_CHECKING
 
 from tensact.actors.address import Address
 from tensact.actors.closing import Closable
-from tensact.actors.device_actor import OpenSession
+from tensact.actors.device_actor import OpenSession, Ready
 from tensact.actors.mailbox import (
     DEFAULT_PENDING_BYTES,
     DEFAULT_PENDING_OPS,
     Limits,
-    Mailbox,
     OnFull,
 )
 from tensact.actors.session import Session
 from tensact.actors.supervisor import DeviceSlot, ToDevice
-from tensact.actors.waiting import refuse_on_actor_thread
+from tensact.actors.waiting import Waiter, refuse_on_actor_thread
 from tensact.backends.ledger import SessionMemory
 from tensact.tensors.arguments import at_least
 from tensact.tensors.errors import RuntimeStateError
@@ -42,8 +40,13 @@ class Device(Closable):
 
     @property
     def pid(self) -> int:
-        """The process that its actors run in."""
-        return os.getpid()
+        """The process that its sessions run in. During a restart, this waits for the new one."""
+        address = self._slot.address
+        if address.dead is None and address.pid is not None:
+            return address.pid
+        waiter: Waiter[int] = Waiter("pid")
+        self._runtime._supervisor.post(ToDevice(self._slot, Ready(waiter)))
+        return waiter.wait()
 
     def __repr__(self) -> str:
         return f"Device({self.name!r})"
@@ -91,7 +94,8 @@ class Device(Closable):
         name = f"{self.name}/session-{next(self._session_numbers)}"
         if memory_limit is not None:
             memory_limit = at_least("session", "memory_limit", memory_limit, 0)
-        mailbox = Mailbox(name, limits, SessionMemory(self._slot.memory, name, memory_limit))
+        memory = SessionMemory(self._slot.memory, name, memory_limit)
+        mailbox = self._slot.placed.mailbox(name, limits, memory)
         # The handle exists first, so that an abandoned wait drops it and so closes the session.
         session = Session(self, mailbox)
         self._runtime._supervisor.post(ToDevice(self._slot, OpenSession(mailbox, threads)))
@@ -99,4 +103,5 @@ class Device(Closable):
 
     def _begin_close(self) -> Address:
         self._slot.retired = Failure(RuntimeStateError(f"{self.name} is closed"))
+        self._runtime._hooks.pop(self.name, None)
         return self._slot.address

@@ -9,13 +9,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal, TypeAlias, TypeVar
 
+import numpy as np
+
 from tensact.actors.address import Address, Message, refuse
 from tensact.actors.waiting import Future, refuse_on_actor_thread
 from tensact.backends.executor import Tally
 from tensact.backends.ledger import SessionMemory
 from tensact.tensors.arguments import at_least
+from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import DeviceLost, InvalidArgument, Overloaded
 from tensact.tensors.failure import Failure
+from tensact.tensors.spec import Spec
 
 R = TypeVar("R")
 OnFull: TypeAlias = Literal["block", "raise"]
@@ -105,14 +109,18 @@ class Mailbox(Address):
             self.sweep()
         return ticket
 
-    def retire(self, cost: int) -> None:
-        """Give back the room of one piece of work, which is now complete."""
+    def retire(self, cost: int, ops: int = 1) -> None:
+        """Give back the room of work that is now complete."""
         self.done_bytes += cost
-        self.done_ops += 1
+        self.done_ops += ops
         if self.blocked:
             self._wake_first()
         if self._room_signals and self.has_room(self.largest):
             self._signal_room()
+
+    def stage(self, spec: Spec) -> HostArray:
+        """Memory for an upload to be copied into, from which it reaches the session uncopied."""
+        return np.empty(spec.shape, spec.dtype)
 
     def has_room(self, cost: int) -> bool:
         pending = self.sent_ops - self.done_ops

@@ -8,6 +8,7 @@ from typing import Any
 from tensact.actors.address import Message
 from tensact.actors.transfer import Transfer
 from tensact.actors.waiting import Reply
+from tensact.tensors.dtypes import HostArray
 from tensact.tensors.failure import Failure
 from tensact.tensors.plan import Plan
 from tensact.tensors.storage import Ref, Storage
@@ -60,9 +61,10 @@ class Submit(Request):
 
 @dataclass(slots=True)
 class Fetch(Request):
-    """Reply with a snapshot."""
+    """Reply with a snapshot, which may be `into` itself."""
 
     source: Ref
+    into: HostArray | None = None
 
 
 class FetchOnDevice(Fetch):

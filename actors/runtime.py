@@ -2,25 +2,33 @@
 
 import atexit
 import itertools
+import os
 import sys
 import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from tensact.actors.address import Address
 from tensact.actors.closing import Closable, abort
 from tensact.actors.device import Device
+from tensact.actors.device_actor import DeviceAddress
+from tensact.actors.placement import place
 from tensact.actors.selector import Selector, check_config
 from tensact.actors.stats import RuntimeStats, collect
-from tensact.actors.supervisor import DeviceSlot, Spawn, Supervisor, SupervisorAddress
-from tensact.actors.waiting import Future, Reply, Waiter
+from tensact.actors.supervisor import MAX_RESTARTS, DeviceSlot, Spawn, Supervisor, SupervisorAddress
+from tensact.actors.waiting import Future, Reply, Waiter, seconds
 from tensact.backends.backend import ProvidesSessions
 from tensact.backends.blas import BlasLimit
-from tensact.backends.devices import resolve_device
 from tensact.backends.ledger import DeviceMemory
 from tensact.tensors.arguments import at_least
-from tensact.tensors.errors import InvalidArgument, Unsupported
+from tensact.tensors.errors import InvalidArgument, RuntimeStateError, Unsupported
+from tensact.tensors.failure import Failure
 from tensact.tensors.policy import Policy, PolicyBoard
 from tensact.tensors.selection import TensorConfig
+
+START_SECONDS = 120.0
 
 _supervisors: weakref.WeakSet[Address] = weakref.WeakSet()
 
@@ -30,6 +38,19 @@ def _abort_open_runtimes() -> None:
     for supervisor in list(_supervisors):
         if supervisor.dead is None:
             abort(supervisor, "was closed because the interpreter is exiting")
+
+
+def _disown_runtimes() -> None:
+    """A forked child has the handles, but none of the threads that would answer them."""
+    Future.forks += 1
+    reason = "belongs to the process that this one was forked from; start a new Runtime here"
+    for supervisor in list(_supervisors):
+        for address in supervisor.tree():
+            address.disown(Failure(RuntimeStateError(f"{address.name} {reason}")))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_runtimes)
 
 
 class Runtime(Closable):
@@ -50,6 +71,7 @@ class Runtime(Closable):
             self._blas_limit = BlasLimit(at_least("Runtime", "blas_threads", blas_threads, 1))
         board, selector_address = PolicyBoard(Policy(selector)), Address("selector")
         self._selector = Selector(selector_address, board)
+        self._hooks: dict[str, Callable[[], object]] = {}
         self._device_numbers = itertools.count()
         self._supervisor = SupervisorAddress("runtime")
         self._supervisor.drain_when_dropped(self)
@@ -67,14 +89,23 @@ class Runtime(Closable):
         placement: str = "thread",
         threads: int | None = None,
         memory_limit: int | None = None,
+        max_restarts: int = MAX_RESTARTS,
+        on_restart: Callable[[Device], object] | None = None,
+        ray_options: Mapping[str, Any] | None = None,
+        timeout: float | None = START_SECONDS,
     ) -> Device:
         """Start a device: "cpu", "cuda:0", "auto", or a back end.
 
-        `threads` is its sessions' default. `memory_limit` bounds the bytes of all their tensors.
+        `placement` is "thread", "process" or "ray". `threads` is its sessions' default, and
+        `memory_limit` bounds the bytes of all their tensors. If it dies it is started again, up to
+        `max_restarts` times a minute, and `on_restart(device)` then runs on a thread of its own.
         """
-        waiter: Waiter[None] = Waiter("spawn")
-        handle = self._spawn(waiter, device, placement, threads, memory_limit)
-        waiter.wait()
+        waiter: Waiter[int] = Waiter("spawn", timeout)
+        handle = self._prepare(
+            device, placement, threads, memory_limit, max_restarts, on_restart, ray_options
+        )
+        with self._starting(handle, waiter):
+            waiter.wait()
         return handle
 
     async def aspawn(
@@ -84,37 +115,63 @@ class Runtime(Closable):
         placement: str = "thread",
         threads: int | None = None,
         memory_limit: int | None = None,
+        max_restarts: int = MAX_RESTARTS,
+        on_restart: Callable[[Device], object] | None = None,
+        ray_options: Mapping[str, Any] | None = None,
+        timeout: float | None = START_SECONDS,
     ) -> Device:
         """`spawn`, without blocking the event loop."""
         import asyncio
 
-        future: Future[None] = Future()
-        spawn = partial(self._spawn, future, device, placement, threads, memory_limit)
-        # Looking for a GPU imports CuPy and starts the driver, which can take seconds.
-        probes = isinstance(device, str) and device != "cpu"
-        handle = await asyncio.to_thread(spawn) if probes else spawn()
-        await future
+        future: Future[int] = Future()
+        async with asyncio.timeout(seconds("aspawn", timeout)):
+            options = (threads, memory_limit, max_restarts, on_restart, ray_options)
+            prepare = partial(self._prepare, device, placement, *options)
+            # Looking for a GPU or for Ray imports a library, which can take seconds.
+            quick = placement == "thread" and (device == "cpu" or not isinstance(device, str))
+            handle = prepare() if quick else await asyncio.to_thread(prepare)
+            with self._starting(handle, future):
+                await future
         return handle
 
-    def _spawn(
+    def _prepare(
         self,
-        reply: Reply,
         device: str | ProvidesSessions,
         placement: str,
         threads: int | None,
         memory_limit: int | None,
+        max_restarts: int,
+        on_restart: Callable[[Device], object] | None,
+        ray_options: Mapping[str, Any] | None,
     ) -> Device:
-        if placement != "thread":
-            raise InvalidArgument(f"spawn: placement must be 'thread', not {placement!r}")
         if threads is not None:
             threads = at_least("spawn", "threads", threads, 1)
         if memory_limit is not None:
             memory_limit = at_least("spawn", "memory_limit", memory_limit, 0)
-        kind, backend = resolve_device(device)
-        name = f"{kind}#{next(self._device_numbers)}"
-        slot = DeviceSlot(name, backend, Address(name), DeviceMemory(name, memory_limit))
-        self._supervisor.post(Spawn(reply, slot))
-        return Device(self, slot, threads)
+        max_restarts = at_least("spawn", "max_restarts", max_restarts, 0)
+        if on_restart is not None and not callable(on_restart):
+            raise InvalidArgument(f"spawn: on_restart must be callable, not {on_restart!r}")
+        placed = place(device, placement, threads, memory_limit, ray_options, self._supervisor.pool)
+        name = f"{placed.kind}#{next(self._device_numbers)}"
+        memory = DeviceMemory(name, memory_limit)
+        slot = DeviceSlot(name, placed, DeviceAddress(name), memory, max_restarts)
+        handle = Device(self, slot, threads)
+        if on_restart is not None:
+            # Held from here, and weakly by the supervisor, so that a dropped runtime still stops.
+            self._hooks[name] = hook = partial(on_restart, handle)
+            slot.on_restart = weakref.proxy(hook)
+        return handle
+
+    @contextmanager
+    def _starting(self, handle: Device, reply: Reply) -> Iterator[None]:
+        """Start a device, and end it again if its caller's wait fails or is abandoned."""
+        try:
+            self._supervisor.post(Spawn(reply, handle._slot))
+            yield
+        except BaseException:
+            closed = Failure(RuntimeStateError(f"{handle.name} was abandoned as it started"))
+            handle._begin_close().kill(closed)
+            raise
 
     def stats(self) -> RuntimeStats:
         """A snapshot of every open device and session."""

@@ -17,7 +17,8 @@ from tensact.backends.cuda import interop
 from tensact.backends.cuda.copies import Handover
 from tensact.backends.executor import upload_plan
 from tensact.tensors import arguments, dtypes, ops
-from tensact.tensors.conversion import convert
+from tensact.tensors.conversion import convert_into
+from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.host import host_array
 from tensact.tensors.layout import overlaps_compact
@@ -65,12 +66,17 @@ class Session(Operations[Tensor], Closable):
             copy = interop.capture("tensor", data, wanted, not self._mailbox.is_native_cuda)
         else:
             source = host_array("tensor", data, wanted)
-            copy = convert(source, source.dtype if wanted is None else wanted)
+            copy = self._copied(source, source.dtype if wanted is None else wanted)
         array = copy.data if isinstance(copy, Handover) else copy
         plan = upload_plan(spec_of(array.shape, array.dtype))
         storage = Storage(plan.result)
         storage.ticket = self._mailbox.send(Compute(plan, [copy], storage), plan.cost)
         return Tensor(self, storage)
+
+    def _copied(self, source: HostArray, dtype: DType) -> HostArray:
+        copy = self._mailbox.stage(spec_of(source.shape, dtype))
+        convert_into(source, copy)
+        return copy
 
     def sync(self, timeout: float | None = None) -> None:
         """Wait for all ops sent so far, then raise the first error that nobody has seen, once."""
@@ -192,7 +198,8 @@ class Session(Operations[Tensor], Closable):
             raise InvalidArgument(
                 f"{what}: expected a Tensor, a number or an array, not {type(operand).__name__}"
             )
-        array = np.array(host_array(what, operand), order="C")
+        source = host_array(what, operand)
+        array = self._copied(source, source.dtype)
         return spec_of(array.shape, array.dtype, Role.HOST), array
 
     def _result_of(self, op: ops.Op, operands: Sequence[Any]) -> Spec:

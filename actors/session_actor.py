@@ -236,6 +236,8 @@ class SessionActor(Actor):
         try:
             if type(message) is FetchOnDevice and isinstance(self.executor, CudaExecutor):
                 array = self.executor.snapshot_on_device(message.source)
+            elif message.into is not None:
+                array = self.executor.snapshot_into(message.source, message.into)
             else:
                 array = self.executor.snapshot(message.source)
         except BaseException as error:

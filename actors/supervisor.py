@@ -1,23 +1,29 @@
 """The supervisor: starts devices, and restarts those that die."""
 
+import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from tensact.actors.address import Address, Drain, Message
-from tensact.actors.base import Parent
-from tensact.actors.device_actor import DeviceActor, OpenSession
+from tensact.actors.base import Actor, Parent
+from tensact.actors.device_actor import DeviceAddress, Ready
 from tensact.actors.messages import Request
+from tensact.actors.placement import Placed
+from tensact.actors.segments import LeaseEnded, SegmentPool
 from tensact.actors.selector import SelectorActor
-from tensact.backends.backend import ProvidesSessions
+from tensact.actors.waiting import thread_role
 from tensact.backends.blas import BlasLimit
 from tensact.backends.ledger import DeviceMemory
-from tensact.tensors.errors import DeviceLost, RuntimeStateError
-from tensact.tensors.failure import Failure
+from tensact.tensors.errors import DeviceLost, RuntimeStateError, as_tensact_error
+from tensact.tensors.failure import Failure, release_frames
 from tensact.tensors.policy import PolicyBoard
 
 MAX_RESTARTS = 5
 RESTART_PERIOD_SECONDS = 60.0
+
+_log = logging.getLogger("tensact")
 
 
 @dataclass(eq=False)
@@ -25,9 +31,11 @@ class DeviceSlot:
     """A device across its restarts. Once spawned, only the supervisor replaces its address."""
 
     name: str
-    backend: ProvidesSessions
-    address: Address
+    placed: Placed
+    address: DeviceAddress
     memory: DeviceMemory
+    max_restarts: int
+    on_restart: Callable[[], object] | None = None
     restarts: int = 0
     recent_restarts: list[float] = field(default_factory=list)
     # Why it will not be restarted again.
@@ -43,6 +51,8 @@ class DeviceSlot:
 
 @dataclass(slots=True)
 class Spawn(Request):
+    """Reply once the device is running."""
+
     slot: DeviceSlot
 
 
@@ -51,7 +61,7 @@ class ToDevice(Message):
     """For whichever actor now runs a device, so that it cannot miss a restart."""
 
     slot: DeviceSlot
-    message: OpenSession
+    message: Message
 
     def refuse(self, failure: Failure) -> None:
         self.message.refuse(failure)
@@ -59,6 +69,29 @@ class ToDevice(Message):
 
 class SupervisorAddress(Address):
     slots: tuple[DeviceSlot, ...] = ()
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.pool = SegmentPool(self.inbox.put)
+
+
+class RestartHook(Actor):
+    """Runs an app's `on_restart` once, on a thread of its own, where it may wait for sessions."""
+
+    def __init__(self, address: Address, supervisor: Address, hook: Callable[[], object]) -> None:
+        super().__init__(address, supervisor)
+        self._hook = hook
+
+    def run(self) -> None:
+        thread_role.is_actor = False
+        try:
+            self._hook()
+        except RuntimeStateError as error:  # Lost again, or closing: the app hears either way.
+            _log.warning("%s was cut short: %s", self.address.name, error)
+        except Exception as error:
+            _log.exception("%s failed", self.address.name)
+            release_frames(error)
+            self.address.unseen.add(Failure(as_tensact_error(self.address.name, error)))
 
 
 class Supervisor(Parent):
@@ -77,14 +110,16 @@ class Supervisor(Parent):
         self.adopt(selector, SelectorActor, board)
 
     def on_receive(self, message: Any) -> None:
-        if not isinstance(message, Spawn | ToDevice):
+        if isinstance(message, LeaseEnded):
+            self.address.pool.trim()
+        elif not isinstance(message, Spawn | ToDevice):
             super().on_receive(message)
         elif self.draining:
             message.refuse(Failure(RuntimeStateError(f"{self.address.name} is closed")))
         elif isinstance(message, Spawn):
             self.address.slots += (message.slot,)
             self._start(message.slot)
-            message.reply.settle(None)
+            message.slot.address.post(Ready(message.reply))
         else:
             slot = message.slot
             self._restart_if_lost(slot)
@@ -100,26 +135,32 @@ class Supervisor(Parent):
         self.address.slots = tuple(slot for slot in self.address.slots if not slot.is_closed)
 
     def on_exit(self) -> None:
+        self.address.pool.close()
         if self._blas_limit is not None:
             self._blas_limit.release()
 
     def _start(self, slot: DeviceSlot) -> None:
-        self.adopt(slot.address, DeviceActor, slot.backend, self._board)
+        self.adopt(slot.address, slot.placed.actor, slot.placed.settings, self._board)
 
     def _restart_if_lost(self, slot: DeviceSlot) -> None:
         death = slot.address.dead
         if death is None or slot.retired is not None or self.draining:
             return
+        if slot.address.pid is None and not slot.restarts:  # `spawn` raises the cause.
+            slot.retired = Failure(RuntimeStateError(f"{slot.name} never started"))
+            return
         now = time.monotonic()
         recent = [when for when in slot.recent_restarts if now - when < RESTART_PERIOD_SECONDS]
-        if len(recent) >= MAX_RESTARTS:
-            limit = f"{MAX_RESTARTS} restarts in {RESTART_PERIOD_SECONDS:.0f} s"
+        if len(recent) >= slot.max_restarts:
+            limit = f"{slot.max_restarts} restarts in {RESTART_PERIOD_SECONDS:.0f} s"
             slot.retired = Failure(DeviceLost(f"{death.error}; it stays down after {limit}"))
             return
-        lost, slot.address = slot.address, Address(slot.name)
+        lost, slot.address = slot.address, DeviceAddress(slot.name)
         slot.address.unseen.add(*(f for node in lost.tree() for f in node.unseen.take()))
         slot.recent_restarts = [*recent, now]
         slot.restarts += 1
         self._start(slot)
         if slot.retired is not None:  # Its handle was closed meanwhile.
             slot.address.post(Drain())
+        elif slot.on_restart is not None:
+            self.adopt(Address(f"{slot.name}/on_restart"), RestartHook, slot.on_restart)

@@ -6,9 +6,9 @@ import logging
 import numbers
 import threading
 from collections.abc import Callable, Generator
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
-from tensact.tensors.errors import InvalidArgument, SessionEntryError
+from tensact.tensors.errors import InvalidArgument, RuntimeStateError, SessionEntryError
 from tensact.tensors.failure import Failure
 
 T = TypeVar("T")
@@ -92,7 +92,18 @@ class Waiter(Generic[T]):
 class Future(concurrent.futures.Future[T]):
     """A standard future that can also be awaited. Its callbacks run on the actor's thread."""
 
-    _failure: Failure | None = None
+    # How many times this process is a forked child.
+    forks: ClassVar[int] = 0
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._failure: Failure | None = None
+        self._forks = Future.forks
+
+    def _require_answerable(self, what: str) -> None:
+        refuse_on_actor_thread(what)
+        if self._forks != Future.forks:
+            raise RuntimeStateError(f"{what}: it belongs to the process that this was forked from")
 
     def begin(self) -> bool:
         with self._condition:
@@ -136,7 +147,7 @@ class Future(concurrent.futures.Future[T]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if not self.done() and timeout != 0:
-            refuse_on_actor_thread("Future.result")
+            self._require_answerable("Future.result")
         error = super().exception(seconds("Future.result", timeout))
         if error is not None and self._failure is not None:
             self._failure.seen = True
@@ -147,7 +158,7 @@ class Future(concurrent.futures.Future[T]):
         if not self.done():
             import asyncio
 
-            refuse_on_actor_thread("await")
+            self._require_answerable("await")
             loop = asyncio.get_running_loop()
             finished = loop.create_future()
 

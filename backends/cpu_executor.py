@@ -12,7 +12,7 @@ from tensact.backends.executor import Executor, Tally
 from tensact.backends.ledger import SessionMemory
 from tensact.backends.session import BackendSession
 from tensact.tensors import ops
-from tensact.tensors.conversion import convert
+from tensact.tensors.conversion import convert, convert_into
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.plan import Kernel, Plan
 from tensact.tensors.policy import Held, Policy, PolicyBoard
@@ -134,6 +134,11 @@ class CpuExecutor(Executor):
         if isinstance(ref, Storage) and type(ref.data) is list:
             return to_strided(ref.data, ref.spec)
         return self.read(ref).copy()
+
+    def snapshot_into(self, ref: Ref, into: HostArray) -> HostArray:
+        is_list = type(storage_of(ref).data) is list
+        convert_into(self.snapshot(ref) if is_list else self.read(ref), into)
+        return into
 
     def export(self, ref: Ref, dtype: DType) -> HostArray:
         return self.snapshot(ref) if dtype == ref.spec.dtype else convert(self.read(ref), dtype)

@@ -10,17 +10,24 @@ from tensact.tensors.errors import InvalidArgument
 
 
 def resolve_device(device: str | ProvidesSessions) -> tuple[str, ProvidesSessions]:
-    """The device's kind, as names show it, and its back end. This may import CuPy."""
+    """The device's kind and its back end, in this process. This may import CuPy."""
+    kind = device_kind(device)
+    if not isinstance(device, str):
+        return kind, device
+    if kind == "auto":
+        kind = "cuda:0" if has_gpu() else "cpu"
+    return kind, CpuBackend() if kind == "cpu" else CudaBackend(int(kind.removeprefix("cuda:")))
+
+
+def device_kind(device: str | ProvidesSessions) -> str:
+    """How names show a device."""
     if isinstance(device, str):
-        if device == "auto":
-            device = "cuda:0" if has_gpu() else "cpu"
-        if device == "cpu":
-            return "cpu", CpuBackend()
+        if device in ("cpu", "auto"):
+            return device
         if match := re.fullmatch(r"cuda(?::([0-9]{1,9}))?", device):
-            index = int(match[1] or 0)
-            return f"cuda:{index}", CudaBackend(index)
+            return f"cuda:{int(match[1] or 0)}"
     elif not isinstance(device, type) and callable(getattr(device, "with_backend_session", None)):
-        return type(device).__name__, device
+        return type(device).__name__
     raise InvalidArgument(
         f"spawn: {device!r} is not 'cpu', 'cuda:<index>', 'auto' or an object with "
         "with_backend_session(fn)"

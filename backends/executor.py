@@ -28,6 +28,12 @@ class Tally:
         self.picks = [0, 0]  # Strided, then list.
         self.to_list = self.to_strided = 0
 
+    def counts(self) -> tuple[int, ...]:
+        return *self.picks, self.to_list, self.to_strided
+
+    def restore(self, counts: Sequence[int]) -> None:
+        *self.picks, self.to_list, self.to_strided = counts
+
 
 class Executor:
     """Belongs to one session's thread. Operands are storages, views, host arrays and numbers.
@@ -68,6 +74,10 @@ class Executor:
         array = np.asarray(self.session.download(value))
         _check_result("download", ref.spec, array)
         return _private(array, [value])
+
+    def snapshot_into(self, ref: Ref, into: HostArray) -> HostArray:
+        """`into`, filled and converted, where that saves a copy; or else a snapshot."""
+        return self.snapshot(ref)
 
     def export(self, ref: Ref, dtype: DType) -> Any:
         """A payload for a transfer: a copy, in `dtype`, that `receive` takes over."""

@@ -14,11 +14,12 @@ _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENE
 class Failure:
     """The first cause of whatever failed after it, and whether a caller has been told."""
 
-    __slots__ = ("error", "seen")
+    __slots__ = ("error", "key", "seen")
 
     def __init__(self, error: TensactError, *, seen: bool = False) -> None:
         self.error = error
         self.seen = seen
+        self.key: bytes | None = None  # Names it in every process, once it has left its own.
 
     def copy(self) -> TensactError:
         """A new exception for each caller: a shared one would collect all their tracebacks."""

@@ -60,7 +60,7 @@ def _has_gpu():
     return bool(gpus())
 
 
-@pytest.fixture(params=["thread"])
+@pytest.fixture(params=["thread", "process"])
 def placement(request):
     return request.param
 

@@ -1,7 +1,10 @@
 """Ways to stall, fail and watch a session that do not depend on where it runs."""
 
+import os
+import select
 import subprocess
 import sys
+import tempfile
 import textwrap
 import threading
 import time
@@ -13,35 +16,44 @@ PATIENCE = 20
 
 
 class Held:
-    """A session that is stuck in a submit until `open`."""
+    """A session that is stuck in a submit until `open`. Pipes reach it in any process."""
 
-    def __init__(self, session):
-        entered, self._opened = threading.Event(), threading.Event()
-        opened = self._opened
+    def __init__(self, session, folder):
+        paths = [os.path.join(folder, name) for name in ("entered", "opened")]
+        for path in paths:
+            os.mkfifo(path)
+        self._ends = entered, _ = [os.open(path, os.O_RDWR) for path in paths]
+        patience = 3 * PATIENCE
 
         def stall(_):
-            entered.set()
-            opened.wait(3 * PATIENCE)
+            with open(paths[1], "r+b", 0) as opened, open(paths[0], "wb", 0) as entered:
+                entered.write(b"!")
+                select.select([opened], [], [], patience)
 
         self.future = session.submit(stall)
-        assert entered.wait(PATIENCE)
+        assert select.select([entered], [], [], PATIENCE)[0]
 
     def open(self):
-        self._opened.set()
+        os.write(self._ends[1], b"!")
+
+    def close(self):
+        self.open()
+        for end in self._ends:
+            os.close(end)
 
 
 @pytest.fixture
-def gate(rt):
+def gate(rt, tmp_path):
     """`gate(session)` returns once the session is stuck. Gates open before the runtime closes."""
     gates = []
 
     def hold(session):
-        gates.append(Held(session))
+        gates.append(Held(session, tempfile.mkdtemp(dir=tmp_path)))
         return gates[-1]
 
     yield hold
     for held in gates:
-        held.open()
+        held.close()
 
 
 @pytest.fixture

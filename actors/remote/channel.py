@@ -1,0 +1,173 @@
+"""Packets over a Unix socket. Both ends of a process link use this.
+
+A packet is the lengths of its body and its table, the table, the body, and then the bytes of each
+INLINE entry.
+"""
+
+import array
+import contextlib
+import queue
+import socket
+import struct
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from tensact.tensors.dtypes import HostArray
+
+# What a table entry stands for: an attachment in the stream, or in a segment; or news of a
+# segment, that the worker must map it or unmap it, or has finished with one attachment in it.
+INLINE, IN_SEGMENT, MAP, UNMAP, RELEASE = range(5)
+
+_PREFIX = struct.Struct("<QI")
+_ENTRY = struct.Struct("<BQQ")
+_READ_BYTES = 1 << 16
+_ANCILLARY_BYTES = socket.CMSG_SPACE(64 * 4)
+_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+
+
+class Entry(NamedTuple):
+    kind: int
+    segment: int
+    nbytes: int
+
+
+class HasDescriptor(Protocol):
+    def fileno(self) -> int: ...
+
+
+class Channel:
+    """Any thread may write, and none waits: what the socket will not take yet is left to a thread.
+
+    One thread reads.
+    """
+
+    def __init__(self, connection: socket.socket, name: str) -> None:
+        self._socket = connection
+        self.descriptors: deque[int] = deque()
+        self._unread = b""
+        self._at = 0
+        self._lock = threading.Lock()
+        self._unsent = 0
+        # Holds what is left to write, and calls. Safe to put to from a weak reference's callback.
+        self.jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.on_job: Callable[[Any], None] = lambda job: None
+        self._writer = threading.Thread(target=self._work, name=f"{name}-writer", daemon=True)
+        self._writer.start()
+
+    def write(
+        self,
+        body: bytes,
+        table: Sequence[Entry] = (),
+        inline: Sequence[HostArray] = (),
+        file: HasDescriptor | None = None,
+    ) -> None:
+        head = [_PREFIX.pack(len(body), len(table)), *[_ENTRY.pack(*e) for e in table], body]
+        pieces: list[Any]
+        if inline and sum(piece.nbytes for piece in inline) > _READ_BYTES:
+            pieces = [b"".join(head), *(piece.data for piece in inline)]
+        else:
+            pieces = [b"".join([*head, *[piece.data for piece in inline]])]
+        with self._lock:
+            if not self._unsent:
+                try:
+                    sent = self._send(pieces[0], file, socket.MSG_DONTWAIT)
+                except BlockingIOError:
+                    sent = 0
+                except OSError:  # The reader reports the loss.
+                    self.shut_down()
+                    return
+                if sent == len(pieces[0]) and len(pieces) == 1:
+                    return
+                if sent:
+                    pieces[0], file = pieces[0][sent:], None
+            self._unsent += 1
+            self.jobs.put((pieces, file))
+
+    def _send(self, data: Any, file: HasDescriptor | None, flags: int) -> int:
+        if file is None:
+            return self._socket.send(data, flags | _NO_SIGNAL)
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [file.fileno()]))
+        return self._socket.sendmsg([data], [rights], flags | _NO_SIGNAL)
+
+    def _work(self) -> None:
+        while self._do(self.jobs.get()):
+            pass
+
+    def _do(self, job: Any) -> bool:
+        if type(job) is tuple:
+            pieces, file = job
+            try:
+                if file is not None:
+                    pieces[0] = pieces[0][self._send(pieces[0], file, 0) :]
+                for piece in pieces:
+                    self._socket.sendall(piece, _NO_SIGNAL)
+            except OSError:
+                self.shut_down()
+            with self._lock:
+                self._unsent -= 1
+        elif job is not None:
+            self.on_job(job)
+        return job is not None
+
+    def read(self) -> tuple[bytes, list[Entry]]:
+        """The next packet, less its inline bytes. The end, even in mid-packet, is EOFError."""
+        length, entries = _PREFIX.unpack(self._take(_PREFIX.size))
+        if not entries:
+            return self._take(length), []
+        table = [Entry(*entry) for entry in _ENTRY.iter_unpack(self._take(entries * _ENTRY.size))]
+        return self._take(length), table
+
+    def read_inline(self, nbytes: int) -> HostArray:
+        data = np.empty(nbytes, np.uint8)
+        self._fill(data.data)
+        return data
+
+    def _take(self, nbytes: int) -> bytes:
+        if self._at == len(self._unread) and nbytes:
+            self._unread, ancillary, _, _ = self._socket.recvmsg(_READ_BYTES, _ANCILLARY_BYTES)
+            self._at = 0
+            self._received(len(self._unread), ancillary)
+        start, end = self._at, self._at + nbytes
+        if end <= len(self._unread):
+            self._at = end
+            return self._unread[start:end]
+        data = bytearray(nbytes)
+        self._fill(memoryview(data))
+        return bytes(data)
+
+    def _fill(self, space: memoryview) -> None:
+        held = self._unread[self._at : self._at + len(space)]
+        self._at += len(held)
+        space[: len(held)] = held
+        space = space[len(held) :]
+        while space:
+            count, ancillary, _, _ = self._socket.recvmsg_into([space], _ANCILLARY_BYTES)
+            self._received(count, ancillary)
+            space = space[count:]
+
+    def _received(self, count: int, ancillary: list[tuple[int, int, bytes]]) -> None:
+        for _, _, rights in ancillary:
+            self.descriptors.extend(array.array("i", rights))
+        if not count:
+            raise EOFError
+
+    def shut_down(self) -> None:
+        """Ends reading and writing at both ends, whoever else holds a descriptor for them."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        """For after the reader has stopped."""
+        self.shut_down()
+        self.jobs.put(None)
+        self._writer.join()
+        with self._lock:
+            self._unsent = 0
+            self._socket.close()
+
+    def disown(self) -> None:
+        self._socket.close()

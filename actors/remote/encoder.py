@@ -1,0 +1,255 @@
+"""Turns one session's messages into records, and gathers those into packets."""
+
+import itertools
+import sys
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
+
+from tensact.actors.address import Message
+from tensact.actors.messages import (
+    Compute,
+    Convert,
+    Fetch,
+    Freeze,
+    Inspect,
+    Receive,
+    Send,
+    Submit,
+    Sync,
+)
+from tensact.actors.remote import pickling, wire
+from tensact.actors.remote.remote_mailbox import Awaited, RemoteMailbox
+from tensact.actors.transfer import Transfer, TransferMessage
+from tensact.tensors import frames, ops
+from tensact.tensors.costs import work_of
+from tensact.tensors.errors import InvalidArgument
+from tensact.tensors.failure import Failure, cancellation
+from tensact.tensors.plan import Plan
+from tensact.tensors.spec import Role, Spec
+from tensact.tensors.storage import Ref, Storage, View, storage_of
+
+_MAX_PLANS = 4096
+# A multiply-add in BLAS takes about this much less time than an element of any other op.
+_MATMUL_SPEEDUP = 32
+
+
+class Freed(weakref.ref[Storage]):
+    """Posts itself to the proxy once no handle and no queued op refers to a storage."""
+
+    __slots__ = ("number",)
+    number: int
+
+
+class InWorker(NamedTuple):
+    """The payload of a transfer between two sessions of one worker, which never leaves it."""
+
+    key: int
+    shared: object
+
+
+class Encoder:
+    """Belongs to the proxy's thread. In the app, a storage's `data` is its number in the worker."""
+
+    def __init__(self, mailbox: RemoteMailbox, failures: pickling.KnownFailures) -> None:
+        self._mailbox = mailbox
+        self._failures = failures
+        self._packer = wire.new_packer()
+        self._plans: dict[Plan, tuple[int, int, list[int]]] = {}
+        self._numbers = itertools.count(1)
+        self._entries = mailbox.memory.own.entries
+        self._path: list[str] = []
+        self.records: list[Any] = []
+        self._attachments: list[Any] = []
+        # Transfers within the worker, whose targets are told once this packet is on the link.
+        self.unannounced: list[tuple[Transfer, TransferMessage]] = []
+        # Running totals of what has been handed over, and how many ops a request follows.
+        self.ops = self.nbytes = self.work = self._ops_covered = 0
+        # The newest Submit's request.
+        self.submit = 0
+
+    def flush(self) -> None:
+        self._cover()
+        packet = self._packer.pack((self._mailbox.number, self.records))
+        attachments, self._attachments, self.records = self._attachments, [], []
+        self._mailbox.link.send(packet, attachments)
+        while self.unannounced:
+            Transfer.deliver(*self.unannounced.pop())
+
+    def request(self, message: Message | None, *snapshot: Any) -> int:
+        request = next(self._numbers)
+        self._ops_covered = self.ops
+        self._mailbox.awaited[request] = Awaited(
+            message, self.ops, self.nbytes, self.work, *snapshot
+        )
+        return request
+
+    def _cover(self) -> None:
+        """Ask to hear when the ops handed over so far are complete."""
+        if self._ops_covered != self.ops:
+            self.records.append((wire.SYNC, self.request(None)))
+
+    def _count(self, cost: int, work: int) -> None:
+        self.ops += 1
+        self.nbytes += cost
+        self.work += work
+
+    def _register(self, storage: Storage) -> int:
+        freed = Freed(storage, self._mailbox.put)
+        storage.data = freed.number = number = next(self._numbers)
+        self._entries[freed] = storage.spec.nbytes
+        return number
+
+    def free(self, freed: Freed) -> None:
+        del self._entries[freed]
+        self.records.append(freed.number)
+
+    def compute(self, message: Compute) -> None:
+        plan, target = message.plan, message.target
+        plan_number, work, others = self._plans.get(plan) or self._define(plan)
+        self.ops += 1
+        self.nbytes += plan.cost
+        self.work += work
+        if plan.destination is not None:
+            number = target.data
+        elif target.claim():
+            number = self._register(target)
+        else:
+            self._fail(target, cancellation(plan.op.name))
+            return
+        record = [wire.COMPUTE, plan_number, number]
+        for operand in message.operands:
+            if type(operand) is Storage:
+                operand = operand.data
+            elif type(operand) is View:
+                operand = _described(operand)
+            record.append(operand)
+        for index in others:
+            record[3 + index] = wire.attach(self._attachments, record[3 + index])
+        self.records.append(record)
+
+    def _define(self, plan: Plan) -> tuple[int, int, list[int]]:
+        if len(self._plans) >= _MAX_PLANS:
+            self._plans.clear()
+        work = work_of(plan) // (_MATMUL_SPEEDUP if plan.op is ops.MATMUL else 1)
+        hosts = [index for index, spec in enumerate(plan.operands) if spec.role is Role.HOST]
+        defined = self._plans[plan] = len(self._plans), work, hosts
+        self.records.append((wire.PLAN, defined[0], wire.describe_plan(plan)))
+        return defined
+
+    def _fail(self, target: Storage, failure: Failure) -> None:
+        described = pickling.describe_failure(failure, self._attachments)
+        self._failures.remember(failure)
+        header = frames.pack_header(target.spec)
+        self.records.append((wire.RECEIVE, self._register(target), header, None, None, described))
+        self._mailbox.memory.own.record(target, 0)
+
+    def fetch(self, message: Fetch) -> None:
+        self._snapshot(message, message.source, message.source.spec)
+        del message.source  # So that it is freed in its turn, and not when the answer comes.
+
+    def _snapshot(self, message: Message, source: Ref, spec: Spec) -> None:
+        staged = self._mailbox.link.stage(spec.nbytes)
+        place = None if staged is None else wire.attach(self._attachments, staged)
+        dtype = None if spec is source.spec else spec.dtype
+        request = self.request(message, spec, staged)
+        self.records.append((wire.FETCH, request, _described(source), dtype, place))
+
+    def send(self, message: Send) -> None:
+        transfer, target = message.transfer, message.transfer.target
+        self._count(transfer.cost, transfer.cost // transfer.spec.dtype.itemsize)
+        if not isinstance(target, RemoteMailbox) or target.link is not self._mailbox.link:
+            self._snapshot(message, message.source, transfer.spec)
+            del message.source
+            return
+        storage, header = storage_of(message.source), frames.pack_header(transfer.spec)
+        if transfer.shares:
+            self._mailbox.memory.share(storage)
+        key = next(_transfer_keys)
+        source = _described(message.source)
+        self.records.append((wire.SEND, key, source, target.number, header, transfer.shares))
+        sent = TransferMessage(header, InWorker(key, storage.shared if transfer.shares else None))
+        self.unannounced.append((transfer, sent))
+
+    def receive(self, message: Receive) -> bool:
+        """False if it was cancelled, and its transfer is left for `discard`."""
+        transfer, target = message.transfer, message.target
+        self._count(transfer.cost, 0)
+        if not target.claim():
+            self._fail(target, cancellation("to"))
+            return False
+        outcome = transfer.arrived[0]
+        transfer.arrived.clear()
+        if isinstance(outcome, Failure):
+            self._mailbox.unseen.add(outcome)
+            self._fail(target, outcome)
+            return True
+        header, payload = outcome
+        number, key, place = self._register(target), None, None
+        if isinstance(payload, InWorker):
+            key, target.shared = payload
+            if transfer.shares:
+                self._mailbox.memory.share(target)
+        else:
+            place = wire.attach(self._attachments, payload)
+        self.records.append((wire.RECEIVE, number, header, key, place, None))
+        return True
+
+    def discard(self, transfer: Transfer) -> None:
+        outcome = transfer.arrived[0]
+        if isinstance(outcome, TransferMessage) and isinstance(outcome.payload, InWorker):
+            self.records.append((wire.DISCARD, outcome.payload.key))
+
+    def submit_call(self, message: Submit) -> None:
+        # The function may take any time, so nothing sent before it waits for its answer or pickle.
+        if self.records:
+            self.flush()
+        self._count(0, 0)
+        name, place = str(getattr(message.fn, "__name__", type(message.fn).__name__)), None
+        self.submit = self.request(message)
+        if message.reply.begin():
+            place = wire.attach(
+                self._attachments, _pickled(f"submit({name}): the function", message.fn)
+            )
+        path = [] if self._path == sys.path else [str(folder) for folder in sys.path]
+        self._path = list(sys.path)
+        refs = [_described(ref) for ref in message.tensors]
+        self.records.append((wire.SUBMIT, self.submit, name, place, path, refs, message.writable))
+        message.tensors = ()
+        self.flush()
+
+    def sync(self, message: Sync | Message) -> None:
+        self.records.append((wire.SYNC, self.request(message)))
+
+    def inspect(self, message: Inspect) -> None:
+        storage = message.storage
+        self.records.append(
+            (wire.INSPECT, self.request(message), storage.data, bool(storage.views))
+        )
+
+    def freeze(self, message: Freeze) -> None:
+        self.records.append((wire.FREEZE, message.storage.data))
+
+    def convert(self, message: Convert) -> None:
+        storage = message.storage
+        self.records.append((wire.CONVERT, storage.data, bool(storage.views), message.strided))
+
+
+_transfer_keys = itertools.count()
+
+
+def _described(ref: Ref) -> Any:
+    return (ref.storage.data, ref.layout) if isinstance(ref, View) else ref.data
+
+
+def _pickled(what: str, fn: Callable[..., Any]) -> bytes:
+    """A function that cannot be sent becomes one that says so, and fails in its turn."""
+    try:
+        return pickling.dumps(what, fn)
+    except InvalidArgument as error:
+        return pickling.dumps(what, partial(_refuse, str(error)))
+
+
+def _refuse(reason: str, *_: Any) -> NoReturn:
+    raise InvalidArgument(reason)

@@ -1,0 +1,184 @@
+"""Turns one session's records back into the messages that its actor takes."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from tensact.actors.address import Message
+from tensact.actors.mailbox import Mailbox
+from tensact.actors.messages import (
+    Compute,
+    Convert,
+    Fetch,
+    Freeze,
+    Inspect,
+    Receive,
+    Send,
+    Submit,
+    Sync,
+)
+from tensact.actors.remote import pickling, wire
+from tensact.actors.remote.answers import Answer, ArrayAnswer, HeldAnswer, Outbox, ResultAnswer
+from tensact.actors.transfer import Transfer, TransferMessage
+from tensact.tensors import frames, ops
+from tensact.tensors.dtypes import DType, HostArray
+from tensact.tensors.errors import TensactError
+from tensact.tensors.layout import Layout, row_major
+from tensact.tensors.plan import Plan
+from tensact.tensors.spec import Role, spec_of
+from tensact.tensors.storage import Ref, Storage, View
+
+Keep: TypeAlias = Callable[[HostArray], HostArray]
+
+
+class HostedSession:
+    """Holds each storage from the record that makes it to the one that frees it."""
+
+    def __init__(
+        self, mailbox: Mailbox, outbox: Outbox, peers: Mapping[int, "HostedSession"], keep: Keep
+    ) -> None:
+        self.mailbox = mailbox
+        self._outbox = outbox
+        self._peers = peers
+        self._keep = keep
+        self._storages: dict[int, Storage] = {}
+        # Each plan, with the places of its tensor operands and of its host operands.
+        self._plans: dict[int, tuple[Plan, list[int], list[int]]] = {}
+        # From other sessions of this worker, whose Receive has not come yet.
+        self._incoming: dict[int, Transfer] = {}
+        # Stand-ins for the app's live views, which decide a representation.
+        self._pins: dict[int, View] = {}
+        self._attachments: Sequence[HostArray] = ()
+
+    def receive(self, records: Sequence[Any], attachments: Sequence[HostArray]) -> None:
+        self._attachments = attachments
+        for record in records:
+            if type(record) is int:
+                del self._storages[record]
+                self._pins.pop(record, None)
+            else:
+                _HANDLERS[record[0]](self, *record[1:])
+        self._attachments = ()
+
+    def _queue(self, work: Message, cost: int) -> None:
+        try:
+            self.mailbox.send(work, cost)
+        except TensactError:
+            self.mailbox.post(work)  # Which refuses it, since the session is dead.
+
+    def _ref(self, described: Any) -> Ref:
+        if type(described) is int:
+            return self._storages[described]
+        return View(self._storages[described[0]], Layout(*described[1]))
+
+    def _plan(self, number: int, described: Sequence[Any]) -> None:
+        plan = wire.rebuild_plan(*described)
+        tensors, hosts = (
+            [index for index, spec in enumerate(plan.operands) if spec.role is role]
+            for role in (Role.TENSOR, Role.HOST)
+        )
+        self._plans[number] = plan, tensors, hosts
+
+    def _compute(self, plan_number: int, number: int, *described: Any) -> None:
+        plan, tensors, hosts = self._plans[plan_number]
+        storages, operands = self._storages, list(described)
+        for index in tensors:
+            ref = operands[index]
+            operands[index] = storages[ref] if type(ref) is int else self._ref(ref)
+        for index in hosts:
+            data = self._attachments[operands[index]]
+            data = self._keep(data) if plan.op is ops.UPLOAD else data
+            operands[index] = wire.as_array(data, plan.operands[index])
+        if plan.destination is None:
+            storages[number] = Storage(plan.result)
+        self._queue(Compute(plan, operands, storages[number]), plan.cost)
+
+    def _fetch(self, request: int, described: Any, dtype: DType | None, staged: int | None) -> None:
+        source, into = self._ref(described), None
+        spec = source.spec if dtype is None else spec_of(source.spec.shape, dtype)
+        if staged is not None:
+            into = wire.as_array(self._attachments[staged], spec)
+        self.mailbox.post(Fetch(ArrayAnswer(self._outbox, request, spec.dtype, into), source, into))
+
+    def _sync(self, request: int) -> None:
+        self.mailbox.post(Sync(Answer(self._outbox, request)))
+
+    def _submit(
+        self,
+        request: int,
+        name: str,
+        place: int | None,
+        path: Sequence[str],
+        described: Sequence[Any],
+        writable: Sequence[bool],
+    ) -> None:
+        sys.path += [folder for folder in path if folder not in sys.path]
+        pickled = [] if place is None else [self._attachments[place]]
+
+        def call(*arguments: Any) -> Any:
+            # Loading can import modules or fail, so it happens here and not on the link's thread.
+            return pickling.loads(f"submit({name}): the function", pickled.pop())(*arguments)
+
+        call.__name__ = name
+        answer = ResultAnswer(self._outbox, request, name, cancelled=place is None)
+        self._queue(Submit(answer, call, [self._ref(ref) for ref in described], writable), 0)
+
+    def _send(self, key: int, described: Any, peer: int, header: bytes, shares: bool) -> None:
+        target = self._peers.get(peer)
+        if target is not None:
+            transfer = Transfer(frames.unpack_header(header), target.mailbox, shares)
+            target._incoming[key] = transfer
+            self._queue(Send(self._ref(described), transfer), transfer.cost)
+
+    def _receive(
+        self, number: int, header: bytes, key: int | None, place: int | None, failure: Any
+    ) -> None:
+        """From a session here, from an attachment, or as the failure that came instead."""
+        spec = frames.unpack_header(header, max_payload_bytes=sys.maxsize)
+        if key is not None:
+            transfer = self._incoming.pop(key)
+        else:
+            transfer = Transfer(spec, self.mailbox, shares=False)
+            if place is None:
+                transfer.arrived.append(pickling.rebuild_failure(failure, self._attachments))
+            else:
+                payload = wire.as_array(self._keep(self._attachments[place]), spec)
+                transfer.arrived.append(TransferMessage(header, payload))
+        target = self._storages[number] = Storage(spec)
+        self._queue(Receive(transfer, target), transfer.cost)
+
+    def _discard(self, key: int) -> None:
+        del self._incoming[key]
+
+    def _freeze(self, number: int) -> None:
+        self._storages[number].frozen = True
+        self.mailbox.post(Freeze(self._storages[number]))
+
+    def _pinned(self, number: int, has_views: bool) -> Storage:
+        storage = self._storages[number]
+        self._pins.pop(number, None)
+        if has_views:
+            self._pins[number] = View(storage, row_major(storage.spec.shape))
+        return storage
+
+    def _convert(self, number: int, has_views: bool, strided: bool) -> None:
+        self.mailbox.post(Convert(self._pinned(number, has_views), strided))
+
+    def _inspect(self, request: int, number: int, has_views: bool) -> None:
+        answer = HeldAnswer(self._outbox, request)
+        self.mailbox.post(Inspect(answer, self._pinned(number, has_views)))
+
+
+_HANDLERS: dict[int, Callable[..., None]] = {
+    wire.PLAN: HostedSession._plan,
+    wire.COMPUTE: HostedSession._compute,
+    wire.FETCH: HostedSession._fetch,
+    wire.SYNC: HostedSession._sync,
+    wire.SUBMIT: HostedSession._submit,
+    wire.SEND: HostedSession._send,
+    wire.RECEIVE: HostedSession._receive,
+    wire.DISCARD: HostedSession._discard,
+    wire.FREEZE: HostedSession._freeze,
+    wire.CONVERT: HostedSession._convert,
+    wire.INSPECT: HostedSession._inspect,
+}

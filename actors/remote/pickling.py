@@ -1,0 +1,100 @@
+"""What only pickle can carry: users' functions, their results and their exceptions.
+
+Pickles are attachments of their own, and pass only between an app and the workers it started.
+"""
+
+import contextlib
+import os
+import pickle
+import threading
+import traceback
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+from tensact.actors.remote import wire
+from tensact.actors.remote.link import Attachment, opened
+from tensact.tensors import errors
+from tensact.tensors.errors import InvalidArgument
+from tensact.tensors.failure import Failure
+
+_MAX_REMEMBERED = 4096
+
+
+class RemoteTraceback(Exception):
+    """Where an error was raised in a worker. It is that error's `__cause__`."""
+
+
+def dumps(what: str, value: Any) -> bytes:
+    import cloudpickle
+
+    try:
+        data: bytes = cloudpickle.dumps(value)
+    except Exception as error:
+        raise InvalidArgument(f"{what} cannot be sent between processes: {error!r}") from error
+    return data
+
+
+def loads(what: str, attachment: Attachment) -> Any:
+    data = opened(attachment).data
+    try:
+        return pickle.loads(data)
+    except Exception as error:
+        raise InvalidArgument(f"{what} cannot be rebuilt where it was sent: {error!r}") from error
+
+
+def describe_failure(failure: Failure, attachments: list[Any]) -> tuple[Any, ...]:
+    error, cause = failure.error, failure.error.__cause__
+    failure.key = failure.key or os.urandom(8)
+    kind = next(k for k in type(error).__mro__ if k.__module__ == errors.__name__)
+    carried = None if cause is None else describe_exception(cause, attachments)
+    return failure.key, failure.seen, kind.__name__, str(error), carried
+
+
+def describe_exception(error: BaseException, attachments: list[Any]) -> tuple[Any, ...]:
+    place = None
+    with contextlib.suppress(InvalidArgument):
+        place = wire.attach(attachments, dumps("an exception", error))
+    return "".join(traceback.format_exception(error)), place
+
+
+def rebuild_exception(described: Sequence[Any], attachments: Sequence[Attachment]) -> BaseException:
+    """The exception with its traceback as its cause, or only that if it cannot be rebuilt."""
+    text, place = described
+    remote = RemoteTraceback(f"\n{text.rstrip()}")
+    with contextlib.suppress(InvalidArgument):
+        error = None if place is None else loads("an exception", attachments[place])
+        if isinstance(error, BaseException):
+            error.__cause__ = remote
+            return error
+    return remote
+
+
+def rebuild_failure(described: Sequence[Any], attachments: Sequence[Attachment]) -> Failure:
+    key, seen, kind, message, cause = described
+    failure = Failure(getattr(errors, kind)(message), seen=seen)
+    failure.key = key
+    if cause is not None:
+        failure.error.__cause__ = rebuild_exception(cause, attachments)
+    return failure
+
+
+class KnownFailures:
+    """Gives the app one Failure for one fault, however often it crosses, so it is seen once."""
+
+    def __init__(self) -> None:
+        self._recent: OrderedDict[bytes | None, Failure] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def remember(self, failure: Failure) -> Failure:
+        with self._lock:
+            known = self._recent.setdefault(failure.key, failure)
+            self._recent.move_to_end(failure.key)
+            if len(self._recent) > _MAX_REMEMBERED:
+                self._recent.popitem(last=False)
+        return known
+
+    def rebuild(self, described: Sequence[Any], attachments: Sequence[Attachment]) -> Failure:
+        return self.remember(
+            self._recent.get(described[0]) or rebuild_failure(described, attachments)
+        )

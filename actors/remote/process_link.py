@@ -1,0 +1,147 @@
+"""The app's end of a link to a worker process on this machine."""
+
+import logging
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensact.actors.remote.channel import IN_SEGMENT, INLINE, MAP, RELEASE, UNMAP, Channel, Entry
+from tensact.actors.remote.link import Attachment, Link, OnLost, OnPacket, opened
+from tensact.actors.segments import Segment, SegmentPool, segment_of
+from tensact.actors.waiting import thread_role
+from tensact.tensors.dtypes import HostArray
+from tensact.tensors.errors import Unsupported
+
+_log = logging.getLogger("tensact")
+
+# Not multiprocessing, which imports the app's __main__ again; and not a fork, which CUDA forbids.
+_START = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from tensact.actors.remote.process_worker import main; main(int(sys.argv[1]))"
+)
+# How long a worker whose socket has closed gets to exit by itself.
+_EXIT_SECONDS = 0.25
+
+
+class ProcessLink(Link):
+    """Make it on a thread that lives as long as the worker should: on Linux, it dies with that."""
+
+    def __init__(self, pool: SegmentPool, on_packet: OnPacket, on_lost: OnLost) -> None:
+        if not hasattr(socket, "AF_UNIX"):
+            raise Unsupported("spawn: process placement needs Unix sockets")
+        self._pool = pool
+        # Attachments that the worker may still be using, by segment.
+        self._lent: dict[int, list[HostArray]] = {}
+        self._lock = threading.Lock()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            try:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-c", _START, str(theirs.fileno()), *map(str, sys.path)],
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,  # So that Ctrl-C reaches the app alone.
+                )
+            except BaseException:
+                ours.close()
+                raise
+        name = f"tensact-link-{self._process.pid}"
+        self._channel = Channel(ours, name)
+        self._exited = threading.Event()
+        self._threads = [
+            threading.Thread(target=self._reap, name=f"{name}-reaper", daemon=True),
+            threading.Thread(target=self._read, args=(on_packet, on_lost), name=name, daemon=True),
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def stage(self, nbytes: int) -> HostArray | None:
+        return self._pool.lease(nbytes)
+
+    def send(self, body: bytes, attachments: Sequence[Attachment] = ()) -> None:
+        inline: list[HostArray] = []
+        table = [self._place(opened(attachment), inline) for attachment in attachments]
+        self._channel.write(body, table, inline)
+
+    def _place(self, data: HostArray, inline: list[HostArray]) -> Entry:
+        segment = segment_of(data)
+        if segment is None:
+            staged = self._pool.lease(data.nbytes)
+            if staged is None:
+                inline.append(data)
+                return Entry(INLINE, 0, data.nbytes)
+            np.copyto(staged, data)
+            return self._place(staged, inline)
+        with self._lock:
+            if not self._exited.is_set():
+                self._lent.setdefault(segment.number, []).append(data)
+                if self not in segment.unmap:
+                    segment.unmap[self] = self._unmap
+                    self._channel.write(
+                        b"", [Entry(MAP, segment.number, len(segment))], (), segment
+                    )
+        return Entry(IN_SEGMENT, segment.number, data.nbytes)
+
+    def _unmap(self, segment: Segment) -> None:
+        self._channel.write(b"", [Entry(UNMAP, segment.number, 0)])
+
+    def _read(self, on_packet: OnPacket, on_lost: OnLost) -> None:
+        thread_role.is_actor = True
+        reason = None
+        try:
+            while True:
+                self._read_packet(on_packet)
+        except (EOFError, OSError):
+            self._exited.wait(_EXIT_SECONDS)
+        except BaseException as error:
+            _log.exception("the link to process %d failed", self._process.pid)
+            reason = f"its link failed: {error!r}"
+        on_lost(reason or f"process {self._process.pid} {_fate(self._process.returncode)}")
+
+    def _read_packet(self, on_packet: OnPacket) -> None:
+        body, table = self._channel.read()
+        attachments = [self._channel.read_inline(e.nbytes) for e in table if e.kind == INLINE]
+        for entry in table:
+            if entry.kind == RELEASE:
+                with self._lock:
+                    self._lent[entry.segment].pop()
+                    if not self._lent[entry.segment]:
+                        del self._lent[entry.segment]
+        if body:
+            on_packet(body, attachments)
+
+    def _reap(self) -> None:
+        """The socket alone would stay open in any process that the worker has forked."""
+        self._process.wait()
+        self._exited.set()
+        self._channel.shut_down()
+
+    def close(self) -> None:
+        self._channel.shut_down()
+        if not self._exited.wait(_EXIT_SECONDS):
+            self._process.send_signal(signal.SIGKILL)
+        for thread in self._threads:
+            thread.join()
+        self._channel.close()
+        # Only now can nothing write to what was lent.
+        with self._lock:
+            self._lent.clear()
+        self._pool.forget(self)
+
+    def disown(self) -> None:
+        self._channel.disown()
+        self._process.returncode = 0  # It is not this process's child, to be warned of.
+
+
+def _fate(code: int | None) -> str:
+    if code is None:
+        return "closed its link"
+    if code >= 0:
+        return f"exited with code {code}"
+    names = {int(known): known.name for known in signal.Signals}
+    return f"was killed by {names.get(-code, 'a signal')} (signal {-code})"

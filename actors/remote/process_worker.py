@@ -1,0 +1,98 @@
+"""A worker process: its end of the link, and its life, which ends with the app's."""
+
+import contextlib
+import ctypes
+import io
+import mmap
+import os
+import signal
+import socket
+import sys
+import traceback
+import weakref
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tensact.actors.remote.channel import IN_SEGMENT, INLINE, MAP, RELEASE, UNMAP, Channel, Entry
+from tensact.actors.remote.worker import Worker
+from tensact.tensors.dtypes import HostArray
+
+# A tensor may stay in the segment that it came in, which saves a copy but holds the segment.
+_KEEP_FROM_BYTES = 8 << 20
+_MAX_KEPT = 32
+_PR_SET_PDEATHSIG = 1
+
+
+class _Borrowed(weakref.ref[Any]):
+    """Queues itself once nothing refers to an attachment in a segment."""
+
+    segment: int
+
+
+class _WorkerEnd:
+    def __init__(self, connection: socket.socket) -> None:
+        self._channel = Channel(connection, "tensact-link")
+        self._channel.on_job = self._release
+        self._mapped: dict[int, mmap.mmap] = {}
+        self._borrowed: dict[int, _Borrowed] = {}
+        self._worker = Worker(self._send, self._keep)
+
+    def read_packet(self) -> None:
+        body, table = self._channel.read()
+        attachments = []
+        for kind, segment, nbytes in table:
+            if kind == INLINE:
+                attachments.append(self._channel.read_inline(nbytes))
+            elif kind == IN_SEGMENT:
+                attachments.append(self._borrow(segment, nbytes))
+            elif kind == MAP:
+                descriptor = self._channel.descriptors.popleft()
+                self._mapped[segment] = mmap.mmap(descriptor, nbytes)
+                os.close(descriptor)
+            elif kind == UNMAP:
+                self._mapped.pop(segment, None)
+        if body:
+            self._worker.receive(body, attachments)
+
+    def _borrow(self, segment: int, nbytes: int) -> HostArray:
+        data = np.frombuffer(self._mapped[segment], np.uint8, nbytes)
+        borrowed = _Borrowed(data, self._channel.jobs.put)
+        borrowed.segment = segment
+        self._borrowed[id(borrowed)] = borrowed
+        return data
+
+    def _release(self, borrowed: _Borrowed) -> None:
+        del self._borrowed[id(borrowed)]
+        self._channel.write(b"", [Entry(RELEASE, borrowed.segment, 0)])
+
+    def _keep(self, data: HostArray) -> HostArray:
+        roomy = data.nbytes >= _KEEP_FROM_BYTES and len(self._borrowed) <= _MAX_KEPT
+        return data if data.flags.owndata or roomy else data.copy()
+
+    def _send(self, body: bytes, attachments: Sequence[HostArray]) -> None:
+        self._channel.write(body, [Entry(INLINE, 0, a.nbytes) for a in attachments], attachments)
+
+
+def main(descriptor: int) -> NoReturn:
+    # The end of the socket says that the app has gone, but only to a thread that can get the GIL.
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    os.set_inheritable(descriptor, False)
+    del sys.argv[1:]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    code = 0
+    try:
+        end = _WorkerEnd(socket.socket(fileno=descriptor))
+        while True:
+            end.read_packet()
+    except (EOFError, ConnectionError):
+        pass
+    except BaseException:
+        traceback.print_exc()
+        code = 1
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()
+    os._exit(code)  # Sessions may be stuck in users' code, and nothing of theirs is wanted now.

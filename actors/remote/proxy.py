@@ -1,0 +1,252 @@
+"""The actor that stands for a session in a worker: it hands over ops, and brings back answers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tensact.actors.address import WAKE, Address, Drain, HandleDropped, Message
+from tensact.actors.base import Actor
+from tensact.actors.messages import (
+    Compute,
+    Convert,
+    Fetch,
+    Freeze,
+    Inspect,
+    Receive,
+    Request,
+    Send,
+    Submit,
+    Sync,
+)
+from tensact.actors.remote import pickling, wire
+from tensact.actors.remote.answers import Trouble
+from tensact.actors.remote.encoder import Encoder, Freed
+from tensact.actors.remote.link import Attachment, Parcel, opened
+from tensact.actors.remote.remote_mailbox import Awaited, RemoteMailbox
+from tensact.actors.transfer import Transfer, TransferMessage
+from tensact.actors.waiting import Waiter
+from tensact.tensors import frames
+from tensact.tensors.errors import DeviceLost, as_tensact_error
+from tensact.tensors.failure import Failure, release_frames
+from tensact.tensors.policy import Held
+
+if TYPE_CHECKING:
+    from tensact.actors.remote.remote_device import Connection
+
+# Work in the worker can no longer be cancelled, so it gets about 50 ms of it at a time.
+_WINDOW_ELEMENTS = 1 << 26
+# A long run is cut into packets, so that the worker can start on the first.
+_MAX_RECORDS = 1024
+_READS = (Fetch, Sync, Inspect)
+
+
+@dataclass(slots=True)
+class Answered(Message):
+    request: int
+    value: Any
+    trouble: Any
+    attachments: Sequence[Attachment]
+
+
+class SessionProxy(Actor):
+    """Ops wait in the backlog only behind a transfer, a running submit or a full window."""
+
+    def __init__(self, mailbox: RemoteMailbox, device: Address, connection: "Connection") -> None:
+        super().__init__(mailbox, device)
+        self.mailbox = mailbox
+        self._device = device
+        self._connection = connection
+        self._encoder = Encoder(mailbox, connection.failures)
+        self._work_done = 0
+        self._closing = False
+        self._abandoned: list[Transfer] = []
+        # Answers that the link's thread has left to this one, and how many of those are settled.
+        self._answers_posted = self._answers_settled = 0
+        connection.proxies[mailbox.number] = self
+
+    def run(self) -> None:
+        mailbox, encoder = self.mailbox, self._encoder
+        get, empty = mailbox.inbox.get, mailbox.inbox.empty
+        while mailbox.dead is None:
+            self.deliver(get())
+            # The inbox comes first, so that a storage is freed right after its last op.
+            while mailbox.dead is None:
+                if not empty():
+                    self.deliver(get())
+                elif len(encoder.records) >= _MAX_RECORDS or not self._hand_over_next():
+                    if not encoder.records:
+                        break
+                    self._connection.send_policy()
+                    encoder.flush()
+
+    def deliver(self, message: Any) -> None:
+        kind = type(message)
+        if kind is Freed:
+            self._encoder.free(message)
+        elif kind in _ENCODERS or kind is Compute:
+            self.mailbox.backlog.append(message)
+        elif kind is Answered:
+            self._settle(message)
+            self._answers_settled += 1
+        elif message is WAKE:
+            for transfer in [each for each in self._abandoned if each.arrived]:
+                self._abandoned.remove(transfer)
+                self._encoder.discard(transfer)
+        elif kind is HandleDropped:
+            self.mailbox.backlog.append(Drain())
+        else:
+            super().deliver(message)
+
+    def _hand_over_next(self) -> bool:
+        mailbox, encoder = self.mailbox, self._encoder
+        try:
+            message: Any = mailbox.backlog[0]
+        except IndexError:
+            return False
+        kind = type(message)
+        held_back = (
+            encoder.submit in mailbox.awaited or encoder.work - self._work_done > _WINDOW_ELEMENTS
+        )
+        if self._closing or (held_back and kind not in _READS):
+            return False
+        if kind is Compute:
+            encoder.compute(message)
+        elif kind is Receive:
+            if not message.transfer.arrived and not message.target.cancelled:
+                return False
+            if not encoder.receive(message):
+                self._abandoned.append(message.transfer)
+                mailbox.put(WAKE)
+        else:
+            self._closing = kind is Drain
+            self._connection.send_policy()
+            _ENCODERS[kind](encoder, message)
+        # Taken out only now, so that a kill finds it whatever happened above.
+        if mailbox.dead is None:
+            mailbox.backlog.popleft()
+        return True
+
+    def on_crash(self, error: BaseException) -> None:
+        if self.mailbox.dead is None:
+            lost = DeviceLost(
+                f"{self._device.name} was lost: {self.mailbox.name} crashed: {error!r}"
+            )
+            lost.__cause__ = error
+            self._device.kill(Failure(lost))
+
+    def on_exit(self) -> None:
+        assert self.mailbox.dead is not None
+        for transfer, _ in self._encoder.unannounced:
+            transfer.deliver(self.mailbox.dead)
+        del self._connection.proxies[self.mailbox.number]
+        self._connection.tell_device(wire.CLOSE, self.mailbox.number, str(self.mailbox.dead.error))
+
+    def on_answer(
+        self, request: int, value: Any, trouble: Any, attachments: Sequence[Attachment]
+    ) -> None:
+        """Runs on the link's thread, which settles only what is quick and runs no user's code."""
+        mailbox, answer = self.mailbox, Answered(request, value, trouble, attachments)
+        awaited = mailbox.awaited.get(request)
+        if awaited is None:
+            return
+        message = awaited.message
+        if (
+            trouble is None
+            and self._answers_posted == self._answers_settled
+            and awaited.staged is None
+            and (message is None or type(getattr(message, "reply", None)) is Waiter)
+            and not (attachments and isinstance(attachments[0], Parcel))
+        ):
+            self._settle(answer)
+            if mailbox.backlog:
+                mailbox.put(WAKE)
+        else:
+            self._answers_posted += 1
+            mailbox.post(answer)
+
+    def _settle(self, answer: Answered) -> None:
+        mailbox = self.mailbox
+        awaited = mailbox.awaited.get(answer.request)
+        if awaited is None:
+            return
+        failure = raised = None
+        if answer.trouble is not None:
+            failure, raised = self._take_trouble(Trouble(*answer.trouble), answer.attachments)
+        message, value = awaited.message, None
+        if failure is None and message is not None:
+            try:
+                value = self._value(awaited, answer)
+            except Exception as error:
+                release_frames(error)
+                failure = Failure(as_tensact_error(type(message).__name__.lower(), error))
+        if failure is not None and isinstance(message, Submit):
+            mailbox.unseen.add(failure)
+        self._work_done = awaited.work
+        mailbox.retire(awaited.nbytes - mailbox.done_bytes, awaited.ops - mailbox.done_ops)
+        if isinstance(message, Request):
+            if failure is None:
+                message.reply.settle(value)
+            else:
+                message.reply.fail(failure, raised)
+        elif isinstance(message, Send):
+            header = frames.pack_header(message.transfer.spec)
+            message.transfer.deliver(failure or TransferMessage(header, value))
+        elif isinstance(message, Drain):
+            super().on_drain()
+        mailbox.awaited.pop(answer.request, None)
+
+    def _take_trouble(
+        self, trouble: Trouble, attachments: Sequence[Attachment]
+    ) -> tuple[Failure | None, BaseException | None]:
+        def rebuilt(described: Any) -> Failure:
+            return self._connection.failures.rebuild(described, attachments)
+
+        self.mailbox.unseen.add(*map(rebuilt, trouble.news))
+        if trouble.device_death is not None:
+            self._device.kill(rebuilt(trouble.device_death))
+        elif trouble.session_death is not None:
+            self.mailbox.kill(rebuilt(trouble.session_death))
+        raised = trouble.raised and pickling.rebuild_exception(trouble.raised, attachments)
+        if isinstance(raised, pickling.RemoteTraceback):
+            raised = None  # It could not cross, so the failure stands for it.
+        return trouble.failure and rebuilt(trouble.failure), raised
+
+    def _value(self, awaited: Awaited, answer: Answered) -> Any:
+        message = awaited.message
+        if isinstance(message, Fetch):
+            return _snapshot(awaited, answer)
+        if isinstance(message, Send):
+            target = message.transfer.target
+            payload = awaited.staged if answer.value is None else answer.attachments[answer.value]
+            # Another worker takes the payload where it lies, so the app never copies it.
+            if isinstance(target, RemoteMailbox) and (
+                target.link.carries_parcels or not isinstance(payload, Parcel)
+            ):
+                return payload
+            return _snapshot(awaited, answer)
+        if isinstance(message, Submit):
+            return pickling.loads("submit: the result", answer.attachments[answer.value])
+        if isinstance(message, Inspect):
+            return Held(message.storage.spec, *answer.value)
+        return None
+
+
+def _snapshot(awaited: Awaited, answer: Answered) -> Any:
+    spec = awaited.spec
+    assert spec is not None
+    if awaited.staged is not None:
+        return wire.as_array(awaited.staged, spec).copy()
+    return wire.as_array(opened(answer.attachments[answer.value]), spec)
+
+
+_ENCODERS: dict[type, Callable[[Encoder, Any], Any]] = {
+    Fetch: Encoder.fetch,
+    Send: Encoder.send,
+    Receive: Encoder.receive,
+    Submit: Encoder.submit_call,
+    Sync: Encoder.sync,
+    Drain: Encoder.sync,
+    Inspect: Encoder.inspect,
+    Freeze: Encoder.freeze,
+    Convert: Encoder.convert,
+}

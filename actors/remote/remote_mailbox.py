@@ -1,0 +1,47 @@
+"""The mailbox of a session that runs in a worker. Callers use it as they do any other."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tensact.actors.address import Message, refuse
+from tensact.actors.mailbox import Limits, Mailbox
+from tensact.actors.remote import wire
+from tensact.actors.remote.link import Link
+from tensact.backends.ledger import SessionMemory
+from tensact.tensors.dtypes import HostArray
+from tensact.tensors.spec import Spec
+
+
+@dataclass(slots=True)
+class Awaited:
+    """A request in the worker. Its answer also says that all handed over before it is complete."""
+
+    message: Message | None
+    # Running totals of what was handed over, up to and with this request.
+    ops: int
+    nbytes: int
+    work: int
+    # For a snapshot: what it will be, and any memory that the worker is to write it into.
+    spec: Spec | None = None
+    staged: HostArray | None = None
+
+
+class RemoteMailbox(Mailbox):
+    # Set by the device, before the session opens.
+    link: Link
+    number: int
+
+    def __init__(self, name: str, limits: Limits, memory: SessionMemory) -> None:
+        super().__init__(name, limits, memory)
+        self.awaited: dict[int, Awaited] = {}
+
+    def stage(self, spec: Spec) -> HostArray:
+        staged = self.link.stage(spec.nbytes) if self.dead is None else None
+        return super().stage(spec) if staged is None else wire.as_array(staged, spec)
+
+    def sweep(self) -> None:
+        assert self.dead is not None
+        for request in list(self.awaited):
+            awaited: Any = self.awaited.pop(request, None)
+            refuse(awaited and awaited.message, self.dead)
+        super().sweep()

@@ -1,0 +1,108 @@
+"""The msgpack records that cross a link. docs/placement.md lists them.
+
+Both ends run the same release, which `HELLO` checks, and nothing here is ever stored.
+"""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from tensact.tensors import dtypes, ops
+from tensact.tensors.conversion import as_bytes
+from tensact.tensors.costs import CostTable, Price
+from tensact.tensors.dtypes import HostArray
+from tensact.tensors.plan import Plan, plan_for
+from tensact.tensors.policy import Policy
+from tensact.tensors.selection import TensorConfig
+from tensact.tensors.spec import Role, Spec, spec_of
+
+# A packet to a worker is (session, records). A record is a tuple that starts with one of these,
+# or a bare integer, which frees that storage.
+(
+    COMPUTE,
+    PLAN,
+    FETCH,
+    SYNC,
+    SUBMIT,
+    SEND,
+    RECEIVE,
+    DISCARD,
+    FREEZE,
+    CONVERT,
+    INSPECT,
+    POLICY,
+    HELLO,
+    OPEN,
+    CLOSE,
+) = range(15)
+
+# The session number of records for the device itself, and of the answer to HELLO.
+DEVICE = 0
+
+_COMPLEX, _DTYPE, _LONG_INTEGER = range(3)
+_TWO_DOUBLES = struct.Struct("<dd")
+
+
+def _to_extension(value: Any) -> Any:
+    if isinstance(value, complex):
+        return msgpack.ExtType(_COMPLEX, _TWO_DOUBLES.pack(value.real, value.imag))
+    if isinstance(value, np.dtype):
+        return msgpack.ExtType(_DTYPE, dtypes.NAMES[value].encode())
+    return msgpack.ExtType(_LONG_INTEGER, hex(value).encode())
+
+
+def _from_extension(code: int, data: bytes) -> Any:
+    if code == _COMPLEX:
+        return complex(*_TWO_DOUBLES.unpack(data))
+    return dtypes.by_name(data.decode()) if code == _DTYPE else int(data, 16)
+
+
+def new_packer() -> Any:
+    """For one thread alone: a shared Packer corrupts its output."""
+    return msgpack.Packer(default=_to_extension, unicode_errors="surrogatepass", buf_size=4096)
+
+
+def pack(value: Any) -> bytes:
+    body: bytes = new_packer().pack(value)
+    return body
+
+
+def unpack(body: bytes) -> Any:
+    return msgpack.unpackb(
+        body, use_list=False, ext_hook=_from_extension, unicode_errors="surrogatepass"
+    )
+
+
+def describe_plan(plan: Plan) -> tuple[Any, ...]:
+    specs = [(spec.shape, spec.dtype, int(spec.role)) for spec in plan.operands]
+    return plan.op.name, plan.attributes, plan.has_out, specs
+
+
+def rebuild_plan(name: str, attributes: Any, has_out: bool, specs: Sequence[Any]) -> Plan:
+    operands = [spec_of(shape, dtype, Role(role)) for shape, dtype, role in specs]
+    return plan_for(ops.OPS[name], attributes, has_out, *operands)
+
+
+def describe_policy(policy: Policy) -> tuple[Any, ...]:
+    config = None if policy.config is None else tuple(vars(policy.config).values())
+    return config, list(policy.costs.prices.items())
+
+
+def rebuild_policy(config: Any, prices: Sequence[Any]) -> Policy:
+    costs = CostTable({row: Price(*price) for row, price in prices})
+    return Policy(None if config is None else TensorConfig(*config), costs)
+
+
+def attach(attachments: list[Any], data: Any) -> int:
+    """Add a compact array, bytes or a Parcel to a packet, and give its place."""
+    if isinstance(data, bytes):
+        data = np.frombuffer(data, np.uint8)
+    attachments.append(as_bytes(data) if isinstance(data, np.ndarray) else data)
+    return len(attachments) - 1
+
+
+def as_array(attachment: HostArray, spec: Spec) -> HostArray:
+    return attachment.view(spec.dtype).reshape(spec.shape)

@@ -1,0 +1,93 @@
+"""What a worker hosts, on any placement: a device actor, and the sessions that the app opens."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from tensact.actors.device_actor import DeviceActor, DeviceAddress, OpenSession
+from tensact.actors.mailbox import Limits, Mailbox
+from tensact.actors.remote import pickling, wire
+from tensact.actors.remote.answers import Answer, Outbox, SendPacket
+from tensact.actors.remote.hosted_session import HostedSession, Keep
+from tensact.backends.blas import BlasLimit
+from tensact.backends.devices import resolve_device
+from tensact.backends.ledger import DeviceMemory, SessionMemory
+from tensact.tensors.dtypes import HostArray
+from tensact.tensors.errors import RuntimeStateError, as_tensact_error
+from tensact.tensors.failure import Failure
+from tensact.tensors.policy import Policy, PolicyBoard
+from tensact.version import __version__
+
+Attachments: TypeAlias = Sequence[HostArray]
+
+# The app applies back-pressure, so that the link never has to wait for one session.
+_UNBOUNDED = Limits(1 << 62, 1 << 200, "raise")
+
+
+class Worker:
+    """Its link calls `receive` from one thread, in order. `send` may be called from any.
+
+    Attachments come as writable arrays of bytes. `keep` gives one in memory that a tensor may hold.
+    """
+
+    def __init__(self, send: SendPacket, keep: Keep = lambda data: data) -> None:
+        self._send = send
+        self._keep = keep
+        self._board = PolicyBoard(Policy())
+        self._sessions: dict[int, HostedSession] = {}
+        self._device = DeviceAddress("worker")
+        self._memory = DeviceMemory("worker")
+        self._handlers: dict[int, Callable[..., None]] = {
+            wire.HELLO: self._hello,
+            wire.POLICY: self._policy,
+            wire.OPEN: self._open,
+            wire.CLOSE: self._close,
+        }
+
+    def receive(self, body: bytes, attachments: Attachments) -> None:
+        number, records = wire.unpack(body)
+        if number == wire.DEVICE:
+            for kind, *fields in records:
+                self._handlers[kind](attachments, *fields)
+        elif number in self._sessions:
+            self._sessions[number].receive(records, attachments)
+
+    def _hello(
+        self,
+        attachments: Attachments,
+        version: str,
+        name: str,
+        device: str | None,
+        threads: int | None,
+        memory_limit: int | None,
+    ) -> None:
+        answer = Answer(Outbox(self._send, wire.DEVICE, None, self._device), 0)
+        try:
+            if version != __version__:
+                raise RuntimeStateError(
+                    f"spawn: the app has Tensact {version}, the worker {__version__}"
+                )
+            given: Any = device or pickling.loads("spawn: the back end", attachments[0])
+            _, backend = resolve_device(given)
+            if threads is not None:
+                BlasLimit(threads)  # For as long as this process lives.
+            self._device, self._memory = DeviceAddress(name), DeviceMemory(name, memory_limit)
+            DeviceActor.start(self._device, None, backend, self._board)
+        except Exception as error:
+            answer.fail(Failure(as_tensact_error("spawn", error)))
+        else:
+            answer.settle(os.getpid())
+
+    def _policy(self, _: Attachments, *described: Any) -> None:
+        self._board.policy = wire.rebuild_policy(*described)
+
+    def _open(
+        self, _: Attachments, number: int, name: str, threads: int | None, limit: int | None
+    ) -> None:
+        mailbox = Mailbox(name, _UNBOUNDED, SessionMemory(self._memory, name, limit))
+        outbox = Outbox(self._send, number, mailbox, self._device)
+        self._sessions[number] = HostedSession(mailbox, outbox, self._sessions, self._keep)
+        self._device.post(OpenSession(mailbox, threads))
+
+    def _close(self, _: Attachments, number: int, reason: str) -> None:
+        self._sessions.pop(number).mailbox.kill(Failure(RuntimeStateError(reason)))
