@@ -47,6 +47,16 @@ def pytest_itemcollected(item):
         item.add_marker("gpu")
 
 
+def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not _double_in_a_worker(item)]
+
+
+def _double_in_a_worker(item):
+    """The double stands in for CuPy in this process alone."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    return "double" in _providers(item) and params.get("placement", "thread") != "thread"
+
+
 def _providers(item):
     params = item.callspec.params if hasattr(item, "callspec") else {}
     wanted = {*item.fixturenames, *(PROVIDERS.get(params.get(name)) for name in ("s", "cuda"))}

@@ -58,7 +58,7 @@ class Outbox:
                 described(failure),
                 None if raised is None else pickling.describe_exception(raised, attachments),
                 [described(each) for each in news],
-                described(mailbox and mailbox.dead),
+                described(None if mailbox is None else mailbox.dead),
                 described(self._device.dead),
             )
         state = None if mailbox is None else (mailbox.gpu, mailbox.tally.counts())
