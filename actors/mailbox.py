@@ -93,15 +93,12 @@ class Mailbox(Address):
         if cost > self.largest or not pending:
             self.largest = cost
         if (self.blocked and not in_turn) or (
-            pending
-            and (
-                pending >= self.max_ops
-                or (cost and self.sent_bytes - self.done_bytes + cost > self.max_bytes)
-            )
+            pending >= self.max_ops
+            or (self.sent_bytes - self.done_bytes + cost > self.max_bytes and pending and cost)
         ):
             if in_turn:
                 return 0
-            return self._wait_for_room(cost, lambda: self.send(message, cost, True))
+            return self._wait_for_room(cost, partial(self.send, message, cost, True))
         self.sent_ops = ticket = self.sent_ops + 1
         self.sent_bytes += cost
         self.put(message)

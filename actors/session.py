@@ -125,6 +125,18 @@ class Session(Operations[Tensor], Closable):
             storage.ticket, storage.rewritten = ticket, True
         return future
 
+    def _binary(self, op: ops.Op, x: Any, y: Any, out: Tensor | None = None) -> Tensor:
+        """The commonest op of all, on two of our own tensors, needs no loop and no list."""
+        if out is not None or type(x) is not Tensor or type(y) is not Tensor:
+            return self._apply(op, (x, y), (), out)
+        if x._session is not self or y._session is not self:
+            return self._apply(op, (x, y))
+        x, y = x._ref, y._ref
+        plan = plan_for(op, (), False, x.spec, y.spec)
+        storage = Storage(plan.result)
+        storage.ticket = self._mailbox.send(Compute(plan, (x, y), storage), plan.cost)
+        return Tensor(self, storage)
+
     def _apply(
         self,
         op: ops.Op,
@@ -134,15 +146,6 @@ class Session(Operations[Tensor], Closable):
     ) -> Tensor:
         if out is not None:
             operands = (*operands, out)
-        elif len(operands) == 2 and op.destination is None:
-            x, y = operands
-            # The commonest op of all, on two of our own tensors, needs no loop and no list.
-            if type(x) is Tensor is type(y) and x._session is self is y._session:
-                x, y = x._ref, y._ref
-                plan = plan_for(op, attributes, False, x.spec, y.spec)
-                storage = Storage(plan.result)
-                storage.ticket = self._mailbox.send(Compute(plan, (x, y), storage), plan.cost)
-                return Tensor(self, storage)
         specs = []
         values: list[Any] = []
         for operand in operands:

@@ -224,7 +224,7 @@ class Tensor:
         return self._session._apply(ops.NEGATIVE, (self,))
 
     def __add__(self, other: "Tensor | Value") -> "Tensor":
-        return self._session._apply(ops.ADD, (self, other))
+        return self._session._binary(ops.ADD, self, other)
 
     def __radd__(self, other: Value) -> "Tensor":
         return self._session._apply(ops.ADD, (other, self))
@@ -233,7 +233,7 @@ class Tensor:
         return self._update(ops.ADD, other)
 
     def __sub__(self, other: "Tensor | Value") -> "Tensor":
-        return self._session._apply(ops.SUBTRACT, (self, other))
+        return self._session._binary(ops.SUBTRACT, self, other)
 
     def __rsub__(self, other: Value) -> "Tensor":
         return self._session._apply(ops.SUBTRACT, (other, self))
@@ -242,7 +242,7 @@ class Tensor:
         return self._update(ops.SUBTRACT, other)
 
     def __mul__(self, other: "Tensor | Value") -> "Tensor":
-        return self._session._apply(ops.MULTIPLY, (self, other))
+        return self._session._binary(ops.MULTIPLY, self, other)
 
     def __rmul__(self, other: Value) -> "Tensor":
         return self._session._apply(ops.MULTIPLY, (other, self))
@@ -251,7 +251,7 @@ class Tensor:
         return self._update(ops.MULTIPLY, other)
 
     def __truediv__(self, other: "Tensor | Value") -> "Tensor":
-        return self._session._apply(ops.DIVIDE, (self, other))
+        return self._session._binary(ops.DIVIDE, self, other)
 
     def __rtruediv__(self, other: Value) -> "Tensor":
         return self._session._apply(ops.DIVIDE, (other, self))
@@ -260,7 +260,7 @@ class Tensor:
         return self._update(ops.DIVIDE, other)
 
     def __matmul__(self, other: "Tensor | HostArray") -> "Tensor":
-        return self._session._apply(ops.MATMUL, (self, other))
+        return self._session._binary(ops.MATMUL, self, other)
 
     def __rmatmul__(self, other: HostArray) -> "Tensor":
         return self._session._apply(ops.MATMUL, (other, self))

@@ -8,6 +8,7 @@ import numpy as np
 
 from tensact.backends import list_kernels
 from tensact.backends.cpu_backend import CpuSession
+from tensact.backends.cpu_kernels import bind_compact
 from tensact.backends.executor import Executor, Tally
 from tensact.backends.ledger import SessionMemory
 from tensact.backends.session import BackendSession
@@ -39,10 +40,10 @@ class _Step:
         "costs",
         "form",
         "is_list",
-        "is_pair",
         "kernel",
         "loss",
         "other_kernel",
+        "pair_kernel",
         "patience",
         "travelling",
     )
@@ -56,7 +57,9 @@ class _Step:
         roles = [spec.role for spec in plan.operands]
         self.travelling = Role.HOST in roles
         # Two tensors in and a new one out: the commonest op, which `run` does without a loop.
-        self.is_pair = roles == [Role.TENSOR] * 2 and plan.destination is None
+        self.pair_kernel: Kernel | None = None
+        if roles == [Role.TENSOR] * 2 and plan.destination is None:
+            self.pair_kernel = (None if prefers_list else bind_compact(plan)) or self.kernel
         # What the other form loses on each op, and how much of that operands which are all in
         # that form may lose before converting them is worth weighing.
         self.loss = self.patience = 0.0
@@ -81,6 +84,7 @@ class CpuExecutor(Executor):
         self._board = board
         self._policy: Policy = board.policy
         self._tally = tally
+        self._picks = tally.picks
         self._steps: dict[Plan, _Step] = {}
         # Ledger.record, spelled out in `run` to save a call for each op.
         self._entries, self._forget = memory.own.entries, memory.own.forget
@@ -90,13 +94,13 @@ class CpuExecutor(Executor):
         step = self._steps.get(plan)
         if step is None or self._policy is not self._board.policy:
             step = self._new_step(plan)
-        if step.is_pair:
+        if (kernel := step.pair_kernel) is not None:
             x, y = operands
             if type(x) is Storage is type(y):
                 x, y = x.data, y.data
                 if type(x) is step.form is type(y):
-                    target.data = step.kernel(x, y)
-                    self._tally.picks[step.is_list] += 1
+                    target.data = kernel(x, y)
+                    self._picks[step.is_list] += 1
                     self._entries[weakref.ref(target, self._forget)] = plan.result.nbytes
                     return
         in_place = plan.destination is not None
@@ -116,7 +120,7 @@ class CpuExecutor(Executor):
             stay = self._stay(step, operands)
             form, kernel, values = stay or self._arrange(plan, step, operands, target)
         result = kernel(*values)
-        self._tally.picks[form is list] += 1
+        self._picks[form is list] += 1
         if not in_place:
             target.data = result
             self._entries[weakref.ref(target, self._forget)] = plan.result.nbytes

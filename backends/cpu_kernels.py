@@ -19,6 +19,15 @@ _MATMUL_KEEPS_GIL_UP_TO = 500
 # Multiply-adds from which a product is long enough to be worth releasing the GIL for.
 _LONG_PRODUCT = 1 << 14
 
+_UFUNCS: dict[ops.Op, np.ufunc] = {
+    ops.ADD: np.add,
+    ops.SUBTRACT: np.subtract,
+    ops.MULTIPLY: np.multiply,
+    ops.DIVIDE: np.divide,
+    ops.NEGATIVE: np.negative,
+    ops.SQRT: np.sqrt,
+}
+
 
 def _elementwise(ufunc: np.ufunc, plan: Plan) -> Kernel:
     shape, result, dtype, empty = plan.result.shape, plan.result.dtype, plan.dtype, np.empty
@@ -39,6 +48,15 @@ def _elementwise(ufunc: np.ufunc, plan: Plan) -> Kernel:
         return ufunc(*inputs, out=out, signature=signature, casting="unsafe")
 
     return promoting
+
+
+def bind_compact(plan: Plan) -> Kernel | None:
+    """A bare ufunc, where compact operands make its own result compact and of the right dtype."""
+    result = plan.result
+    alike = all((x.shape, x.dtype) == (result.shape, result.dtype) for x in plan.operands)
+    if alike and result.shape and dtypes.NAMES[result.dtype] != "bfloat16":
+        return _UFUNCS.get(plan.op)
+    return None
 
 
 def _full(plan: Plan) -> Kernel:
@@ -140,12 +158,7 @@ _BINDERS: dict[ops.Op, Callable[[Plan], Kernel]] = {
     ops.ONES: _full,
     ops.FULL: _full,
     ops.ARANGE: _arange,
-    ops.ADD: partial(_elementwise, np.add),
-    ops.SUBTRACT: partial(_elementwise, np.subtract),
-    ops.MULTIPLY: partial(_elementwise, np.multiply),
-    ops.DIVIDE: partial(_elementwise, np.divide),
-    ops.NEGATIVE: partial(_elementwise, np.negative),
-    ops.SQRT: partial(_elementwise, np.sqrt),
+    **{op: partial(_elementwise, ufunc) for op, ufunc in _UFUNCS.items()},
     ops.ASTYPE: lambda plan: partial(convert, dtype=plan.dtype),
     ops.ASSIGN: _assign,
     ops.GET_ELEMENT: _get_element,

@@ -25,6 +25,9 @@ class Operations(Generic[T]):
     ) -> T:
         raise NotImplementedError
 
+    def _binary(self, op: ops.Op, x: Any, y: Any, out: T | None = None) -> T:
+        return self._apply(op, (x, y), (), out)
+
     def _view(self, op: ops.ViewOp, x: T, argument: Any) -> T:
         raise NotImplementedError
 
@@ -76,19 +79,19 @@ class Operations(Generic[T]):
 
     def add(self, x1: T | Value, x2: T | Value, /, *, out: T | None = None) -> T:
         """x1 + x2."""
-        return self._apply(ops.ADD, (x1, x2), (), out)
+        return self._binary(ops.ADD, x1, x2, out)
 
     def subtract(self, x1: T | Value, x2: T | Value, /, *, out: T | None = None) -> T:
         """x1 - x2."""
-        return self._apply(ops.SUBTRACT, (x1, x2), (), out)
+        return self._binary(ops.SUBTRACT, x1, x2, out)
 
     def multiply(self, x1: T | Value, x2: T | Value, /, *, out: T | None = None) -> T:
         """x1 * x2."""
-        return self._apply(ops.MULTIPLY, (x1, x2), (), out)
+        return self._binary(ops.MULTIPLY, x1, x2, out)
 
     def divide(self, x1: T | Value, x2: T | Value, /, *, out: T | None = None) -> T:
         """x1 / x2. Integers give float64, and dividing by zero gives infinity or NaN."""
-        return self._apply(ops.DIVIDE, (x1, x2), (), out)
+        return self._binary(ops.DIVIDE, x1, x2, out)
 
     def negative(self, x: T | Value, /, *, out: T | None = None) -> T:
         """-x."""
@@ -118,11 +121,11 @@ class Operations(Generic[T]):
 
     def matmul(self, x1: T | HostArray, x2: T | HostArray, /) -> T:
         """The matrix product, with NumPy's rules for vectors and batches."""
-        return self._apply(ops.MATMUL, (x1, x2))
+        return self._binary(ops.MATMUL, x1, x2)
 
     def vdot(self, x: T, y: T, /) -> T:
         """sum(conj(x) * y) over all axes, as rank 0. Shapes and dtypes must be equal."""
-        return self._apply(ops.VDOT, (x, y))
+        return self._binary(ops.VDOT, x, y)
 
     def norm_squared(self, x: T, /) -> T:
         """The sum of squared magnitudes, as rank 0 in the real dtype that matches x's."""
