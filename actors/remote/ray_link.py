@@ -1,0 +1,142 @@
+"""The app's end of a link to a worker in a Ray actor."""
+
+import contextlib
+import itertools
+import queue
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from tensact.actors.remote.link import Attachment, Connect, Link, OnLost, OnPacket, opened
+from tensact.actors.remote.ray_access import LOOK_SECONDS, RayAccess, summary
+from tensact.actors.remote.ray_options import actor_options
+from tensact.actors.remote.ray_parcel import RayParcel
+from tensact.actors.remote.ray_worker import Packet, TensactWorker
+from tensact.actors.waiting import thread_role
+from tensact.tensors.errors import InvalidArgument, RuntimeStateError, TensactError
+
+# A batch is one object in Ray's store, so it takes no further packet once it is this large.
+_BATCH_BYTES = 16 << 20
+
+_link_numbers = itertools.count()
+_disowned: list["RayLink"] = []
+
+
+def ray_connector(kind: str, options: Mapping[str, Any] | None) -> Connect:
+    checked = actor_options(kind, options)
+    with RayAccess().calling() as ray, _blaming_the_options():
+        return partial(RayLink, ray.remote(TensactWorker).options(**checked))
+
+
+@contextlib.contextmanager
+def _blaming_the_options() -> Iterator[None]:
+    try:
+        yield
+    except TensactError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise InvalidArgument(f"spawn: Ray refuses ray_options: {error}") from error
+
+
+class RayLink(Link):
+    """One thread makes every Ray call. Packets sent during a call go together in the next."""
+
+    carries_parcels = True
+
+    def __init__(self, actor_class: Any, on_packet: OnPacket, on_lost: OnLost) -> None:
+        self._access = RayAccess()
+        with self._access.calling(), _blaming_the_options():
+            self._actor = actor_class.remote([str(folder) for folder in sys.path])
+        self._outgoing: deque[tuple[bytes, Sequence[Attachment]]] = deque()
+        self._wakes: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._ended = threading.Event()
+        self._thread = threading.Thread(
+            target=self._run,
+            args=(on_packet, on_lost),
+            name=f"tensact-ray-link-{next(_link_numbers)}",
+            daemon=True,
+        )
+        self._thread.start()
+
+    def send(self, body: bytes, attachments: Sequence[Attachment] = ()) -> None:
+        if not self._ended.is_set():
+            self._outgoing.append((body, attachments))
+            self._wakes.put(None)
+
+    def close(self) -> None:
+        self._ended.set()
+        self._wakes.put(None)
+        self._thread.join()
+
+    def disown(self) -> None:
+        _disowned.append(self)  # Freeing a handle would call Ray, whose threads are not here.
+
+    def _run(self, on_packet: OnPacket, on_lost: OnLost) -> None:
+        thread_role.is_actor = True
+        reason = "its link was closed"
+        try:
+            self._exchange(on_packet)
+        except RuntimeStateError as error:
+            reason = str(error)
+        except BaseException as error:
+            reason = f"its Ray actor failed: {summary(error)}"
+        on_lost(reason)
+        self._ended.set()
+        self._outgoing.clear()
+        # If Ray is out of reach, the actor goes with the app's job.
+        with contextlib.suppress(Exception), self._access.calling() as ray:
+            ray.kill(self._actor)
+        del self._actor
+
+    def _exchange(self, on_packet: OnPacket) -> None:
+        delivered: Future[Any] | None = None
+        collected, payload = self._collect()
+        while not self._ended.is_set():
+            if collected.done():
+                self._hand_over(collected.result(), payload, on_packet)
+                collected, payload = self._collect()
+            if delivered is not None and delivered.done():
+                delivered.result()
+                delivered = None
+            if delivered is None and self._outgoing:
+                delivered = self._deliver()
+            try:
+                self._wakes.get(timeout=LOOK_SECONDS)
+            except queue.Empty:
+                self._access.check()
+
+    def _collect(self) -> tuple[Future[Any], Any]:
+        with self._access.calling():
+            packets, payload = self._actor.collect.options(num_returns=2).remote()
+            return self._watch(packets), payload
+
+    def _hand_over(self, packets: Sequence[Packet], payload: Any, on_packet: OnPacket) -> None:
+        parcel = RayParcel(self._access, payload, self._ended)
+        for body, attachments in packets:
+            on_packet(body, [parcel if data is None else data.copy() for data in attachments])
+
+    def _deliver(self) -> Future[Any]:
+        packets: list[Packet] = []
+        nbytes = 0
+        while self._outgoing and nbytes < _BATCH_BYTES:
+            body, attachments = self._outgoing.popleft()
+            packets.append((body, []))
+            nbytes += len(body)
+            for attachment in attachments:
+                if isinstance(attachment, RayParcel):
+                    packets[-1][1].append(attachment.ref)
+                else:
+                    packets[-1][1].append(data := opened(attachment))
+                    nbytes += data.nbytes
+        with self._access.calling():
+            return self._watch(self._actor.deliver.remote(packets))
+
+    def _watch(self, ref: Any) -> Future[Any]:
+        future: Future[Any] = ref.future()
+        wake = self._wakes.put
+        future.add_done_callback(lambda _: wake(None))
+        return future

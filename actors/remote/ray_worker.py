@@ -1,0 +1,60 @@
+"""The Ray actor that hosts a worker."""
+
+import queue
+import sys
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensact.actors.remote.link import Attachment
+from tensact.actors.remote.ray_access import RayAccess
+from tensact.actors.remote.ray_parcel import PARCEL_FROM_BYTES, RayParcel
+from tensact.actors.remote.worker import Worker
+from tensact.tensors.dtypes import HostArray
+
+# A body and its attachments: arrays, or on the way to a worker also Ray's object references.
+Packet: TypeAlias = tuple[bytes, list[Any]]
+
+
+class TensactWorker:
+    """The app keeps at most one `deliver` and one `collect` in flight, which keeps the order."""
+
+    def __init__(self, path: Sequence[str]) -> None:
+        sys.path += [folder for folder in path if folder not in sys.path]
+        self._access = RayAccess()
+        self._answers: queue.SimpleQueue[Packet] = queue.SimpleQueue()
+        self._worker = Worker(lambda body, data: self._answers.put((body, list(data))))
+
+    def deliver(self, packets: Sequence[Packet]) -> None:
+        for body, attachments in packets:
+            self._worker.receive(
+                body,
+                [
+                    self._taken(each).open()
+                    if not isinstance(each, np.ndarray)
+                    else self._taken(each)
+                    for each in attachments
+                ],
+            )
+
+    def _taken(self, attachment: Any) -> Attachment:
+        if isinstance(attachment, np.ndarray):
+            return attachment.copy()  # Ray's is read-only, and pins the whole batch.
+        return RayParcel(self._access, attachment)
+
+    def collect(self) -> tuple[list[Packet], HostArray | None]:
+        """Wait for packets, and give all there are, up to one that starts with a large payload.
+
+        That payload leaves None in its place. As a result of its own, it stays on this node until
+        someone asks for it.
+        """
+        packets = []
+        while True:
+            packets.append(self._answers.get())
+            attachments = packets[-1][1]
+            if attachments and attachments[0].nbytes >= PARCEL_FROM_BYTES:
+                payload, attachments[0] = attachments[0], None
+                return packets, payload
+            if self._answers.empty():
+                return packets, None
