@@ -1,6 +1,7 @@
 """Turns one session's records back into the messages that its actor takes."""
 
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -19,13 +20,15 @@ from tensact.actors.messages import (
 )
 from tensact.actors.remote import pickling, wire
 from tensact.actors.remote.answers import Answer, ArrayAnswer, HeldAnswer, Outbox, ResultAnswer
+from tensact.actors.remote.link import Parcel
 from tensact.actors.transfer import Transfer, TransferMessage
 from tensact.tensors import frames, ops
 from tensact.tensors.dtypes import DType, HostArray
-from tensact.tensors.errors import TensactError
+from tensact.tensors.errors import TensactError, as_tensact_error
+from tensact.tensors.failure import Failure
 from tensact.tensors.layout import Layout, row_major
 from tensact.tensors.plan import Plan
-from tensact.tensors.spec import Role, spec_of
+from tensact.tensors.spec import Role, Spec, spec_of
 from tensact.tensors.storage import Ref, Storage, View
 
 Keep: TypeAlias = Callable[[HostArray], HostArray]
@@ -126,7 +129,7 @@ class HostedSession:
     def _send(self, key: int, described: Any, peer: int, header: bytes, shares: bool) -> None:
         target = self._peers.get(peer)
         if target is not None:
-            transfer = Transfer(frames.unpack_header(header), target.mailbox, shares)
+            transfer = Transfer(_spec_in(header), target.mailbox, shares)
             target._incoming[key] = transfer
             self._queue(Send(self._ref(described), transfer), transfer.cost)
 
@@ -134,13 +137,16 @@ class HostedSession:
         self, number: int, header: bytes, key: int | None, place: int | None, failure: Any
     ) -> None:
         """From a session here, from an attachment, or as the failure that came instead."""
-        spec = frames.unpack_header(header, max_payload_bytes=sys.maxsize)
+        spec = _spec_in(header)
         if key is not None:
             transfer = self._incoming.pop(key)
         else:
             transfer = Transfer(spec, self.mailbox, shares=False)
             if place is None:
                 transfer.arrived.append(pickling.rebuild_failure(failure, self._attachments))
+            elif isinstance(parcel := self._attachments[place], Parcel):
+                # It may be slow or lost, which must park or fail this session alone.
+                threading.Thread(target=_open, args=(parcel, header, transfer), daemon=True).start()
             else:
                 payload = wire.as_array(self._keep(self._attachments[place]), spec)
                 transfer.arrived.append(TransferMessage(header, payload))
@@ -167,6 +173,18 @@ class HostedSession:
     def _inspect(self, request: int, number: int, has_views: bool) -> None:
         answer = HeldAnswer(self._outbox, request)
         self.mailbox.post(Inspect(answer, self._pinned(number, has_views)))
+
+
+def _open(parcel: Parcel, header: bytes, transfer: Transfer) -> None:
+    try:
+        transfer.deliver(TransferMessage(header, wire.as_array(parcel.open(), transfer.spec)))
+    except Exception as error:
+        transfer.deliver(Failure(as_tensact_error("to", error)))
+
+
+def _spec_in(header: bytes) -> Spec:
+    """Of any size: a tensor that is too large must fail its own op, and not the link."""
+    return frames.unpack_header(header, max_payload_bytes=sys.maxsize)
 
 
 _HANDLERS: dict[int, Callable[..., None]] = {

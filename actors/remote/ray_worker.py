@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensact.actors.remote.link import Attachment
 from tensact.actors.remote.ray_access import RayAccess
 from tensact.actors.remote.ray_parcel import PARCEL_FROM_BYTES, RayParcel
 from tensact.actors.remote.worker import Worker
@@ -28,20 +27,12 @@ class TensactWorker:
 
     def deliver(self, packets: Sequence[Packet]) -> None:
         for body, attachments in packets:
-            self._worker.receive(
-                body,
-                [
-                    self._taken(each).open()
-                    if not isinstance(each, np.ndarray)
-                    else self._taken(each)
-                    for each in attachments
-                ],
-            )
+            self._worker.receive(body, [self._taken(each) for each in attachments])
 
-    def _taken(self, attachment: Any) -> Attachment:
+    def _taken(self, attachment: Any) -> Any:
         if isinstance(attachment, np.ndarray):
             return attachment.copy()  # Ray's is read-only, and pins the whole batch.
-        return RayParcel(self._access, attachment)
+        return RayParcel(self._access, attachment)  # The payload of a transfer.
 
     def collect(self) -> tuple[list[Packet], HostArray | None]:
         """Wait for packets, and give all there are, up to one that starts with a large payload.
