@@ -1,14 +1,19 @@
 """The runtime is a fixture, so that one suite runs on every back end and placement."""
 
+import contextlib
 import functools
+import os
 import sys
 from importlib.util import find_spec
 
 import pytest
 from cupy_double import HAS_COMPILER, make_double
 from hypothesis import HealthCheck, settings
+from loopback_cluster import STAY_LOCAL, LoopbackCluster
 
 import tensact as ta
+
+os.environ.update(STAY_LOCAL)  # Ray reads these as it is imported, which any test may cause.
 
 settings.register_profile(
     "seeded",
@@ -48,17 +53,24 @@ def pytest_itemcollected(item):
 
 
 def pytest_collection_modifyitems(items):
-    items[:] = [item for item in items if not _double_in_a_worker(item)]
+    items[:] = [item for item in items if _fits_its_placement(item)]
 
 
-def _double_in_a_worker(item):
-    """The double stands in for CuPy in this process alone."""
-    params = item.callspec.params if hasattr(item, "callspec") else {}
-    return "double" in _providers(item) and params.get("placement", "thread") != "thread"
+def _fits_its_placement(item):
+    params = _params(item)
+    if params.get("placement") == "ray":
+        # The cluster has no GPU, and process placement already runs each back end in a worker.
+        return not _providers(item) and params.get("s", "measured") == "measured"
+    # The double stands in for CuPy in this process alone.
+    return "double" not in _providers(item) or params.get("placement", "thread") == "thread"
+
+
+def _params(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
 
 
 def _providers(item):
-    params = item.callspec.params if hasattr(item, "callspec") else {}
+    params = _params(item)
     wanted = {*item.fixturenames, *(PROVIDERS.get(params.get(name)) for name in ("s", "cuda"))}
     return wanted & set(PROVIDERS.values())
 
@@ -70,9 +82,26 @@ def _has_gpu():
     return bool(gpus())
 
 
-@pytest.fixture(params=["thread", "process"])
+@pytest.fixture(scope="session")
+def ray_cluster():
+    """Two Ray nodes on loopback, which this process has joined."""
+    if not find_spec("ray"):
+        pytest.skip("needs Ray")
+    with LoopbackCluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture(params=["thread", "process", "ray"])
 def placement(request):
+    if request.param == "ray":
+        request.getfixturevalue("ray_cluster")
     return request.param
+
+
+@pytest.fixture
+def app_prelude(request, placement):
+    """What a script must run before it can spawn on `placement`."""
+    return request.getfixturevalue("ray_cluster").join_source if placement == "ray" else ""
 
 
 @pytest.fixture
@@ -122,9 +151,27 @@ def session(device):
     return device.session()
 
 
+@pytest.fixture(scope="module")
+def _shared_device():
+    """Workers are slow to start, so a module's tests share one for each back end."""
+    with contextlib.ExitStack() as runtimes:
+
+        @functools.cache
+        def spawn(backend, placement):
+            config, make_device = BACKENDS[backend]
+            runtime = runtimes.enter_context(ta.Runtime(selector=config))
+            return runtime.spawn(make_device(), placement=placement)
+
+        yield spawn
+
+
 @pytest.fixture(params=BACKENDS)
-def s(request, rt, placement):
-    """A session on each back end, and in each representation, in turn."""
-    config, make_device = BACKENDS[request.param]
-    rt.selector.configure(config)
-    return rt.spawn(make_device(), placement=placement).session()
+def s(request, rt, placement, _shared_device):
+    """A session on each back end, and in each representation, in turn. Its device may be shared."""
+    if placement == "thread" or request.param in PROVIDERS:
+        config, make_device = BACKENDS[request.param]
+        rt.selector.configure(config)
+        yield rt.spawn(make_device(), placement=placement).session()
+    else:
+        with _shared_device(request.param, placement).session() as session:
+            yield session

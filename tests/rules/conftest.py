@@ -104,11 +104,11 @@ def background():
 
 
 @pytest.fixture
-def run_app(placement):
+def run_app(placement, app_prelude):
     """Runs a script with `PLACEMENT` set, requires a clean exit, and gives what it printed."""
 
     def run(source):
-        header = f"import numpy as np, tensact as ta\nPLACEMENT = {placement!r}\n"
+        header = f"{app_prelude}import numpy as np, tensact as ta\nPLACEMENT = {placement!r}\n"
         done = subprocess.run(
             [sys.executable, "-W", "error", "-c", header + textwrap.dedent(source)],
             capture_output=True,

@@ -115,6 +115,7 @@ def test_ctrl_c_ends_any_wait_and_leaves_no_thread(run_app):
     printed = run_app("""
         import os, signal, threading, time
 
+        before = set(threading.enumerate())
         signal.signal(signal.SIGINT, signal.default_int_handler)
         for wait in (
             lambda s: s.ones(1).get(),
@@ -136,8 +137,8 @@ def test_ctrl_c_ends_any_wait_and_leaves_no_thread(run_app):
             else:
                 raise SystemExit("not interrupted")
         deadline = time.monotonic() + 20
-        while threading.active_count() > 1 and time.monotonic() < deadline:
+        while set(threading.enumerate()) - before and time.monotonic() < deadline:
             time.sleep(0.01)
-        print([thread.name for thread in threading.enumerate()])
+        print([thread.name for thread in set(threading.enumerate()) - before])
     """)
-    assert printed == "['MainThread']"
+    assert printed == "[]"
