@@ -1,5 +1,6 @@
 """Tensact: an actor runtime for tensors. Only the names in `__all__` are public."""
 
+from tensact import collectives
 from tensact.actors.device import Device
 from tensact.actors.runtime import Runtime
 from tensact.actors.selector import ensure_optimal, for_indexing, for_matmul, for_reduction
@@ -64,6 +65,7 @@ __all__ = [
     "Unsupported",
     "ValidationError",
     "__version__",
+    "collectives",
     "decode_frame",
     "default_config",
     "encode_frame",
