@@ -1,6 +1,6 @@
 """Solve A x = b for several b at once, on sessions that share one frozen matrix.
 
-python examples/conjugate_gradient.py [MATRIX] [--device cuda:0]
+python examples/conjugate_gradient.py [MATRIX] [--device cuda:0] [--placement process]
 """
 
 import argparse
@@ -169,10 +169,24 @@ def solve_all(
     return [solutions[i] for i in order], [iterations[i] for i in order]
 
 
+def join_ray() -> None:
+    """Tensact uses the Ray that its app has joined: the one at RAY_ADDRESS, or on this machine."""
+    import ray
+
+    if not ray.is_initialized():
+        ray.init(address="auto")
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("matrix", nargs="?", help="a .mtx or .npy file; default: a Poisson problem")
     parser.add_argument("--device", default="cpu", help="cpu (default), cuda:N or auto")
+    parser.add_argument(
+        "--placement",
+        choices=("thread", "process", "ray"),
+        default="thread",
+        help="where the device runs (default thread); ray joins a running cluster",
+    )
     parser.add_argument("--rhs", type=int, default=4, help="right-hand sides (default 4)")
     parser.add_argument("--tolerance", type=float, default=1e-8, help="default 1e-8")
     parser.add_argument("--max-iterations", type=int, help="default 20 times the rows")
@@ -187,15 +201,17 @@ def main(argv: list[str] | None = None) -> int:
         matrix = poisson_matrix() if args.matrix is None else load_matrix(args.matrix)
         rhs_list = right_hand_sides(matrix, args.rhs)
         print(f"{args.matrix or 'Poisson problem'}: {len(matrix)} unknowns, {args.rhs} sessions")
+        if args.placement == "ray":
+            join_ray()
         # The sessions are the parallelism, so BLAS threads would only compete with them.
         with ta.Runtime(blas_threads=1) as rt:
-            device = rt.spawn(args.device)
+            device = rt.spawn(args.device, placement=args.placement, threads=1)
             start = time.perf_counter()
             solutions, iterations = solve_all(
                 device, matrix, rhs_list, args.tolerance, args.max_iterations
             )
             elapsed = time.perf_counter() - start
-    except (Unsolvable, ta.TensactError) as error:
+    except (Unsolvable, ta.TensactError, ImportError, ConnectionError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     for i, (x, b, count) in enumerate(zip(solutions, rhs_list, iterations, strict=True)):

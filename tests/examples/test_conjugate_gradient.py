@@ -18,8 +18,8 @@ def test_solutions_match_a_direct_solve(device, matrix):
         np.testing.assert_allclose(x, np.linalg.solve(matrix, b), atol=1e-7)
 
 
-def test_the_default_problem_is_solved(capsys):
-    assert cg.main(["--rhs", "1"]) == 0
+def test_the_default_problem_is_solved(capsys, placement):
+    assert cg.main(["--rhs", "1", "--placement", placement]) == 0
     assert float(capsys.readouterr().out.split("residual ")[1].split()[0]) <= 1e-8
 
 
