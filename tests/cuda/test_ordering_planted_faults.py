@@ -5,7 +5,7 @@ import pytest
 from stream_control import WAIT, DLPack, launched, stream_of
 
 import tensact as ta
-from tensact.backends.cuda import interop
+from tensact.backends.cuda import interop, launch
 from tensact.backends.cuda.stream import Mark, SessionStream
 
 VALUES = np.arange(12.0)
@@ -146,3 +146,15 @@ def test_the_fault_turns_it_red(double, monkeypatch, scenario, route, fault):
         check(double, scenario, route)
     double.drain()
     double.hazards.clear()
+
+
+@pytest.mark.parametrize("removed", [None, 0, 1], ids=["intact", "in-the-loop", "after-the-loop"])
+def test_a_sum_needs_each_of_its_barriers(double, rt, monkeypatch, removed):
+    barrier = "__syncthreads();"
+    first, *rest = launch.PRELUDE.split(barrier)
+    kept = [part if at == removed else barrier + part for at, part in enumerate(rest)]
+    monkeypatch.setattr(launch, "PRELUDE", first + "".join(kept))
+    monkeypatch.setattr(launch, "MAX_BLOCKS", 2)  # So that each block reuses its shared memory.
+    values = np.arange(600 * 8.0).reshape(600, 8)
+    sums = rt.spawn("cuda:0").session().tensor(values).sum(axis=1).get(WAIT)
+    assert np.array_equal(sums, values.sum(axis=1)) == (removed is None)

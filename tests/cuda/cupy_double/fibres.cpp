@@ -46,13 +46,14 @@ extern "C" int run_grid(void (*kernel)(char **), State *state, char **values, un
     body = kernel;
     parameters = values;
     *state = {0, 0, threads, blocks, 0, yield};
-    // Backwards, because code that wrongly counts on an order usually counts on the other.
+    // Code that lacks a barrier can be right in one order of threads, so blocks take both in turn.
     for (unsigned block = blocks; block--;) {
         state->block = block;
         for (unsigned t = 0; t < threads; t++) fibres[t].finished = false;
         for (unsigned left = threads; left;) {
             unsigned before = left;
-            for (unsigned t = threads; t--;) {
+            for (unsigned turn = 0; turn < threads; turn++) {
+                const unsigned t = block % 2 ? threads - 1 - turn : turn;
                 if (fibres[t].finished) continue;
                 state->thread = t;
                 enter(&fibres[t]);
