@@ -1,19 +1,51 @@
-"""New device arrays, and CuPy's view of one."""
+"""Device memory, new arrays in it, and CuPy's view of one."""
 
+import threading
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tensact.backends.cuda.array import DeviceArray
+from tensact.backends.cuda.faults import is_out_of_memory
 from tensact.backends.cuda.provider import cupy
 from tensact.tensors.dtypes import FROM_ML_DTYPES, NAMES
 from tensact.tensors.layout import row_major
 from tensact.tensors.spec import Spec
 
 
+class DevicePool:
+    """A CuPy memory pool, `raw`, whose idle blocks any of our allocations can reclaim."""
+
+    def __init__(self) -> None:
+        self.raw = cupy().cuda.MemoryPool()
+        with _pools_lock:
+            _pools.add(self)
+
+
+_pools: weakref.WeakSet[DevicePool] = weakref.WeakSet()
+_pools_lock = threading.Lock()
+
+
+def allocate(attempt: Callable[[], Any]) -> Any:
+    """On a full GPU a pool frees only its own idle blocks, so then free those of all of ours."""
+    try:
+        return attempt()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    with _pools_lock:
+        pools = list(_pools)
+    for pool in pools:
+        pool.raw.free_all_blocks()  # On the current GPU.
+    return attempt()
+
+
 def empty(spec: Spec) -> DeviceArray:
     """A compact array from the current allocator, for use on the current stream."""
-    return DeviceArray(cupy().cuda.alloc(spec.nbytes), spec.dtype, row_major(spec.shape))
+    memory = allocate(lambda: cupy().cuda.alloc(spec.nbytes))
+    return DeviceArray(memory, spec.dtype, row_major(spec.shape))
 
 
 def as_cupy(array: DeviceArray) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tensact.backends.backend import Backend
+from tensact.backends.cuda.allocation import DevicePool
 from tensact.backends.cuda.faults import classify, cuda_errors
 from tensact.backends.cuda.pinned import PinnedPool
 from tensact.backends.cuda.probe import require_gpu
@@ -36,7 +37,7 @@ class CudaBackend(Backend):
         self._gpu = at_least("CudaBackend", "index", index, 0)
         require_gpu("spawn", self._gpu)
         # Its own pool, because the app's allocator need not order reuse by stream.
-        self._memory = cupy().cuda.MemoryPool()
+        self._memory = DevicePool()
         self._pinned = PinnedPool()
         self._lock = threading.Lock()
         self._open_scopes = 0
@@ -56,10 +57,8 @@ class CudaBackend(Backend):
                     self.poison(refusal)
                 raise refusal from error
             stack.callback(self._give_back, stream)
-            # Not `with stream`, which on exit forgets a stream that the app chose by `use`.
-            stack.callback(cuda.get_current_stream().use)
-            stream.raw.use()
-            stack.enter_context(cuda.using_allocator(self._memory.malloc))
+            stack.enter_context(stream.current())
+            stack.enter_context(cuda.using_allocator(self._memory.raw.malloc))
             stack.callback(setattr, _entered, "stream", outer)
             _entered.stream = stream
             yield CudaSession(stream)
@@ -86,4 +85,4 @@ class CudaBackend(Backend):
         if is_last:
             self._pinned.trim(0)
             with contextlib.suppress(*cuda_errors()):
-                self._memory.free_all_blocks()
+                self._memory.raw.free_all_blocks()

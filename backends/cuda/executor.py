@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensact.backends.cuda import kernels
+from tensact.backends.cuda.allocation import allocate
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.copies import Borrowed, Handover, copy_of
 from tensact.backends.cuda.provider import cupy
@@ -82,7 +83,7 @@ class CudaExecutor(StreamExecutor):
         CUDA's own free waits for that, where the pool would reuse it at once.
         """
         cuda, source, spec = cupy().cuda, self.read(ref), ref.spec
-        memory = cuda.MemoryPointer(cuda.Memory(spec.nbytes), 0)
+        memory = cuda.MemoryPointer(allocate(lambda: cuda.Memory(spec.nbytes)), 0)
         copy = DeviceArray(memory, spec.dtype, row_major(spec.shape))
         self.stream.hold(copy)
         kernels.bind(plan_for(ops.ASSIGN, (), False, spec, spec))(copy, source)

@@ -12,13 +12,24 @@ from tensact.tensors.errors import (
 # The runtime and the driver number these alike.
 _OUT_OF_MEMORY = 2
 # Errors that ruin the context: ECC, NVLink and contained faults, an illegal address, a timeout,
-# a device-side assert, stack, instruction, alignment and address-space faults, a failed launch.
-_STICKY = frozenset({214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721})
+# a device-side assert, stack, instruction, alignment and address-space faults, a failed launch,
+# a tensor memory leak, an MPS client that its server ended, and an external device's fault.
+_STICKY = frozenset({214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
+_CUBLAS_ALLOC_FAILED = 3
 
 
 def cuda_errors() -> tuple[type[Exception], ...]:
     cuda = cupy().cuda
     return cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    status = getattr(error, "status", None)
+    if type(error).__name__ == "CUBLASError":  # By name, because its module loads cuBLAS.
+        return status == _CUBLAS_ALLOC_FAILED
+    if isinstance(error, cuda_errors()):
+        return status == _OUT_OF_MEMORY
+    return isinstance(error, cupy().cuda.memory.OutOfMemoryError)
 
 
 def classify(what: str, error: BaseException) -> TensactError:
@@ -30,7 +41,7 @@ def classify(what: str, error: BaseException) -> TensactError:
         result = DeviceLost(
             f"{what}: {cause}; CUDA keeps this error, and only a new process recovers"
         )
-    elif status == _OUT_OF_MEMORY:
+    elif is_out_of_memory(cause):
         result = OutOfMemory(f"{what}: {cause}")
     else:
         return as_tensact_error(what, error)

@@ -1,11 +1,12 @@
 """Lends device arrays to a user's function, which may keep them or CuPy's views of them."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.copies import Borrowed, copy_of
+from tensact.backends.cuda.executor import StreamExecutor
 from tensact.backends.cuda.provider import cupy
 from tensact.backends.executor import Executor
 from tensact.backends.lending import Loans
@@ -23,7 +24,16 @@ class _Lease:
 class DeviceLoans(Loans):
     def __init__(self, executor: Executor, refs: Sequence[Ref], writes: Sequence[bool]) -> None:
         self._leases: weakref.WeakValueDictionary[Storage, _Lease] = weakref.WeakValueDictionary()
+        assert isinstance(executor, StreamExecutor)
+        self._stream = executor.stream
         super().__init__(executor, refs, writes)
+
+    def call(self, fn: Callable[..., Any]) -> Any:
+        def on_our_stream(*arguments: Any) -> Any:
+            with self._stream.current():  # `fn` may leave another stream or GPU current.
+                return fn(*arguments)
+
+        return super().call(on_our_stream)
 
     def end(self) -> None:
         super().end()

@@ -1,5 +1,6 @@
 """Matrix products: cuBLAS for floats, and a reduction for integers and bool, which it lacks."""
 
+import math
 from functools import partial
 
 from tensact.backends.cuda.allocation import as_cupy, empty
@@ -10,11 +11,14 @@ from tensact.backends.cuda.reduction import Reduction
 from tensact.backends.cuda.sources import Formula
 from tensact.tensors import dtypes
 from tensact.tensors.dtypes import KINDS, DType
+from tensact.tensors.errors import BackendError
 from tensact.tensors.layout import Layout, broadcast, row_major
 from tensact.tensors.plan import Kernel, Plan
 from tensact.tensors.spec import WEAK_SPECS, Shape, spec_of
 
 _PRODUCTS = Formula("matmul", "xy", "add(total, multiply(x, y))")
+# CuPy casts lengths to a C int, unchecked.
+_MAX_CUBLAS_LENGTH = 2**31 - 1
 
 
 def bind_matmul(plan: Plan) -> Kernel:
@@ -52,6 +56,11 @@ def _for_cublas(array: DeviceArray, dtype: DType) -> DeviceArray:
 
 
 def _by_cublas(plan: Plan, shape: Shape) -> Kernel:
+    x, y = plan.inputs
+    if max(math.prod(shape[:-2]), *shape[-2:], x.shape[-1]) > _MAX_CUBLAS_LENGTH:
+        raise BackendError(
+            f"matmul: cuBLAS takes lengths and batches below 2**31, not {x} and {y}; split them"
+        )
     dtype, working = plan.dtype, dtypes.working_dtype(plan.dtype)
     spec, layout = spec_of(plan.result.shape, working), row_major(shape)
 

@@ -44,7 +44,7 @@ def _count(what: str) -> int:
             f"{what} needs CuPy, which {state}; pip install {_EXTRAS}"
         ) from error
     try:
-        return int(runtime.getDeviceCount())
+        count = int(runtime.getDeviceCount())
     except runtime.CUDARuntimeError as error:
         if error.status == _NO_DEVICE:
             return 0
@@ -57,3 +57,11 @@ def _count(what: str) -> int:
             f"{what} cannot use the NVIDIA driver ({error}); update the driver, or pip install "
             f"{_EXTRAS}"
         ) from error
+    try:
+        cupy().cuda.nvrtc.getVersion()  # CuPy's wheels lack it, and every op needs it.
+    except Exception as error:
+        raise RuntimeStateError(
+            f"{what} needs the CUDA Toolkit, whose compiler does not load ({error}); pip install "
+            "'cupy-cuda12x[ctk]' or 'cupy-cuda13x[ctk]', to match the installed CuPy"
+        ) from error
+    return count

@@ -32,7 +32,8 @@ class CudaSession(KernelSession):
     def upload(self, array: HostArray, /) -> DeviceArray:
         source = host_array("upload", array)
         try:
-            return self._stream.upload(source)
+            with self._stream.current():
+                return self._stream.upload(source)
         except Exception as error:
             raise self._stream.failed("upload", error) from error
 
@@ -40,8 +41,9 @@ class CudaSession(KernelSession):
         """The one method that waits, and only for this session's stream."""
         self._reach("download", x)
         try:
-            result = self._stream.download(x)
-            self._stream.drain()
+            with self._stream.current():
+                result = self._stream.download(x)
+                self._stream.drain_midway()
         except Exception as error:
             raise self._stream.failed("download", error) from error
         self._stream.pinned.trim()
@@ -51,7 +53,8 @@ class CudaSession(KernelSession):
         self, op: ops.Op, operands: Sequence[Any], attributes: Attributes = (), out: Any = None
     ) -> Any:
         try:
-            return super()._apply(op, operands, attributes, out)
+            with self._stream.current():
+                return super()._apply(op, operands, attributes, out)
         except BackendError as error:
             raise self._stream.failed(op.name, error) from error.__cause__
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -49,7 +49,7 @@ class Mark:
 
 
 class SessionStream:
-    """Used on the thread where `raw`, a CuPy stream, is current. Only `drain` waits for the GPU."""
+    """Used on the thread where `raw`, a CuPy stream, is current. Only draining waits for it."""
 
     def __init__(
         self, gpu: int, raw: Any, pinned: PinnedPool, on_lost: Callable[[DeviceLost], None]
@@ -61,6 +61,21 @@ class SessionStream:
         self._runtime = cupy().cuda.runtime
         self._next = Mark(pinned)
         self._peers: set[int] = set()
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Make this GPU and stream current, and afterwards those that were."""
+        cuda = cupy().cuda
+        with cuda.Device(self.gpu):
+            # Leaving any `with stream` returns to the enclosing one, and forgets a `use`. So ours
+            # is a `with`, for blocks inside it to return to, and the outer is put back by hand.
+            outer = cuda.get_current_stream()
+            try:
+                with self.raw:
+                    yield
+            finally:
+                cuda.Device(self.gpu).use()
+                outer.use()
 
     def hold(self, owner: object) -> None:
         """Keep `owner` alive until the work that is being queued is complete."""
@@ -81,6 +96,12 @@ class SessionStream:
         except cuda_errors():
             self._next.release()
             raise
+
+    def drain_midway(self) -> None:
+        """`drain`, for a caller that may go on to use what is held."""
+        held = dict(self._next.held)
+        self.drain()
+        self._next.held = held
 
     def upload(self, array: HostArray) -> DeviceArray:
         """The caller may overwrite `array` once this returns."""

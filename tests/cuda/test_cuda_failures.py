@@ -9,11 +9,16 @@ import pytest
 from stream_control import WAIT
 
 import tensact as ta
+from tensact.backends.cuda import kernels
 from tensact.backends.cuda.probe import gpus
+from tensact.tensors import ops
+from tensact.tensors.dtypes import FLOAT64
+from tensact.tensors.plan import plan_for
+from tensact.tensors.spec import spec_of
 
 
 def raising(error):
-    def call(*_):
+    def call(*_, **__):
         raise error
 
     return call
@@ -26,6 +31,51 @@ def test_running_out_of_memory_fails_only_that_op(double, rt):
         with pytest.raises(ta.OutOfMemory):
             too_large.get(WAIT)
     assert s.ones((8,)).sum().item() == 8
+
+
+@pytest.mark.parametrize("need", ["snapshot", "capture", "another device"])
+def test_a_pools_idle_blocks_make_room_for_others(double, rt, need):
+    cp, values = double.cupy, np.arange(2048.0)
+    double.capacity = 4 * values.nbytes
+    s = rt.spawn("cuda:0").session()
+    x, source = s.tensor(values), cp.asarray(values)
+    s.ones((4096,), np.float64).get(WAIT)  # The GPU is now full, and half of it idle.
+    s.sync(WAIT)
+    assert double.used_bytes() == 2 * values.nbytes
+    needs = {
+        "snapshot": lambda: cp.from_dlpack(x),
+        "capture": lambda: s.tensor(source),
+        "another device": lambda: rt.spawn("cuda:0").session().tensor(values),
+    }
+    np.testing.assert_array_equal(needs[need]().get(), values)
+
+
+@pytest.mark.parametrize(("status", "expected"), [(3, ta.OutOfMemory), (2, ta.BackendError)])
+def test_cublas_has_its_own_code_for_no_memory(double, rt, monkeypatch, status, expected):
+    error = type("CUBLASError", (RuntimeError,), {"status": status})()
+    monkeypatch.setattr(double.cupy, "matmul", raising(error))
+    x = rt.spawn("cuda:0").session().ones((2, 2))
+    with pytest.raises(expected):
+        (x @ x).get(WAIT)
+    assert x.sum().item() == 4
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [((2**31, 1), (1,)), ((2, 2**31), (2**31,)), ((1,), (1, 2**31)), ((2**31, 1, 1), (1, 1))],
+)
+def test_a_product_too_long_for_cublas_is_refused(shapes):
+    plan = plan_for(ops.MATMUL, (), False, *(spec_of(shape, FLOAT64) for shape in shapes))
+    with pytest.raises(ta.BackendError, match="cuBLAS takes"):
+        kernels.bind(plan)
+
+
+@pytest.mark.parametrize("status", [810, 911], ids=["mps-client-ended", "external-device"])
+def test_an_error_from_outside_the_gpu_can_be_sticky(double, rt, status):
+    s = rt.spawn("cuda:0").session()
+    double.fail_next_launch(status)
+    with pytest.raises(ta.DeviceLost, match="only a new process recovers"):
+        s.ones((4,)).get(WAIT)
 
 
 def test_running_out_of_pinned_memory_fails_only_that_op(double, rt, monkeypatch):
@@ -91,6 +141,11 @@ def test_spawn_says_that_the_driver_or_gpu_is_missing(
     monkeypatch.setattr(runtime, "getDeviceCount", raising(runtime.CUDARuntimeError(status)))
     monkeypatch.setattr(runtime, "driverGetVersion", lambda: driver)
     check_missing(rt, message)
+
+
+def test_spawn_says_that_the_toolkit_is_missing(double, rt, monkeypatch):
+    monkeypatch.setattr(double.cupy.cuda.nvrtc, "getVersion", raising(RuntimeError("libnvrtc")))
+    check_missing(rt, r"CUDA Toolkit.*libnvrtc.*cupy-cuda13x\[ctk\]")
 
 
 def test_spawn_names_the_gpus_that_exist(double, rt):

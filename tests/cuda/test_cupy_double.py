@@ -42,6 +42,19 @@ def test_kernels_run_with_barriers_and_shared_memory(cupy):
     np.testing.assert_array_equal(out.get(), values.reshape(3, 64).sum(axis=1))
 
 
+@pytest.mark.parametrize("neighbour", ["threadIdx.x + 1", "threadIdx.x + 63"])
+def test_a_missing_barrier_shows_whichever_way_a_thread_reads(cupy, neighbour):
+    source = f"""extern "C" __global__ void k(int *out) {{
+        __shared__ int part[64];
+        part[threadIdx.x] = blockIdx.x + 1;
+        const int seen = part[({neighbour}) % 64];
+        if (threadIdx.x == 32) out[blockIdx.x] = seen;
+    }}"""
+    out = cupy.ndarray(2, np.int32)
+    cupy.RawKernel(source, "k")((2,), (64,), (out,))
+    assert out.get().tolist() != [1, 2]
+
+
 @pytest.mark.parametrize(
     ("body", "hazard"),
     [
@@ -130,3 +143,4 @@ def test_a_sticky_error_shows_late_and_stays(double, cupy):
     for _ in range(2):
         with pytest.raises(cupy.cuda.runtime.CUDARuntimeError, match="IllegalAddress"):
             cupy.cuda.Device().synchronize()
+    assert not cupy.cuda.Stream.null.done

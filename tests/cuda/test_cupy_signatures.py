@@ -6,8 +6,13 @@ passed around run on the double, which in turn may offer nothing that CuPy lacks
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 from cupy_double import make_double
+
+from tensact.backends.cuda.allocation import as_cupy
+from tensact.backends.cuda.array import DeviceArray
+from tensact.tensors.layout import Layout
 
 cupy = pytest.importorskip("cupy", reason="needs CuPy, but no GPU")
 
@@ -65,3 +70,18 @@ def test_an_invention_of_the_double_is_found(name, member):
     setattr(fake.cuda.runtime, name, member)
     (found,) = extras(fake, cupy)
     assert name in found
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x.T, lambda x: x[::-1, 1::2], lambda x: np.broadcast_to(x[1], (5, 4))],
+    ids=["transposed", "reversed", "broadcast"],
+)
+def test_cupy_takes_our_layouts(view):
+    whole = np.zeros((3, 4))
+    part = view(whole)
+    memory = cupy.cuda.UnownedMemory(whole.ctypes.data, whole.nbytes, whole, 0)  # Never read.
+    offset = (part.ctypes.data - whole.ctypes.data) // 8
+    layout = Layout(part.shape, tuple(stride // 8 for stride in part.strides), offset)
+    raw = as_cupy(DeviceArray(cupy.cuda.MemoryPointer(memory, 0), whole.dtype, layout))
+    assert (raw.shape, raw.strides, raw.data.ptr) == (part.shape, part.strides, part.ctypes.data)

@@ -73,7 +73,7 @@ class _PerThread(threading.local):
         self.device = 0
         self.outer_devices = []
         self.streams = {}
-        self.outer_streams = []
+        self.entered_streams = []
         self.allocator = None
 
 
@@ -90,6 +90,7 @@ class Machine:
         self.thread = _PerThread()
         self.frees = deque()  # Finalizers take no lock: the next call does their work.
         self.live_bytes = Counter()
+        self.taken_bytes = Counter()  # From the driver, so with the pools' idle blocks.
         self.errors = {}
         self.next_launch_error = None
         self._random = random.Random(seed)
@@ -166,11 +167,16 @@ class Machine:
 
     def new_block(self, size, device):
         block = Block(size, device)
+        self.taken_bytes[device] += size
         bisect.insort(self._blocks, block, key=lambda b: b.ptr)
         return block
 
+    def has_room(self, size, device):
+        return self.taken_bytes[device] + size <= self.capacity
+
     def forget(self, blocks):
         for block in blocks:
+            self.taken_bytes[block.device] -= block.size
             self._blocks.remove(block)
 
     def block_at(self, address):

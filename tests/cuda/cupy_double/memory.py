@@ -3,7 +3,7 @@
 import weakref
 from collections import defaultdict
 
-from cupy_double.errors import OutOfMemoryError
+from cupy_double.errors import NO_MEMORY, CUDARuntimeError, OutOfMemoryError
 from cupy_double.machine import ALIGNMENT, POISON
 
 
@@ -22,11 +22,14 @@ class Memory:
         if not size:
             return
         with machine.locked():
+            if not machine.has_room(size, self.device_id):
+                raise CUDARuntimeError(NO_MEMORY)
             block = machine.new_block(size, self.device_id)
         self.ptr = block.ptr
 
         def free():
             machine.wait_for_device(block.device, "free")
+            machine.taken_bytes[block.device] -= size
             block.live = False
             block.bytes[:] = POISON
 
@@ -69,12 +72,14 @@ class MemoryPool:
             return machine.cupy.cuda.MemoryPointer(PooledMemory(0, 0, device), 0)
         size += -size % ALIGNMENT
         with machine.locked():
-            if machine.live_bytes[device] + size > machine.capacity:
-                raise OutOfMemoryError(size, machine.live_bytes[device])
             if self._spare[queue, size]:
                 block = self._spare[queue, size].pop()
             else:
                 machine.check(device)
+                if not machine.has_room(size, device):
+                    self.free_all_blocks()  # Its own alone.
+                if not machine.has_room(size, device):
+                    raise OutOfMemoryError(size, machine.live_bytes[device])
                 block = machine.new_block(size, device)
             block.live = True
             self._used[device] += size

@@ -41,6 +41,7 @@ def build_module(machine):
         driver=SimpleNamespace(CUDADriverError=errors.CUDADriverError),
         get_current_stream=get_current_stream,
         memory=SimpleNamespace(OutOfMemoryError=errors.OutOfMemoryError),
+        nvrtc=SimpleNamespace(getVersion=lambda: (13, 0)),
         runtime=build_runtime(machine),
         using_allocator=using_allocator,
     )

@@ -46,14 +46,15 @@ class Stream:
 
     def __enter__(self):
         thread = self._machine.thread
-        outer = thread.device, thread.streams.get(thread.device, self.null)
         self.use()
-        thread.outer_streams.append(outer)
+        thread.entered_streams.append((thread.device, self))
         return self
 
     def __exit__(self, *args):
-        device, outer = self._machine.thread.outer_streams.pop()
-        self._machine.thread.streams[device] = outer
+        """Back to the enclosing `with`, or the default stream: CuPy forgets a `use`."""
+        thread = self._machine.thread
+        device, _ = thread.entered_streams.pop()
+        thread.streams[device] = dict(thread.entered_streams).get(device, self.null)
 
     def use(self):
         thread = self._machine.thread
@@ -69,9 +70,7 @@ class Stream:
     @property
     def done(self):
         queue = self._machine.queue(self)
-        done = self._machine.poll(queue.clock)
-        self._machine.check(queue.device)
-        return done
+        return self._machine.poll(queue.clock) and queue.device not in self._machine.errors
 
     def synchronize(self):
         queue = self._machine.queue(self)
@@ -108,9 +107,8 @@ class Event:
 
     @property
     def done(self):
-        done = self._machine.poll(self._clock)
-        self._machine.check(self._device)
-        return done
+        """CuPy reports an error here only as false."""
+        return self._machine.poll(self._clock) and self._device not in self._machine.errors
 
     def synchronize(self):
         self._machine.wait(self._clock, "event")
