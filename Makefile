@@ -12,7 +12,7 @@ TREE := build/tree
 GPU_PYTHON = PYTHONPATH=$(CURDIR)/$(TREE)$${PYTHONPATH:+:$$PYTHONPATH} \
 	timeout --foreground --verbose 470 $(if $(HAS_CUPY),$(PYTHON),$(BIN)/python)
 
-.PHONY: run test test-gpu lint format bench bench-gpu gpu env clean
+.PHONY: run test test-gpu lint format bench bench-peers bench-gpu gpu env clean
 
 run: env
 	$(BIN)/python examples/conjugate_gradient.py $(ARGS)
@@ -32,6 +32,9 @@ format: env
 
 bench: env $(VENV)/extra-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+bench-peers: env $(VENV)/extra-peers
+	$(BIN)/python benchmarks/peers.py $(ARGS)
 
 test-gpu: gpu
 	@$(GPU_PYTHON) tests/cuda/require_gpu.py pytest hypothesis

@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 
@@ -15,11 +16,18 @@ class Figure:
     # None where the peer is not installed.
     value: float | None
     bound: Literal["≤", "≥"]
-    target: float
+    # None for a figure that is shown but not judged.
+    target: float | None
     unit: str = "×"
+    # A contender did not run to the end; `detail` has its error.
+    failed: bool = False
 
     @property
     def verdict(self) -> str:
+        if self.failed:
+            return "FAILED"
+        if self.target is None:
+            return ""
         if self.value is None:
             return "skipped"
         met = self.value <= self.target if self.bound == "≤" else self.value >= self.target
@@ -27,24 +35,36 @@ class Figure:
 
     def __str__(self) -> str:
         value = "-" if self.value is None else f"{self.value:.3g}{self.unit}"
-        target = f"{self.bound} {self.target:g}{self.unit}"
-        return f"| {self.work} | {self.detail} | {value} | {target} | {self.verdict} |"
+        target = "-" if self.target is None else f"{self.bound} {self.target:g}{self.unit}"
+        detail = " ".join(self.detail.split()).replace("|", r"\|")  # An error stays in its cell.
+        return f"| {self.work} | {detail} | {value} | {target} | {self.verdict} |"
 
 
 def medians(
     contenders: Mapping[str, Callable[[], Any]], check: Callable[[Any], bool], rounds: int
 ) -> dict[str, float]:
-    """Median seconds of each contender. They take turns, so that drift hits all alike."""
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds + 1):
-        for name, run in contenders.items():
-            gc.collect(0)
-            start = time.perf_counter()
-            result = run()
-            samples[name].append(time.perf_counter() - start)
-            require(check(result), f"{name} gave a wrong value: {result!r}")
-            del result
-    return {name: statistics.median(times[1:]) for name, times in samples.items()}  # Less warm-up.
+    """Median seconds of each contender, with every result checked."""
+
+    def sample(name: str) -> float:
+        gc.collect(0)
+        start = time.perf_counter()
+        result = contenders[name]()
+        seconds = time.perf_counter() - start
+        require(check(result), f"{name} gave a wrong value: {result!r}")
+        return seconds
+
+    return take_turns({name: partial(sample, name) for name in contenders}, rounds)
+
+
+def take_turns(
+    samplers: Mapping[str, Callable[[], float]], rounds: int, warm_ups: int = 1
+) -> dict[str, float]:
+    """The median of each sampler's seconds. They take turns, so that drift hits all alike."""
+    samples: dict[str, list[float]] = {name: [] for name in samplers}
+    for _ in range(warm_ups + rounds):
+        for name, sample in samplers.items():
+            samples[name].append(sample())
+    return {name: statistics.median(times[warm_ups:]) for name, times in samples.items()}
 
 
 def require(condition: object, message: str) -> None:
@@ -67,5 +87,5 @@ def report(figures: Iterable[Figure]) -> int:
     missed = False
     for figure in figures:
         print(figure, flush=True)
-        missed |= figure.verdict == "MISSED"
+        missed |= figure.verdict in ("MISSED", "FAILED")
     return int(missed)
