@@ -30,7 +30,7 @@ def dumps(what: str, value: Any) -> bytes:
 
     try:
         data: bytes = cloudpickle.dumps(value)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InvalidArgument(f"{what} cannot be sent between processes: {error!r}") from error
     return data
 
@@ -39,7 +39,7 @@ def loads(what: str, attachment: Attachment) -> Any:
     data = opened(attachment).data
     try:
         return pickle.loads(data)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InvalidArgument(f"{what} cannot be rebuilt where it was sent: {error!r}") from error
 
 
@@ -54,8 +54,34 @@ def describe_failure(failure: Failure, attachments: list[Any]) -> tuple[Any, ...
 def describe_exception(error: BaseException, attachments: list[Any]) -> tuple[Any, ...]:
     place = None
     with contextlib.suppress(InvalidArgument):
-        place = wire.attach(attachments, dumps("an exception", error))
+        place = wire.attach(attachments, _pickled_exception(error))
     return "".join(traceback.format_exception(error)), place
+
+
+def _pickled_exception(error: BaseException) -> bytes:
+    """Pickle calls `__init__` with `args`, which fails or garbles many a user's exception."""
+    data = dumps("an exception", error)
+    with contextlib.suppress(Exception):
+        copy = pickle.loads(data)
+        if type(copy) is type(error) and str(copy) == str(error):
+            return data
+    return dumps("an exception", _WithoutInit(error))
+
+
+class _WithoutInit:
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _bare_exception, (type(self._error), self._error.args), vars(self._error)
+
+
+def _bare_exception(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+    """Only the built-in base is initialised, since it may keep state outside `args`."""
+    base: Any = next(each for each in kind.__mro__ if each.__module__ == "builtins")
+    error: BaseException = base.__new__(kind, *args)
+    base.__init__(error, *args)
+    return error
 
 
 def rebuild_exception(described: Sequence[Any], attachments: Sequence[Attachment]) -> BaseException:
