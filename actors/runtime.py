@@ -159,7 +159,7 @@ class Runtime(Closable):
         if on_restart is not None:
             # Held from here, and weakly by the supervisor, so that a dropped runtime still stops.
             self._hooks[name] = hook = partial(on_restart, handle)
-            slot.on_restart = weakref.proxy(hook)
+            slot.on_restart = weakref.ref(hook)
         return handle
 
     @contextmanager

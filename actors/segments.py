@@ -22,6 +22,8 @@ MIN_BYTES = 128 << 10
 MAX_IDLE_BYTES = 512 << 20
 # Each takes two descriptors.
 MAX_SEGMENTS = 128
+# A tensor may stay in the segment that it came in, which saves a copy but holds the segment.
+KEEP_FROM_BYTES = 8 << 20
 
 
 class LeaseEnded(weakref.ref[Any], Message):
@@ -60,7 +62,10 @@ class SegmentPool:
 
     def lease(self, nbytes: int) -> HostArray | None:
         """Uninitialised bytes, or None where the socket must serve."""
-        if nbytes < MIN_BYTES:
+        if nbytes < MIN_BYTES or self._closed:
+            return None
+        # The system grants a segment of any size, and kills whoever fills it. It refuses an array.
+        if nbytes > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
             return None
         size = 1 << (nbytes - 1).bit_length()  # Pages that are never touched cost nothing.
         with self._lock:
@@ -76,6 +81,12 @@ class SegmentPool:
             segment.lease = LeaseEnded(array, self._on_lease_end)
             self._segments = [*(each for each in self._segments if each is not segment), segment]
         return array
+
+    def can_spare(self, nbytes: int) -> bool:
+        """Whether a worker may keep a payload's segment. Half are saved for payloads in transit."""
+        if nbytes < KEEP_FROM_BYTES:
+            return False
+        return sum(segment.lease() is not None for segment in self._segments) <= MAX_SEGMENTS // 2
 
     def trim(self) -> None:
         with self._lock:
@@ -94,6 +105,13 @@ class SegmentPool:
             self._closed = True
             for segment in self._segments:
                 self._destroy(segment)
+
+    def disown(self) -> None:
+        """In a forked child, which must not keep the app's memory alive."""
+        self._lock = threading.Lock()
+        for segment in self._segments:
+            segment.unmap.clear()
+        self.close()
 
     def _idle(self) -> list[Segment]:
         return [segment for segment in self._segments if segment.lease() is None]

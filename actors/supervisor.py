@@ -35,7 +35,8 @@ class DeviceSlot:
     address: DeviceAddress
     memory: DeviceMemory
     max_restarts: int
-    on_restart: Callable[[], object] | None = None
+    # Gives the app's hook, while it has one.
+    on_restart: Callable[[], Callable[[], object] | None] = lambda: None
     restarts: int = 0
     recent_restarts: list[float] = field(default_factory=list)
     # Why it will not be restarted again.
@@ -73,6 +74,7 @@ class SupervisorAddress(Address):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.pool = SegmentPool(self.inbox.put)
+        self.on_fork = self.pool.disown
 
 
 class RestartHook(Actor):
@@ -92,6 +94,8 @@ class RestartHook(Actor):
             _log.exception("%s failed", self.address.name)
             release_frames(error)
             self.address.unseen.add(Failure(as_tensact_error(self.address.name, error)))
+        finally:
+            del self._hook  # It holds the runtime, which must stop once the app drops it.
 
 
 class Supervisor(Parent):
@@ -162,5 +166,5 @@ class Supervisor(Parent):
         self._start(slot)
         if slot.retired is not None:  # Its handle was closed meanwhile.
             slot.address.post(Drain())
-        elif slot.on_restart is not None:
-            self.adopt(Address(f"{slot.name}/on_restart"), RestartHook, slot.on_restart)
+        elif (hook := slot.on_restart()) is not None:
+            self.adopt(Address(f"{slot.name}/on_restart"), RestartHook, hook)

@@ -18,9 +18,10 @@ import numpy as np
 
 from tensact.tensors.dtypes import HostArray
 
-# What a table entry stands for: an attachment in the stream, or in a segment; or news of a
-# segment, that the worker must map it or unmap it, or has finished with one attachment in it.
-INLINE, IN_SEGMENT, MAP, UNMAP, RELEASE = range(5)
+# What a table entry stands for: an attachment in the stream, in a segment, or in a segment that a
+# tensor may stay in; or news of a segment, that the worker must map it or unmap it, or has finished
+# with one attachment in it.
+INLINE, IN_SEGMENT, TO_KEEP, MAP, UNMAP, RELEASE = range(6)
 
 _PREFIX = struct.Struct("<QI")
 _ENTRY = struct.Struct("<BQQ")
@@ -167,6 +168,7 @@ class Channel:
         self._writer.join()
         with self._lock:
             self._unsent = 0
+            self.jobs = queue.SimpleQueue()  # A late write must not pin its payload.
             self._socket.close()
 
     def disown(self) -> None:

@@ -10,7 +10,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensact.actors.remote.channel import IN_SEGMENT, INLINE, MAP, RELEASE, UNMAP, Channel, Entry
+from tensact.actors.remote.channel import (
+    IN_SEGMENT,
+    INLINE,
+    MAP,
+    RELEASE,
+    TO_KEEP,
+    UNMAP,
+    Channel,
+    Entry,
+)
 from tensact.actors.remote.link import Attachment, Link, OnLost, OnPacket, opened
 from tensact.actors.segments import Segment, SegmentPool, segment_of
 from tensact.actors.waiting import thread_role
@@ -26,6 +35,8 @@ _START = (
 )
 # How long a worker whose socket has closed gets to exit by itself.
 _EXIT_SECONDS = 0.25
+# How long callers are kept waiting for a dying worker's signal or exit code.
+_FATE_SECONDS = 0.75
 
 
 class ProcessLink(Link):
@@ -85,7 +96,8 @@ class ProcessLink(Link):
                     self._channel.write(
                         b"", [Entry(MAP, segment.number, len(segment))], (), segment
                     )
-        return Entry(IN_SEGMENT, segment.number, data.nbytes)
+        kind = TO_KEEP if self._pool.can_spare(data.nbytes) else IN_SEGMENT
+        return Entry(kind, segment.number, data.nbytes)
 
     def _unmap(self, segment: Segment) -> None:
         self._channel.write(b"", [Entry(UNMAP, segment.number, 0)])
@@ -97,7 +109,7 @@ class ProcessLink(Link):
             while True:
                 self._read_packet(on_packet)
         except (EOFError, OSError):
-            self._exited.wait(_EXIT_SECONDS)
+            self._exited.wait(_FATE_SECONDS)
         except BaseException as error:
             _log.exception("the link to process %d failed", self._process.pid)
             reason = f"its link failed: {error!r}"
@@ -135,6 +147,7 @@ class ProcessLink(Link):
 
     def disown(self) -> None:
         self._channel.disown()
+        self._lent.clear()
         self._process.returncode = 0  # It is not this process's child, to be warned of.
 
 

@@ -15,13 +15,19 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tensact.actors.remote.channel import IN_SEGMENT, INLINE, MAP, RELEASE, UNMAP, Channel, Entry
+from tensact.actors.remote.channel import (
+    IN_SEGMENT,
+    INLINE,
+    MAP,
+    RELEASE,
+    TO_KEEP,
+    UNMAP,
+    Channel,
+    Entry,
+)
 from tensact.actors.remote.worker import Worker
 from tensact.tensors.dtypes import HostArray
 
-# A tensor may stay in the segment that it came in, which saves a copy but holds the segment.
-_KEEP_FROM_BYTES = 8 << 20
-_MAX_KEPT = 32
 _PR_SET_PDEATHSIG = 1
 
 
@@ -37,9 +43,17 @@ class _WorkerEnd:
         self._channel.on_job = self._release
         self._mapped: dict[int, mmap.mmap] = {}
         self._borrowed: dict[int, _Borrowed] = {}
+        # The ids of this packet's attachments that a tensor may stay in.
+        self._keepable: set[int] = set()
         self._worker = Worker(self._send, self._keep)
 
-    def read_packet(self) -> None:
+    def serve(self) -> None:
+        with contextlib.suppress(EOFError, ConnectionError):
+            while True:
+                self._read_packet()
+        self._worker.close()
+
+    def _read_packet(self) -> None:
         body, table = self._channel.read()
         attachments = []
         for kind, segment, nbytes in table:
@@ -47,6 +61,9 @@ class _WorkerEnd:
                 attachments.append(self._channel.read_inline(nbytes))
             elif kind == IN_SEGMENT:
                 attachments.append(self._borrow(segment, nbytes))
+            elif kind == TO_KEEP:
+                attachments.append(self._borrow(segment, nbytes))
+                self._keepable.add(id(attachments[-1]))
             elif kind == MAP:
                 descriptor = self._channel.descriptors.popleft()
                 self._mapped[segment] = mmap.mmap(descriptor, nbytes)
@@ -55,6 +72,8 @@ class _WorkerEnd:
                 self._mapped.pop(segment, None)
         if body:
             self._worker.receive(body, attachments)
+        if table:
+            self._keepable.clear()
 
     def _borrow(self, segment: int, nbytes: int) -> HostArray:
         data = np.frombuffer(self._mapped[segment], np.uint8, nbytes)
@@ -68,8 +87,7 @@ class _WorkerEnd:
         self._channel.write(b"", [Entry(RELEASE, borrowed.segment, 0)])
 
     def _keep(self, data: HostArray) -> HostArray:
-        roomy = data.nbytes >= _KEEP_FROM_BYTES and len(self._borrowed) <= _MAX_KEPT
-        return data if data.flags.owndata or roomy else data.copy()
+        return data if data.flags.owndata or id(data) in self._keepable else data.copy()
 
     def _send(self, body: bytes, attachments: Sequence[HostArray]) -> None:
         self._channel.write(body, [Entry(INLINE, 0, a.nbytes) for a in attachments], attachments)
@@ -85,11 +103,7 @@ def main(descriptor: int) -> NoReturn:
         sys.stdout.reconfigure(line_buffering=True)
     code = 0
     try:
-        end = _WorkerEnd(socket.socket(fileno=descriptor))
-        while True:
-            end.read_packet()
-    except (EOFError, ConnectionError):
-        pass
+        _WorkerEnd(socket.socket(fileno=descriptor)).serve()
     except BaseException:
         traceback.print_exc()
         code = 1

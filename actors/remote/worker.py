@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from tensact.actors.closing import abort
 from tensact.actors.device_actor import DeviceActor, DeviceAddress, OpenSession
 from tensact.actors.mailbox import Limits, Mailbox
 from tensact.actors.remote import pickling, wire
@@ -51,6 +52,10 @@ class Worker:
                 self._handlers[kind](attachments, *fields)
         elif number in self._sessions:
             self._sessions[number].receive(records, attachments)
+
+    def close(self) -> None:
+        """Give sessions a moment to leave their back ends' scopes."""
+        abort(self._device, "is closed")
 
     def _hello(
         self,
