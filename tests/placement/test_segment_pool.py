@@ -1,0 +1,107 @@
+"""Large payloads go through shared memory that stays mapped, within bounds."""
+
+import gc
+import os
+import signal
+
+import numpy as np
+import pytest
+
+from tensact.actors import segments
+
+MIB = 1 << 20
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_segments(watch):
+    gc.collect()
+    assert not watch.segments()
+
+
+def test_segments_are_reused_and_stay_mapped(worker, far, watch, traffic):
+    for value in range(30):
+        assert (far.tensor(np.full(MIB, value, np.uint8)).get(20) == value).all()
+    assert 0 < len(watch.segments()) < 10
+    assert watch.segments(worker.pid) == watch.segments()
+    assert traffic.inline_bytes == 0
+
+
+def test_reuse_changes_no_snapshot_and_no_resident_tensor(far):
+    tensors = [far.tensor(np.full(8 * MIB, value, np.uint8)) for value in range(4)]
+    snapshots = [tensor.get(20) for tensor in tensors]
+    for tensor in tensors:
+        tensor += 10
+    for value, tensor in enumerate(tensors):
+        assert (tensor.get(20) == value + 10).all()
+        assert (snapshots[value] == value).all()
+
+
+def test_the_pool_grows_for_a_burst_then_bounds_its_idle_segments(
+    worker, far, watch, stop, eventually, monkeypatch
+):
+    monkeypatch.setattr(segments, "MAX_IDLE_BYTES", 4 * MIB)
+    stop(worker.pid)
+    tensors = [far.tensor(np.full(MIB, value, np.uint8)) for value in range(20)]
+    mapped = len(watch.segments())
+    os.kill(worker.pid, signal.SIGCONT)
+    assert mapped == 20
+    assert [tensor[-1].item() for tensor in tensors] == list(range(20))
+    for pid in ("self", worker.pid):
+        eventually(lambda pid=pid: sum(watch.segments(pid).values()) == 4 * MIB)
+
+
+def test_past_the_last_segment_the_socket_serves(worker, far, watch, stop, traffic):
+    count, size = segments.MAX_SEGMENTS + 30, segments.MIN_BYTES
+    stop(worker.pid)
+    tensors = [far.tensor(np.full(size, value, np.uint8)) for value in range(count)]
+    snapshots = [tensor.fetch() for tensor in tensors]
+    os.kill(worker.pid, signal.SIGCONT)
+    assert all((each.result(20) == value).all() for value, each in enumerate(snapshots))
+    assert len(watch.segments()) == segments.MAX_SEGMENTS
+    assert traffic.inline_bytes >= 30 * size
+
+
+def test_resident_tensors_leave_segments_for_transfers(rt, far, traffic, monkeypatch):
+    monkeypatch.setattr(segments, "MAX_SEGMENTS", 16)
+    other, resident = rt.spawn("cpu", placement="process").session(), []
+    for value in range(18):
+        resident.append(far.tensor(np.full(8 * MIB, value, np.uint8)))
+        far.sync(20)
+    assert (resident[5].to(other).get(20) == 5).all()
+    assert traffic.inline_bytes == 0
+
+
+def test_many_resident_tensors_fit_the_usual_descriptor_limit(python):
+    printed = python("""
+        import resource
+        from tensact.actors import segments
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+        segments.KEEP_FROM_BYTES = size = segments.MIN_BYTES  # So that these count as large.
+        with ta.Runtime() as rt:
+            s = rt.spawn("cpu", placement="process").session()
+            tensors = [s.tensor(np.full(size // 8, value)) for value in range(1100)]
+            print(all((tensor.get(20) == value).all() for value, tensor in enumerate(tensors)))
+            print(len(os.listdir("/proc/self/fd")) < 300)
+    """)
+    assert printed == ["True", "True"]
+
+
+@pytest.mark.parametrize("lack", ["del os.memfd_create", "os.memfd_create = refuse"])
+def test_everything_crosses_without_shared_memory(python, lack):
+    printed = python(f"""
+        def refuse(name):
+            raise OSError(24, "Too many open files")
+
+        {lack}
+        with ta.Runtime() as rt:
+            s, t = (rt.spawn("cpu", placement="process").session() for _ in range(2))
+            data = np.arange(2_000_000.0)
+            print(np.array_equal(s.tensor(data).to(t).get(20), data))
+    """)
+    assert printed == ["True"]
+
+
+def test_no_segment_is_larger_than_memory():
+    pool = segments.SegmentPool(lambda _: None)
+    assert pool.lease(2 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) is None
