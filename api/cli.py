@@ -6,13 +6,15 @@ import os
 import platform
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import metadata
 from typing import Any
 
+from tensact.actors.placement import PLACEMENTS
 from tensact.backends.cuda.probe import gpus
 from tensact.backends.threads import available_cores
 from tensact.tensors.errors import TensactError
+from tensact.testing import ray_cluster
 from tensact.testing.stress import Options, stress
 from tensact.version import __version__
 
@@ -40,6 +42,12 @@ def _parser() -> argparse.ArgumentParser:
     ):
         add(flag, type=kind, default=default, metavar="N", help=f"{text} (default {default:g})")
     add("--device", default=Options.device, help="cpu (default), cuda:N or auto")
+    add(
+        "--placement",
+        choices=PLACEMENTS,
+        default=Options.placement,
+        help="where the devices run (default thread); ray joins a running cluster",
+    )
     add("--json", action="store_true", help="print the report as JSON")
     return parser
 
@@ -62,7 +70,7 @@ def _info() -> int:
     for index, name in enumerate(gpus()):
         print(f"  {f'cuda:{index}':<15}{name}")
     print(f"Versions\n  {'tensact':<15}{__version__}\n  {'python':<15}{platform.python_version()}")
-    for name in LIBRARIES:
+    for name in (*LIBRARIES, "ray"):
         try:
             version = metadata.version(name)
         except metadata.PackageNotFoundError:
@@ -75,12 +83,13 @@ def _info() -> int:
 
 def _stress(args: argparse.Namespace) -> int:
     options = Options(
-        args.seconds, args.seed, args.threads, args.device, hang_seconds=args.hang_seconds
+        args.seconds, args.seed, args.threads, args.device, args.placement, args.hang_seconds
     )
+    cluster = ray_cluster.joined() if options.placement == "ray" else nullcontext()
     try:
-        with _progress(options.seconds) as on_progress:
+        with cluster, _progress(options.seconds) as on_progress:
             summary = stress(options, on_progress)
-    except TensactError as error:  # Faults under load are in the summary: this one is from spawn.
+    except TensactError as error:  # Faults under load are in the summary: this is from the start.
         print(f"error: {error}", file=sys.stderr)
         return 2
     print(json.dumps(summary, indent=2) if args.json else _describe(summary), flush=True)

@@ -1,12 +1,19 @@
-"""Looks for tensors, threads and descriptors that outlive their use."""
+"""Looks for tensors, threads, descriptors, segments and workers that outlive their use."""
 
+import contextlib
 import gc
 import os
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 
+from tensact.actors.device import Device
 from tensact.actors.runtime import Runtime
+from tensact.tensors.storage import Storage
+
+SEGMENT_NAME = "/memfd:tensact"
 
 
 def held_memory(rt: Runtime) -> list[str]:
@@ -15,25 +22,112 @@ def held_memory(rt: Runtime) -> list[str]:
         tensors = sum(session.live_tensors for session in device.sessions)
         if tensors or device.live_bytes:
             found.append(f"{device.name} still holds {tensors} tensors, {device.live_bytes} bytes")
-    return found
+    leased = sum(segment.lease() is not None for segment in rt._supervisor.pool._segments)
+    return [*found, f"{leased} shared segments are still in use"] if leased else found
 
 
-class Baseline:
-    """The process's threads and descriptors at one moment."""
+@dataclass(frozen=True)
+class Census:
+    """What a process holds at one moment."""
 
-    def __init__(self) -> None:
-        self._threads = set(threading.enumerate())
-        self._descriptors = _count_descriptors()
+    threads: frozenset[str]
+    # Sockets and segments are counted apart from the other descriptors.
+    descriptors: int
+    sockets: int
+    segments: int
 
-    def growth(self) -> list[str]:
-        threads = set(threading.enumerate()) - self._threads - {threading.current_thread()}
-        found = [f"thread {thread.name} is still running" for thread in threads]
-        extra = _count_descriptors() - self._descriptors
+    @classmethod
+    def take(cls) -> "Census":
+        # A foreign library's thread gets a dummy that stays listed for good.
+        threads = {t for t in threading.enumerate() if not isinstance(t, threading._DummyThread)}
+        targets = _descriptor_targets()
+        sockets = sum(target.startswith("socket:") for target in targets)
+        segments = sum(target.startswith(SEGMENT_NAME) for target in targets)
+        return cls(
+            frozenset(f"{t.name} ({t.native_id})" for t in threads - {threading.current_thread()}),
+            len(targets) - sockets - segments,
+            sockets,
+            segments + _read("/proc/self/maps").count(SEGMENT_NAME),
+        )
+
+    def beyond(self, before: "Census", placement: str) -> list[str]:
+        found = [f"thread {name} is still running" for name in self.threads - before.threads]
+        extra = self.descriptors - before.descriptors
+        if placement != "ray":  # Ray connects its processes as it sees fit, and stays connected.
+            extra += self.sockets - before.sockets
         return [*found, f"{extra} more descriptors are open"] if extra > 0 else found
 
 
-def _count_descriptors() -> int:
-    return len(os.listdir("/dev/fd")) if os.path.isdir("/dev/fd") else 0
+class Baseline:
+    """The app's process before it starts a runtime."""
+
+    def __init__(self, placement: str) -> None:
+        self._placement = placement
+        self._before = Census.take()
+
+    def growth(self) -> list[str]:
+        now = Census.take()
+        found = now.beyond(self._before, self._placement)
+        if now.segments > self._before.segments:
+            found.append("shared segments are still open or mapped")
+        return found
+
+
+class WorkerWatch:
+    """Looks inside a device's worker, from a session of its own."""
+
+    def __init__(self, device: Device, placement: str) -> None:
+        self._name, self._placement = f"the worker of {device.name}", placement
+        self._session = device.session()
+        self._pid = device.pid
+        self._identity = self._session.submit(lambda _: _identity(os.getpid())).result()
+        self._before = self._census()
+
+    def held_tensors(self) -> list[str]:
+        """The app's statistics say only what it has told the worker to free."""
+        count = self._session.submit(_count_storages).result()
+        return [f"{self._name} still holds {count} tensors"] if count else []
+
+    def growth(self) -> list[str]:
+        found = self._census().beyond(self._before, self._placement)
+        return [f"in {self._name}, {message}" for message in found]
+
+    def survival(self) -> list[str]:
+        """A worker on another machine cannot be seen from here, and passes."""
+        if self._identity is not None and _identity(self._pid) == self._identity:
+            return [f"{self._name}, process {self._pid}, is still there"]
+        return []
+
+    def _census(self) -> Census:
+        return self._session.submit(lambda _: Census.take()).result()
+
+
+def _count_storages(_: object) -> int:
+    gc.collect()
+    return sum(type(each) is Storage for each in gc.get_objects())
+
+
+def _identity(pid: int) -> tuple[str, str] | None:
+    """The machine's boot and the process's start time, since pids are reused."""
+    fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    return (_read("/proc/sys/kernel/random/boot_id"), fields[19]) if fields else None
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _descriptor_targets() -> list[str]:
+    """What each open descriptor refers to, or "" where the system does not say."""
+    names = os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else []
+    targets = [""] * len(names)
+    for index, name in enumerate(names):
+        with contextlib.suppress(OSError):
+            targets[index] = os.readlink(f"/dev/fd/{name}")
+    return targets
 
 
 def lasting(find: Callable[[], list[str]], grace: float) -> list[str]:

@@ -4,11 +4,14 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from tensact.actors.device import Device
 from tensact.actors.runtime import Runtime
 from tensact.actors.session import Session
 from tensact.backends.backend import ProvidesSessions
+from tensact.tensors.errors import TensactError
 from tensact.testing import leaks
 from tensact.testing.report import Report
 from tensact.testing.workers import Worker, run_coroutines
@@ -29,8 +32,7 @@ class Options:
     leak_seconds: float = 10.0
 
 
-def open_sessions(rt: Runtime, device: str | ProvidesSessions, placement: str) -> list[Session]:
-    devices = [rt.spawn(device, placement=placement) for _ in range(DEVICES)]
+def open_sessions(devices: list[Device]) -> list[Session]:
     return [
         each.session(max_pending_ops=ops, max_pending_bytes=nbytes)
         for each in devices
@@ -38,10 +40,10 @@ def open_sessions(rt: Runtime, device: str | ProvidesSessions, placement: str) -
     ]
 
 
-def warm_up(device: str, placement: str) -> None:
-    """A GPU's driver opens descriptors on first use and keeps them, which is no leak."""
-    with Runtime() as rt:
-        for session in open_sessions(rt, device, placement):
+def warm_up(devices: list[Device]) -> None:
+    """A GPU's driver and Ray open descriptors on first use and keep them, which is no leak."""
+    for session in open_sessions(devices):
+        with session:
             x = session.tensor([[1.0, 2.0], [3.0, 4.0]])
             (x @ x + x).get()
 
@@ -100,19 +102,36 @@ class _Run:
     def _conduct(self) -> None:
         options = self._options
         try:
-            if isinstance(options.device, str) and options.device != "cpu":
-                warm_up(options.device, options.placement)
-            baseline = leaks.Baseline()
+            in_app = options.placement == "thread"
+            on_gpu = isinstance(options.device, str) and options.device != "cpu"
+            if (on_gpu and in_app) or options.placement == "ray":
+                with Runtime() as rt:
+                    warm_up(self._spawn(rt, DEVICES if in_app else 1))
+            baseline = leaks.Baseline(options.placement)
             with Runtime() as rt:
-                sessions = open_sessions(rt, options.device, options.placement)
+                devices = self._spawn(rt, DEVICES)
+                watches = [] if in_app else self._watch_workers(devices)
+                sessions = open_sessions(devices)
                 self._load(rt, sessions)
-                self._find_leaks(lambda: leaks.held_memory(rt))
+                self._find_leaks_while_open(rt, sessions, watches)
                 self._close(rt)
-            self._find_leaks(baseline.growth)
+            self._find_leaks(baseline.growth, *(watch.survival for watch in watches))
         except Exception as error:
             self._error = error
         finally:
             self._finished.set()
+
+    def _spawn(self, rt: Runtime, count: int) -> list[Device]:
+        devices = []
+        for _ in range(count):
+            self._begin("starting a device")
+            devices.append(rt.spawn(self._options.device, placement=self._options.placement))
+        return devices
+
+    def _watch_workers(self, devices: list[Device]) -> list[leaks.WorkerWatch]:
+        self._begin("warming up")
+        warm_up(devices)
+        return [leaks.WorkerWatch(device, self._options.placement) for device in devices]
 
     def _load(self, rt: Runtime, sessions: list[Session]) -> None:
         count, seconds, report = self._options.threads, self._options.seconds, self._report
@@ -135,14 +154,29 @@ class _Run:
             if self._stop.is_set() and any(worker.current for worker in self._workers):
                 self._begin("stopping")
 
-    def _close(self, rt: Runtime) -> None:
+    def _close(self, handle: Runtime | Session) -> None:
         self._begin("closing")
         try:
-            rt.close()
+            handle.close()
         except Exception as error:
             self._report.add_fault("wrong_results", f"close raised {error!r}")
 
-    def _find_leaks(self, find: Callable[[], list[str]]) -> None:
-        self._begin("looking for leaks", self._options.leak_seconds)
-        for message in leaks.lasting(find, self._options.leak_seconds):
+    def _find_leaks_while_open(
+        self, rt: Runtime, sessions: list[Session], watches: list[leaks.WorkerWatch]
+    ) -> None:
+        self._find_leaks(partial(leaks.held_memory, rt), *(watch.held_tensors for watch in watches))
+        if watches:
+            for session in sessions:
+                self._close(session)
+            self._find_leaks(*(watch.growth for watch in watches))
+
+    def _find_leaks(self, *finders: Callable[[], list[str]]) -> None:
+        grace = self._options.leak_seconds
+        self._begin("looking for leaks", grace)
+        try:
+            found = leaks.lasting(lambda: [each for find in finders for each in find()], grace)
+        except TensactError as error:  # A worker has died, and cannot be asked.
+            self._report.add_fault("wrong_results", f"{type(error).__name__}: {error}")
+            return
+        for message in found:
             self._report.add_fault("leaks", message)

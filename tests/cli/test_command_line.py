@@ -1,7 +1,10 @@
 import json
+import os
 import signal
+import socket
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -24,17 +27,53 @@ def test_bad_flags_are_refused(capsys, flag):
     assert f"{flag.split('=')[0]}: expected" in capsys.readouterr().err
 
 
-def test_a_short_run_is_clean_and_prints_only_json():
-    command = [*COMMAND, "stress", "--seconds=1", "--json"]
-    done = subprocess.run(command, capture_output=True, timeout=90)
+def test_a_short_run_is_clean_and_prints_only_json(placement, tmp_path):
+    env = dict(os.environ)
+    if placement == "ray":
+        import ray
+
+        env.update(RAY_ADDRESS=ray.get_runtime_context().gcs_address, HOME=str(tmp_path))
+    command = [*COMMAND, "stress", "--seconds=1", "--json", f"--placement={placement}"]
+    done = subprocess.run(command, env=env, stdout=subprocess.PIPE, timeout=90)
     summary = json.loads(done.stdout)
     assert (done.returncode, summary["faults"]) == (0, [])
     assert summary["checks"] > 0
     assert 0 < summary["latency_ms"]["p50"] <= summary["latency_ms"]["p99"]
 
 
-def test_ctrl_c_ends_the_run_with_a_report():
-    command = [*COMMAND, "stress", "--seconds=60"]
+@pytest.fixture
+def ray_without_a_cluster(monkeypatch):
+    ray = Mock(**{"is_initialized.return_value": False, "init.side_effect": ConnectionError})
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    return ray
+
+
+def test_ray_is_asked_only_to_join(capsys, ray_without_a_cluster):
+    assert main(["stress", "--placement=ray"]) == 2
+    assert "no running Ray cluster at 'auto'" in capsys.readouterr().err
+    assert [call.kwargs["address"] for call in ray_without_a_cluster.init.mock_calls] == ["auto"]
+
+
+@pytest.mark.parametrize("address", ["local", "127.0.0.1:{}", "ray://127.0.0.1:{}", "127.0.0.1:x"])
+def test_a_dead_ray_address_is_refused(capsys, monkeypatch, ray_without_a_cluster, address):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("RAY_ADDRESS", address.format(reserved.getsockname()[1]))
+        assert main(["stress", "--placement=ray"]) == 2
+    assert "no running Ray cluster" in capsys.readouterr().err
+    ray_without_a_cluster.init.assert_not_called()
+
+
+def test_a_missing_ray_is_explained(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    assert main(["stress", "--placement=ray"]) == 2
+    assert "tensact[ray]" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("where", ["thread", "process"])
+def test_ctrl_c_ends_the_run_with_a_report(where):
+    command = [*COMMAND, "stress", "--seconds=60", f"--placement={where}"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stderr.readline()
         process.send_signal(signal.SIGINT)

@@ -1,11 +1,15 @@
 import os
+import re
+import signal
+import sys
 import threading
 from contextlib import contextmanager
 
 import numpy as np
+import pytest
 
 import tensact as ta
-from tensact.testing import steps
+from tensact.testing import leaks, steps
 from tensact.testing.stress import Options, stress
 
 
@@ -59,3 +63,53 @@ def test_leaked_tensors_threads_and_descriptors_are_caught(monkeypatch):
     messages = " ".join(f["message"] for f in summary["faults"] if f["kind"] == "leaks")
     for expected in ("1 tensors", "thread planted", "descriptors"):
         assert expected in messages
+
+
+def stress_with_one(monkeypatch, plant):
+    """A run on worker processes, in which `plant` gets one session."""
+    first = threading.Lock()
+
+    def step(p, x):
+        if first.acquire(blocking=False):
+            plant(x.tensor.session)
+
+    monkeypatch.setattr(steps, "STEPS", {step: 1})
+    return stress(Options(0.3, placement="process", leak_seconds=0.3))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="segments need memfd_create")
+def test_leaks_in_a_worker_and_in_shared_memory_are_caught(monkeypatch):
+    kept = []
+
+    def leak_in_worker(_):
+        os.open(os.devnull, os.O_RDONLY)
+        threading.Thread(target=threading.Event().wait, name="planted", daemon=True).start()
+
+    def leak(session):
+        session.submit(leak_in_worker).result()
+        kept.extend([session.ones(9), session._mailbox.link.stage(1 << 20)])
+
+    messages = "\n".join(fault["message"] for fault in stress_with_one(monkeypatch, leak)["faults"])
+    for expected in (
+        r"the worker of cpu#\d still holds 1 tensors",
+        r"in the worker of cpu#\d, thread planted",
+        r"in the worker of cpu#\d, 1 more descriptors",
+        "1 shared segments are still in use",
+        "shared segments are still open or mapped",
+    ):
+        assert re.search(expected, messages)
+
+
+def test_a_worker_that_dies_fails_the_run(monkeypatch):
+    summary = stress_with_one(monkeypatch, lambda s: os.kill(s.device.pid, signal.SIGKILL))
+    assert (summary["ok"], summary["hangs"]) == (False, 0)
+    assert any("SIGKILL" in fault["message"] for fault in summary["faults"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="processes are looked up in /proc")
+def test_a_worker_counts_as_a_leak_until_it_is_gone(rt):
+    device = rt.spawn("cpu", placement="process")
+    watch, pid = leaks.WorkerWatch(device, "process"), device.pid
+    assert f"process {pid}, is still there" in watch.survival()[0]
+    device.close()
+    assert watch.survival() == []
