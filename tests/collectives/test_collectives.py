@@ -14,8 +14,15 @@ WAIT = 60
 
 
 @pytest.fixture
-def sessions(rt, device):
+def placed(rt, device):
     """Two on the placement under test and one in the app, so that transfers of each kind occur."""
+    return [device.session(), rt.spawn("cpu").session(), device.session()]
+
+
+@pytest.fixture
+def sessions(rt):
+    """The same mix with a worker process, for what does not depend on the kind of worker."""
+    device = rt.spawn("cpu", placement="process")
     return [device.session(), rt.spawn("cpu").session(), device.session()]
 
 
@@ -47,10 +54,10 @@ def test_the_module_comes_with_the_package():
     assert sorted(ta.collectives.__all__) == ["all_gather", "all_reduce", "broadcast"]
 
 
-def test_every_dtype_and_shape_matches_numpy(sessions):
+def test_every_dtype_and_shape_matches_numpy(placed):
     for dtype in DTYPES:
         for shape in SHAPES:
-            assert_all_match_numpy(sessions, samples(3, shape, dtype))
+            assert_all_match_numpy(placed, samples(3, shape, dtype))
 
 
 def test_large_tensors_cross_mixed_placements_through_tiny_queues(rt, placement):
@@ -75,8 +82,8 @@ def test_views_are_read_and_the_source_need_not_take_part(sessions):
     assert_everywhere(all_reduce(tuple(views)), sessions, twins[0] + twins[1] + twins[2])
 
 
-def test_results_alias_neither_the_inputs_nor_each_other(sessions):
-    for group, frozen in [(sessions, False), (sessions, True), (sessions[:1], False)]:
+def test_results_alias_neither_the_inputs_nor_each_other(placed):
+    for group, frozen in [(placed, False), (placed, True), (placed[:1], False)]:
         inputs = [session.ones(4) for session in group]
         inputs = [each.freeze() for each in inputs] if frozen else inputs
         results = [*broadcast(inputs[0], group), *all_gather(inputs), *all_reduce(inputs)]
