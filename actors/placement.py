@@ -8,7 +8,7 @@ from tensact.actors.device_actor import DeviceActor, DeviceOwner
 from tensact.actors.mailbox import Mailbox
 from tensact.backends.backend import ProvidesSessions
 from tensact.backends.devices import device_kind, resolve_device
-from tensact.tensors.errors import InvalidArgument
+from tensact.tensors.errors import InvalidArgument, Unsupported
 
 if TYPE_CHECKING:
     from tensact.actors.remote.link import Connect
@@ -54,6 +54,10 @@ def place(
 
 
 def _process(pool: "SegmentPool") -> "Connect":
+    import socket
+
+    if not hasattr(socket, "AF_UNIX"):  # The link's modules would not even import.
+        raise Unsupported("spawn: process placement needs Unix sockets")
     from tensact.actors.remote.process_link import ProcessLink
 
     return partial(ProcessLink, pool)

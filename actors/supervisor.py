@@ -94,8 +94,6 @@ class RestartHook(Actor):
             _log.exception("%s failed", self.address.name)
             release_frames(error)
             self.address.unseen.add(Failure(as_tensact_error(self.address.name, error)))
-        finally:
-            del self._hook  # It holds the runtime, which must stop once the app drops it.
 
 
 class Supervisor(Parent):

@@ -24,7 +24,6 @@ from tensact.actors.remote.link import Attachment, Link, OnLost, OnPacket, opene
 from tensact.actors.segments import Segment, SegmentPool, segment_of
 from tensact.actors.waiting import thread_role
 from tensact.tensors.dtypes import HostArray
-from tensact.tensors.errors import Unsupported
 
 _log = logging.getLogger("tensact")
 
@@ -43,8 +42,6 @@ class ProcessLink(Link):
     """Make it on a thread that lives as long as the worker should: on Linux, it dies with that."""
 
     def __init__(self, pool: SegmentPool, on_packet: OnPacket, on_lost: OnLost) -> None:
-        if not hasattr(socket, "AF_UNIX"):
-            raise Unsupported("spawn: process placement needs Unix sockets")
         self._pool = pool
         # Attachments that the worker may still be using, by segment.
         self._lent: dict[int, list[HostArray]] = {}

@@ -84,6 +84,19 @@ def test_a_failed_spawn_says_why_and_leaves_nothing(rt, watch, eventually, monke
     eventually(lambda: not rt.stats().devices and set(watch.descriptors()) <= set(before))
 
 
+def test_a_system_without_unix_sockets_is_told_so(python):
+    printed = python("""
+        import socket
+
+        del socket.AF_UNIX, socket.CMSG_SPACE
+        try:
+            ta.Runtime().spawn("cpu", placement="process")
+        except ta.Unsupported as error:
+            print(error)
+    """)
+    assert printed == ["spawn: process placement needs Unix sockets"]
+
+
 def test_a_worker_that_dies_as_it_starts_fails_the_spawn(rt):
     class Fatal(ta.CpuBackend):
         def __reduce__(self):
