@@ -1,77 +1,119 @@
-"""Calls into the Ray that the app has initialised, which never start another."""
+"""Calls into the Ray that the app has initialised, which are safe against its shutdown.
 
+`ray.shutdown()` tells nobody, and leaves pending calls unanswered. A Ray call after it starts a new
+cluster. A call during it, or even freeing an object reference, ends the process without a word. So
+shutdown is made to pass through `RayAccess.end` first.
+"""
+
+import contextlib
 import functools
+import os
 import threading
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
 from tensact.tensors.errors import RuntimeStateError, Unsupported
 
-# `ray.shutdown()` tells nobody and leaves pending calls unanswered, so waits look for it.
-LOOK_SECONDS = 0.5
+_SHUT_DOWN = "Ray was shut down"
+_never_freed: list[Any] = []
 
 
-class _Caller(threading.local):
-    is_ours = False
+class Kept:
+    """An object reference, held where a shutdown can find it. Make it while `calling`."""
+
+    def __init__(self, access: "RayAccess", ref: Any) -> None:
+        self.access = access
+        self.ref = ref
+        self.future: Future[Any] | None = None
+        access.kept.add(self)
+
+    def fetch(self) -> Future[Any]:
+        """Bring the object to this process. Call it while `calling`."""
+        future: Future[Any] = self.ref.future()
+        self.future = future
+        return future
 
 
-_caller = _Caller()
+class RayAccess:
+    """Good until the next `ray.shutdown()`, as are the handles made through it."""
+
+    current: "RayAccess"
+
+    def __init__(self) -> None:
+        self.kept: weakref.WeakSet[Kept] = weakref.WeakSet()
+        self._changed = threading.Condition()
+        self._calls = 0
+        self._ended = False
+
+    @contextlib.contextmanager
+    def calling(self) -> Iterator[Any]:
+        """Give the `ray` module and hold off its shutdown, or raise RuntimeStateError."""
+        ray = _import_ray()
+        with self._changed:
+            if self._ended:
+                raise RuntimeStateError(_SHUT_DOWN)
+            self._calls += 1
+        try:
+            if not ray.is_initialized():
+                raise RuntimeStateError(
+                    "spawn: placement='ray' needs ray.init() first; Tensact never starts a cluster"
+                )
+            yield ray
+        finally:
+            with self._changed:
+                self._calls -= 1
+                self._changed.notify_all()
+
+    def end(self) -> None:
+        with self._changed:
+            self._ended = True
+            self._changed.wait_for(lambda: not self._calls)
+        pinned = list(self.kept)
+        _never_freed.extend(kept.ref for kept in pinned)
+        for kept in pinned:
+            if kept.future is not None:
+                with contextlib.suppress(InvalidStateError):
+                    kept.future.set_exception(RuntimeStateError(_SHUT_DOWN))
+
+
+def _begin_anew() -> None:
+    RayAccess.current = RayAccess()
+
+
+def _after_fork() -> None:
+    """The child has none of the calls that were under way, nor Ray's threads to free anything."""
+    _never_freed.extend(kept.ref for kept in RayAccess.current.kept)
+    _begin_anew()
+
+
+_begin_anew()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 @functools.cache
 def _import_ray() -> Any:
     try:
         import ray
-        from ray._private import auto_init_hook
+        from ray._private import worker
     except ImportError as error:
         raise Unsupported(
             f"spawn: placement='ray' needs Ray: pip install 'tensact[ray]' ({error})"
         ) from error
 
-    # Most of Ray's API starts a cluster when it finds none. A check before each call would race
-    # with the app's shutdown, and Ray's own switch would change what the app's calls do.
-    auto_init = auto_init_hook.auto_init_ray
+    disconnect = worker.disconnect
 
-    def auto_init_for_the_app() -> None:
-        if not _caller.is_ours:
-            auto_init()
-        elif not ray.is_initialized():
-            raise RuntimeStateError("Ray was shut down")
-
-    auto_init_hook.auto_init_ray = auto_init_for_the_app
-    return ray
-
-
-class RayAccess:
-    """Good from one `ray.init()` to its shutdown, as are the handles made through it."""
-
-    def __init__(self) -> None:
-        self._ray = _import_ray()
-        self._job: tuple[str, str] | None = None
-        if not self._ray.is_initialized():
-            raise RuntimeStateError(
-                "spawn: placement='ray' needs ray.init() first; Tensact never starts a cluster"
-            )
-        self.check()
-
-    @contextmanager
-    def calling(self) -> Iterator[Any]:
-        """Give the `ray` module, or raise RuntimeStateError if the app has shut this Ray down."""
-        outer, _caller.is_ours = _caller.is_ours, True
+    def end_and_disconnect(*arguments: Any, **options: Any) -> None:
         try:
-            context = self._ray.get_runtime_context()
-            job = context.get_node_id(), context.get_job_id()
-            self._job = self._job or job
-            if job != self._job:
-                raise RuntimeStateError("Ray was shut down")
-            yield self._ray
+            RayAccess.current.end()
+            disconnect(*arguments, **options)
         finally:
-            _caller.is_ours = outer
+            _begin_anew()
 
-    def check(self) -> None:
-        with self.calling():
-            pass
+    worker.disconnect = end_and_disconnect
+    return ray
 
 
 def summary(error: BaseException) -> str:

@@ -11,8 +11,8 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from tensact.actors.remote.link import Attachment, Connect, Link, OnLost, OnPacket, opened
-from tensact.actors.remote.ray_access import LOOK_SECONDS, RayAccess, summary
+from tensact.actors.remote.link import Attachment, Connect, Link, OnLost, OnPacket, Parcel
+from tensact.actors.remote.ray_access import Kept, RayAccess, summary
 from tensact.actors.remote.ray_options import actor_options
 from tensact.actors.remote.ray_parcel import RayParcel
 from tensact.actors.remote.ray_worker import Packet, TensactWorker
@@ -28,7 +28,7 @@ _disowned: list["RayLink"] = []
 
 def ray_connector(kind: str, options: Mapping[str, Any] | None) -> Connect:
     checked = actor_options(kind, options)
-    with RayAccess().calling() as ray, _blaming_the_options():
+    with RayAccess.current.calling() as ray, _blaming_the_options():
         return partial(RayLink, ray.remote(TensactWorker).options(**checked))
 
 
@@ -48,12 +48,14 @@ class RayLink(Link):
     carries_parcels = True
 
     def __init__(self, actor_class: Any, on_packet: OnPacket, on_lost: OnLost) -> None:
-        self._access = RayAccess()
+        self._access = RayAccess.current
         with self._access.calling(), _blaming_the_options():
             self._actor = actor_class.remote([str(folder) for folder in sys.path])
         self._outgoing: deque[tuple[bytes, Sequence[Attachment]]] = deque()
         self._wakes: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self._ended = threading.Event()
+        self._newest_calls: dict[str, Kept] = {}
+        self._closing = False
+        self._ended: Future[None] = Future()
         self._thread = threading.Thread(
             target=self._run,
             args=(on_packet, on_lost),
@@ -63,12 +65,12 @@ class RayLink(Link):
         self._thread.start()
 
     def send(self, body: bytes, attachments: Sequence[Attachment] = ()) -> None:
-        if not self._ended.is_set():
+        if not self._ended.done():
             self._outgoing.append((body, attachments))
             self._wakes.put(None)
 
     def close(self) -> None:
-        self._ended.set()
+        self._closing = True
         self._wakes.put(None)
         self._thread.join()
 
@@ -85,17 +87,18 @@ class RayLink(Link):
         except BaseException as error:
             reason = f"its Ray actor failed: {summary(error)}"
         on_lost(reason)
-        self._ended.set()
+        self._ended.set_result(None)
         self._outgoing.clear()
         # If Ray is out of reach, the actor goes with the app's job.
         with contextlib.suppress(Exception), self._access.calling() as ray:
             ray.kill(self._actor)
-        del self._actor
+            del self._actor
+            self._newest_calls.clear()
 
     def _exchange(self, on_packet: OnPacket) -> None:
         delivered: Future[Any] | None = None
         collected, payload = self._collect()
-        while not self._ended.is_set():
+        while not self._closing:
             if collected.done():
                 self._hand_over(collected.result(), payload, on_packet)
                 collected, payload = self._collect()
@@ -104,39 +107,36 @@ class RayLink(Link):
                 delivered = None
             if delivered is None and self._outgoing:
                 delivered = self._deliver()
-            try:
-                self._wakes.get(timeout=LOOK_SECONDS)
-            except queue.Empty:
-                self._access.check()
+            self._wakes.get()
 
-    def _collect(self) -> tuple[Future[Any], Any]:
+    def _collect(self) -> tuple[Future[Any], Kept]:
         with self._access.calling():
-            packets, payload = self._actor.collect.options(num_returns=2).remote()
-            return self._watch(packets), payload
+            collect = self._actor.collect.options(num_returns=2)
+            packets, payload = [Kept(self._access, ref) for ref in collect.remote()]
+            return self._watch("collect", packets), payload
 
-    def _hand_over(self, packets: Sequence[Packet], payload: Any, on_packet: OnPacket) -> None:
-        parcel = RayParcel(self._access, payload, self._ended)
+    def _hand_over(self, packets: Sequence[Packet], payload: Kept, on_packet: OnPacket) -> None:
+        parcel = RayParcel(payload, self._ended)
         for body, attachments in packets:
             on_packet(body, [parcel if data is None else data.copy() for data in attachments])
 
     def _deliver(self) -> Future[Any]:
+        with self._access.calling():
+            call = Kept(self._access, self._actor.deliver.remote(self._next_batch()))
+            return self._watch("deliver", call)
+
+    def _next_batch(self) -> list[Packet]:
         packets: list[Packet] = []
         nbytes = 0
         while self._outgoing and nbytes < _BATCH_BYTES:
             body, attachments = self._outgoing.popleft()
-            packets.append((body, []))
-            nbytes += len(body)
-            for attachment in attachments:
-                if isinstance(attachment, RayParcel):
-                    packets[-1][1].append(attachment.ref)
-                else:
-                    packets[-1][1].append(data := opened(attachment))
-                    nbytes += data.nbytes
-        with self._access.calling():
-            return self._watch(self._actor.deliver.remote(packets))
+            sent = [a.stored.ref if isinstance(a, RayParcel) else a for a in attachments]
+            packets.append((body, sent))
+            nbytes += len(body) + sum(a.nbytes for a in attachments if not isinstance(a, Parcel))
+        return packets
 
-    def _watch(self, ref: Any) -> Future[Any]:
-        future: Future[Any] = ref.future()
-        wake = self._wakes.put
+    def _watch(self, method: str, call: Kept) -> Future[Any]:
+        self._newest_calls[method] = call
+        future, wake = call.fetch(), self._wakes.put
         future.add_done_callback(lambda _: wake(None))
         return future

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensact.actors.remote.ray_access import RayAccess
+from tensact.actors.remote.ray_access import Kept, RayAccess
 from tensact.actors.remote.ray_parcel import PARCEL_FROM_BYTES, RayParcel
 from tensact.actors.remote.worker import Worker
 from tensact.tensors.dtypes import HostArray
@@ -21,7 +21,6 @@ class TensactWorker:
 
     def __init__(self, path: Sequence[str]) -> None:
         sys.path += [folder for folder in path if folder not in sys.path]
-        self._access = RayAccess()
         self._answers: queue.SimpleQueue[Packet] = queue.SimpleQueue()
         self._worker = Worker(lambda body, data: self._answers.put((body, list(data))))
 
@@ -32,7 +31,7 @@ class TensactWorker:
     def _taken(self, attachment: Any) -> Any:
         if isinstance(attachment, np.ndarray):
             return attachment.copy()  # Ray's is read-only, and pins the whole batch.
-        return RayParcel(self._access, attachment)  # The payload of a transfer.
+        return RayParcel(Kept(RayAccess.current, attachment))  # The payload of a transfer.
 
     def collect(self) -> tuple[list[Packet], HostArray | None]:
         """Wait for packets, and give all there are, up to one that starts with a large payload.
