@@ -29,6 +29,7 @@ from tensact.tensors.storage import (
 )
 
 _MAX_STEPS = 4096
+_SPLIT_COPY_BYTES = 16 << 20
 # About what it costs, in nanoseconds, to keep account of an op that is not in its preferred form.
 _REGRET_COST = 500.0
 
@@ -141,7 +142,15 @@ class CpuExecutor(Executor):
 
     def snapshot_into(self, ref: Ref, into: HostArray) -> HostArray:
         is_list = type(storage_of(ref).data) is list
-        convert_into(self.snapshot(ref) if is_list else self.read(ref), into)
+        source = self.snapshot(ref) if is_list else self.read(ref)
+        if (
+            source.nbytes >= _SPLIT_COPY_BYTES
+            and source.flags.c_contiguous
+            and source.dtype == into.dtype
+        ):
+            self._native._thread_policy._copy(source, into)
+        else:
+            convert_into(source, into)
         return into
 
     def export(self, ref: Ref, dtype: DType) -> HostArray:

@@ -7,6 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import pairwise
 from typing import TypeVar
 
+import numpy as np
+
+from tensact.tensors.dtypes import HostArray
+
 R = TypeVar("R")
 
 # Below this many elements a thread, waking it costs more than it saves.
@@ -45,6 +49,11 @@ class ThreadPolicy:
         finally:
             wait(futures)
         return [own, *(future.result() for future in futures)]
+
+    def _copy(self, source: HostArray, destination: HostArray) -> None:
+        """Between compact arrays of one size and dtype. One core cannot saturate memory."""
+        left, right = source.reshape(-1), destination.reshape(-1)
+        self.split(left.size, lambda start, stop: np.copyto(right[start:stop], left[start:stop]))
 
     def _start(self, work: Callable[[int, int], R], start: int, stop: int) -> Future[R]:
         if self._pool is None:

@@ -26,6 +26,7 @@ from tensact.actors.remote.remote_mailbox import Awaited, RemoteMailbox
 from tensact.actors.transfer import Transfer, TransferMessage
 from tensact.actors.waiting import Waiter
 from tensact.tensors import frames
+from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import DeviceLost, as_tensact_error
 from tensact.tensors.failure import Failure, release_frames
 from tensact.tensors.policy import Held
@@ -214,7 +215,7 @@ class SessionProxy(Actor):
     def _value(self, awaited: Awaited, answer: Answered) -> Any:
         message = awaited.message
         if isinstance(message, Fetch):
-            return _snapshot(awaited, answer)
+            return self._snapshot(awaited, answer)
         if isinstance(message, Send):
             target = message.transfer.target
             payload = awaited.staged if answer.value is None else answer.attachments[answer.value]
@@ -223,20 +224,20 @@ class SessionProxy(Actor):
                 target.link.carries_parcels or not isinstance(payload, Parcel)
             ):
                 return payload
-            return _snapshot(awaited, answer)
+            return self._snapshot(awaited, answer)
         if isinstance(message, Submit):
             return pickling.loads("submit: the result", answer.attachments[answer.value])
         if isinstance(message, Inspect):
             return Held(message.storage.spec, *answer.value)
         return None
 
-
-def _snapshot(awaited: Awaited, answer: Answered) -> Any:
-    spec = awaited.spec
-    assert spec is not None
-    if awaited.staged is not None:
-        return wire.as_array(awaited.staged, spec).copy()
-    return wire.as_array(opened(answer.attachments[answer.value]), spec)
+    def _snapshot(self, awaited: Awaited, answer: Answered) -> HostArray:
+        assert awaited.spec is not None
+        if awaited.staged is None:
+            data = opened(answer.attachments[answer.value])
+        else:
+            data = self._connection.snapshots.copy(awaited.staged)
+        return wire.as_array(data, awaited.spec)
 
 
 _ENCODERS: dict[type, Callable[[Encoder, Any], Any]] = {

@@ -13,6 +13,7 @@ from tensact.actors.remote.answers import Trouble
 from tensact.actors.remote.link import Attachment, Connect, Link
 from tensact.actors.remote.proxy import SessionProxy
 from tensact.actors.remote.remote_mailbox import RemoteMailbox
+from tensact.actors.remote.snapshots import SnapshotMemory
 from tensact.tensors.errors import DeviceLost, as_tensact_error
 from tensact.tensors.failure import Failure
 from tensact.tensors.policy import Policy, PolicyBoard
@@ -40,6 +41,7 @@ class Connection:
 
     def __init__(self, device: Address, board: PolicyBoard, connect: Connect) -> None:
         self.failures = pickling.KnownFailures()
+        self.snapshots = SnapshotMemory()
         self.proxies: dict[int, SessionProxy] = {}
         self._device = device
         self._board = board
@@ -106,6 +108,7 @@ class RemoteDeviceActor(DeviceOwner):
         finally:
             self._answer_waiting()
             link.close()
+            self._connection.snapshots.close()
 
     def on_receive(self, message: Any) -> None:
         if isinstance(message, Ready) and self.address.pid is None:
