@@ -60,7 +60,8 @@ def _fits_its_placement(item):
     params = _params(item)
     if params.get("placement") == "ray":
         # The cluster has no GPU, and process placement already runs each back end in a worker.
-        return not _providers(item) and params.get("s", "measured") == "measured"
+        about_a_backend = _providers(item) or item.path.parent.name == "backends"
+        return not about_a_backend and params.get("s", "measured") == "measured"
     # The double stands in for CuPy in this process alone.
     return "double" not in _providers(item) or params.get("placement", "thread") == "thread"
 
