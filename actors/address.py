@@ -51,6 +51,8 @@ class UnseenFailures:
             return [failure for failure in self._failures if not failure.seen]
 
     def take(self) -> list[Failure]:
+        if not self._failures:
+            return []
         with self._lock:
             failures, self._failures = self._failures, []
         return [failure for failure in failures if not failure.seen]

@@ -55,7 +55,6 @@ class Encoder:
     def __init__(self, mailbox: RemoteMailbox, failures: pickling.KnownFailures) -> None:
         self._mailbox = mailbox
         self._failures = failures
-        self._packer = wire.new_packer()
         self._plans: dict[Plan, tuple[int, int, list[int]]] = {}
         self._numbers = itertools.count(1)
         self._entries = mailbox.memory.own.entries
@@ -71,7 +70,7 @@ class Encoder:
 
     def flush(self) -> None:
         self._cover()
-        packet = self._packer.pack((self._mailbox.number, self.records))
+        packet = wire.pack((self._mailbox.number, self.records))
         attachments, self._attachments, self.records = self._attachments, [], []
         self._mailbox.link.send(packet, attachments)
         while self.unannounced:

@@ -67,18 +67,41 @@ class SessionProxy(Actor):
 
     def run(self) -> None:
         mailbox, encoder = self.mailbox, self._encoder
-        get, empty = mailbox.inbox.get, mailbox.inbox.empty
         while mailbox.dead is None:
-            self.deliver(get())
-            # The inbox comes first, so that a storage is freed right after its last op.
+            self.deliver(mailbox.inbox.get())
             while mailbox.dead is None:
-                if not empty():
-                    self.deliver(get())
-                elif len(encoder.records) >= _MAX_RECORDS or not self._hand_over_next():
+                self._empty_inbox()
+                if len(encoder.records) >= _MAX_RECORDS or not self._hand_over_next():
                     if not encoder.records:
                         break
                     self._connection.send_policy()
                     encoder.flush()
+
+    def _empty_inbox(self) -> None:
+        """Done before each op is handed over, so that a storage is freed right after its last."""
+        mailbox = self.mailbox
+        inbox = mailbox.inbox
+        while not inbox.empty() and mailbox.dead is None:
+            message = inbox.get()
+            if type(message) is Compute:
+                mailbox.backlog.append(message)
+            elif type(message) is Freed:
+                self._encoder.free(message)
+            else:
+                self.deliver(message)
+
+    def _hand_over_computes(self) -> None:
+        """The hot path: a run of ops, with the checks that cannot change within it left out."""
+        backlog, encoder, inbox = self.mailbox.backlog, self._encoder, self.mailbox.inbox
+        records, window_end = encoder.records, self._work_done + _WINDOW_ELEMENTS
+        while True:
+            encoder.compute(backlog.popleft())
+            if not inbox.empty():
+                self._empty_inbox()
+            if not backlog or type(backlog[0]) is not Compute:
+                return
+            if encoder.work > window_end or len(records) >= _MAX_RECORDS:
+                return
 
     def deliver(self, message: Any) -> None:
         kind = type(message)
@@ -111,8 +134,10 @@ class SessionProxy(Actor):
         if self._closing or (held_back and kind not in _READS):
             return False
         if kind is Compute:
-            encoder.compute(message)
-        elif kind is Receive:
+            del message  # It would keep its operands from being freed.
+            self._hand_over_computes()
+            return True
+        if kind is Receive:
             if not message.transfer.arrived and not message.target.cancelled:
                 return False
             if not encoder.receive(message):

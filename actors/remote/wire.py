@@ -4,7 +4,8 @@ Both ends run the same release, which `HELLO` checks, and nothing here is ever s
 """
 
 import struct
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgpack
@@ -60,14 +61,19 @@ def _from_extension(code: int, data: bytes) -> Any:
     return dtypes.by_name(data.decode()) if code == _DTYPE else int(data, 16)
 
 
-def new_packer() -> Any:
-    """For one thread alone: a shared Packer corrupts its output."""
-    return msgpack.Packer(default=_to_extension, unicode_errors="surrogatepass", buf_size=4096)
+class _Packers(threading.local):
+    """One for each thread, because a shared Packer corrupts its output."""
+
+    def __init__(self) -> None:
+        options = {"default": _to_extension, "unicode_errors": "surrogatepass", "buf_size": 4096}
+        self.pack: Callable[[Any], bytes] = msgpack.Packer(**options).pack
+
+
+_packers = _Packers()
 
 
 def pack(value: Any) -> bytes:
-    body: bytes = new_packer().pack(value)
-    return body
+    return _packers.pack(value)
 
 
 def unpack(body: bytes) -> Any:
