@@ -6,16 +6,19 @@ INLINE entry.
 
 import array
 import contextlib
+import ctypes
 import queue
 import socket
 import struct
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from tensact.backends.threads import available_cores
 from tensact.tensors.dtypes import HostArray
 
 # What a table entry stands for: an attachment in the stream, in a segment, or in a segment that a
@@ -28,6 +31,11 @@ _ENTRY = struct.Struct("<BQQ")
 _READ_BYTES = 1 << 16
 _ANCILLARY_BYTES = socket.CMSG_SPACE(64 * 4)
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+# How long a reader polls before it sleeps, if its last wait was about as short. On one core
+# that would only delay the thread that it waits for.
+_POLL_SECONDS = 300e-6 if available_cores() > 1 else 0.0
+# Before Python 3.12, os.sched_yield keeps the GIL from the very threads that it gives way to.
+_give_way = ctypes.CDLL(None).sched_yield
 
 
 class Entry(NamedTuple):
@@ -50,6 +58,7 @@ class Channel:
         self._socket = connection
         self.descriptors: deque[int] = deque()
         self._unread = b""
+        self._is_brisk = False
         self._at = 0
         self._lock = threading.Lock()
         self._unsent = 0
@@ -129,7 +138,7 @@ class Channel:
 
     def _take(self, nbytes: int) -> bytes:
         if self._at == len(self._unread) and nbytes:
-            self._unread, ancillary, _, _ = self._socket.recvmsg(_READ_BYTES, _ANCILLARY_BYTES)
+            self._unread, ancillary, _, _ = self._next_bytes()
             self._at = 0
             self._received(len(self._unread), ancillary)
         start, end = self._at, self._at + nbytes
@@ -139,6 +148,19 @@ class Channel:
         data = bytearray(nbytes)
         self._fill(memoryview(data))
         return bytes(data)
+
+    def _next_bytes(self) -> tuple[bytes, list[tuple[int, int, bytes]], int, Any]:
+        """In a quick exchange, keep the core awake: waking one can take longer than an op."""
+        receive, start = self._socket.recvmsg, time.perf_counter()
+        while self._is_brisk:
+            try:
+                return receive(_READ_BYTES, _ANCILLARY_BYTES, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                _give_way()
+                self._is_brisk = time.perf_counter() - start < _POLL_SECONDS
+        received = receive(_READ_BYTES, _ANCILLARY_BYTES)
+        self._is_brisk = time.perf_counter() - start < 2 * _POLL_SECONDS
+        return received
 
     def _fill(self, space: memoryview) -> None:
         held = self._unread[self._at : self._at + len(space)]
