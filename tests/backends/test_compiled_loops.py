@@ -112,7 +112,9 @@ def test_single_precision_accumulates_in_double(session):
     assert session.vdot(x, x[::-1]).item() == pytest.approx(exact, rel=1e-7)
 
 
-def test_no_full_size_temporary(session):
+def test_no_full_size_temporary(rt):
+    session = rt.spawn("cpu").session()  # tracemalloc sees this process alone.
+
     def run_each(x, y):
         session.vdot(x, y)
         session.norm_squared(x)
