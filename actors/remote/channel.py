@@ -55,6 +55,7 @@ class Channel:
     """
 
     def __init__(self, connection: socket.socket, name: str) -> None:
+        connection.setblocking(True)  # Whatever the app gave socket.setdefaulttimeout.
         self._socket = connection
         self.descriptors: deque[int] = deque()
         self._unread = b""

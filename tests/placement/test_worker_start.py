@@ -157,3 +157,13 @@ def test_no_thread_of_an_idle_runtime_wakes(worker, far, watch, eventually):
 
     assert ours
     eventually(is_still)
+
+
+def test_the_apps_default_socket_timeout_does_not_reach_the_link(python):
+    source = """
+        import socket
+        socket.setdefaulttimeout(1e-3)
+        with ta.Runtime() as rt:
+            print(rt.spawn("cpu", placement="process").session().arange(3).get())
+    """
+    assert python(source) == ["[0 1 2]"]
