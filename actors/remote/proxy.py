@@ -1,5 +1,6 @@
 """The actor that stands for a session in a worker: it hands over ops, and brings back answers."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -92,7 +93,8 @@ class SessionProxy(Actor):
 
     def _hand_over_computes(self) -> None:
         """The hot path: a run of ops, with the checks that cannot change within it left out."""
-        backlog, encoder, inbox = self.mailbox.backlog, self._encoder, self.mailbox.inbox
+        backlog: deque[Any] = self.mailbox.backlog
+        encoder, inbox = self._encoder, self.mailbox.inbox
         records, window_end = encoder.records, self._work_done + _WINDOW_ELEMENTS
         while True:
             encoder.compute(backlog.popleft())
