@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from tensact.actors.address import WAKE
@@ -13,6 +14,7 @@ from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch, Unsupported
 from tensact.tensors.failure import cancellation
+from tensact.tensors.host import host_array
 from tensact.tensors.indexing import element_position
 from tensact.tensors.operations import ShapeLike, Value
 from tensact.tensors.policy import Held
@@ -201,6 +203,10 @@ class Tensor:
     def __iter__(self) -> Iterator["Tensor"]:
         return map(self.__getitem__, range(len(self)))
 
+    def __contains__(self, value: object) -> NoReturn:
+        # Python would compare handles by identity, and always answer False.
+        raise Unsupported("in: a Tensor cannot be searched; search tensor.get()")
+
     def __getitem__(self, key: Any) -> "Tensor":
         position = element_position(self.shape, key)
         if position is None:
@@ -214,6 +220,12 @@ class Tensor:
             return
         whole = key is Ellipsis or (type(key) is slice and key == slice(None) and self.ndim > 0)
         destination = self if whole else self[key]
+        if isinstance(value, list | tuple | range):
+            value = host_array("assign", value, self.dtype)
+        elif isinstance(value, Tensor | np.ndarray):
+            extra = value.ndim - destination.ndim
+            if extra > 0 and value.shape[:extra] == (1,) * extra:  # NumPy drops these axes too.
+                value = value[(0,) * extra + (...,)]
         # `x[1:] += y` ends by assigning the view to itself, which must need no further room.
         if isinstance(value, Tensor) and _is_same_view(value._ref, destination._ref):
             self._session._check_writable("assign", destination._ref)
@@ -264,6 +276,17 @@ class Tensor:
 
     def __rmatmul__(self, other: HostArray) -> "Tensor":
         return self._session._apply(ops.MATMUL, (other, self))
+
+    def __imatmul__(self, other: "Tensor | HostArray") -> "Tensor":
+        """Without this, Python would rebind the name and leave the tensor's views stale."""
+        session = self._session
+        result = session._result_of(ops.MATMUL, (self, other))
+        if result.shape != self.shape:
+            raise ShapeMismatch(f"matmul: out has shape {self.shape}, the result {result.shape}")
+        if dtypes.KINDS[result.dtype] != dtypes.KINDS[self.dtype]:
+            raise DTypeMismatch(f"matmul: out has dtype {self.dtype}, the result {result.dtype}")
+        session._check_writable("matmul", self._ref)
+        return session._apply(ops.ASSIGN, (self, self @ other))
 
     def _update(self, op: ops.Op, other: Any) -> "Tensor":
         """As in NumPy, a result may narrow into this tensor within its kind, but not across."""

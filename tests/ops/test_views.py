@@ -2,6 +2,7 @@ import itertools
 import math
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
@@ -81,6 +82,44 @@ def test_assignment_broadcasts_and_converts(s):
     x[2, 3:] = [True]
     x[3:] = 5
     assert_same(x, np.array([[7, 7, 7, 7], [1, 1, -128, 0], [1, 2, -128, 1]], np.int8))
+
+
+def test_assignment_checks_python_integers_against_the_dtype(s):
+    x = s.zeros((2, 2), "int8")
+    for value in ([300], (1, -129), [[1], [128]], range(127, 129)):
+        with pytest.raises(ta.InvalidArgument, match=r"assign: .*int8"):
+            x[:] = value
+    x[1] = range(126, 128)
+    assert_same(x, np.array([[0, 0], [126, 127]], np.int8))
+
+
+def test_assignment_drops_extra_leading_axes_of_length_one(s):
+    a, row = np.zeros((3, 2)), np.array([[[1.0, 2.0]]])
+    x = s.tensor(a)
+    x[0], a[0] = row, row
+    x[1:], a[1:] = s.tensor(-row), -row
+    x[2, 1, ...], a[2, 1, ...] = s.ones((1, 1)), np.ones((1, 1))
+    assert_same(x, a)
+    with pytest.raises(ta.ShapeMismatch, match=r"assign: shape \(2, 2\)"):
+        x[0] = np.ones((2, 2))
+
+
+def test_matmul_in_place_writes_through_a_view(s):
+    a, swap = np.arange(6, dtype=np.float32).reshape(3, 2), np.array([[0.0, 1.0], [1.0, 0.0]])
+    x = s.tensor(a)
+    rows = x[1:]
+    rows @= swap
+    a[1:] = a[1:] @ swap
+    with pytest.raises(ta.ShapeMismatch, match=r"matmul: .*\(2, 2\).*\(2, 1\)"):
+        rows @= swap[:, :1]
+    with pytest.raises(ta.DTypeMismatch, match=r"matmul: .*float32.*complex128"):
+        rows @= 1j * swap
+    assert_same(x, a)
+
+
+def test_searching_a_tensor_is_refused(s):
+    with pytest.raises(ta.Unsupported, match=r"get\(\)"):
+        _ = 1 in s.arange(3)
 
 
 def test_views_and_elements_of_every_dtype(s):
