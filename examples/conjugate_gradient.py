@@ -126,6 +126,7 @@ def solve_all(
     tolerance: float = 1e-8,
     max_iterations: int | None = None,
     check_every: int = CHECK_EVERY,
+    numbered_from: int = 0,
 ) -> tuple[list[Array], list[int]]:
     """The solutions, each with a true relative residual within `tolerance`, and the iterations."""
     limit = 20 * len(matrix) if max_iterations is None else max_iterations
@@ -154,13 +155,13 @@ def solve_all(
                 elif np.isnan(rr) and check_every > 1:
                     # It hit the exact solution between two checks, and went on to divide 0 by 0.
                     (solutions[i],), (iterations[i],) = solve_all(
-                        device, matrix, [b], tolerance, limit, check_every=1
+                        device, matrix, [b], tolerance, limit, check_every=1, numbered_from=i
                     )
                     del checks[i]
                 elif done >= limit or not np.isfinite(rr):
                     raise Unsolvable(
-                        f"right-hand side {i} did not converge to {tolerance:g} in {done} "
-                        f"iterations; its residual is {relative_residual(matrix, x, b):.2e}"
+                        f"right-hand side {numbered_from + i} did not converge to {tolerance:g} in "
+                        f"{done} iterations; its residual is {relative_residual(matrix, x, b):.2e}"
                     )
     finally:
         for solver in solvers:

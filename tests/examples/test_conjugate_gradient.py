@@ -28,6 +28,12 @@ def test_non_convergence_is_an_error(capsys):
     assert "did not converge" in capsys.readouterr().err
 
 
+def test_a_restarted_solve_that_fails_is_named_by_its_own_number(rt):
+    # A zero matrix gives NaN within the first block, and again when checked at every step.
+    with np.errstate(invalid="ignore"), pytest.raises(cg.Unsolvable, match="right-hand side 1 "):
+        cg.solve_all(rt.spawn("cpu"), np.zeros((2, 2)), [np.zeros(2), np.ones(2)])
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_matrix_market_is_read(tmp_path):
     (tmp_path / "a.mtx").write_text(HEADER + "2 2 3\n1 1 2\n2 1 -1\n2 2 3\n")
