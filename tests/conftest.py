@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import sys
+import time
 from importlib.util import find_spec
 
 import pytest
@@ -97,6 +98,19 @@ def placement(request):
     if request.param == "ray":
         request.getfixturevalue("ray_cluster")
     return request.param
+
+
+@pytest.fixture
+def eventually():
+    """Waits for a state that no message announces, and sends none."""
+
+    def wait(condition):
+        deadline = time.monotonic() + 20
+        while not condition():
+            assert time.monotonic() < deadline, "the condition never came true"
+            time.sleep(0.001)
+
+    return wait
 
 
 @pytest.fixture

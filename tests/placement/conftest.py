@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import textwrap
-import time
 from pathlib import Path
 
 import pytest
@@ -85,17 +84,6 @@ def worker(rt):
 @pytest.fixture
 def far(worker):
     return worker.session()
-
-
-@pytest.fixture
-def eventually():
-    def wait(condition):
-        deadline = time.monotonic() + PATIENCE
-        while not condition():
-            assert time.monotonic() < deadline, "the condition never came true"
-            time.sleep(0.002)
-
-    return wait
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ import sys
 import tempfile
 import textwrap
 import threading
-import time
 from concurrent.futures import Future
 
 import pytest
@@ -64,19 +63,6 @@ def spoil():
         raise ArithmeticError("spoilt")
 
     return lambda tensor: tensor.session.submit(update, tensor, writes=[tensor])
-
-
-@pytest.fixture
-def eventually():
-    """Waits for a state that no message announces, and sends none."""
-
-    def wait(condition):
-        deadline = time.monotonic() + PATIENCE
-        while not condition():
-            assert time.monotonic() < deadline, "the condition never came true"
-            time.sleep(0.001)
-
-    return wait
 
 
 @pytest.fixture
