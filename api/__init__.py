@@ -7,9 +7,9 @@ from tensact.actors.selector import ensure_optimal, for_indexing, for_matmul, fo
 from tensact.actors.session import Session
 from tensact.actors.tensor import Tensor
 from tensact.backends.backend import Backend
-from tensact.backends.cpu_backend import CpuBackend, with_cpu_session
+from tensact.backends.cpu.backend import CpuBackend, with_cpu_session
 from tensact.backends.cuda.session import with_cuda_session
-from tensact.backends.list_backend import ListBackend
+from tensact.backends.lists.backend import ListBackend
 from tensact.backends.session import BackendSession
 from tensact.tensors.errors import (
     BackendError,

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tensact.backends import cpu_kernels, list_kernels
+from tensact.backends.cpu import kernels as cpu_kernels
+from tensact.backends.lists import kernels as list_kernels
 from tensact.backends.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
 from tensact.tensors.costs import CostTable, Price, work_of

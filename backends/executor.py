@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensact.backends.ledger import SessionMemory
-from tensact.backends.list_backend import ListArray
+from tensact.backends.lists.backend import ListArray
 from tensact.backends.session import BackendSession, call_op
 from tensact.tensors import ops
 from tensact.tensors.conversion import convert

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from tensact.backends.cpu_backend import CpuSession
-from tensact.backends.cpu_executor import CpuExecutor
+from tensact.backends.cpu.backend import CpuSession
+from tensact.backends.cpu.executor import CpuExecutor
 from tensact.backends.cuda.backend import entered_stream
 from tensact.backends.cuda.executor import CudaExecutor, StreamExecutor
 from tensact.backends.cuda.loans import DeviceLoans

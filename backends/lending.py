@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensact.backends.executor import Executor
-from tensact.backends.list_backend import ListArray
+from tensact.backends.lists.backend import ListArray
 from tensact.tensors.conversion import as_bytes
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.storage import Ref, Storage, View, storage_of

@@ -41,7 +41,7 @@ def test_threads_update_one_tensor_without_locks(device, background):
 
 
 def test_a_view_made_while_an_update_starts_does_not_lose_it(rt, monkeypatch):
-    from tensact.backends.cpu_executor import CpuExecutor
+    from tensact.backends.cpu.executor import CpuExecutor
 
     session = rt.spawn("cpu").session()
     rt.selector.configure(ta.TensorConfig(force_strided=True))

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tensact.backends import cpu_kernels
 from tensact.backends.backend import Backend
+from tensact.backends.cpu import kernels
 from tensact.backends.kernel_session import KernelSession, NativeToken, require_native
 from tensact.backends.session import BackendSession
 from tensact.backends.threads import ThreadPolicy, available_cores
@@ -51,7 +51,7 @@ class CpuSession(KernelSession):
         return spec
 
     def _bind(self, plan: Plan) -> Kernel:
-        return cpu_kernels.bind(plan, self._thread_policy)
+        return kernels.bind(plan, self._thread_policy)
 
     def _locate(self, x: HostArray) -> tuple[HostArray, Layout]:
         return flat_span(x)

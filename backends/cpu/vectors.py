@@ -53,7 +53,7 @@ def _walks(*arrays: HostArray) -> tuple[Any, ...]:
 
 
 def _large_vdot(threads: ThreadPolicy, x: HostArray, y: HostArray) -> Any:
-    from tensact.backends import cpu_loops
+    from tensact.backends.cpu import loops
 
     zero = _double(x.dtype).type(0)
     # A sum may take its terms in any order, so take them in x's memory order.
@@ -61,35 +61,33 @@ def _large_vdot(threads: ThreadPolicy, x: HostArray, y: HostArray) -> Any:
     x, y = x.transpose(order), y.transpose(order)
     if x.flags.c_contiguous and y.flags.c_contiguous:
         left, right = _flat(x), _flat(y)
-        return sum(threads.split(x.size, lambda a, b: cpu_loops.vdot(left[a:b], right[a:b], zero)))
+        return sum(threads.split(x.size, lambda a, b: loops.vdot(left[a:b], right[a:b], zero)))
     shape, *pair = _walks(x, y)
     return sum(
-        threads.split(
-            x.size, lambda a, b: cpu_loops.vdot_strided(pair[0], pair[1], shape, a, b, zero)
-        )
+        threads.split(x.size, lambda a, b: loops.vdot_strided(pair[0], pair[1], shape, a, b, zero))
     )
 
 
 def _large_norm_squared(threads: ThreadPolicy, x: HostArray) -> Any:
-    from tensact.backends import cpu_loops
+    from tensact.backends.cpu import loops
 
     if not x.flags.c_contiguous:
         return _large_vdot(threads, x, x).real
     parts = _flat(x.reshape(-1).view(dtypes.real_dtype(x.dtype)))
-    return sum(threads.split(parts.size, lambda a, b: cpu_loops.sum_squares(parts[a:b])))
+    return sum(threads.split(parts.size, lambda a, b: loops.sum_squares(parts[a:b])))
 
 
 def _large_axpby(threads: ThreadPolicy, alpha: Any, x: HostArray, beta: Any, y: HostArray) -> None:
-    from tensact.backends import cpu_loops
+    from tensact.backends.cpu import loops
 
     scalar = dtypes.working_dtype(y.dtype).type
     alpha, beta, out = scalar(alpha), scalar(beta), _flat(y, reading=False)
     if x.flags.c_contiguous:
         flat = _flat(x)
-        threads.split(y.size, lambda a, b: cpu_loops.axpby(alpha, flat[a:b], beta, out[a:b]))
+        threads.split(y.size, lambda a, b: loops.axpby(alpha, flat[a:b], beta, out[a:b]))
         return
     shape, walk = _walks(x)
-    threads.split(y.size, lambda a, b: cpu_loops.axpby_strided(alpha, walk, beta, out, shape, a, b))
+    threads.split(y.size, lambda a, b: loops.axpby_strided(alpha, walk, beta, out, shape, a, b))
 
 
 def bind_vdot(plan: Plan, threads: ThreadPolicy) -> Kernel:

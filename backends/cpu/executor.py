@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tensact.backends import list_kernels
-from tensact.backends.cpu_backend import CpuSession
-from tensact.backends.cpu_kernels import bind_compact
+from tensact.backends.cpu.backend import CpuSession
+from tensact.backends.cpu.kernels import bind_compact
 from tensact.backends.executor import Executor, Tally
 from tensact.backends.ledger import SessionMemory
+from tensact.backends.lists import kernels as list_kernels
 from tensact.backends.session import BackendSession
 from tensact.tensors import ops
 from tensact.tensors.conversion import convert, convert_into

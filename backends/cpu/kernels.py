@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensact.backends import cpu_vectors
+from tensact.backends.cpu import vectors
 from tensact.backends.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
 from tensact.tensors.conversion import convert, convert_into
@@ -167,9 +167,9 @@ _BINDERS: dict[ops.Op, Callable[[Plan], Kernel]] = {
     ops.MATMUL: _matmul,
 }
 _THREADED_BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], Kernel]] = {
-    ops.VDOT: cpu_vectors.bind_vdot,
-    ops.NORM_SQUARED: cpu_vectors.bind_norm_squared,
-    ops.AXPBY: cpu_vectors.bind_axpby,
+    ops.VDOT: vectors.bind_vdot,
+    ops.NORM_SQUARED: vectors.bind_norm_squared,
+    ops.AXPBY: vectors.bind_axpby,
 }
 
 

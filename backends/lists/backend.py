@@ -4,9 +4,9 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from tensact.backends import list_kernels
 from tensact.backends.backend import Backend
 from tensact.backends.kernel_session import KernelSession
+from tensact.backends.lists import kernels
 from tensact.backends.session import BackendSession
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.host import host_array
@@ -31,7 +31,7 @@ class ListArray:
         return self.layout.shape
 
     def read(self) -> Values:
-        return list_kernels.gather(self.values, self.layout)
+        return kernels.gather(self.values, self.layout)
 
     def write(self, values: Values) -> None:
         for position, value in zip(self.layout.positions(), values, strict=True):
@@ -54,7 +54,7 @@ class ListSession(KernelSession):
         return ListArray(x.values, x.dtype, placed, x.writable)
 
     def _bind(self, plan: Plan) -> Kernel:
-        kernel, result = list_kernels.bind(plan), plan.result
+        kernel, result = kernels.bind(plan), plan.result
 
         def on_arrays(*operands: Any) -> ListArray | None:
             lists = [x.read() if isinstance(x, ListArray) else x for x in operands]

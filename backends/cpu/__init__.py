@@ -1,0 +1,1 @@
+"""The CPU back end: NumPy arrays, with compiled loops for large tensors."""

@@ -1,0 +1,1 @@
+"""The list back end, and the kernels of the list representation: plain Python."""
