@@ -13,11 +13,11 @@ from tensact.actors.messages import Compute, Freeze, Receive, Send, Submit, Sync
 from tensact.actors.tensor import Tensor, require_tensor
 from tensact.actors.transfer import Transfer
 from tensact.actors.waiting import Future, Waiter, seconds
+from tensact.backends.cpu.conversion import convert_into
 from tensact.backends.cuda import interop
 from tensact.backends.cuda.copies import Handover
 from tensact.backends.executor import upload_plan
 from tensact.tensors import arguments, dtypes, ops
-from tensact.tensors.conversion import convert_into
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.host import host_array

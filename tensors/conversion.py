@@ -6,7 +6,7 @@ from tensact.tensors import dtypes
 from tensact.tensors.dtypes import KINDS, NAMES, DType, HostArray
 
 _NARROW = (*dtypes.HALVES, *dtypes.FLOAT8S)
-_FLOAT8_E4M3FN_MAX = 448.0
+FLOAT8_E4M3FN_MAX = 448.0
 
 
 def convert(source: HostArray, dtype: DType) -> HostArray:
@@ -32,7 +32,7 @@ def convert_into(source: HostArray, destination: HostArray) -> None:
         if NAMES[source.dtype] in _NARROW or NAMES[target] in _NARROW:
             source = source.astype(np.float32, copy=False)
         if NAMES[target] == "float8_e4m3fn":
-            source = np.clip(source, -_FLOAT8_E4M3FN_MAX, _FLOAT8_E4M3FN_MAX)
+            source = np.clip(source, -FLOAT8_E4M3FN_MAX, FLOAT8_E4M3FN_MAX)
         elif source.dtype.kind == "f" and KINDS[target] in "iu":
             source = _saturate(source, target)
         np.copyto(destination, source, casting="unsafe")

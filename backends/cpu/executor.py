@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from tensact.backends.cpu.backend import CpuSession
+from tensact.backends.cpu.conversion import convert, convert_into
 from tensact.backends.cpu.kernels import bind_compact
 from tensact.backends.executor import Executor, Tally
 from tensact.backends.ledger import SessionMemory
 from tensact.backends.lists import kernels as list_kernels
 from tensact.backends.session import BackendSession
 from tensact.tensors import ops
-from tensact.tensors.conversion import convert, convert_into
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.plan import Kernel, Plan
 from tensact.tensors.policy import Held, Policy, PolicyBoard
@@ -29,7 +29,6 @@ from tensact.tensors.storage import (
 )
 
 _MAX_STEPS = 4096
-_SPLIT_COPY_BYTES = 16 << 20
 # About what it costs, in nanoseconds, to keep account of an op that is not in its preferred form.
 _REGRET_COST = 500.0
 
@@ -143,18 +142,13 @@ class CpuExecutor(Executor):
     def snapshot_into(self, ref: Ref, into: HostArray) -> HostArray:
         is_list = type(storage_of(ref).data) is list
         source = self.snapshot(ref) if is_list else self.read(ref)
-        if (
-            source.nbytes >= _SPLIT_COPY_BYTES
-            and source.flags.c_contiguous
-            and source.dtype == into.dtype
-        ):
-            self._native._thread_policy._copy(source, into)
-        else:
-            convert_into(source, into)
+        convert_into(source, into, self._native._thread_policy)
         return into
 
     def export(self, ref: Ref, dtype: DType) -> HostArray:
-        return self.snapshot(ref) if dtype == ref.spec.dtype else convert(self.read(ref), dtype)
+        if dtype == ref.spec.dtype:
+            return self.snapshot(ref)
+        return convert(self.read(ref), dtype, self._native._thread_policy)
 
     def freeze(self, storage: Storage) -> None:
         super().freeze(storage)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from tensact.backends.cpu import vectors
+from tensact.backends.cpu.conversion import convert, convert_into
 from tensact.backends.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
-from tensact.tensors.conversion import convert, convert_into
 from tensact.tensors.dtypes import KINDS, DType, HostArray
 from tensact.tensors.plan import Kernel, Plan
 from tensact.tensors.rules import arange_spacing
@@ -94,10 +94,10 @@ def _as(array: HostArray, dtype: DType) -> HostArray:
     return array if array.dtype == dtype else convert(array, dtype)
 
 
-def _assign(plan: Plan) -> Kernel:
+def _assign(plan: Plan, threads: ThreadPolicy) -> Kernel:
     if plan.inputs[1].is_number:
         return np.ndarray.fill
-    return lambda destination, value: convert_into(value, destination)
+    return lambda destination, value: convert_into(value, destination, threads)
 
 
 def _get_element(plan: Plan) -> Kernel:
@@ -159,14 +159,14 @@ _BINDERS: dict[ops.Op, Callable[[Plan], Kernel]] = {
     ops.FULL: _full,
     ops.ARANGE: _arange,
     **{op: partial(_elementwise, ufunc) for op, ufunc in _UFUNCS.items()},
-    ops.ASTYPE: lambda plan: partial(convert, dtype=plan.dtype),
-    ops.ASSIGN: _assign,
     ops.GET_ELEMENT: _get_element,
     ops.SET_ELEMENT: _set_element,
     ops.SUM: _sum,
     ops.MATMUL: _matmul,
 }
 _THREADED_BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], Kernel]] = {
+    ops.ASTYPE: lambda plan, threads: partial(convert, dtype=plan.dtype, threads=threads),
+    ops.ASSIGN: _assign,
     ops.VDOT: vectors.bind_vdot,
     ops.NORM_SQUARED: vectors.bind_norm_squared,
     ops.AXPBY: vectors.bind_axpby,

@@ -1,0 +1,161 @@
+"""Compiled conversion loops. Importing this module imports Numba.
+
+They work on raw addresses, so one loop serves any alignment, strides and writability. Dtypes that
+Numba lacks arrive as integers, and int16 stands for bfloat16. As in loops.py, everything that the
+loops call is in this file.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic, register_jitable
+
+from tensact.backends.cpu.loops import _by_type, _compiled
+
+
+class Lookup(NamedTuple):
+    """The address of a table that has the result for each of the source's bit patterns."""
+
+    table: int
+
+
+class Widen(NamedTuple):
+    """From bfloat16 to float32. Numba cannot tell empty tuples apart, hence the field."""
+
+    unused: int = 0
+
+
+class Saturate(NamedTuple):
+    """From a float to an integer: the bounds as integers, and the floats that reach them."""
+
+    low: Any
+    high: Any
+    floor: Any
+    ceiling: Any
+
+
+class Narrow(NamedTuple):
+    """To a 16- or 8-bit float. All but the last three fields describe float32 bits."""
+
+    dropped: Any  # How many bits of the significand are rounded away.
+    offset: Any  # Just under half of the last kept bit, less the difference between the biases.
+    ceiling: Any  # Larger magnitudes give what this one does.
+    least_normal: Any
+    magic: Any  # The float whose last bit is worth one subnormal step of the target.
+    nan: Any
+    payload: Any  # The bits that a NaN keeps.
+    sign: Any
+
+
+@intrinsic
+def _read(typing: Any, address: Any, offset: Any, like: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(_pointer(context, builder, arguments, like), align=1)
+
+    return like(types.intp, types.intp, like), generate
+
+
+@intrinsic
+def _write(typing: Any, address: Any, offset: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.store(arguments[2], _pointer(context, builder, arguments, value), align=1)
+        return context.get_dummy_value()
+
+    return types.none(types.intp, types.intp, value), generate
+
+
+def _pointer(context: Any, builder: Any, arguments: Any, like: Any) -> Any:
+    start = builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
+    at = builder.gep(start, [arguments[1]])
+    return builder.bitcast(at, context.get_value_type(like).as_pointer())
+
+
+@_by_type
+def _size(like: Any) -> Any:
+    size = like.bitwidth // 8
+    return lambda like: size
+
+
+@_by_type
+def _cast(x: Any, like: Any) -> Any:
+    scalar = np.dtype(like.name).type
+    return lambda x, like: scalar(x)
+
+
+@_by_type
+def _float32(x: Any) -> Any:
+    if x == types.int16:
+        return lambda x: np.uint32(np.uint32(x) << 16).view(np.float32)
+    return lambda x: np.float32(x)
+
+
+def _looked_up(x: Any, like: Any, rule: Any) -> Any:
+    return _read(rule.table, np.intp(x) * _size(like), like)
+
+
+def _widened(x: Any, like: Any, rule: Any) -> Any:
+    return _float32(x)
+
+
+def _saturated(x: Any, like: Any, rule: Any) -> Any:
+    # Only a value in range may be cast: for any other the result is undefined.
+    inside = x if (x > rule.floor) & (x < rule.ceiling) else _cast(0, x)
+    result = rule.low if x <= rule.floor else _cast(inside, like)
+    return rule.high if x >= rule.ceiling else result
+
+
+def _narrowed(x: Any, like: Any, rule: Any) -> Any:
+    # Numba widens all integer arithmetic to 64 bits. The casts keep the vector lanes at 32.
+    bits = np.float32(_float32(x)).view(np.int32)
+    magnitude = np.int32(bits & 0x7FFFFFFF)
+    bounded = np.int32(min(magnitude, rule.ceiling))
+    odd = _shifted(bounded, rule.dropped) & 1
+    normal = _shifted(np.int32(bounded + rule.offset + odd), rule.dropped)
+    aligned = np.float32(np.int32(bounded).view(np.float32) + np.int32(rule.magic).view(np.float32))
+    subnormal = np.int32(np.float32(aligned).view(np.int32) - rule.magic)
+    code = subnormal if bounded < rule.least_normal else normal
+    nan = max(rule.nan, np.int32(_shifted(magnitude, rule.dropped) & rule.payload))
+    code = nan if magnitude > 0x7F800000 else code
+    return _cast(code | (np.int32(bits >> 31) & rule.sign), like)
+
+
+@intrinsic
+def _shifted(typing: Any, bits: Any, count: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.lshr(*arguments)
+
+    return types.int32(types.int32, types.int32), generate
+
+
+@_by_type
+def _converted(x: Any, like: Any, rule: Any) -> Any:
+    bodies = {Lookup: _looked_up, Widen: _widened, Saturate: _saturated, Narrow: _narrowed}
+    return bodies[rule.instance_class]
+
+
+@register_jitable
+def _row_start(index: int, shape: Any, strides: Any, address: int) -> int:
+    for axis in range(shape.size - 1, -1, -1):
+        address += index % shape[axis] * strides[axis]
+        index //= shape[axis]
+    return address
+
+
+@_compiled(error_model="numpy")
+def convert(source: Any, target: Any, shape: Any, rule: Any, start: int, stop: int) -> None:
+    """Over row-major indices [start, stop). Each side is (address, byte strides, a scalar)."""
+    (source_address, source_strides, x), (target_address, target_strides, y) = source, target
+    source_step, target_step = source_strides[-1], target_strides[-1]
+    while start < stop:
+        count = min(shape[-1] - start % shape[-1], stop - start)
+        reads = _row_start(start, shape, source_strides, source_address)
+        writes = _row_start(start, shape, target_strides, target_address)
+        if source_step == _size(x) and target_step == _size(y):  # Constant steps vectorise.
+            for i in range(count):
+                _write(writes, i * _size(y), _converted(_read(reads, i * _size(x), x), y, rule))
+        else:
+            for i in range(count):
+                value = _converted(_read(reads, i * source_step, x), y, rule)
+                _write(writes, i * target_step, value)
+        start += count
