@@ -1,5 +1,6 @@
 """Session: checks each op against the op table on the caller's thread, then queues it."""
 
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -10,9 +11,10 @@ from tensact.actors.address import Address, raise_first
 from tensact.actors.closing import Closable
 from tensact.actors.mailbox import Mailbox, send_pair
 from tensact.actors.messages import Compute, Freeze, Receive, Send, Submit, Sync
+from tensact.actors.pending_copies import PendingCopies
 from tensact.actors.tensor import Tensor, require_tensor
 from tensact.actors.transfer import Transfer
-from tensact.actors.waiting import Future, Waiter, seconds
+from tensact.actors.waiting import Future, Waiter, refuse_on_actor_thread, seconds
 from tensact.backends.cpu.conversion import convert_into
 from tensact.backends.cuda import interop
 from tensact.backends.cuda.copies import Handover
@@ -22,6 +24,7 @@ from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.host import host_array
 from tensact.tensors.layout import overlaps_compact
+from tensact.tensors.memory import MemoryKind, special_kind
 from tensact.tensors.operations import Operations
 from tensact.tensors.plan import Attributes, Plan, check_destination, overlap_error, plan_for
 from tensact.tensors.spec import WEAK_SPECS, Role, Spec, spec_of
@@ -39,6 +42,7 @@ class Session(Operations[Tensor], Closable):
     def __init__(self, device: "Device", mailbox: Mailbox) -> None:
         self._device = device
         self._mailbox = mailbox
+        self._copies = PendingCopies(mailbox.unseen)
         mailbox.drain_when_dropped(self)
 
     @property
@@ -53,15 +57,19 @@ class Session(Operations[Tensor], Closable):
     def __repr__(self) -> str:
         return f"Session({self.name!r})"
 
-    def tensor(self, data: Any, dtype: DTypeLike | None = None) -> Tensor:
+    def tensor(
+        self, data: Any, dtype: DTypeLike | None = None, *, memory: MemoryKind | None = None
+    ) -> Tensor:
         """A tensor with a copy of `data`, which the caller may overwrite once this returns.
 
         `data` may be in GPU memory: a CuPy array, or whatever has DLPack or the CUDA array
-        interface.
+        interface. On a GPU, `memory` is "device" (the default), "pinned" or "managed".
         """
         if isinstance(data, Tensor):
             raise InvalidArgument(f"tensor: {data!r} is one already; copy it with .to(session)")
         wanted = None if dtype is None else dtypes.resolve_dtype("tensor", dtype)
+        if memory is not None:
+            memory = self._memory_kind("tensor", memory)
         if type(data) is not np.ndarray and interop.is_on_gpu(data):
             copy = interop.capture("tensor", data, wanted, not self._mailbox.is_native_cuda)
         else:
@@ -69,8 +77,25 @@ class Session(Operations[Tensor], Closable):
             copy = self._copied(source, source.dtype if wanted is None else wanted)
         array = copy.data if isinstance(copy, Handover) else copy
         plan = upload_plan(spec_of(array.shape, array.dtype))
+        return self._allocate(plan, [copy], memory)
+
+    def _create(
+        self, op: ops.Op, operands: Sequence[Any], attributes: Attributes, memory: MemoryKind
+    ) -> Tensor:
+        kind = self._memory_kind(op.name, memory)
+        scalars = [arguments.require_scalar(op.name, "a value", x) for x in operands]
+        plan = plan_for(op, attributes, False, *(spec for spec, _ in scalars))
+        values = [value for _, value in scalars]
+        plan.convert_scalars(values)
+        return self._allocate(plan, values, kind)
+
+    def _memory_kind(self, what: str, memory: MemoryKind) -> MemoryKind | None:
+        return special_kind(what, memory, self._device.name, self._mailbox.gpu is not None)
+
+    def _allocate(self, plan: Plan, values: list[Any], memory: MemoryKind | None) -> Tensor:
         storage = Storage(plan.result)
-        storage.ticket = self._mailbox.send(Compute(plan, [copy], storage), plan.cost)
+        storage.memory = memory
+        storage.ticket = self._mailbox.send(Compute(plan, values, storage), plan.cost)
         return Tensor(self, storage)
 
     def _copied(self, source: HostArray, dtype: DType) -> HostArray:
@@ -79,9 +104,12 @@ class Session(Operations[Tensor], Closable):
         return copy
 
     def sync(self, timeout: float | None = None) -> None:
-        """Wait for all ops sent so far, then raise the first error that nobody has seen, once."""
+        """Wait for all ops sent so far, then raise the first error that nobody has seen, once.
+
+        That covers the copies that were given this session as their context.
+        """
         waiter: Waiter[None] = Waiter("sync", timeout)
-        self._mailbox.post(Sync(waiter))
+        self._mailbox.post(Sync(self._copies.before(waiter)))
         waiter.wait()
         raise_first(self._mailbox.unseen.take())
 
@@ -91,7 +119,7 @@ class Session(Operations[Tensor], Closable):
 
         future: Future[None] = Future()
         async with asyncio.timeout(seconds("async_sync", timeout)):
-            self._mailbox.post(Sync(future))
+            self._mailbox.post(Sync(self._copies.before(future)))
             await future
         raise_first(self._mailbox.unseen.take())
 
@@ -209,6 +237,9 @@ class Session(Operations[Tensor], Closable):
         specs = [self._other_operand(op.name, operand)[0] for operand in operands]
         return plan_for(op, (), False, *specs).result
 
+    def _require_valid(self, op: ops.Op, operands: Sequence[Any]) -> None:
+        self._result_of(op, operands)
+
     def _own(self, what: str, tensor: Tensor) -> Ref:
         require_tensor(what, tensor)
         if tensor._session is not self:
@@ -240,6 +271,8 @@ class Session(Operations[Tensor], Closable):
             return copy.freeze() if frozen else copy
         storage = Storage(storage_of(source).spec if shares else spec_of(tensor.shape, wanted))
         storage.frozen = frozen
+        if shares:
+            storage.memory = storage_of(source).memory
         transfer = Transfer(storage.spec, target._mailbox, shares)
         storage.ticket = send_pair(
             self._mailbox,
@@ -252,6 +285,21 @@ class Session(Operations[Tensor], Closable):
             target._mailbox.post(Freeze(storage))
         is_view = shares and isinstance(source, View)
         return Tensor(target, View(storage, layout_of(source)) if is_view else storage)
+
+    def close(self, timeout: float | None = 30) -> None:
+        """Finish queued work, release everything, then raise the first error that nobody saw.
+
+        Work still left after `timeout` seconds fails; if no op did, that is a TimeoutError.
+        """
+        if not self._copies.elsewhere or self._mailbox.dead is not None:
+            super().close(timeout)
+            return
+        refuse_on_actor_thread("close")
+        limit, start = seconds("close", timeout), time.monotonic()
+        complete = self._copies.wait(limit)
+        super().close(None if limit is None else limit - (time.monotonic() - start))
+        if not complete:
+            raise TimeoutError(f"close: {self.name} still had a copy pending after {limit} s")
 
     def _begin_close(self) -> Address:
         return self._mailbox

@@ -29,7 +29,7 @@ def calibrate() -> CostTable:
     prices = {}
     for dtype in _GROUPS:
         prices[dtype.name, "convert"] = _line([_time_conversion(dtype, n) for n in _LENGTHS])
-        for row in {op.priced_as for op in ops.OPS.values()} - {ops.UPLOAD.priced_as}:
+        for row in {op.priced_as for op in ops.OPS.values() if op.priced_as} - {ops.UPLOAD.name}:
             op = ops.OPS[row]
             shapes = [(n, n) for n in _MATRIX_SIDES] if op is ops.MATMUL else zip(_LENGTHS)
             try:

@@ -83,6 +83,10 @@ def call_op(
     keywords = dict(zip(op.attributes, attributes, strict=True))
     if op is ops.FULL:  # The Array API puts its shape before its operand.
         operands = (keywords.pop("shape"), *operands)
+    if op.listed_from is not None:
+        operands = (*operands[: op.listed_from], list(operands[op.listed_from :]))
+    if op.last_keyword is not None:
+        *operands, keywords[op.last_keyword] = operands
     if out is not None:
         keywords["out"] = out
     return getattr(session, op.name)(*operands, **keywords)

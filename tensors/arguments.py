@@ -1,6 +1,7 @@
 """Turns what users pass into the plain, hashable values that the op table takes."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,24 @@ def integers(what: str, name: str, value: Any) -> tuple[int, ...]:
     if isinstance(value, tuple | list | range) or (isinstance(value, np.ndarray) and value.ndim):
         return tuple([integer(what, name, item) for item in value])
     return (integer(what, name, value),)
+
+
+def real(what: str, name: str, value: Any) -> float:
+    number: Any = require_scalar(what, name, value)[1]
+    try:
+        return float(number)
+    except (TypeError, OverflowError) as error:
+        raise InvalidArgument(f"{what}: {name} is no real float: {error}") from None
+
+
+def sequence(what: str, name: str, value: Any) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        raise InvalidArgument(f"{what}: {name} must be a list or tuple, not {type(value).__name__}")
+    return value
+
+
+def axes_argument(what: str, value: Any) -> tuple[int, ...] | None:
+    return None if value is None else integers(what, "axis", value)
 
 
 def shape_argument(what: str, value: Any) -> Shape:

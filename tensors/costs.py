@@ -39,7 +39,8 @@ class CostTable:
 
     def op_costs(self, plan: Plan) -> tuple[float, float] | None:
         """Nanoseconds as (list, strided), or None where lists are not worth considering."""
-        price = self.prices.get((dtype_group(plan.dtype), plan.op.priced_as))
+        row = plan.op.priced_as
+        price = None if row is None else self.prices.get((dtype_group(plan.dtype), row))
         if price is None or max(plan.size, plan.result.size) > MAX_LIST_ELEMENTS:
             return None
         as_list, as_strided = price.at(work_of(plan))

@@ -66,6 +66,15 @@ def permuted(layout: Layout, axes: tuple[int, ...]) -> Layout:
     )
 
 
+def flipped(layout: Layout, axes: tuple[int, ...] | None) -> Layout:
+    shape, strides, offset = layout
+    chosen = range(len(shape)) if axes is None else normalize_axes("flip", axes, shape)
+    if not layout.size:
+        return layout
+    offset += sum((shape[axis] - 1) * strides[axis] for axis in chosen)
+    return Layout(shape, tuple(-s if at in chosen else s for at, s in enumerate(strides)), offset)
+
+
 def broadcast(layout: Layout, shape: Shape) -> Layout:
     if not broadcasts_to(layout.shape, shape):
         raise ShapeMismatch(f"broadcast_to: shape {layout.shape} does not broadcast to {shape}")

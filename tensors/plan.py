@@ -50,7 +50,8 @@ class Plan:
             _check_out(op, self.result, operands[-1])
         # Whether the op sets every element of its destination without reading one.
         self.overwrites = self.destination is not None and (
-            not op.reads_destination or (op is SET_ELEMENT and self.result.size == 1)
+            not (op.reads_destination or outcome.accumulates)
+            or (op is SET_ELEMENT and self.result.size == 1)
         )
         # The largest operand decides the representation.
         tensors = [spec for spec in operands if not spec.is_number]
@@ -60,7 +61,7 @@ class Plan:
         self.cost: int = max(carried, self.result.nbytes if self.destination is None else 0)
         self.scalars = tuple(
             (index, scalar_converter(spec.dtype, self.dtype, spec.role is Role.WEAK))
-            for index, spec in enumerate(operands)
+            for index, spec in enumerate(operands[: op.indices_from])
             if spec.is_number and index != op.position
         )
 

@@ -8,6 +8,7 @@ import numpy as np
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.failure import Failure
 from tensact.tensors.layout import Layout, row_major
+from tensact.tensors.memory import MemoryKind
 from tensact.tensors.spec import Spec, spec_of
 
 Representation: TypeAlias = Literal["list", "strided"]
@@ -25,6 +26,7 @@ class Storage:
         "data",
         "failure",
         "frozen",
+        "memory",
         "regret",
         "rewritten",
         "sealed",
@@ -50,6 +52,7 @@ class Storage:
         # Written by callers.
         self.ticket = 0  # The place in its session's order of the last op that writes it.
         self.frozen = self.cancelled = False
+        self.memory: MemoryKind | None = None  # None for the device's default kind.
         self.rewritten = False  # An in-place op was sent.
         self.views: set[weakref.ref[View]] | None = None
 

@@ -12,7 +12,7 @@ from tensact.backends.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS, DType, HostArray
 from tensact.tensors.plan import Kernel, Plan
-from tensact.tensors.rules import arange_spacing
+from tensact.tensors.rules.creation import arange_spacing
 
 # np.matmul keeps the GIL for an output of up to this many elements, however large its inputs.
 _MATMUL_KEEPS_GIL_UP_TO = 500

@@ -21,7 +21,8 @@ from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS, NAMES
 from tensact.tensors.layout import Layout
 from tensact.tensors.plan import Kernel, Plan
-from tensact.tensors.rules import arange_spacing, reduced_axes
+from tensact.tensors.rules.creation import arange_spacing
+from tensact.tensors.rules.reduction import reduced_axes
 from tensact.tensors.spec import WEAK_SPECS, spec_of
 
 __all__ = ["as_cupy", "bind", "empty"]

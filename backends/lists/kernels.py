@@ -12,7 +12,8 @@ from tensact.tensors.dtypes import KINDS, DType
 from tensact.tensors.layout import Layout, broadcast, permuted, row_major
 from tensact.tensors.plan import Kernel, Plan
 from tensact.tensors.rounding import ListMap, Values, caster, rounder
-from tensact.tensors.rules import arange_spacing, reduced_axes
+from tensact.tensors.rules.creation import arange_spacing
+from tensact.tensors.rules.reduction import reduced_axes
 from tensact.tensors.spec import Shape, Spec
 
 Loader: TypeAlias = Callable[[Any], Values]

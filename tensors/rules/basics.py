@@ -1,0 +1,81 @@
+"""What a rule gives, and the checks that many rules share."""
+
+from functools import reduce
+from typing import NamedTuple, TypeAlias
+
+from tensact.tensors import dtypes
+from tensact.tensors.dtypes import KINDS, DType
+from tensact.tensors.errors import (
+    DTypeMismatch,
+    InvalidArgument,
+    ShapeMismatch,
+    Unsupported,
+)
+from tensact.tensors.layout import broadcasts_to
+from tensact.tensors.spec import Role, Shape, Spec
+
+Specs: TypeAlias = tuple[Spec, ...]
+
+
+class Outcome(NamedTuple):
+    shape: Shape
+    dtype: DType
+    # What the operands are converted to first, where that is not the result's dtype.
+    operand_dtype: DType | None = None
+    # Whether the old values of `out` count towards the result.
+    accumulates: bool = False
+
+
+def broadcast_shapes(op: str, *shapes: Shape) -> Shape:
+    rank = max(map(len, shapes))
+    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
+    result = tuple(next((n for n in column if n != 1), 1) for column in columns)
+    if not all(broadcasts_to(shape, result) for shape in shapes):
+        raise ShapeMismatch(f"{op}: shapes {' and '.join(map(str, shapes))} do not broadcast")
+    return result
+
+
+def require_arithmetic(op: str, dtype: DType) -> None:
+    if dtypes.NAMES[dtype] in dtypes.FLOAT8S:
+        raise Unsupported(f"{op}: {dtype} is for storage; convert it with astype first")
+
+
+def promoted(op: str, specs: Specs) -> DType:
+    for spec in specs:
+        require_arithmetic(op, spec.dtype)
+    strong = [spec.dtype for spec in specs if spec.role is not Role.WEAK]
+    weak = [spec.dtype for spec in specs if spec.role is Role.WEAK]
+    return reduce(dtypes.promote_weak, weak, reduce(dtypes.promote, strong or weak))
+
+
+def require_tensors(op: str, *specs: Spec) -> None:
+    if any(spec.is_number for spec in specs):
+        raise InvalidArgument(f"{op}: takes a tensor where a scalar was given")
+
+
+def require_real(op: str, dtype: DType) -> None:
+    if KINDS[dtype] == "c":
+        raise Unsupported(f"{op}: {dtype} is not supported; take its real, imag or abs first")
+
+
+def require_indices(op: str, *specs: Spec) -> None:
+    for spec in specs:
+        if KINDS[spec.dtype] not in "iu":
+            raise DTypeMismatch(f"{op}: indices must be integers, not {spec.dtype}")
+
+
+def require_fitting_scalar(op: str, name: str, scalar: Spec, dtype: DType) -> None:
+    """Rank 0, and either of that dtype or a Python number of no higher kind."""
+    if scalar.shape:
+        raise ShapeMismatch(f"{op}: {name} has shape {scalar.shape}, but must have shape ()")
+    weak = scalar.role is Role.WEAK
+    if dtypes.kind_rank(scalar.dtype) > dtypes.kind_rank(dtype) or (
+        not weak and scalar.dtype != dtype
+    ):
+        given = type(scalar.dtype.type().item()).__name__ if weak else scalar.dtype
+        raise DTypeMismatch(f"{op}: {name} is {given}, but the tensors are {dtype}")
+
+
+def inexact(dtype: DType) -> DType:
+    """The smallest float or complex dtype that holds `dtype`."""
+    return dtype if KINDS[dtype] in "fc" else dtypes.promote(dtype, dtypes.FLOAT16)
