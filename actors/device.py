@@ -97,7 +97,7 @@ class Device(Closable):
         memory = SessionMemory(self._slot.memory, name, memory_limit)
         mailbox = self._slot.placed.mailbox(name, limits, memory)
         # The handle exists first, so that an abandoned wait drops it and so closes the session.
-        session = Session(self, mailbox)
+        session = Session(self, mailbox, threads)
         self._runtime._supervisor.post(ToDevice(self._slot, OpenSession(mailbox, threads)))
         return session
 

@@ -1,5 +1,6 @@
 """Session: checks each op against the op table on the caller's thread, then queues it."""
 
+import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -9,9 +10,12 @@ from numpy.typing import DTypeLike
 
 from tensact.actors.address import Address, raise_first
 from tensact.actors.closing import Closable
+from tensact.actors.interruptible import in_thread
 from tensact.actors.mailbox import Mailbox, send_pair
 from tensact.actors.messages import Compute, Freeze, Receive, Send, Submit, Sync
 from tensact.actors.pending_copies import PendingCopies
+from tensact.actors.progress import Report
+from tensact.actors.quantization import Per
 from tensact.actors.tensor import Tensor, require_tensor
 from tensact.actors.transfer import Transfer
 from tensact.actors.waiting import Future, Waiter, refuse_on_actor_thread, seconds
@@ -39,8 +43,9 @@ R = TypeVar("R")
 class Session(Operations[Tensor], Closable):
     """Owns tensors, and runs their ops in the order sent. Any thread may use it."""
 
-    def __init__(self, device: "Device", mailbox: Mailbox) -> None:
+    def __init__(self, device: "Device", mailbox: Mailbox, threads: int | None = None) -> None:
         self._device = device
+        self._threads = threads
         self._mailbox = mailbox
         self._copies = PendingCopies(mailbox.unseen)
         mailbox.drain_when_dropped(self)
@@ -102,6 +107,37 @@ class Session(Operations[Tensor], Closable):
         copy = self._mailbox.stage(spec_of(source.shape, dtype))
         convert_into(source, copy)
         return copy
+
+    def load(
+        self,
+        path: str | os.PathLike[str],
+        dtype: DTypeLike | None = None,
+        *,
+        quantize: Per | None = None,
+        progress: bool | Report | None = False,
+    ) -> dict[str, Tensor]:
+        """The tensors of a safetensors file, sharded index or model folder, or of .npy or .npz.
+
+        Floating tensors are converted to `dtype`. With `quantize`, "tensor" or "row", those of rank
+        2 or more become scaled float8, each with its scale under its name plus "_scale".
+        `progress` is True for a bar, or a function of the bytes read and their total.
+        """
+        from tensact.actors.loading import Load
+
+        return Load(self, path, dtype, quantize, progress).run()
+
+    async def aload(
+        self,
+        path: str | os.PathLike[str],
+        dtype: DTypeLike | None = None,
+        *,
+        quantize: Per | None = None,
+        progress: bool | Report | None = False,
+    ) -> dict[str, Tensor]:
+        """`load`, without blocking the event loop. Cancelling the await stops the load."""
+        from tensact.actors.loading import Load
+
+        return await in_thread(Load(self, path, dtype, quantize, progress).run)
 
     def sync(self, timeout: float | None = None) -> None:
         """Wait for all ops sent so far, then raise the first error that nobody has seen, once.

@@ -48,6 +48,19 @@ def _saturate(source: HostArray, target: DType) -> HostArray:
     return result
 
 
+def quantize_into(source: HostArray, values: HostArray, scale: HostArray) -> None:
+    """Scaled quantization, in float32. `scale` has rank 0, or length 1 on the last axis."""
+    wide = convert(source, dtypes.FLOAT32)
+    with np.errstate(all="ignore"):
+        # One infinity or NaN must not spoil its neighbours.
+        magnitude = np.where(np.isfinite(wide), np.abs(wide), 0)
+        magnitude.max(-1 if scale.ndim else None, scale, keepdims=bool(scale.ndim), initial=0)
+        scale /= FLOAT8_E4M3FN_MAX
+        scale[scale == 0] = 1
+        wide /= scale
+    convert_into(wide, values)
+
+
 def as_bytes(array: HostArray) -> HostArray:
     """The bytes of a compact array, uncopied. The ml_dtypes types have no buffer protocol."""
     return array.reshape(-1).view(np.uint8)

@@ -1,7 +1,7 @@
 """Compiled conversion loops. Importing this module imports Numba.
 
 They work on raw addresses, so one loop serves any alignment, strides and writability. Dtypes that
-Numba lacks arrive as integers, and int16 stands for bfloat16. As in loops.py, everything that the
+Numba lacks arrive as integers, where int16 is bfloat16 and uint16 float16. As in loops.py, everything that the
 loops call is in this file.
 """
 
@@ -87,7 +87,18 @@ def _cast(x: Any, like: Any) -> Any:
 def _float32(x: Any) -> Any:
     if x == types.int16:
         return lambda x: np.uint32(np.uint32(x) << 16).view(np.float32)
+    if x == types.uint16:
+        return _from_float16
     return lambda x: np.float32(x)
+
+
+def _from_float16(x: Any) -> Any:
+    magnitude = np.uint32((x & 0x7FFF) << 13)
+    # Scaling moves the exponent's bias, and normalises subnormals as it does.
+    scaled = np.float32(np.uint32(magnitude).view(np.float32) * np.float32(2.0**112))
+    special = np.uint32(magnitude | 0x7F800000)
+    bits = special if magnitude >= 0x0F800000 else np.float32(scaled).view(np.uint32)
+    return np.uint32(bits | np.uint32((x & 0x8000) << 16)).view(np.float32)
 
 
 def _looked_up(x: Any, like: Any, rule: Any) -> Any:
@@ -159,3 +170,41 @@ def convert(source: Any, target: Any, shape: Any, rule: Any, start: int, stop: i
                 value = _converted(_read(reads, i * source_step, x), y, rule)
                 _write(writes, i * target_step, value)
         start += count
+
+
+@_compiled()
+def finite_peak(source: int, like: Any, start: int, stop: int) -> Any:
+    """The largest finite magnitude. Magnitudes order as their bits do, and integers vectorise."""
+    peak, source = np.int32(0), source + start * _size(like)
+    for i in range(stop - start):
+        bits = np.float32(_float32(_read(source, i * _size(like), like))).view(np.int32)
+        magnitude = np.int32(bits & 0x7FFFFFFF)
+        peak = max(peak, magnitude if magnitude < 0x7F800000 else np.int32(0))
+    return np.int32(peak).view(np.float32)
+
+
+@_compiled(error_model="numpy")
+def scale_for(peak: Any) -> Any:
+    scale = np.float32(peak / np.float32(448))
+    return scale if scale > 0 else np.float32(1)
+
+
+@_compiled(error_model="numpy")
+def quantize_run(
+    source: int, like: Any, target: int, scale: Any, rule: Any, start: int, stop: int
+) -> None:
+    source, target = source + start * _size(like), target + start
+    for i in range(stop - start):
+        scaled = np.float32(_float32(_read(source, i * _size(like), like)) / scale)
+        _write(target, i, _converted(scaled, np.uint8(0), rule))
+
+
+@_compiled()
+def quantize_rows(
+    source: int, like: Any, target: int, scales: Any, width: int, rule: Any, first: int, last: int
+) -> None:
+    """Rows [first, last). Each is read twice, the second time from the cache."""
+    for row in range(first, last):
+        start, stop = row * width, (row + 1) * width
+        scales[row] = scale_for(finite_peak(source, like, start, stop))
+        quantize_run(source, like, target, scales[row], rule, start, stop)

@@ -1,0 +1,38 @@
+"""Long work on a caller's thread, which a cancelled `await` can stop between its steps."""
+
+import concurrent.futures
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tensact.actors.waiting import Future
+from tensact.tensors.errors import Cancelled
+
+R = TypeVar("R")
+
+_RECHECK_SECONDS = 0.1
+
+
+class Interrupt:
+    def __init__(self) -> None:
+        self.requested = threading.Event()
+
+    def check(self) -> None:
+        if self.requested.is_set():
+            raise Cancelled("the await was cancelled")
+
+    def wait(self, future: Future[Any]) -> None:
+        """Until the future is done. Its error is left for the caller to see."""
+        while not future.done():
+            self.check()
+            concurrent.futures.wait([future], _RECHECK_SECONDS)
+
+
+async def in_thread(work: Callable[[Interrupt], R]) -> R:
+    import asyncio
+
+    interrupt = Interrupt()
+    try:
+        return await asyncio.to_thread(work, interrupt)
+    finally:
+        interrupt.requested.set()

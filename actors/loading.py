@@ -1,0 +1,199 @@
+"""`Session.load`: converts a checkpoint, on the caller's thread, into what the session takes over.
+
+The session goes on with its other work meanwhile, and needs no access to the files.
+"""
+
+import traceback
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from numpy.typing import DTypeLike
+
+from tensact.actors.interruptible import Interrupt
+from tensact.actors.messages import Compute, Inspect, Sync
+from tensact.actors.progress import Report, reporter
+from tensact.actors.quantization import QUANTIZED, Per, check_per, floating_dtype, scale_shape
+from tensact.actors.tensor import Tensor
+from tensact.actors.waiting import Future, refuse_on_actor_thread
+from tensact.backends.checkpoints import catalogue
+from tensact.backends.checkpoints.files import brief, path_argument, refusal
+from tensact.backends.checkpoints.stored import Stored
+from tensact.backends.cpu.quantization import quantize_into
+from tensact.backends.executor import upload_plan
+from tensact.backends.threads import ThreadPolicy, available_cores
+from tensact.tensors import dtypes
+from tensact.tensors.dtypes import KINDS, NAMES, DType, HostArray
+from tensact.tensors.errors import InvalidArgument, OutOfMemory
+from tensact.tensors.spec import Spec, spec_of
+from tensact.tensors.storage import Storage
+
+if TYPE_CHECKING:
+    from tensact.actors.session import Session
+
+# What the name of a float8 tensor's scale ends in: ours first, then another in common use.
+_SCALE_SUFFIXES = ("_scale", "_scale_inv")
+
+
+class _Step(NamedTuple):
+    stored: Stored
+    # By name: the tensor, and after it any scale.
+    results: dict[str, Spec]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(spec.nbytes for spec in self.results.values())
+
+
+def _steps(found: list[Stored], dtype: DType | None, per: Per | None) -> list[_Step]:
+    names = {stored.name for stored in found}
+    # Converting either half of a pair that is already scaled would spoil it.
+    scaled = {
+        name
+        for stored in found
+        for suffix in _SCALE_SUFFIXES
+        if NAMES[stored.dtype] in dtypes.FLOAT8S and stored.name + suffix in names
+        for name in (stored.name, stored.name + suffix)
+    }
+    steps = []
+    for stored in found:
+        name, shape, own = stored.name, stored.shape, stored.dtype
+        if KINDS[own] != "f" or name in scaled:
+            results = {name: spec_of(shape, own)}
+        elif per is None or len(shape) < 2 or NAMES[own] in dtypes.FLOAT8S:
+            results = {name: spec_of(shape, own if dtype is None else dtype)}
+        elif (scale_name := name + _SCALE_SUFFIXES[0]) in names:
+            raise refusal(stored.where, f"its scale's name, {brief(scale_name)}, is taken")
+        else:
+            results = {
+                name: spec_of(shape, dtypes.by_name(QUANTIZED)),
+                scale_name: spec_of(scale_shape(shape, per), dtypes.FLOAT32),
+            }
+        steps.append(_Step(stored, results))
+    return steps
+
+
+class Load:
+    """One call of `load`. Making it checks the arguments, and `run` does the work."""
+
+    def __init__(
+        self,
+        session: "Session",
+        path: Any,
+        dtype: DTypeLike | None,
+        quantize: Per | None,
+        progress: bool | Report | None,
+    ) -> None:
+        refuse_on_actor_thread("load")
+        self._session, self._mailbox = session, session._mailbox
+        self._path = path_argument("load", path)
+        self._dtype = None if dtype is None else floating_dtype("load", "dtype", dtype)
+        if quantize is not None:
+            check_per("load", "quantize", quantize)
+        if not (progress is None or isinstance(progress, bool) or callable(progress)):
+            raise InvalidArgument(f"load: progress is a bool or a function, not {progress!r}")
+        self._per, self._progress = quantize, progress
+        self._threads = ThreadPolicy(session._threads or available_cores())
+        self._interrupt = Interrupt()
+        self._tensors: dict[str, Tensor] = {}
+        # One for each upload that is not yet known to have succeeded, oldest first.
+        self._receipts: deque[Future[Any]] = deque()
+
+    def run(self, interrupt: Interrupt | None = None) -> dict[str, Tensor]:
+        self._interrupt = interrupt or self._interrupt
+        try:
+            self._load()
+            return dict(self._tensors)
+        except BaseException as error:
+            # The traceback must keep neither tensors nor mappings alive.
+            traceback.clear_frames(error.__traceback__)
+            self._abandon()
+            if isinstance(error, MemoryError):
+                raise OutOfMemory(f"load: {self._path}: {error}") from error
+            raise
+        finally:
+            self._tensors.clear()
+            self._threads._close()
+
+    def _load(self) -> None:
+        self._mailbox.require_open()
+        with ExitStack() as closing:
+            steps = _steps(catalogue.scan(self._path, closing), self._dtype, self._per)
+            self._require_memory(sum(step.nbytes for step in steps))
+            for step in steps:
+                if step.stored.verify is not None:
+                    step.stored.verify(self._interrupt.check)
+            report = closing.enter_context(reporter(self._progress, self._path.name))
+            done, total = 0, sum(step.stored.nbytes for step in steps)
+
+            def advance(nbytes: int) -> None:
+                nonlocal done
+                done += nbytes
+                self._interrupt.check()
+                report(done, total)
+
+            advance(0)
+            for step in steps:
+                self._take(step, advance)
+        while self._receipts:
+            self._confirm_oldest()
+
+    def _take(self, step: _Step, advance: Callable[[int], None]) -> None:
+        self._await_room(step.nbytes)
+        staged = [self._mailbox.stage(spec) for spec in step.results.values()]
+        if len(staged) == 1:
+            step.stored.read_into(staged[0], self._threads, advance)
+        else:
+            quantize_into(step.stored.whole(self._threads), staged[0], staged[1], self._threads)
+            advance(step.stored.nbytes)
+        for (name, spec), array in zip(step.results.items(), staged, strict=True):
+            self._upload(name, spec, array)
+
+    def _upload(self, name: str, spec: Spec, array: HostArray) -> None:
+        plan = upload_plan(spec)
+        self._await_room(plan.cost)
+        storage = Storage(plan.result)
+        storage.ticket = self._mailbox.send(Compute(plan, [array], storage), plan.cost)
+        self._tensors[name] = Tensor(self._session, storage)
+        receipt: Future[Any] = Future()
+        self._receipts.append(receipt)
+        self._mailbox.post(Inspect(receipt, storage))
+
+    def _await_room(self, cost: int) -> None:
+        """A load waits for its own uploads, so that it alone never overloads a session."""
+        receipts = self._receipts
+        while receipts and (receipts[0].done() or not self._mailbox.has_room(cost)):
+            self._confirm_oldest()
+
+    def _confirm_oldest(self) -> None:
+        self._interrupt.wait(self._receipts[0])
+        self._receipts.popleft().result()
+
+    def _abandon(self) -> None:
+        """The caller has its error, so no later `sync` may raise one for these uploads."""
+        for tensor in self._tensors.values():
+            tensor.cancel()
+        while self._receipts:
+            self._receipts.popleft().add_done_callback(Future.exception)
+
+    def _require_memory(self, nbytes: int) -> None:
+        if self._shortage(nbytes) is None:
+            return
+        # Tensors that were dropped are freed only in their turn.
+        drained: Future[None] = Future()
+        self._mailbox.post(Sync(drained))
+        self._interrupt.wait(drained)
+        drained.result()
+        if shortage := self._shortage(nbytes):
+            raise OutOfMemory(f"load: {self._path} needs {nbytes} bytes, but {shortage}")
+
+    def _shortage(self, nbytes: int) -> str | None:
+        own, slot = self._mailbox.memory, self._session._device._slot
+        budgets = [(self._mailbox.name, own.limit, own.own.nbytes)]
+        if slot.memory.quota is not None:
+            budgets.append((slot.name, slot.memory.quota._limit, slot.memory.nbytes))
+        for owner, limit, held in budgets:
+            if limit is not None and held + nbytes > limit:
+                return f"{owner} holds {held} of its memory_limit of {limit}"
+        return None

@@ -1,0 +1,1 @@
+"""Checkpoint files: safetensors, .npy and .npz."""

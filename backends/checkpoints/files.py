@@ -1,0 +1,89 @@
+"""Opening a checkpoint's files, and the errors that name them."""
+
+import contextlib
+import mmap
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensact.tensors.dtypes import HostArray
+from tensact.tensors.errors import BackendError, InvalidArgument, TensactError
+
+
+class MissingFile(InvalidArgument, FileNotFoundError):
+    """An InvalidArgument that can be caught as a FileNotFoundError."""
+
+
+class FileFailure(BackendError, OSError):
+    """The system refused to read or write. It can be caught as an OSError, and has its errno."""
+
+
+def refusal(where: object, cause: str) -> InvalidArgument:
+    return InvalidArgument(f"load: {where}: {cause}")
+
+
+def brief(value: object) -> str:
+    """A value from a file, cut to a length that suits a message."""
+    text = repr(value)
+    return text if len(text) <= 200 else f"{text[:197]}..."
+
+
+def path_argument(what: str, path: Any) -> Path:
+    try:
+        text = os.fsdecode(path)
+    except TypeError:
+        raise InvalidArgument(f"{what}: expected a path, not {type(path).__name__}") from None
+    if not text or "\0" in text:
+        raise InvalidArgument(f"{what}: {text!r} is not a path")
+    return Path(os.path.expanduser(text))
+
+
+@contextlib.contextmanager
+def naming_errors(what: str, path: Path) -> Iterator[None]:
+    """Raises the system's errors as ours."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, TensactError) or error.errno is None:
+            raise
+        message = f"{what}: {path}: {error.strerror}"
+        if isinstance(error, FileNotFoundError | NotADirectoryError):
+            raise MissingFile(message) from error
+        failure = FileFailure(message)
+        failure.errno = error.errno
+        raise failure from error
+
+
+class SourceFile:
+    """Stays open from the check to the read, so that both see one file even if it is replaced."""
+
+    def __init__(self, path: Path, closing: contextlib.ExitStack) -> None:
+        self.path = path
+        with naming_errors("load", path):
+            if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe could wait for ever.
+                raise refusal(path, "it is not a regular file")
+            self.stream = closing.enter_context(path.open("rb"))
+            self.size = os.fstat(self.stream.fileno()).st_size
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        """Up to `nbytes` bytes."""
+        with naming_errors("load", self.path):
+            self.stream.seek(offset)
+            return self.stream.read(nbytes)
+
+    def map(self, offset: int, nbytes: int) -> HostArray:
+        """Read-only bytes, which stay mapped for as long as the array or a view of it lives."""
+        if not nbytes:
+            return np.empty(0, np.uint8)
+        descriptor, lead = self.stream.fileno(), offset % mmap.ALLOCATIONGRANULARITY
+        with naming_errors("load", self.path):
+            if os.fstat(descriptor).st_size != self.size:
+                raise refusal(self.path, "its size changed while it was being loaded")
+            pages = mmap.mmap(
+                descriptor, lead + nbytes, access=mmap.ACCESS_READ, offset=offset - lead
+            )
+        return np.frombuffer(pages, np.uint8, nbytes, lead)

@@ -1,0 +1,87 @@
+"""Writes a safetensors file, which takes the old one's place only once it is whole."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from tensact.backends.checkpoints import safetensors
+from tensact.backends.checkpoints.files import naming_errors
+from tensact.backends.checkpoints.stored import COPIED_PIECE_BYTES, pieces
+from tensact.tensors.conversion import as_bytes
+from tensact.tensors.dtypes import HostArray
+from tensact.tensors.errors import InvalidArgument
+from tensact.tensors.spec import Spec
+
+
+def write(
+    path: Path,
+    specs: Mapping[str, Spec],
+    values: Callable[[str], HostArray],
+    pause: Callable[[], None],
+) -> None:
+    """Asks `values` for one tensor at a time. `pause` runs between writes, and may raise."""
+    header, order = safetensors.pack_header(specs)
+    with naming_errors("save", path), _replacing(path, pause) as stream:
+        stream.write(header)
+        for name in order:
+            _write_array(stream, values(name), pause)
+
+
+def _write_array(stream: BinaryIO, array: HostArray, pause: Callable[[], None]) -> None:
+    for piece in pieces(array, COPIED_PIECE_BYTES // array.itemsize):
+        compact = np.ascontiguousarray(piece)
+        is_big = array.dtype.str.startswith(">")
+        stream.write(as_bytes(compact.byteswap() if is_big else compact).data)
+        pause()
+
+
+@contextlib.contextmanager
+def _replacing(path: Path, pause: Callable[[], None]) -> Iterator[BinaryIO]:
+    target = Path(os.path.realpath(path))
+    try:
+        old = target.stat()
+    except FileNotFoundError:
+        old = None
+    if old is not None and not stat.S_ISREG(old.st_mode):
+        raise InvalidArgument(f"save: {path} is not a regular file")
+    # It is never more open than the file that it replaces, not even while it is written.
+    mode = 0o666 if old is None else stat.S_IMODE(old.st_mode)
+    draft = target.with_name(f".{target.name[:48]}.{os.urandom(8).hex()}.tmp")
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
+            yield stream
+            stream.flush()
+            if old is not None:
+                _inherit(draft, old)
+            os.fsync(stream.fileno())
+        pause()
+        draft.replace(target)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise
+    _sync_folder(target.parent)
+
+
+def _inherit(draft: Path, old: os.stat_result) -> None:
+    """Only root may give a file away, and some file systems have neither owners nor modes."""
+    with contextlib.suppress(OSError, AttributeError):
+        os.chown(draft, -1, old.st_gid)
+        os.chown(draft, old.st_uid, -1)
+    with contextlib.suppress(OSError):
+        draft.chmod(stat.S_IMODE(old.st_mode))
+
+
+def _sync_folder(folder: Path) -> None:
+    """Makes the rename durable where the system can. The save has succeeded either way."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
