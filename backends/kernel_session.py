@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from tensact.backends.session import BackendSession
 from tensact.tensors import arguments, dtypes, ops
+from tensact.tensors.contraction import ContractionCache
 from tensact.tensors.errors import (
     IndexOutOfRange,
     InvalidArgument,
@@ -29,6 +30,10 @@ class KernelSession(BackendSession, abc.ABC):
     """A session that computes by binding each plan to a kernel."""
 
     _array_type: type
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._contractions = ContractionCache()
 
     @abc.abstractmethod
     def _bind(self, plan: Plan) -> Kernel: ...

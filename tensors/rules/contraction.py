@@ -49,11 +49,13 @@ def matmul(op: str, specs: Specs) -> Outcome:
     return Outcome(batch + x.shape[-2:-1] + columns, promoted(op, specs))
 
 
-def contraction_sides(op: str, specs: Specs, numbers: DimensionNumbers) -> tuple[Sides, Sides]:
+def sides_of(
+    op: str, shapes: tuple[Shape, Shape], numbers: DimensionNumbers
+) -> tuple[Sides, Sides]:
     sides = []
-    for spec, contracting, batch in zip(specs, *numbers, strict=True):
-        named = normalize_axes(op, batch + contracting, spec.shape)
-        free = tuple(axis for axis in range(len(spec.shape)) if axis not in named)
+    for shape, contracting, batch in zip(shapes, *numbers, strict=True):
+        named = normalize_axes(op, batch + contracting, shape)
+        free = tuple(axis for axis in range(len(shape)) if axis not in named)
         sides.append(Sides(named[: len(batch)], free, named[len(batch) :]))
     return sides[0], sides[1]
 
@@ -68,7 +70,8 @@ def dot_general(
     beta: Number,
 ) -> Outcome:
     require_tensors(op, *specs)
-    (x, y), (left, right) = specs, contraction_sides(op, specs, numbers)
+    x, y = specs
+    left, right = sides_of(op, (x.shape, y.shape), numbers)
     for part in ("batch", "contracting"):
         own, other = getattr(left, part), getattr(right, part)
         if [x.shape[axis] for axis in own] != [y.shape[axis] for axis in other]:
