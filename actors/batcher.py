@@ -1,0 +1,122 @@
+"""Batcher: gathers requests from many threads or coroutines into one call on a session."""
+
+import copy
+import math
+import threading
+import time
+from typing import Any
+
+import numpy as np
+
+from tensact.actors.address import Address
+from tensact.actors.batcher_actor import BatcherAddress, BatchFunction, Clock, Request, Runner
+from tensact.actors.closing import Closable
+from tensact.actors.session import Session
+from tensact.actors.waiting import Future, seconds, thread_role
+from tensact.tensors.arguments import at_least
+from tensact.tensors.errors import InvalidArgument, Overloaded, RuntimeStateError, SessionEntryError
+from tensact.tensors.failure import Failure
+
+
+class Batcher(Closable):
+    """Calls `fn(requests)` on its own thread, one batch at a time, and gives each caller its part.
+
+    `fn` sends ops to `session`. It returns a Tensor with one row a request, a list with one Tensor
+    a request, or a dict of those. A batch that fails is run again in halves, so `fn` must be safe
+    to repeat.
+
+    A batch starts once it has `max_batch_size` requests, or its oldest has waited `max_delay`
+    seconds. At most `max_pending` requests may be unanswered.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        fn: BatchFunction,
+        *,
+        max_batch_size: int = 32,
+        max_delay: float = 0.002,
+        max_pending: int = 1024,
+    ) -> None:
+        if not isinstance(session, Session):
+            raise InvalidArgument(f"Batcher: expected a Session, not {type(session).__name__}")
+        if not callable(fn):
+            raise InvalidArgument(f"Batcher: {type(fn).__name__} is not callable")
+        self._max_pending = at_least("Batcher", "max_pending", max_pending, 1)
+        size = min(at_least("Batcher", "max_batch_size", max_batch_size, 1), self._max_pending)
+        if not isinstance(max_delay, int | float | np.integer | np.floating) or not max_delay >= 0:
+            raise InvalidArgument(f"Batcher: max_delay is 0 or more seconds, not {max_delay!r}")
+        session._mailbox.require_open()
+        self._session, self._fn = session, fn
+        self._admission = threading.RLock()  # A signal handler or a finalizer may submit too.
+        self._address = address = BatcherAddress(session._mailbox, size, float(max_delay))
+        address.drain_when_dropped(self)
+        try:
+            address.attach()
+            Clock.start(address)
+            Runner.start(address)
+        except BaseException as error:
+            address.kill(Failure(RuntimeStateError(f"{address.name} could not start: {error}")))
+            address.detach()
+            if not isinstance(error, RuntimeError):
+                raise
+        self._require_open()
+
+    def __repr__(self) -> str:
+        return f"Batcher({self._session.name!r}, pending={len(self._address.unanswered)})"
+
+    def submit(self, request: Any, /, *, timeout: float | None = None) -> Future[Any]:
+        """Queue a copy of `request`, or raise Overloaded. Never blocks.
+
+        The future gives this request's part of the result, and can be awaited. It fails with
+        TimeoutError after `timeout` seconds, and can be cancelled until its batch starts.
+        """
+        address, arrival = self._address, time.monotonic()
+        limit = seconds("Batcher.submit", timeout)
+        if threading.current_thread() is address.thread and not thread_role.is_actor:
+            raise SessionEntryError(f"{address.name}: its own function may not submit to it")
+        self._require_room()  # Also before the copy, so that a refusal is cheap.
+        future: Future[Any] = Future()
+        future.add_done_callback(address.on_done)
+        limit = math.inf if limit is None else limit
+        queued = Request(_captured(request), future, arrival, limit, self._fn, self._session)
+        with self._admission:
+            self._require_room()
+            address.add(queued)
+        # Checked after that: either the killer's sweep sees the request, or we see the kill.
+        if address.dead is not None:
+            address.sweep()
+        return future
+
+    def _require_open(self) -> None:
+        if self._address.dead is not None:
+            raise self._address.dead.report()
+        if self._address.closing:
+            raise RuntimeStateError(f"{self._address.name} is closed")
+
+    def _require_room(self) -> None:
+        self._require_open()
+        if len(self._address.unanswered) >= self._max_pending:
+            raise Overloaded(
+                f"{self._address.name} is full: max_pending={self._max_pending} requests are "
+                "unanswered"
+            )
+
+    def _begin_close(self) -> Address:
+        self._address.closing = True
+        return self._address
+
+
+def _captured(request: Any) -> Any:
+    if type(request) is np.ndarray and not request.dtype.hasobject:
+        array = request.copy()
+        array.flags.writeable = False  # A batch that is run again must see the same values.
+        return array
+    try:
+        return copy.deepcopy(request)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise InvalidArgument(
+            f"Batcher.submit: the {type(request).__name__} cannot be copied: {error}"
+        ) from error
