@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensact.backends.cpu import vectors
+from tensact.backends.cpu import neural, vectors
 from tensact.backends.cpu.conversion import convert, convert_into
 from tensact.backends.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
@@ -170,6 +170,7 @@ _THREADED_BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], Kernel]] = {
     ops.VDOT: vectors.bind_vdot,
     ops.NORM_SQUARED: vectors.bind_norm_squared,
     ops.AXPBY: vectors.bind_axpby,
+    **neural.BINDERS,
 }
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
 
+from tensact.backends.lists import neural
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS, DType
 from tensact.tensors.layout import Layout, broadcast, permuted, row_major
@@ -204,6 +205,7 @@ _BINDERS: dict[ops.Op, Callable[[Plan], Kernel]] = {
     ops.VDOT: _vdot,
     ops.NORM_SQUARED: _norm_squared,
     ops.AXPBY: _axpby,
+    **neural.BINDERS,
 }
 
 
