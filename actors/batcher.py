@@ -4,6 +4,7 @@ import copy
 import math
 import threading
 import time
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,15 @@ from tensact.actors.waiting import Future, seconds, thread_role
 from tensact.tensors.arguments import at_least
 from tensact.tensors.errors import InvalidArgument, Overloaded, RuntimeStateError, SessionEntryError
 from tensact.tensors.failure import Failure
+
+
+class _Condition(threading.Condition):
+    """Entered and left in C. Ctrl-C in the stock one's Python methods can leave its lock held,
+    and whoever settles that future would then wait for ever.
+    """
+
+    __enter__: Any = property(attrgetter("_lock.__enter__"))
+    __exit__: Any = property(attrgetter("_lock.__exit__"))
 
 
 class Batcher(Closable):
@@ -77,6 +87,7 @@ class Batcher(Closable):
             raise SessionEntryError(f"{address.name}: its own function may not submit to it")
         self._require_room()  # Also before the copy, so that a refusal is cheap.
         future: Future[Any] = Future()
+        future._condition = _Condition()
         future.add_done_callback(address.on_done)
         limit = math.inf if limit is None else limit
         queued = Request(_captured(request), future, arrival, limit, self._fn, self._session)

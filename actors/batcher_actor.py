@@ -74,6 +74,11 @@ class BatcherAddress(Address):
         if self.unanswered.pop(future, None) is not None:
             future.begin()  # Tells concurrent.futures.wait.
 
+    def begin(self, request: Request) -> bool:
+        """Whether it is still wanted. If so, it can no longer be cancelled."""
+        future = request.future
+        return future in self.unanswered and (future.running() or future.begin())
+
     def settle(self, request: Request, part: Any) -> None:
         # Room is given back first, because the caller may submit again as soon as it hears.
         if self.unanswered.pop(request.future, None) is not None:
@@ -198,7 +203,7 @@ class Runner(_Sleeper):
         """Halve a batch that fails, until each request at fault stands alone."""
         batcher, unseen = self._batcher, self._batcher.mailbox.unseen
         batcher.expire(batch)
-        batch = [each for each in batch if each.future.running() or each.future.begin()]
+        batch = [each for each in batch if batcher.begin(each)]
         if not batch or batcher.dead is not None:
             return
         earlier = unseen.peek()
@@ -264,7 +269,7 @@ class Runner(_Sleeper):
 
 
 def _fetch(output: object, count: int) -> _Snapshots:
-    tensors = output if isinstance(output, list) else [output]
+    tensors: list[Any] = output if isinstance(output, list) else [output]
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
             raise InvalidArgument(

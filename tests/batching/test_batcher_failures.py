@@ -1,8 +1,11 @@
 import concurrent.futures
+import contextlib
 import gc
+import itertools
 import os
 import random
 import signal
+import sys
 import threading
 import weakref
 
@@ -176,6 +179,23 @@ def test_a_dropped_batcher_answers_and_stops_even_if_its_function_holds_it(local
     del service
     eventually(lambda: gc.collect() >= 0 and not batcher_threads())
     assert isinstance(error, ValueError)
+
+
+def test_ctrl_c_at_any_call_of_a_caller_leaves_the_batcher_working(local, doubler):
+    def interrupt(frame, event, argument):
+        if event in ("call", "c_return") and next(countdown) == 0:
+            raise KeyboardInterrupt
+
+    with ta.Batcher(local, doubler(local), max_batch_size=1) as batcher:
+        for stop_at in itertools.count():
+            countdown = itertools.count(stop_at, -1)
+            with contextlib.suppress(KeyboardInterrupt):
+                sys.setprofile(interrupt)  # Raising removes it.
+                batcher.submit(1, timeout=NEVER).done()
+                sys.setprofile(None)
+                break
+            assert batcher.submit(2).result(PATIENCE) == 4
+    assert stop_at > 10
 
 
 def test_every_future_settles_once_when_all_race_with_close(local, doubler):

@@ -51,6 +51,12 @@ def test_rows_lists_and_dicts_give_private_parts_of_any_length(session):
         assert all(array.flags.writeable for array in part.values())
 
 
+def test_a_cuda_session_is_batched_too(rt, cuda, doubler):
+    session = rt.spawn(cuda).session()
+    with ta.Batcher(session, doubler(session), max_batch_size=2) as batcher:
+        assert results([batcher.submit(n) for n in range(5)]) == [0, 2, 4, 6, 8]
+
+
 def test_a_batch_starts_when_full_or_when_its_delay_is_over_or_on_close(local, doubler):
     fn = doubler(local)
     with ta.Batcher(local, fn, max_batch_size=3, max_delay=NEVER) as batcher:
