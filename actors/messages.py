@@ -24,6 +24,21 @@ class Compute(Message):
 
 
 @dataclass(slots=True)
+class LoadBlob(Message):
+    """Work: write a blob's elements, which are on loan, into a tensor piece by piece."""
+
+    source: HostArray
+    destination: Ref
+
+
+@dataclass(slots=True)
+class Revive(Message):
+    """The ops that follow overwrite all of this storage between them, so its failure ends."""
+
+    storage: Storage
+
+
+@dataclass(slots=True)
 class Send(Message):
     """Work: put a tensor into a transfer."""
 

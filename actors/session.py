@@ -85,8 +85,10 @@ class Session(Operations[Tensor], Closable):
         return self._allocate(plan, [copy], memory)
 
     def _create(
-        self, op: ops.Op, operands: Sequence[Any], attributes: Attributes, memory: MemoryKind
+        self, op: ops.Op, operands: Sequence[Any], attributes: Attributes, memory: MemoryKind | None
     ) -> Tensor:
+        if memory is None:
+            return self._apply(op, operands, attributes)
         kind = self._memory_kind(op.name, memory)
         scalars = [arguments.require_scalar(op.name, "a value", x) for x in operands]
         plan = plan_for(op, attributes, False, *(spec for spec, _ in scalars))

@@ -17,7 +17,9 @@ from tensact.actors.messages import (
     FetchOnDevice,
     Freeze,
     Inspect,
+    LoadBlob,
     Receive,
+    Revive,
     Send,
     Submit,
     Sync,
@@ -28,7 +30,8 @@ from tensact.backends.cuda.executor import CudaExecutor, StreamExecutor
 from tensact.backends.executor import Executor
 from tensact.backends.executors import executor_for, loans_for
 from tensact.backends.session import BackendSession
-from tensact.tensors import frames
+from tensact.tensors import frames, ops
+from tensact.tensors.blob import assignments
 from tensact.tensors.errors import (
     BackendError,
     DeviceLost,
@@ -36,7 +39,9 @@ from tensact.tensors.errors import (
     as_tensact_error,
 )
 from tensact.tensors.failure import Failure, Upstream, cancellation, clear_frames, release_frames
+from tensact.tensors.plan import plan_for
 from tensact.tensors.policy import PolicyBoard
+from tensact.tensors.spec import WEAK_SPECS
 from tensact.tensors.storage import Storage, storage_of
 
 
@@ -154,6 +159,33 @@ class SessionActor(Actor):
                 self.executor.fail(target, self._failure(repr(plan), error))
         self._retire(plan.cost)
 
+    def _load_blob(self, message: LoadBlob) -> None:
+        self._completion.flush()  # The load may take long.
+        target = storage_of(message.destination)
+        if message.destination.spec.size == target.spec.size:
+            self._revive(Revive(target))
+        try:
+            for plan, part, piece in assignments(message.source, message.destination):
+                if self.mailbox.dead is not None:
+                    break
+                self._run(plan, (part, piece), target)
+                if isinstance(self.executor, StreamExecutor):
+                    self.executor.stream.pace()
+        except BaseException as error:
+            self.executor.fail(target, self._failure("copy_from_blob", error))
+        self._retire(message.source.nbytes)
+
+    def _revive(self, message: Revive) -> None:
+        storage = message.storage
+        if storage.failure is not None:
+            plan = plan_for(ops.ASSIGN, (), False, storage.spec, WEAK_SPECS[bool])
+            operands = [storage, False]
+            plan.convert_scalars(operands)
+            try:
+                self._run(plan, operands, storage)
+            except BaseException as error:
+                self.executor.fail(storage, self._failure("copy_from_blob", error))
+
     def _send(self, message: Send) -> None:
         transfer = message.transfer
         outcome: TransferMessage | Failure
@@ -227,6 +259,9 @@ class SessionActor(Actor):
                 return None, failure, error if isinstance(error, Exception) else None
             finally:
                 loans.end()
+                if isinstance(self.executor, StreamExecutor):  # A kept loan moves its storage.
+                    for ref in message.tensors:
+                        self.executor.restore_memory(storage_of(ref))
         except BaseException as error:
             return None, self._failure(what, error), None
 
@@ -306,6 +341,8 @@ def _must_park(message: Receive) -> bool:
 
 _HANDLERS: dict[type, Callable[[SessionActor, Any], None]] = {
     Compute: SessionActor._compute,
+    LoadBlob: SessionActor._load_blob,
+    Revive: SessionActor._revive,
     Send: SessionActor._send,
     Receive: SessionActor._receive,
     Submit: SessionActor._submit,

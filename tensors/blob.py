@@ -30,9 +30,8 @@ class Blob:
 
     def __init__(self, dtype: DTypeLike, shape: Any, data: Any, *, borrowed: bool = False) -> None:
         self._dtype = dtypes.resolve_dtype("Blob", dtype)
-        if not isinstance(dtype, str) or dtype not in dtypes.ALL_NAMES:
-            if np.dtype(dtype).byteorder == ">":
-                raise InvalidArgument(f"Blob: the bytes are little-endian, but {dtype!r} is not")
+        if np.dtype(dtype).byteorder == ">":
+            raise InvalidArgument(f"Blob: the bytes are little-endian, but {dtype!r} is not")
         self._shape = arguments.shape_argument("Blob", shape)
         check_limits("Blob", self._shape, self._dtype.itemsize)
         self._borrowed = bool(borrowed)

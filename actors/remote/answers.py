@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 from tensact.actors.address import Address
 from tensact.actors.mailbox import Mailbox
 from tensact.actors.remote import pickling, wire
-from tensact.tensors.conversion import convert, convert_into
+from tensact.backends.cpu.conversion import convert, convert_into
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import as_tensact_error
 from tensact.tensors.failure import Failure

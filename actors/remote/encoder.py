@@ -3,7 +3,7 @@
 import itertools
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,6 +14,7 @@ from tensact.actors.messages import (
     Fetch,
     Freeze,
     Inspect,
+    LoadBlob,
     Receive,
     Send,
     Submit,
@@ -22,14 +23,21 @@ from tensact.actors.messages import (
 from tensact.actors.remote import pickling, wire
 from tensact.actors.remote.remote_mailbox import Awaited, RemoteMailbox
 from tensact.actors.transfer import Transfer, TransferMessage
+from tensact.backends.cpu.conversion import convert_into
 from tensact.tensors import frames, ops
+from tensact.tensors.blob import assign_plan, assignments
 from tensact.tensors.costs import work_of
+from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.failure import Failure, cancellation
 from tensact.tensors.plan import Plan
-from tensact.tensors.spec import Role, Spec
+from tensact.tensors.spec import Role, Spec, spec_of
 from tensact.tensors.storage import Ref, Storage, View, storage_of
 
+# Work in the worker can no longer be cancelled, so it gets about 50 ms of it at a time.
+WINDOW_ELEMENTS = 1 << 26
+# A piece of a blob counts as this much work, which bounds the pieces in transit.
+_PIECE_WORK = WINDOW_ELEMENTS // 3
 _MAX_PLANS = 4096
 # A multiply-add in BLAS takes about this much less time than an element of any other op.
 _MATMUL_SPEEDUP = 32
@@ -67,6 +75,8 @@ class Encoder:
         self.ops = self.nbytes = self.work = self._ops_covered = 0
         # The newest Submit's request.
         self.submit = 0
+        # What is left of the blob that is being handed over.
+        self._pieces: Iterator[tuple[Plan, Ref, HostArray]] | None = None
 
     def flush(self) -> None:
         self._cover()
@@ -114,6 +124,8 @@ class Encoder:
             number = target.data
         elif target.claim():
             number = self._register(target)
+            if target.memory is not None:
+                self.records.append((wire.MEMORY, target.memory))
         else:
             self._fail(target, cancellation(plan.op.name))
             return
@@ -127,6 +139,32 @@ class Encoder:
         for index in others:
             record[3 + index] = wire.attach(self._attachments, record[3 + index])
         self.records.append(record)
+
+    def load_blob(self, message: LoadBlob) -> bool:
+        """Hand over one piece, or else give True: all have gone, and the loan is over."""
+        target = storage_of(message.destination)
+        if self._pieces is None:
+            self._pieces = assignments(message.source, message.destination)
+            if message.destination.spec.size == target.spec.size:
+                self.records.append((wire.REVIVE, target.data))
+        assignment = next(self._pieces, None)
+        if assignment is None:
+            self._pieces = None
+            self._count(message.source.nbytes, 0)
+            return True
+        _, part, piece = assignment
+        narrower = min(piece.dtype, target.spec.dtype, key=lambda dtype: dtype.itemsize)
+        staged = self._mailbox.stage(spec_of(piece.shape, narrower))
+        convert_into(piece, staged)
+        plan = assign_plan(part, staged)
+        plan_number = (self._plans.get(plan) or self._define(plan))[0]
+        place = wire.attach(self._attachments, staged)
+        self.records.append((wire.COMPUTE, plan_number, target.data, _described(part), place))
+        if part is not message.destination:
+            self.work += _PIECE_WORK
+            self.records.append((wire.SYNC, self.request(None)))
+            self.flush()
+        return False
 
     def _define(self, plan: Plan) -> tuple[int, int, list[int]]:
         if len(self._plans) >= _MAX_PLANS:

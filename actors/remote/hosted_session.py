@@ -14,6 +14,7 @@ from tensact.actors.messages import (
     Freeze,
     Inspect,
     Receive,
+    Revive,
     Send,
     Submit,
     Sync,
@@ -27,6 +28,7 @@ from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import TensactError, as_tensact_error
 from tensact.tensors.failure import Failure
 from tensact.tensors.layout import Layout, row_major
+from tensact.tensors.memory import MemoryKind
 from tensact.tensors.plan import Plan
 from tensact.tensors.spec import Role, Spec, spec_of
 from tensact.tensors.storage import Ref, Storage, View
@@ -52,6 +54,7 @@ class HostedSession:
         # Stand-ins for the app's live views, which decide a representation.
         self._pins: dict[int, View] = {}
         self._attachments: Sequence[HostArray] = ()
+        self._next_memory: MemoryKind | None = None
 
     def receive(self, records: Sequence[Any], attachments: Sequence[HostArray]) -> None:
         self._attachments = attachments
@@ -94,7 +97,16 @@ class HostedSession:
             operands[index] = wire.as_array(data, plan.operands[index])
         if plan.destination is None:
             storages[number] = Storage(plan.result)
+            if self._next_memory is not None:
+                storages[number].memory, self._next_memory = self._next_memory, None
         self._queue(Compute(plan, operands, storages[number]), plan.cost)
+
+    def _memory(self, kind: MemoryKind) -> None:
+        """For the result of the op that follows."""
+        self._next_memory = kind
+
+    def _revive(self, number: int) -> None:
+        self.mailbox.post(Revive(self._storages[number]))
 
     def _fetch(self, request: int, described: Any, dtype: DType | None, staged: int | None) -> None:
         source, into = self._ref(described), None
@@ -190,6 +202,8 @@ def _spec_in(header: bytes) -> Spec:
 _HANDLERS: dict[int, Callable[..., None]] = {
     wire.PLAN: HostedSession._plan,
     wire.COMPUTE: HostedSession._compute,
+    wire.MEMORY: HostedSession._memory,
+    wire.REVIVE: HostedSession._revive,
     wire.FETCH: HostedSession._fetch,
     wire.SYNC: HostedSession._sync,
     wire.SUBMIT: HostedSession._submit,

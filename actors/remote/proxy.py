@@ -13,6 +13,7 @@ from tensact.actors.messages import (
     Fetch,
     Freeze,
     Inspect,
+    LoadBlob,
     Receive,
     Request,
     Send,
@@ -21,11 +22,12 @@ from tensact.actors.messages import (
 )
 from tensact.actors.remote import pickling, wire
 from tensact.actors.remote.answers import Trouble
-from tensact.actors.remote.encoder import Encoder, Freed
+from tensact.actors.remote.encoder import WINDOW_ELEMENTS, Encoder, Freed
 from tensact.actors.remote.link import Attachment, Parcel, opened
 from tensact.actors.remote.remote_mailbox import Awaited, RemoteMailbox
 from tensact.actors.transfer import Transfer, TransferMessage
 from tensact.actors.waiting import Waiter
+from tensact.backends.cpu.conversion import convert_into
 from tensact.tensors import frames
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import DeviceLost, as_tensact_error
@@ -35,8 +37,6 @@ from tensact.tensors.policy import Held
 if TYPE_CHECKING:
     from tensact.actors.remote.remote_device import Connection
 
-# Work in the worker can no longer be cancelled, so it gets about 50 ms of it at a time.
-_WINDOW_ELEMENTS = 1 << 26
 # A long run is cut into packets, so that the worker can start on the first.
 _MAX_RECORDS = 1024
 _READS = (Fetch, Sync, Inspect)
@@ -95,7 +95,7 @@ class SessionProxy(Actor):
         """The hot path: a run of ops, with the checks that cannot change within it left out."""
         backlog: deque[Any] = self.mailbox.backlog
         encoder, inbox = self._encoder, self.mailbox.inbox
-        records, window_end = encoder.records, self._work_done + _WINDOW_ELEMENTS
+        records, window_end = encoder.records, self._work_done + WINDOW_ELEMENTS
         while True:
             encoder.compute(backlog.popleft())
             if not inbox.empty():
@@ -131,7 +131,7 @@ class SessionProxy(Actor):
             return False
         kind = type(message)
         held_back = (
-            encoder.submit in mailbox.awaited or encoder.work - self._work_done > _WINDOW_ELEMENTS
+            encoder.submit in mailbox.awaited or encoder.work - self._work_done > WINDOW_ELEMENTS
         )
         if self._closing or (held_back and kind not in _READS):
             return False
@@ -145,6 +145,10 @@ class SessionProxy(Actor):
             if not encoder.receive(message):
                 self._abandoned.append(message.transfer)
                 mailbox.put(WAKE)
+        elif kind is LoadBlob:
+            self._connection.send_policy()
+            if not encoder.load_blob(message):
+                return True  # It stays first in line.
         else:
             self._closing = kind is Drain
             self._connection.send_policy()
@@ -242,6 +246,10 @@ class SessionProxy(Actor):
     def _value(self, awaited: Awaited, answer: Answered) -> Any:
         message = awaited.message
         if isinstance(message, Fetch):
+            if message.into is not None and awaited.staged is not None and message.reply.begin():
+                assert awaited.spec is not None
+                convert_into(wire.as_array(awaited.staged, awaited.spec), message.into)
+                return message.into
             return self._snapshot(awaited, answer)
         if isinstance(message, Send):
             target = message.transfer.target
@@ -269,6 +277,7 @@ class SessionProxy(Actor):
 
 _ENCODERS: dict[type, Callable[[Encoder, Any], Any]] = {
     Fetch: Encoder.fetch,
+    LoadBlob: Encoder.load_blob,
     Send: Encoder.send,
     Receive: Encoder.receive,
     Submit: Encoder.submit_call,

@@ -38,7 +38,9 @@ from tensact.tensors.spec import Role, Spec, spec_of
     HELLO,
     OPEN,
     CLOSE,
-) = range(15)
+    MEMORY,
+    REVIVE,
+) = range(17)
 
 # The session number of records for the device itself, and of the answer to HELLO.
 DEVICE = 0

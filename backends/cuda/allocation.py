@@ -18,8 +18,9 @@ from tensact.tensors.spec import Spec
 class DevicePool:
     """A CuPy memory pool, `raw`, whose idle blocks any of our allocations can reclaim."""
 
-    def __init__(self) -> None:
-        self.raw = cupy().cuda.MemoryPool()
+    def __init__(self, source: Callable[[int], Any] | None = None) -> None:
+        """`source` gives it new blocks, by default of device memory."""
+        self.raw = cupy().cuda.MemoryPool(source)
         with _pools_lock:
             _pools.add(self)
 

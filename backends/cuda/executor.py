@@ -15,6 +15,7 @@ from tensact.backends.session import BackendSession
 from tensact.tensors import ops
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.layout import row_major
+from tensact.tensors.memory import MemoryKind
 from tensact.tensors.plan import Kernel, Plan, plan_for
 from tensact.tensors.spec import Role, Spec
 from tensact.tensors.storage import Ref, Storage, View
@@ -30,6 +31,23 @@ class StreamExecutor(Executor):
     ) -> None:
         super().__init__(session, memory)
         self.stream = stream
+
+    def run(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
+        if target.memory is None or plan.destination is not None:
+            super().run(plan, operands, target)
+            return
+        with self.stream.allocating(target.memory):
+            super().run(plan, operands, target)
+        self.restore_memory(target)
+
+    def restore_memory(self, storage: Storage) -> None:
+        """Move a storage back to its own kind of memory, if its array was made in another."""
+        kind, data = storage.memory, storage.data
+        if kind is None or not isinstance(data, DeviceArray) or not storage.spec.size:
+            return
+        if self.stream.memory_of(data) != kind:
+            with self.stream.allocating(kind):
+                storage.data = copy_of(self._data(storage), data.dtype)
 
     def share(self, storage: Storage) -> Handover:
         return self.stream.hand_over(super().share(storage))
@@ -61,11 +79,26 @@ class CudaExecutor(StreamExecutor):
     def run(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
         if plan.destination is not None:
             self._prepare_destination(plan, operands, target)
+        elif target.memory is not None:
+            self._run_in(target.memory, plan, operands, target)
+            return
         kernel = self._kernels.get(plan) or self._bind(plan)
         result = kernel(*map(self._operand, operands, plan.operands))
         self._tally.picks[0] += 1
         if plan.destination is None:
             self._store(target, result)
+
+    def _run_in(
+        self, kind: MemoryKind, plan: Plan, operands: Sequence[Any], target: Storage
+    ) -> None:
+        if operands and type(operands[0]) is Handover:  # It arrives in device memory.
+            self._store(target, self.stream.adopt(operands[0]))
+            self.restore_memory(target)
+        else:
+            kernel = self._kernels.get(plan) or self._bind(plan)
+            with self.stream.allocating(kind):
+                self._store(target, kernel(*map(self._operand, operands, plan.operands)))
+        self._tally.picks[0] += 1
 
     def read(self, ref: Ref) -> Any:
         if isinstance(ref, View):

@@ -3,12 +3,15 @@
 import contextlib
 import ctypes
 import threading
+from typing import Any
 
 import numpy as np
 
+from tensact.backends.cuda.allocation import DevicePool
 from tensact.backends.cuda.faults import cuda_errors
 from tensact.backends.cuda.provider import cupy
 from tensact.tensors.dtypes import HostArray
+from tensact.tensors.memory import MemoryKind
 
 MAX_IDLE_BYTES = 512 << 20
 _SMALLEST = 4096
@@ -28,6 +31,45 @@ class PinnedBuffer:
         return np.frombuffer(memory, np.uint8).view(array.dtype).reshape(array.shape)
 
 
+class HostAccessiblePools:
+    """Where a device's "pinned" and "managed" tensors lie.
+
+    Kernels address both as they do device memory, and CuPy's pool orders their reuse by stream.
+    """
+
+    def __init__(self) -> None:
+        self._pools: dict[MemoryKind, DevicePool] = {}
+
+    def allocator(self, kind: MemoryKind) -> Any:
+        if kind not in self._pools:
+            source = _pinned_block if kind == "pinned" else cupy().cuda.malloc_managed
+            self._pools.setdefault(kind, DevicePool(source))
+        return self._pools[kind].raw.malloc
+
+    def kind_at(self, address: int) -> MemoryKind:
+        """Of an address in one of the device's tensors."""
+        if not self._pools:
+            return "device"
+        runtime = cupy().cuda.runtime
+        found = runtime.pointerGetAttributes(address).type
+        if found == runtime.memoryTypeHost:
+            return "pinned"
+        return "managed" if found == runtime.memoryTypeManaged else "device"
+
+    def free_idle(self) -> None:
+        for pool in list(self._pools.values()):
+            with contextlib.suppress(*cuda_errors()):
+                pool.raw.free_all_blocks()
+
+
+def _pinned_block(size: int) -> Any:
+    """Under unified addressing, its host address serves on every GPU too."""
+    cuda = cupy().cuda
+    owner = cuda.PinnedMemory(size, cuda.runtime.hostAllocPortable | cuda.runtime.hostAllocMapped)
+    block = cuda.UnownedMemory(int(owner), size, owner, cuda.runtime.getDevice())
+    return cuda.MemoryPointer(block, 0)
+
+
 class PinnedPool:
     """Pinning is slow, and unpinning waits for the whole GPU, so buffers are kept for reuse.
 
@@ -38,6 +80,7 @@ class PinnedPool:
         self._lock = threading.Lock()
         self._idle: dict[int, list[PinnedBuffer]] = {}  # By size, least recently given first.
         self.idle_bytes = 0
+        self.for_tensors = HostAccessiblePools()
 
     def take(self, nbytes: int) -> PinnedBuffer:
         size = _size_class(nbytes)
@@ -57,7 +100,12 @@ class PinnedPool:
             self.idle_bytes += buffer.size
 
     def trim(self, limit: int | None = None) -> None:
-        """Unpin idle buffers until they fit in `limit` bytes, by default the pool's bound."""
+        """Unpin idle buffers until they fit in `limit` bytes, by default the pool's bound.
+
+        A limit of 0 also frees the memory that dropped tensors have left.
+        """
+        if limit == 0:
+            self.for_tensors.free_idle()
         limit = MAX_IDLE_BYTES if limit is None else limit
         while True:
             with self._lock:

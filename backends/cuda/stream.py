@@ -10,12 +10,17 @@ import numpy as np
 from tensact.backends.cuda import kernels
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.copies import Borrowed, Handover, copy_of, record
+from tensact.backends.cuda.elementwise import copier
 from tensact.backends.cuda.faults import classify, cuda_errors
 from tensact.backends.cuda.pinned import PinnedBuffer, PinnedPool
 from tensact.backends.cuda.provider import cupy
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import DeviceLost, TensactError
+from tensact.tensors.layout import row_major
+from tensact.tensors.memory import MemoryKind
 from tensact.tensors.spec import spec_of
+
+_UPLOADS_AHEAD = 3
 
 
 class Mark:
@@ -49,7 +54,7 @@ class Mark:
 
 
 class SessionStream:
-    """Used on the thread where `raw`, a CuPy stream, is current. Only draining waits for it."""
+    """Used on the thread where `raw`, a CuPy stream, is current. Only drain and pace wait."""
 
     def __init__(
         self, gpu: int, raw: Any, pinned: PinnedPool, on_lost: Callable[[DeviceLost], None]
@@ -76,6 +81,19 @@ class SessionStream:
             finally:
                 cuda.Device(self.gpu).use()
                 outer.use()
+
+    def allocating(self, kind: MemoryKind) -> Any:
+        """A context in which new arrays lie in "pinned" or "managed" memory."""
+        return cupy().cuda.using_allocator(self.pinned.for_tensors.allocator(kind))
+
+    def memory_of(self, array: DeviceArray) -> MemoryKind:
+        """For an array that is not empty."""
+        return self.pinned.for_tensors.kind_at(array.address)
+
+    def pace(self) -> None:
+        """Called between the uploads of a run, it keeps their staged copies to a few."""
+        if len(self._next.uploads) > _UPLOADS_AHEAD:
+            self._next.uploads[0][1].synchronize()  # The next upload takes its buffer back.
 
     def hold(self, owner: object) -> None:
         """Keep `owner` alive until the work that is being queued is complete."""
@@ -115,10 +133,7 @@ class SessionStream:
         buffer = self.pinned.take(array.nbytes)
         try:
             np.copyto(buffer.like(array), array)
-            kind = self._runtime.memcpyHostToDevice
-            self._runtime.memcpyAsync(
-                result.address, buffer.address, array.nbytes, kind, self.raw.ptr
-            )
+            self._copy_staged(result, buffer, is_upload=True)
             uploads.append((buffer, record(self.raw)))
         except Exception:
             self.pinned.give(buffer)  # Whatever its copy may yet read goes to a dropped result.
@@ -134,9 +149,28 @@ class SessionStream:
             array = copy_of(array, array.dtype)
         buffer = self.pinned.take(result.nbytes)
         self._next.downloads.append((buffer, result))
-        kind = self._runtime.memcpyDeviceToHost
-        self._runtime.memcpyAsync(buffer.address, array.address, result.nbytes, kind, self.raw.ptr)
+        self._copy_staged(array, buffer, is_upload=False)
         return result
+
+    def _copy_staged(self, array: DeviceArray, buffer: PinnedBuffer, is_upload: bool) -> None:
+        """Between a compact array and a staging buffer."""
+        cuda, spec = cupy().cuda, spec_of(array.shape, array.dtype)
+        if self.memory_of(array) == "pinned":
+            # CUDA makes the host wait for a copy from host to host, but not for a kernel.
+            block = cuda.UnownedMemory(buffer.address, buffer.size, buffer, self.gpu)
+            staged = DeviceArray(cuda.MemoryPointer(block, 0), spec.dtype, row_major(spec.shape))
+            target, source = (array, staged) if is_upload else (staged, array)
+            copier(spec, spec).into(target, (source,))
+        elif is_upload:
+            kind = self._runtime.memcpyHostToDevice
+            self._runtime.memcpyAsync(
+                array.address, buffer.address, spec.nbytes, kind, self.raw.ptr
+            )
+        else:
+            kind = self._runtime.memcpyDeviceToHost
+            self._runtime.memcpyAsync(
+                buffer.address, array.address, spec.nbytes, kind, self.raw.ptr
+            )
 
     def hand_over(self, data: object) -> Handover:
         return Handover(data, record(self.raw), self.gpu)

@@ -31,6 +31,7 @@ def test_the_check_reaches_the_calls_that_matter():
     calls = {call for path in SOURCES for call in CallCheck(path.read_text()).calls}
     names = {call.rpartition(".")[2] for call in calls}
     assert names >= {"RawKernel", "Stream", "alloc", "matmul", "memcpyAsync", "getDeviceCount"}
+    assert names >= {"MemoryPool", "PinnedMemory", "UnownedMemory", "pointerGetAttributes"}
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ The controller:
     double.drain()                  run all that is not held
     double.fail_next_launch(700)    once that kernel runs, every call on its GPU raises
     double.capacity = n             bytes that each GPU has; a pool's idle blocks take room too
-    double.used_bytes(device=0)     allocated and not yet freed
+    double.used_bytes(device=0)     allocated and not yet freed; with None, pinned tensors
     double.host_syncs               Counter of "stream", "event", "device", "pageable", "free"
     double.copies                   Counter of "h2d", "d2h", "d2d", "peer"
     double.launches                 Counter of kernel names, and "matmul"

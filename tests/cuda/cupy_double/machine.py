@@ -29,6 +29,7 @@ class Block:
 
     def __init__(self, size, device):
         self.device = device  # None for pinned host memory.
+        self.is_managed = False
         self.size = size
         self._raw = np.full(size + 2 * GUARD_BYTES + ALIGNMENT, POISON, np.uint8)
         self._start = GUARD_BYTES + -(self._raw.ctypes.data + GUARD_BYTES) % ALIGNMENT

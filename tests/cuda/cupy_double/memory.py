@@ -36,6 +36,24 @@ class Memory:
         weakref.finalize(self, machine.frees.append, free)
 
 
+class PinnedMemory:
+    def __init__(self, size, flags=0):
+        machine = self._machine
+        runtime = machine.cupy.cuda.runtime
+        self._ptr = ptr = runtime.hostAlloc(size, flags)
+        weakref.finalize(self, machine.frees.append, lambda: runtime.freeHost(ptr))
+
+    def __int__(self):
+        return self._ptr
+
+
+def malloc_managed(machine, size):
+    memory = machine.cupy.cuda.Memory(size)
+    if size:
+        machine.block_at(memory.ptr).is_managed = True
+    return machine.cupy.cuda.MemoryPointer(memory, 0)
+
+
 class PooledMemory:
     def __init__(self, ptr, size, device_id, on_free=None):
         self.ptr, self.size, self.device_id, self._on_free = ptr, size, device_id, on_free
@@ -61,7 +79,9 @@ class MemoryPointer:
 
 
 class MemoryPool:
-    def __init__(self):
+    def __init__(self, allocator=None):
+        self._allocator = allocator
+        self._owners = {}  # Of the blocks that came from the allocator.
         self._spare = defaultdict(list)  # (queue, size): blocks
         self._used = defaultdict(int)
 
@@ -74,6 +94,10 @@ class MemoryPool:
         with machine.locked():
             if self._spare[queue, size]:
                 block = self._spare[queue, size].pop()
+            elif self._allocator:
+                pointer = self._allocator(size)
+                block = machine.block_at(pointer.ptr)
+                self._owners[block] = pointer
             else:
                 machine.check(device)
                 if not machine.has_room(size, device):
@@ -83,7 +107,7 @@ class MemoryPool:
                 block = machine.new_block(size, device)
             block.live = True
             self._used[device] += size
-            machine.live_bytes[device] += size
+            machine.live_bytes[block.device] += size
 
         def on_free():
             machine.frees.append(lambda: self._free(block, queue))
@@ -96,7 +120,7 @@ class MemoryPool:
             block.bytes[:] = POISON
 
         block.live = False
-        self._used[block.device] -= block.size
+        self._used[queue.device] -= block.size
         self._machine.live_bytes[block.device] -= block.size
         self._spare[queue, block.size].append(block)
         self._machine.enqueue(queue, "the reuse of a freed block", poison)
@@ -109,7 +133,11 @@ class MemoryPool:
             keys = [key for key in self._spare if key[0] in chosen and key[0].device == device]
             if blocks := [block for key in keys for block in self._spare.pop(key)]:
                 machine.wait_for_device(device, "free")  # As cudaFree does.
-                machine.forget(blocks)
+                for block in blocks:
+                    if self._owners.pop(block, None):
+                        block.live = True  # Until its owner, which has just gone, frees it.
+                    else:
+                        machine.forget([block])
 
     def used_bytes(self):
         with self._machine.locked():

@@ -10,6 +10,7 @@ from cupy_double.errors import CUDARuntimeError
 from cupy_double.machine import POISON
 
 HOST_TO_DEVICE, DEVICE_TO_HOST, DEVICE_TO_DEVICE, DEFAULT = 1, 2, 3, 4
+UNREGISTERED, PINNED, ON_DEVICE, MANAGED = range(4)
 KINDS = {HOST_TO_DEVICE: "h2d", DEVICE_TO_HOST: "d2h", DEVICE_TO_DEVICE: "d2d"}
 
 
@@ -101,7 +102,10 @@ def build_runtime(machine):
 
     def pointer_attributes(ptr):
         block = machine.block_at(ptr)
-        return SimpleNamespace(device=-2 if block is None else block.device or 0)
+        if block is None:
+            return SimpleNamespace(device=-2, type=UNREGISTERED)
+        kind = PINNED if block.device is None else MANAGED if block.is_managed else ON_DEVICE
+        return SimpleNamespace(device=block.device or 0, type=kind)
 
     def enable_peer_access(peer, /):
         check_ordinal(peer)
@@ -120,6 +124,7 @@ def build_runtime(machine):
         getDeviceCount=device_count,
         getDeviceProperties=properties,
         hostAlloc=host_alloc,
+        hostAllocMapped=2,
         hostAllocPortable=1,
         memcpyAsync=memcpy_async,
         memcpyDefault=DEFAULT,
@@ -127,6 +132,9 @@ def build_runtime(machine):
         memcpyDeviceToHost=DEVICE_TO_HOST,
         memcpyHostToDevice=HOST_TO_DEVICE,
         memcpyPeerAsync=memcpy_peer_async,
+        memoryTypeDevice=ON_DEVICE,
+        memoryTypeHost=PINNED,
+        memoryTypeManaged=MANAGED,
         pointerGetAttributes=pointer_attributes,
         setDevice=set_device,
     )

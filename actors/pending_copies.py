@@ -1,0 +1,97 @@
+"""The asynchronous copies that a session is the context of, until they are complete."""
+
+import concurrent.futures
+from collections.abc import Callable
+from typing import Any
+
+from tensact.actors.address import UnseenFailures
+from tensact.actors.waiting import Future, Reply
+from tensact.tensors.failure import Failure
+
+
+class _Echo(Failure):
+    """A copy's failure, which its context raises even if the cause has been seen elsewhere."""
+
+    __slots__ = ("_cause", "_seen")
+
+    def __init__(self, cause: Failure) -> None:
+        self._cause = cause
+        super().__init__(cause.error)
+
+    @property
+    def seen(self) -> bool:
+        return self._seen
+
+    @seen.setter
+    def seen(self, seen: bool) -> None:
+        self._seen = seen
+        if seen:
+            self._cause.seen = True
+
+
+class _Outcome:
+    """The reply to a copy's last step."""
+
+    def __init__(self, unseen: UnseenFailures, on_end: Callable[[], None]) -> None:
+        self._unseen = unseen
+        self._on_end = on_end
+        self._answers: list[object] = []
+
+    def begin(self) -> bool:
+        return True
+
+    def settle(self, value: Any) -> None:
+        self._answers.append(None)
+        self._on_end()
+
+    def fail(self, failure: Failure, error: BaseException | None = None) -> None:
+        echo = _Echo(failure)
+        self._answers.append(echo)
+        if self._answers[0] is echo:  # A kill may refuse what has just been answered.
+            self._unseen.add(echo)
+            self._on_end()
+
+
+class _After:
+    """A reply that is held back until some copies have ended."""
+
+    def __init__(self, reply: Reply, endings: list[Future[None]]) -> None:
+        self.begin, self.fail = reply.begin, reply.fail
+        self._reply = reply
+        self._endings = endings
+
+    def settle(self, value: Any) -> None:
+        while self._endings:
+            ending = self._endings.pop()
+            if not ending.done():
+                ending.add_done_callback(lambda _: self.settle(value))
+                return
+        self._reply.settle(value)
+
+
+class PendingCopies:
+    """A copy that ends on the context itself is ahead of its next sync, and needs no account.
+
+    One that ends on another session holds back that sync's answer, and so stalls no actor.
+    """
+
+    def __init__(self, unseen: UnseenFailures) -> None:
+        self._unseen = unseen
+        self.elsewhere: set[Future[None]] = set()
+
+    def start(self, send: Callable[[Reply], None], ends_elsewhere: bool) -> None:
+        """`send` queues the copy, and must see that the reply is answered unless it raises."""
+        if not ends_elsewhere:
+            send(_Outcome(self._unseen, lambda: None))
+            return
+        ending: Future[None] = Future()
+        send(_Outcome(self._unseen, lambda: ending.settle(None)))
+        self.elsewhere.add(ending)
+        ending.add_done_callback(self.elsewhere.discard)  # type: ignore[arg-type]
+
+    def before(self, reply: Reply) -> Reply:
+        """`reply`, to be settled only after the copies sent so far."""
+        return _After(reply, list(self.elsewhere)) if self.elsewhere else reply
+
+    def wait(self, timeout: float | None) -> bool:
+        return not concurrent.futures.wait(list(self.elsewhere), timeout).not_done
