@@ -51,7 +51,7 @@ class CpuSession(KernelSession):
         return spec
 
     def _bind(self, plan: Plan) -> Kernel:
-        return kernels.bind(plan, self._thread_policy)
+        return kernels.bind(plan, self._thread_policy, self._contractions)
 
     def _locate(self, x: HostArray) -> tuple[HostArray, Layout]:
         return flat_span(x)

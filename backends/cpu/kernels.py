@@ -6,18 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from tensact.backends.cpu import neural, vectors
+from tensact.backends.cpu import contraction, lookup, neural, structure, vectors
 from tensact.backends.cpu.conversion import convert, convert_into
 from tensact.backends.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
+from tensact.tensors.contraction import ContractionCache
 from tensact.tensors.dtypes import KINDS, DType, HostArray
 from tensact.tensors.plan import Kernel, Plan
 from tensact.tensors.rules.creation import arange_spacing
-
-# np.matmul keeps the GIL for an output of up to this many elements, however large its inputs.
-_MATMUL_KEEPS_GIL_UP_TO = 500
-# Multiply-adds from which a product is long enough to be worth releasing the GIL for.
-_LONG_PRODUCT = 1 << 14
 
 _UFUNCS: dict[ops.Op, np.ufunc] = {
     ops.ADD: np.add,
@@ -126,32 +122,6 @@ def _sum(plan: Plan) -> Kernel:
     )
 
 
-def _matmul(plan: Plan) -> Kernel:
-    x, y = plan.inputs
-    shape, dtype, working = plan.result.shape, plan.dtype, dtypes.working_dtype(plan.dtype)
-
-    def whole(left: HostArray, right: HostArray) -> Any:
-        return np.matmul(left, right, np.empty(shape, working))
-
-    def by_dot(left: HostArray, right: HostArray) -> HostArray:
-        batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-        if not batch:
-            return np.asarray(np.dot(left, right))
-        left = np.broadcast_to(left, batch + left.shape[-2:])
-        right = np.broadcast_to(right, batch + right.shape[-2:])
-        result = np.empty(shape, working)
-        for index in np.ndindex(batch):
-            result[index] = np.dot(left[index], right[index])
-        return result
-
-    size = plan.result.size
-    holds_gil = size <= _MATMUL_KEEPS_GIL_UP_TO and size * x.shape[-1] >= _LONG_PRODUCT
-    product = by_dot if holds_gil else whole
-    if x.dtype == y.dtype == working:
-        return product
-    return lambda left, right: _as(product(_as(left, working), _as(right, working)), dtype)
-
-
 _BINDERS: dict[ops.Op, Callable[[Plan], Kernel]] = {
     ops.UPLOAD: lambda plan: lambda array: array,  # The op already carries a private copy.
     ops.ZEROS: lambda plan: partial(np.zeros, plan.result.shape, plan.dtype),
@@ -162,7 +132,6 @@ _BINDERS: dict[ops.Op, Callable[[Plan], Kernel]] = {
     ops.GET_ELEMENT: _get_element,
     ops.SET_ELEMENT: _set_element,
     ops.SUM: _sum,
-    ops.MATMUL: _matmul,
 }
 _THREADED_BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], Kernel]] = {
     ops.ASTYPE: lambda plan, threads: partial(convert, dtype=plan.dtype, threads=threads),
@@ -170,11 +139,15 @@ _THREADED_BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], Kernel]] = {
     ops.VDOT: vectors.bind_vdot,
     ops.NORM_SQUARED: vectors.bind_norm_squared,
     ops.AXPBY: vectors.bind_axpby,
+    **structure.BINDERS,
+    **lookup.BINDERS,
     **neural.BINDERS,
 }
 
 
-def bind(plan: Plan, threads: ThreadPolicy) -> Kernel:
+def bind(plan: Plan, threads: ThreadPolicy, cache: ContractionCache | None = None) -> Kernel:
+    if plan.op in contraction.BINDERS:
+        return contraction.BINDERS[plan.op](plan, threads, cache or ContractionCache())
     if plan.op in _THREADED_BINDERS:
         return _THREADED_BINDERS[plan.op](plan, threads)
     return _BINDERS[plan.op](plan)

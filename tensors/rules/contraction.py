@@ -1,5 +1,6 @@
 """Rules of the products that sum over axes, and of the vector ops."""
 
+import math
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -58,6 +59,11 @@ def sides_of(
         free = tuple(axis for axis in range(len(shape)) if axis not in named)
         sides.append(Sides(named[: len(batch)], free, named[len(batch) :]))
     return sides[0], sides[1]
+
+
+def terms_of(shape: Shape, numbers: DimensionNumbers | None) -> int:
+    """The products that each result sums, by x1's shape. `numbers` is None for a matmul."""
+    return shape[-1] if numbers is None else math.prod(shape[axis] for axis in numbers[0][0])
 
 
 def dot_general(

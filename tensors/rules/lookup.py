@@ -1,5 +1,6 @@
 """Rules of the ops that read or write at positions which are values themselves."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -43,6 +44,10 @@ class Windows(NamedTuple):
     def batch_shape(self, indices: Shape) -> Shape:
         return indices[: self.vector_axis] + indices[self.vector_axis + 1 :]
 
+    def batch_first(self, rank: int) -> Shape:
+        """The axes of the gathered result, or of the updates, with those of a window last."""
+        return tuple(a for a in range(rank) if a not in self.window_axes) + self.window_axes
+
 
 def windows_of(indices: Spec, numbers: Sequence[Any]) -> Windows:
     """From the first six attributes of a gather or a scatter_add."""
@@ -70,6 +75,16 @@ def take(op: str, specs: Specs, axis: int | None) -> Outcome:
     if indices.size and not shape[axis]:
         raise IndexOutOfRange(f"{op}: axis {axis} of shape {shape} has no element to take")
     return Outcome(shape[:axis] + indices.shape + shape[axis + 1 :], x.dtype)
+
+
+def require_in_range(lowest: int, highest: int, shape: Shape, axis: int | None) -> None:
+    """Refuse a take whose extreme indices are these."""
+    length = math.prod(shape) if axis is None else shape[axis]
+    if lowest < -length or highest >= length:
+        index = highest if highest >= length else lowest
+        shown = index if index.bit_length() < 128 else f"of {index.bit_length()} bits"
+        where = f"the {length} elements" if axis is None else f"axis {axis % len(shape)}"
+        raise IndexOutOfRange(f"take: index {shown} is out of range for {where} of shape {shape}")
 
 
 def _require_axes(op: str, name: str, axes: Shape, rank: int, *, in_order: bool = False) -> None:

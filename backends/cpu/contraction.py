@@ -1,0 +1,120 @@
+"""matmul and dot_general, as batched matrix products that BLAS reads in place where it can."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tensact.backends.cpu.conversion import convert, convert_into
+from tensact.backends.threads import ThreadPolicy
+from tensact.tensors import dtypes, ops
+from tensact.tensors.contraction import ContractionCache, Matrices, suits_blas
+from tensact.tensors.dtypes import KINDS, HostArray
+from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.rules.contraction import terms_of
+
+# np.matmul keeps the GIL for an output of up to this many elements, however large its inputs.
+_MATMUL_KEEPS_GIL_UP_TO = 500
+# Multiply-adds from which a product is long enough to be worth releasing the GIL for.
+_LONG_PRODUCT = 1 << 14
+
+
+def _arranged(array: HostArray, matrices: Matrices, threads: ThreadPolicy) -> HostArray:
+    array = array.transpose(matrices.order)
+    if matrices.needs_copy:
+        array = convert(array, array.dtype, threads)
+    return array.reshape(matrices.shape)
+
+
+def _by_dot(left: HostArray, right: HostArray, into: HostArray) -> None:
+    batch = into.shape[:-2]
+    left = np.broadcast_to(left, batch + left.shape[-2:])
+    right = np.broadcast_to(right, batch + right.shape[-2:])
+    for index in np.ndindex(batch):
+        into[index] = np.dot(left[index], right[index])
+
+
+def _product(plan: Plan, threads: ThreadPolicy, cache: ContractionCache) -> Kernel:
+    """Takes operands in the working dtype, and maybe an array that the result may be left in."""
+    numbers = plan.attributes[0] if plan.op is ops.DOT_GENERAL else None
+    shape, working = plan.result.shape, dtypes.working_dtype(plan.dtype)
+    x_shape, y_shape = (spec.shape for spec in plan.inputs)
+    size, width, planned = plan.result.size, working.itemsize, cache.product
+    terms = size * terms_of(x_shape, numbers)
+    if not terms:
+        return lambda *operands: np.zeros(shape, working)
+    holds_gil = size <= _MATMUL_KEEPS_GIL_UP_TO and terms >= _LONG_PRODUCT
+    multiply: Kernel = _by_dot if holds_gil else np.matmul
+    already_matrices = numbers is None and len(x_shape) == len(y_shape) == 2
+
+    def product(x: HostArray, y: HostArray, out: HostArray | None = None) -> HostArray:
+        left, right, merged, _ = planned(numbers, x_shape, x.strides, y_shape, y.strides, width)
+        if out is None or not _takes_product(out, merged):
+            out = np.empty(shape, working)
+        if already_matrices and not (left.needs_copy or right.needs_copy):
+            multiply(x, y, out)
+        else:
+            multiply(_arranged(x, left, threads), _arranged(y, right, threads), out.reshape(merged))
+        return out
+
+    return product
+
+
+def _takes_product(out: HostArray, shape: tuple[int, ...]) -> bool:
+    strides = tuple(stride // out.itemsize for stride in out.strides)
+    return out.flags.c_contiguous or (out.shape == shape and suits_blas(shape, strides))
+
+
+def _loader(plan: Plan, threads: ThreadPolicy) -> Callable[[HostArray], HostArray]:
+    working = dtypes.working_dtype(plan.dtype)
+    return lambda x: x if x.dtype == working else convert(x, working, threads)
+
+
+def _matmul(plan: Plan, threads: ThreadPolicy, cache: ContractionCache) -> Kernel:
+    product, load, dtype = _product(plan, threads, cache), _loader(plan, threads), plan.dtype
+    working = dtypes.working_dtype(dtype)
+    if all(spec.dtype == working for spec in plan.inputs):
+        return product
+    if dtype == working:
+        return lambda x, y: product(load(x), load(y))
+    return lambda x, y: convert(product(load(x), load(y)), dtype, threads)
+
+
+def _dot_general(plan: Plan, threads: ThreadPolicy, cache: ContractionCache) -> Kernel:
+    product, load, dtype = _product(plan, threads, cache), _loader(plan, threads), plan.dtype
+    working = dtypes.working_dtype(dtype)
+    _, conj_x, conj_y, alpha, beta = plan.attributes
+    conj_x = conj_x and KINDS[plan.inputs[0].dtype] == "c"
+    conj_y = conj_y and KINDS[plan.inputs[1].dtype] == "c"
+    scales, accumulates = alpha != 1, beta != 0
+    alpha_array, beta_array = np.array(alpha, working), np.array(beta, working)
+    may_write_out = dtype == working and not accumulates
+
+    def dot_general(x: HostArray, y: HostArray, out: HostArray | None = None) -> HostArray:
+        x = load(np.conjugate(x, np.empty_like(x)) if conj_x else x)
+        y = load(np.conjugate(y, np.empty_like(y)) if conj_y else y)
+        direct = may_write_out and out is not None and not _shares_memory(out, x, y)
+        result: HostArray = product(x, y, out if direct else None)
+        if scales:
+            result *= alpha_array
+        if out is None:
+            return result if dtype == working else convert(result, dtype, threads)
+        if accumulates:
+            total = load(out)
+            if beta != 1:
+                total *= beta_array
+            result = np.add(total, result, total)
+        if result is not out:
+            convert_into(result, out, threads)
+        return out
+
+    return dot_general
+
+
+def _shares_memory(out: HostArray, x: HostArray, y: HostArray) -> bool:
+    return np.may_share_memory(out, x) or np.may_share_memory(out, y)
+
+
+BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy, ContractionCache], Kernel]] = {
+    ops.MATMUL: _matmul,
+    ops.DOT_GENERAL: _dot_general,
+}
