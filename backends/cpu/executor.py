@@ -8,7 +8,7 @@ import numpy as np
 
 from tensact.backends.cpu.backend import CpuSession
 from tensact.backends.cpu.conversion import convert, convert_into
-from tensact.backends.cpu.kernels import bind_compact
+from tensact.backends.cpu.elementwise import bind_compact
 from tensact.backends.executor import Executor, Tally
 from tensact.backends.ledger import SessionMemory
 from tensact.backends.lists import kernels as list_kernels

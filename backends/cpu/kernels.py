@@ -6,53 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from tensact.backends.cpu import contraction, lookup, neural, structure, vectors
+from tensact.backends.cpu import (
+    contraction,
+    elementwise,
+    lookup,
+    neural,
+    reduction,
+    structure,
+    vectors,
+)
 from tensact.backends.cpu.conversion import convert, convert_into
 from tensact.backends.threads import ThreadPolicy
-from tensact.tensors import dtypes, ops
+from tensact.tensors import ops
 from tensact.tensors.contraction import ContractionCache
 from tensact.tensors.dtypes import KINDS, DType, HostArray
 from tensact.tensors.plan import Kernel, Plan
 from tensact.tensors.rules.creation import arange_spacing
-
-_UFUNCS: dict[ops.Op, np.ufunc] = {
-    ops.ADD: np.add,
-    ops.SUBTRACT: np.subtract,
-    ops.MULTIPLY: np.multiply,
-    ops.DIVIDE: np.divide,
-    ops.NEGATIVE: np.negative,
-    ops.SQRT: np.sqrt,
-}
-
-
-def _elementwise(ufunc: np.ufunc, plan: Plan) -> Kernel:
-    shape, result, dtype, empty = plan.result.shape, plan.result.dtype, plan.dtype, np.empty
-    arrays = {spec.dtype for spec in plan.inputs if not spec.is_number}
-    if arrays == {dtype} and dtypes.NAMES[dtype] != "bfloat16":  # NumPy picks this loop unaided.
-        if plan.has_out:
-            return ufunc
-        if ufunc.nin == 1:
-            return lambda x: ufunc(x, empty(shape, result))
-        return lambda x, y: ufunc(x, y, empty(shape, result))
-    numbers = [spec.is_number for spec in plan.inputs]
-    signature = (dtype,) * ufunc.nin + (result,)
-
-    def promoting(*operands: Any) -> Any:
-        pairs = zip(operands, numbers, strict=False)
-        inputs = [np.array(x, dtype) if is_number else x for x, is_number in pairs]
-        out = operands[-1] if plan.has_out else empty(shape, result)
-        return ufunc(*inputs, out=out, signature=signature, casting="unsafe")
-
-    return promoting
-
-
-def bind_compact(plan: Plan) -> Kernel | None:
-    """A bare ufunc, where compact operands make its own result compact and of the right dtype."""
-    result = plan.result
-    alike = all((x.shape, x.dtype) == (result.shape, result.dtype) for x in plan.operands)
-    if alike and result.shape and dtypes.NAMES[result.dtype] != "bfloat16":
-        return _UFUNCS.get(plan.op)
-    return None
 
 
 def _full(plan: Plan) -> Kernel:
@@ -110,28 +79,14 @@ def _set_element(plan: Plan) -> Kernel:
     return set_element
 
 
-def _sum(plan: Plan) -> Kernel:
-    axis, _, keepdims = plan.attributes
-    shape, dtype, source = plan.result.shape, plan.dtype, plan.inputs[0].dtype
-    working = dtypes.working_dtype(dtype)
-    reduce: Callable[..., HostArray] = np.add.reduce
-    if working == dtype and (source == dtype or (KINDS[source] in "biu" and KINDS[dtype] in "iu")):
-        return lambda x: reduce(x, axis, dtype, np.empty(shape, dtype), keepdims)
-    return lambda x: _as(
-        reduce(_as(x, dtype), axis, working, np.empty(shape, working), keepdims), dtype
-    )
-
-
 _BINDERS: dict[ops.Op, Callable[[Plan], Kernel]] = {
     ops.UPLOAD: lambda plan: lambda array: array,  # The op already carries a private copy.
     ops.ZEROS: lambda plan: partial(np.zeros, plan.result.shape, plan.dtype),
     ops.ONES: _full,
     ops.FULL: _full,
     ops.ARANGE: _arange,
-    **{op: partial(_elementwise, ufunc) for op, ufunc in _UFUNCS.items()},
     ops.GET_ELEMENT: _get_element,
     ops.SET_ELEMENT: _set_element,
-    ops.SUM: _sum,
 }
 _THREADED_BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], Kernel]] = {
     ops.ASTYPE: lambda plan, threads: partial(convert, dtype=plan.dtype, threads=threads),
@@ -139,6 +94,8 @@ _THREADED_BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], Kernel]] = {
     ops.VDOT: vectors.bind_vdot,
     ops.NORM_SQUARED: vectors.bind_norm_squared,
     ops.AXPBY: vectors.bind_axpby,
+    **elementwise.BINDERS,
+    **reduction.BINDERS,
     **structure.BINDERS,
     **lookup.BINDERS,
     **neural.BINDERS,

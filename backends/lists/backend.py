@@ -7,6 +7,7 @@ from typing import Any
 from tensact.backends.backend import Backend
 from tensact.backends.kernel_session import KernelSession
 from tensact.backends.lists import kernels
+from tensact.backends.lists.loading import gather
 from tensact.backends.session import BackendSession
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.host import host_array
@@ -31,7 +32,7 @@ class ListArray:
         return self.layout.shape
 
     def read(self) -> Values:
-        return kernels.gather(self.values, self.layout)
+        return gather(self.values, self.layout)
 
     def write(self, values: Values) -> None:
         for position, value in zip(self.layout.positions(), values, strict=True):

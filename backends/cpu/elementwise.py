@@ -1,0 +1,267 @@
+"""The elementwise and analytic ops on NumPy arrays. Every new result is compact."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensact.backends.cpu.conversion import COMPILED_FROM, convert, convert_into
+from tensact.backends.cpu.slabs import over_slabs, slab_axis
+from tensact.backends.threads import ThreadPolicy
+from tensact.tensors import dtypes, ops
+from tensact.tensors.dtypes import KINDS, NAMES, DType, HostArray
+from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.spec import Spec
+
+# Called like a ufunc: the inputs, then `out`, which it returns. `out` may be one of the inputs.
+Formula: TypeAlias = Callable[..., Any]
+
+# From here on, a formula's extra calls cost less than the slow loop that they avoid.
+_LONG = 1 << 11
+
+_UFUNCS: dict[ops.Op, np.ufunc] = {
+    ops.ADD: np.add,
+    ops.SUBTRACT: np.subtract,
+    ops.MULTIPLY: np.multiply,
+    ops.DIVIDE: np.divide,
+    ops.FLOOR_DIVIDE: np.floor_divide,
+    ops.REMAINDER: np.remainder,
+    ops.NEGATIVE: np.negative,
+    ops.ABS: np.absolute,
+    ops.SIGN: np.sign,
+    ops.MAXIMUM: np.maximum,
+    ops.MINIMUM: np.minimum,
+    ops.EQUAL: np.equal,
+    ops.NOT_EQUAL: np.not_equal,
+    ops.LESS: np.less,
+    ops.LESS_EQUAL: np.less_equal,
+    ops.GREATER: np.greater,
+    ops.GREATER_EQUAL: np.greater_equal,
+    ops.LOGICAL_AND: np.logical_and,
+    ops.LOGICAL_OR: np.logical_or,
+    ops.LOGICAL_XOR: np.logical_xor,
+    ops.LOGICAL_NOT: np.logical_not,
+    ops.SQRT: np.sqrt,
+    ops.EXP: np.exp,
+    ops.LOG: np.log,
+    ops.SIN: np.sin,
+    ops.COS: np.cos,
+    ops.TANH: np.tanh,
+    ops.EXPM1: np.expm1,
+}
+# NumPy's float16 loops for these give the float32 result, rounded once, on every processor.
+_EXACT_IN_FLOAT16 = {ops.ADD, ops.SUBTRACT, ops.MULTIPLY, ops.DIVIDE, ops.NEGATIVE, ops.SQRT}
+
+
+def _copy(x: HostArray, out: HostArray) -> HostArray:
+    out[...] = x
+    return out
+
+
+def _real(x: HostArray, out: HostArray) -> HostArray:
+    return _copy(x.real, out)
+
+
+def _imag(x: HostArray, out: HostArray) -> HostArray:
+    return _copy(x.imag, out)
+
+
+def _rsqrt(x: HostArray, out: HostArray) -> Any:
+    return np.divide(1, np.sqrt(x, out), out)
+
+
+def _complex_log1p(z: HostArray, out: HostArray) -> HostArray:
+    """NumPy's own adds the 1 first, which loses a small real part."""
+    x, y = z.real, z.imag
+    near, far = 0.5 * np.log1p(x * (2 + x) + y * y), np.log(np.hypot(1 + x, y))
+    out.real, out.imag = np.where(np.abs(z) < 0.5, near, far), np.arctan2(y, 1 + x)
+    return out
+
+
+def _signed_pow(base: HostArray, exponent: HostArray, out: HostArray) -> Any:
+    negative = exponent < 0  # NumPy refuses these.
+    if not np.count_nonzero(negative):
+        return np.power(base, exponent, out)
+    survives = ~negative | (np.abs(base) == 1)
+    return np.multiply(np.power(base, np.where(negative, exponent & 1, exponent)), survives, out)
+
+
+def _real_pow(base: HostArray, exponent: HostArray, out: HostArray) -> Any:
+    # NumPy takes a repeated 0.5 for a square root, which differs from pow at -0 and -infinity.
+    if exponent.ndim == 0 and float(exponent) != 0.5:
+        return np.power(base, exponent, out)
+    if exponent.size == out.size > 1 and all(exponent.strides):
+        return np.power(base, exponent, out)
+    differs = (base == 0) | (base == -np.inf)
+    if np.count_nonzero(differs):
+        base = np.where(differs & (exponent == 0.5), np.abs(base), base)
+    return np.power(base, exponent, out)
+
+
+def _complex_pow(base: HostArray, exponent: HostArray, out: HostArray) -> Any:
+    # The logarithm's error is multiplied by the exponent, so single precision is too little.
+    return np.power(base, exponent, out, dtype=np.complex128)
+
+
+def _short_clip(x: HostArray, low: HostArray, high: HostArray, out: HostArray) -> Any:
+    return np.minimum(np.maximum(x, low), high, out=out)
+
+
+def _long_clip(x: HostArray, low: HostArray, high: HostArray, out: HostArray) -> Any:
+    return x.clip(low, high, out)
+
+
+def _short_where(condition: HostArray, x: HostArray, y: HostArray, out: HostArray) -> HostArray:
+    return _copy(np.where(condition, x, y), out)
+
+
+def _long_where(condition: HostArray, x: HostArray, y: HostArray, out: HostArray) -> HostArray:
+    """y ^ (x ^ y) * condition on the bits. np.where branches, and so stalls on an uneven mask."""
+    bits = f"u{out.itemsize}"
+    x, y, target = x.view(bits), y.view(bits), out.view(bits)
+    is_read_later = np.may_share_memory(out, y) or np.may_share_memory(out, condition)
+    scratch = np.empty_like(target) if is_read_later else target
+    difference = np.bitwise_xor(x, y, scratch if max(x.size, y.size) == out.size else None)
+    np.bitwise_xor(np.multiply(difference, condition, scratch), y, target)
+    return out
+
+
+def _formula(plan: Plan) -> Formula:
+    op, kind, is_long = plan.op, KINDS[plan.dtype], plan.result.size >= _LONG
+    if op is ops.POW:
+        return {"i": _signed_pow, "u": np.power, "f": _real_pow, "c": _complex_pow}[kind]
+    if op is ops.CONJ:
+        return np.conjugate if kind == "c" else _copy
+    if op is ops.LOG1P:
+        return _complex_log1p if kind == "c" else np.log1p
+    if op is ops.CLIP:
+        return _long_clip if is_long else _short_clip
+    if op is ops.WHERE:
+        return _long_where if is_long and plan.dtype.itemsize <= 8 else _short_where
+    return _UFUNCS.get(op) or {ops.REAL: _real, ops.IMAG: _imag, ops.RSQRT: _rsqrt}[op]
+
+
+def _working_dtype(plan: Plan) -> DType:
+    """16-bit floats are computed in float32, which is also the way to release the GIL."""
+    if plan.op is ops.WHERE:
+        return plan.dtype
+    is_small = plan.result.size < COMPILED_FROM
+    if plan.dtype == dtypes.FLOAT16 and is_small and plan.op in _EXACT_IN_FLOAT16:
+        return plan.dtype
+    return dtypes.working_dtype(plan.dtype)
+
+
+def _apart(x: Any, out: HostArray) -> Any:
+    """`x`, or a copy if writing `out` could change an element of it that is yet to be read."""
+    if x is out or type(x) is not np.ndarray or (x.base is None and out.base is None):
+        return x
+    if not np.may_share_memory(x, out):
+        return x
+    alike = (x.shape, x.strides, x.itemsize) == (out.shape, out.strides, out.itemsize)
+    return x if alike and x.ctypes.data == out.ctypes.data else x.copy()
+
+
+def _loader(spec: Spec, dtype: DType, threads: ThreadPolicy) -> Callable[[Any], HostArray]:
+    if spec.is_number:
+        return lambda number: np.array(number, dtype)
+    if spec.dtype == dtype:
+        return np.asarray
+    if spec.size < COMPILED_FROM:  # Promotion never narrows, so NumPy's cast is the right one.
+        return lambda x: x.astype(dtype)
+    return partial(convert, dtype=dtype, threads=threads)
+
+
+def _in_slabs(formula: Formula, plan: Plan, threads: ThreadPolicy) -> Formula:
+    shape, size = plan.result.shape, plan.result.size
+    axis = slab_axis(shape, range(len(shape)))
+    from_end = axis - len(shape)
+
+    def cut(x: HostArray, slab: tuple[slice, ...]) -> HostArray:
+        is_broadcast = x.ndim < -from_end or x.shape[from_end] == 1
+        return x if is_broadcast else x[slab[len(shape) - x.ndim :]]
+
+    def in_slabs(*arrays: HostArray) -> HostArray:
+        over_slabs(
+            threads, size, shape, axis, lambda slab: formula(*[cut(x, slab) for x in arrays])
+        )
+        return arrays[-1]
+
+    return in_slabs
+
+
+def _bind_direct(formula: Formula, plan: Plan) -> Kernel:
+    """For operands that the formula takes as they are. This is the path of most small ops."""
+    shape, dtype, empty = plan.result.shape, plan.result.dtype, np.empty
+    if len(plan.inputs) == 1:
+        if plan.has_out:
+            return lambda x, out: formula(_apart(x, out), out)
+        return lambda x: formula(x, empty(shape, dtype))
+    if not plan.has_out:
+        return lambda x, y: formula(x, y, empty(shape, dtype))
+
+    def into_out(x: Any, y: Any, out: HostArray) -> None:
+        # Spelled out to save two calls: arrays that own their memory are the same or apart.
+        if out.base is getattr(x, "base", None) is getattr(y, "base", None) is None:
+            formula(x, y, out)
+        else:
+            formula(_apart(x, out), _apart(y, out), out)
+
+    return into_out
+
+
+def _out_by_keyword(ufunc: Formula) -> Formula:
+    return lambda x, y, out, **options: ufunc(x, y, out=out, **options)
+
+
+def bind(plan: Plan, threads: ThreadPolicy) -> Kernel:
+    formula, working = _formula(plan), _working_dtype(plan)
+    shape, dtype, has_out = plan.result.shape, plan.result.dtype, plan.has_out
+    computed = working if dtype == plan.dtype else dtype
+    is_large, is_ufunc = plan.result.size >= COMPILED_FROM, isinstance(formula, np.ufunc)
+    wanted = [working] * len(plan.inputs)
+    if plan.op is ops.WHERE:
+        wanted[0] = dtypes.BOOL
+    if plan.op in (ops.MAXIMUM, ops.MINIMUM):  # NumPy deprecates their positional `out`.
+        formula = _out_by_keyword(formula)
+    if not is_large and computed == dtype and len(plan.inputs) < 3:
+        arrays = {x.dtype for x in plan.inputs if not x.is_number}
+        if arrays == {working} and (is_ufunc or not plan.scalars):
+            return _bind_direct(formula, plan)
+    if is_large and is_ufunc:  # A ufunc casts in small buffers, which saves a full-size temporary.
+        formula = partial(formula, signature=(*wanted, computed), casting="unsafe")
+        wanted = [
+            working if x.is_number or NAMES[x.dtype] in dtypes.HALVES else x.dtype
+            for x in plan.inputs
+        ]
+    if is_large and threads.threads > 1:
+        formula = _in_slabs(formula, plan, threads)
+    loaders = [_loader(x, to, threads) for x, to in zip(plan.inputs, wanted, strict=True)]
+
+    def kernel(*operands: Any) -> HostArray:
+        inputs = [load(x) for load, x in zip(loaders, operands, strict=False)]
+        out: HostArray = operands[-1] if has_out else np.empty(shape, dtype)
+        if computed != dtype:
+            convert_into(formula(*inputs, np.empty(shape, computed)), out, threads)
+        elif has_out:
+            formula(*[_apart(x, out) for x in inputs], out)
+        else:
+            formula(*inputs, out)
+        return out
+
+    return kernel
+
+
+def bind_compact(plan: Plan) -> Kernel | None:
+    """A bare ufunc, where compact operands make its own result compact and of the right dtype."""
+    result = plan.result
+    if plan.op not in _UFUNCS or not result.shape or result.size >= COMPILED_FROM:
+        return None
+    alike = all((x.shape, x.dtype) == (result.shape, plan.dtype) for x in plan.operands)
+    return _UFUNCS[plan.op] if alike and _working_dtype(plan) == plan.dtype else None
+
+
+_COMPOSED = (ops.CONJ, ops.REAL, ops.IMAG, ops.CLIP, ops.WHERE, ops.RSQRT, ops.LOG1P, ops.POW)
+BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], Kernel]] = dict.fromkeys(
+    (*_UFUNCS, *_COMPOSED), bind
+)

@@ -1,0 +1,154 @@
+"""The reductions on NumPy arrays. Every result is new and compact."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensact.backends.cpu import vectors
+from tensact.backends.cpu.conversion import COMPILED_FROM, convert
+from tensact.backends.cpu.slabs import over_slabs, slab_axis
+from tensact.backends.threads import ThreadPolicy
+from tensact.tensors import dtypes, ops
+from tensact.tensors.dtypes import KINDS, HostArray
+from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.rules.reduction import reduced_axes
+
+# Reduces an array, or a slab of it, into `out`, which has only the kept axes.
+Reducer: TypeAlias = Callable[[HostArray, HostArray], Any]
+
+# Single precision adds up to this many terms one after another. More would lose the late ones.
+_SINGLE_TERMS = 1 << 10
+_DOUBLES = {dtypes.FLOAT32: dtypes.FLOAT64, dtypes.COMPLEX64: dtypes.COMPLEX128}
+
+
+class _Axes:
+    """How a plan divides its operand's axes."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.shape = shape = plan.inputs[0].shape
+        self.reduced = tuple(sorted(reduced_axes(plan.op.name, shape, plan.attributes[0])))
+        self.kept = tuple(axis for axis in range(len(shape)) if axis not in self.reduced)
+        self.kept_shape = tuple(shape[axis] for axis in self.kept)
+        self.terms = math.prod(shape[axis] for axis in self.reduced)
+
+    def are_pairwise(self, x: HostArray) -> bool:
+        """Whether NumPy meets each result's terms in one run, which it then sums in pairs."""
+        return x.flags.c_contiguous and max(self.kept, default=-1) < self.reduced[0]
+
+
+def _widened(plan: Plan, threads: ThreadPolicy) -> Callable[[HostArray], HostArray] | None:
+    """Brings the terms into a dtype that NumPy can take them from, if they are not in one."""
+    source, dtype = plan.inputs[0].dtype, plan.dtype
+    working = dtypes.working_dtype(dtype)
+    casts_alike = source == dtype or KINDS[source] in "biu"
+    if working == dtype and casts_alike and (source == dtype or dtype not in _DOUBLES):
+        return None
+    if source == dtype or working == dtype:
+        return partial(convert, dtype=working, threads=threads)
+    return lambda x: convert(convert(x, dtype, threads), working, threads)
+
+
+def _in_slabs(
+    reduce: Reducer, axes: _Axes, threads: ThreadPolicy, combine: np.ufunc | None
+) -> Reducer:
+    """Each thread takes some of the results or, where they are few, some terms of each."""
+    shape, size = axes.shape, math.prod(axes.shape)
+    axis = slab_axis(shape, axes.kept if combine is None else range(len(shape)))
+
+    def some_results(x: HostArray, out: HostArray) -> None:
+        at = axes.kept.index(axis)
+        over_slabs(threads, size, shape, axis, lambda slab: reduce(x[slab], out[slab[-1 - at :]]))
+
+    def some_terms(x: HostArray, out: HostArray) -> None:
+        def partial_result(slab: tuple[slice, ...]) -> HostArray:
+            reduce(x[slab], part := np.empty_like(out))
+            return part
+
+        assert combine is not None
+        combine.reduce(over_slabs(threads, size, shape, axis, partial_result), 0, out.dtype, out)
+
+    return some_results if axis in axes.kept else some_terms
+
+
+def _kernel(
+    plan: Plan, threads: ThreadPolicy, axes: _Axes, reduce: Reducer, combine: np.ufunc | None
+) -> Kernel:
+    """Wraps `reduce` in the conversions and threads that the plan calls for."""
+    shape, dtype, kept_shape = plan.result.shape, plan.result.dtype, axes.kept_shape
+    computed, load = dtypes.working_dtype(dtype), _widened(plan, threads)
+    if plan.size >= COMPILED_FROM and threads.threads > 1 and (combine or axes.kept):
+        reduce = _in_slabs(reduce, axes, threads, combine)
+    divisor = axes.terms if plan.op is ops.MEAN else None
+
+    def kernel(x: HostArray) -> HostArray:
+        result = np.empty(shape, computed)
+        out = result if shape == kept_shape else result.reshape(kept_shape)
+        reduce(x if load is None else load(x), out)
+        if divisor is not None:
+            np.divide(result, divisor, result)
+        return result if computed is dtype else convert(result, dtype, threads)
+
+    return kernel
+
+
+def _fold(ufunc: np.ufunc, plan: Plan, threads: ThreadPolicy) -> Kernel:
+    axes, working = _Axes(plan), dtypes.working_dtype(plan.dtype)
+    reduced, shape = axes.reduced, plan.result.shape
+    reduce: Callable[..., HostArray] = ufunc.reduce
+    needs_double = ufunc is np.add and working in _DOUBLES and axes.terms > _SINGLE_TERMS
+    is_small = plan.size < COMPILED_FROM
+    if is_small and not (needs_double or plan.op is ops.MEAN or _widened(plan, threads)):
+        keepdims = plan.attributes[-1]
+        return lambda x: reduce(x, reduced, working, np.empty(shape, working), keepdims)
+
+    def fold(x: HostArray, out: HostArray) -> None:
+        if needs_double and not axes.are_pairwise(x):
+            out[...] = reduce(x, reduced, _DOUBLES[working])
+        else:
+            reduce(x, reduced, working, out)
+
+    return _kernel(plan, threads, axes, fold, ufunc)
+
+
+def _sum_squares(plan: Plan, threads: ThreadPolicy) -> Kernel:
+    axes, shape = _Axes(plan), plan.result.shape
+    if not axes.kept and KINDS[plan.dtype] in "fc":
+        norm_squared = vectors.bind_norm_squared(plan, threads)
+        return (lambda x: norm_squared(x).reshape(shape)) if shape else norm_squared
+    working = dtypes.working_dtype(plan.result.dtype)
+    if axes.terms > _SINGLE_TERMS:
+        working = _DOUBLES.get(working, working)
+    every, kept = list(range(len(axes.shape))), list(axes.kept)
+
+    def squares(x: HostArray) -> Any:  # einsum needs no temporary.
+        return np.einsum(x, every, x, every, kept, dtype=working, casting="unsafe")
+
+    def sum_squares(x: HostArray, out: HostArray) -> None:
+        out[...] = squares(x.real) + squares(x.imag) if KINDS[x.dtype] == "c" else squares(x)
+
+    return _kernel(plan, threads, axes, sum_squares, np.add)
+
+
+def _position(find: Callable[..., Any], plan: Plan, threads: ThreadPolicy) -> Kernel:
+    axes = _Axes(plan)
+    order, terms = axes.kept + axes.reduced, axes.terms
+
+    def position(x: HostArray, out: HostArray) -> None:
+        out[...] = find(x.transpose(order).reshape((*out.shape, terms)), -1)
+
+    return _kernel(plan, threads, axes, position, None)
+
+
+BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], Kernel]] = {
+    ops.SUM: partial(_fold, np.add),
+    ops.MEAN: partial(_fold, np.add),
+    ops.PROD: partial(_fold, np.multiply),
+    ops.MAX: partial(_fold, np.maximum),
+    ops.MIN: partial(_fold, np.minimum),
+    ops.SUM_SQUARES: _sum_squares,
+    ops.ARGMAX: partial(_position, np.ndarray.argmax),
+    ops.ARGMIN: partial(_position, np.ndarray.argmin),
+}
