@@ -7,7 +7,7 @@ import sys
 
 from harness import report
 
-GROUPS = ("small_ops", "vectors", "selection", "startup", "memory", "solver")
+GROUPS = ("small_ops", "vectors", "selection", "startup", "memory", "solver", "embedding")
 
 
 def main() -> int:
