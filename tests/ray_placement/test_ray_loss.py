@@ -61,7 +61,8 @@ def test_a_lost_node_fails_its_device_and_its_payloads_alone(ray_cluster, rt, sp
     ray_cluster.add_node("doomed", num_cpus=0)
     try:
         assert device.session().ones(2).sum().item() == 2
-        assert [each.restarts for each in rt.stats().devices] == [1, 0]
+        # Until Ray knows that the node is dead, it may place a restart there, which dies too.
+        assert [each.restarts > 0 for each in rt.stats().devices] == [True, False]
         device.close()
     finally:
         ray_cluster.kill_node("doomed")

@@ -42,12 +42,14 @@ class Held:
 
 
 @pytest.fixture
-def gate(rt, tmp_path):
+def gate(rt, tmp_path, eventually, stats_of):
     """`gate(session)` returns once the session is stuck. Gates open before the runtime closes."""
     gates = []
 
     def hold(session):
         gates.append(Held(session, tempfile.mkdtemp(dir=tmp_path)))
+        # A worker's word that earlier ops are complete can come later than the pipe's.
+        eventually(lambda: stats_of(session).pending_ops == 1)
         return gates[-1]
 
     yield hold
