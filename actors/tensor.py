@@ -6,20 +6,19 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tensact.actors import numpy_calls, subscripts
 from tensact.actors.address import WAKE
 from tensact.actors.messages import Fetch, FetchOnDevice, Freeze, Inspect
 from tensact.actors.waiting import Future, Reply, Waiter
 from tensact.backends.cuda.interop import DLPACK_CPU, DLPACK_CUDA
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import DType, HostArray
-from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch, Unsupported
+from tensact.tensors.errors import InvalidArgument, ShapeMismatch, Unsupported
 from tensact.tensors.failure import cancellation
-from tensact.tensors.host import host_array
-from tensact.tensors.indexing import element_position
 from tensact.tensors.operations import ShapeLike, Value
 from tensact.tensors.policy import Held
 from tensact.tensors.spec import Shape
-from tensact.tensors.storage import Ref, Representation, View, layout_of, storage_of
+from tensact.tensors.storage import Ref, Representation, View, storage_of
 
 if TYPE_CHECKING:
     from tensact.actors.session import Session
@@ -29,9 +28,6 @@ class Tensor:
     """Made by a Session, at once. Its shape and dtype are known; its values come when asked for."""
 
     __slots__ = ("__weakref__", "_ref", "_session")
-
-    # Makes `array + tensor` an op on the session, and keeps ufuncs from downloading silently.
-    __array_ufunc__ = None
 
     def __init__(self, session: "Session", ref: Ref) -> None:
         self._session = session
@@ -59,8 +55,9 @@ class Tensor:
 
     @property
     def memory(self) -> str:
-        """The kind of memory that holds it: "host", or on a GPU "device"."""
-        return "host" if self._session._mailbox.gpu is None else "device"
+        """The kind of memory that holds it: "host", or on a GPU "device", "pinned" or "managed"."""
+        default = "host" if self._session._mailbox.gpu is None else "device"
+        return storage_of(self._ref).memory or default
 
     @property
     def T(self) -> "Tensor":  # noqa: N802
@@ -71,7 +68,7 @@ class Tensor:
         return f"Tensor(shape={self.shape}, dtype={self.dtype}, session={self._session.name!r})"
 
     def __reduce__(self) -> NoReturn:
-        raise InvalidArgument(f"{self!r} is a handle; to copy its values use get() or astype()")
+        raise InvalidArgument(f"{self!r} is a handle; to copy its values use get() or copy()")
 
     def fetch(self) -> Future[HostArray]:
         """Queue a snapshot. The future gives a private, writable array, and can be awaited."""
@@ -143,6 +140,10 @@ class Tensor:
         """A compact copy in `dtype`."""
         return self._session.astype(self, dtype)
 
+    def copy(self) -> "Tensor":
+        """A compact copy."""
+        return self._session.copy(self)
+
     def reshape(self, shape: ShapeLike, *more: int) -> "Tensor":
         """The same elements under a new shape: a view where NumPy's is."""
         dimensions: Any = (shape, *more) if more else shape
@@ -152,14 +153,37 @@ class Tensor:
         """The sum over `axis`, or over all axes."""
         return self._session.sum(self, axis, keepdims=keepdims)
 
+    def mean(self, axis: ShapeLike | None = None, *, keepdims: bool = False) -> "Tensor":
+        """The mean over `axis`, or over all axes."""
+        return self._session.mean(self, axis, keepdims=keepdims)
+
+    def max(self, axis: ShapeLike | None = None, *, keepdims: bool = False) -> "Tensor":
+        """The greatest value over `axis`, or over all axes."""
+        return self._session.max(self, axis, keepdims=keepdims)
+
+    def min(self, axis: ShapeLike | None = None, *, keepdims: bool = False) -> "Tensor":
+        """The least value over `axis`, or over all axes."""
+        return self._session.min(self, axis, keepdims=keepdims)
+
+    def argmax(self, axis: ShapeLike | None = None, *, keepdims: bool = False) -> "Tensor":
+        """The position of the greatest value over `axis`, or over all axes."""
+        return self._session.argmax(self, axis, keepdims=keepdims)
+
+    def argmin(self, axis: ShapeLike | None = None, *, keepdims: bool = False) -> "Tensor":
+        """The position of the least value over `axis`, or over all axes."""
+        return self._session.argmin(self, axis, keepdims=keepdims)
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         if copy is False:
             raise InvalidArgument("asarray: a Tensor gives only snapshots, so copy=False cannot be")
         array = self.get()
         return array if dtype is None else array.astype(dtype, copy=False)
 
-    def __array_function__(self, function: Any, *_: Any) -> NoReturn:
-        raise Unsupported(f"numpy.{function.__name__} does not take a Tensor; pass it tensor.get()")
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> "Tensor":
+        return numpy_calls.call_ufunc(self, ufunc.__name__, method, operands, options)
+
+    def __array_function__(self, function: Any, _: Any, given: Any, options: Any) -> Any:
+        return numpy_calls.call_function(self, function, given, options)
 
     def __dlpack__(self, **options: Any) -> Any:
         if options.get("copy") is False:
@@ -204,36 +228,25 @@ class Tensor:
         return map(self.__getitem__, range(len(self)))
 
     def __contains__(self, value: object) -> NoReturn:
-        # Python would compare handles by identity, and always answer False.
-        raise Unsupported("in: a Tensor cannot be searched; search tensor.get()")
+        raise Unsupported("in: this would wait for the tensor; use np.any(tensor == value).item()")
 
     def __getitem__(self, key: Any) -> "Tensor":
-        position = element_position(self.shape, key)
-        if position is None:
-            return self._session._view(ops.SLICE, self, key)
-        return self._session._apply(ops.GET_ELEMENT, (self, position))
+        return subscripts.read(self, key)
 
     def __setitem__(self, key: Any, value: "Tensor | Value") -> None:
-        position = element_position(self.shape, key)
-        if position is not None:
-            self._session._apply(ops.SET_ELEMENT, (self, position, value))
-            return
-        whole = key is Ellipsis or (type(key) is slice and key == slice(None) and self.ndim > 0)
-        destination = self if whole else self[key]
-        if isinstance(value, list | tuple | range):
-            value = host_array("assign", value, self.dtype)
-        elif isinstance(value, Tensor | np.ndarray):
-            extra = value.ndim - destination.ndim
-            if extra > 0 and value.shape[:extra] == (1,) * extra:  # NumPy drops these axes too.
-                value = value[(0,) * extra + (...,)]
-        # `x[1:] += y` ends by assigning the view to itself, which must need no further room.
-        if isinstance(value, Tensor) and _is_same_view(value._ref, destination._ref):
-            self._session._check_writable("assign", destination._ref)
-        else:
-            self._session._apply(ops.ASSIGN, (destination, value))
+        subscripts.write(self, key, value)
 
     def __neg__(self) -> "Tensor":
         return self._session._apply(ops.NEGATIVE, (self,))
+
+    def __pos__(self) -> "Tensor":
+        return self._session.copy(self)
+
+    def __abs__(self) -> "Tensor":
+        return self._session.abs(self)
+
+    def __invert__(self) -> "Tensor":
+        return self._bitwise("invert", self)
 
     def __add__(self, other: "Tensor | Value") -> "Tensor":
         return self._session._binary(ops.ADD, self, other)
@@ -242,7 +255,7 @@ class Tensor:
         return self._session._apply(ops.ADD, (other, self))
 
     def __iadd__(self, other: "Tensor | Value") -> "Tensor":
-        return self._update(ops.ADD, other)
+        return numpy_calls.into(self, "add", self, other)
 
     def __sub__(self, other: "Tensor | Value") -> "Tensor":
         return self._session._binary(ops.SUBTRACT, self, other)
@@ -251,7 +264,7 @@ class Tensor:
         return self._session._apply(ops.SUBTRACT, (other, self))
 
     def __isub__(self, other: "Tensor | Value") -> "Tensor":
-        return self._update(ops.SUBTRACT, other)
+        return numpy_calls.into(self, "subtract", self, other)
 
     def __mul__(self, other: "Tensor | Value") -> "Tensor":
         return self._session._binary(ops.MULTIPLY, self, other)
@@ -260,7 +273,7 @@ class Tensor:
         return self._session._apply(ops.MULTIPLY, (other, self))
 
     def __imul__(self, other: "Tensor | Value") -> "Tensor":
-        return self._update(ops.MULTIPLY, other)
+        return numpy_calls.into(self, "multiply", self, other)
 
     def __truediv__(self, other: "Tensor | Value") -> "Tensor":
         return self._session._binary(ops.DIVIDE, self, other)
@@ -269,40 +282,92 @@ class Tensor:
         return self._session._apply(ops.DIVIDE, (other, self))
 
     def __itruediv__(self, other: "Tensor | Value") -> "Tensor":
-        return self._update(ops.DIVIDE, other)
+        return numpy_calls.into(self, "divide", self, other)
 
-    def __matmul__(self, other: "Tensor | HostArray") -> "Tensor":
+    def __floordiv__(self, other: "Tensor | Value") -> "Tensor":
+        return self._session._binary(ops.FLOOR_DIVIDE, self, other)
+
+    def __rfloordiv__(self, other: Value) -> "Tensor":
+        return self._session._apply(ops.FLOOR_DIVIDE, (other, self))
+
+    def __ifloordiv__(self, other: "Tensor | Value") -> "Tensor":
+        return numpy_calls.into(self, "floor_divide", self, other)
+
+    def __mod__(self, other: "Tensor | Value") -> "Tensor":
+        return self._session._binary(ops.REMAINDER, self, other)
+
+    def __rmod__(self, other: Value) -> "Tensor":
+        return self._session._apply(ops.REMAINDER, (other, self))
+
+    def __imod__(self, other: "Tensor | Value") -> "Tensor":
+        return numpy_calls.into(self, "remainder", self, other)
+
+    def __pow__(self, other: "Tensor | Value") -> "Tensor":
+        if type(other) is int and other == 2 and self.dtype != dtypes.BOOL:  # As NumPy does.
+            return self._session._binary(ops.MULTIPLY, self, self)
+        return self._session._binary(ops.POW, self, other)
+
+    def __rpow__(self, other: Value) -> "Tensor":
+        return self._session._apply(ops.POW, (other, self))
+
+    def __ipow__(self, other: "Tensor | Value") -> "Tensor":
+        return numpy_calls.into(self, "pow", self, other)
+
+    def __matmul__(self, other: "Tensor | Value") -> "Tensor":
         return self._session._binary(ops.MATMUL, self, other)
 
-    def __rmatmul__(self, other: HostArray) -> "Tensor":
+    def __rmatmul__(self, other: Value) -> "Tensor":
         return self._session._apply(ops.MATMUL, (other, self))
 
-    def __imatmul__(self, other: "Tensor | HostArray") -> "Tensor":
-        """Without this, Python would rebind the name and leave the tensor's views stale."""
-        session = self._session
-        result = session._result_of(ops.MATMUL, (self, other))
-        if result.shape != self.shape:
-            raise ShapeMismatch(f"matmul: out has shape {self.shape}, the result {result.shape}")
-        if dtypes.KINDS[result.dtype] != dtypes.KINDS[self.dtype]:
-            raise DTypeMismatch(f"matmul: out has dtype {self.dtype}, the result {result.dtype}")
-        session._check_writable("matmul", self._ref)
-        return session._apply(ops.ASSIGN, (self, self @ other))
+    def __imatmul__(self, other: "Tensor | Value") -> "Tensor":
+        return numpy_calls.into(self, "matmul", self, other)
 
-    def _update(self, op: ops.Op, other: Any) -> "Tensor":
-        """As in NumPy, a result may narrow into this tensor within its kind, but not across."""
-        session = self._session
-        try:
-            return session._apply(op, (self, other), (), self)
-        except DTypeMismatch:
-            result = session._result_of(op, (self, other))
-            if dtypes.KINDS[result.dtype] != dtypes.KINDS[self.dtype]:
-                raise
-        session._check_writable(op.name, self._ref)
-        return session._apply(ops.ASSIGN, (self, session._apply(op, (self, other))))
+    def __and__(self, other: "Tensor | Value") -> "Tensor":
+        return self._bitwise("bitwise_and", self, other)
+
+    def __iand__(self, other: "Tensor | Value") -> "Tensor":
+        return self._bitwise("bitwise_and", self, other, out=self)
+
+    def __or__(self, other: "Tensor | Value") -> "Tensor":
+        return self._bitwise("bitwise_or", self, other)
+
+    def __ior__(self, other: "Tensor | Value") -> "Tensor":
+        return self._bitwise("bitwise_or", self, other, out=self)
+
+    def __xor__(self, other: "Tensor | Value") -> "Tensor":
+        return self._bitwise("bitwise_xor", self, other)
+
+    def __ixor__(self, other: "Tensor | Value") -> "Tensor":
+        return self._bitwise("bitwise_xor", self, other, out=self)
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+
+    def _bitwise(self, name: str, *operands: Any, out: "Tensor | None" = None) -> "Tensor":
+        return numpy_calls.call_ufunc(self, name, "__call__", operands, {"out": (out,)})
+
+    def __lt__(self, other: "Tensor | Value") -> "Tensor":
+        return self._session.less(self, other)
+
+    def __le__(self, other: "Tensor | Value") -> "Tensor":
+        return self._session.less_equal(self, other)
+
+    def __gt__(self, other: "Tensor | Value") -> "Tensor":
+        return self._session.greater(self, other)
+
+    def __ge__(self, other: "Tensor | Value") -> "Tensor":
+        return self._session.greater_equal(self, other)
+
+    def __eq__(self, other: Any) -> "Tensor":  # type: ignore[override]
+        return self._session.equal(self, other) if isinstance(other, _OPERANDS) else NotImplemented
+
+    def __ne__(self, other: Any) -> "Tensor":  # type: ignore[override]
+        is_operand = isinstance(other, _OPERANDS)
+        return self._session.not_equal(self, other) if is_operand else NotImplemented
+
+    __hash__ = object.__hash__
 
 
-def _is_same_view(a: Ref, b: Ref) -> bool:
-    return storage_of(a) is storage_of(b) and layout_of(a) == layout_of(b)
+_OPERANDS = (Tensor, int, float, complex, np.generic, np.ndarray, list, tuple)
 
 
 def require_tensor(what: str, value: object) -> None:

@@ -48,6 +48,23 @@ def sliced(layout: Layout, key: Any) -> Layout:
     return Layout(tuple(shape), tuple(strides), offset)
 
 
+def lookup_in(shape: Shape, key: tuple[Any, ...], at: int) -> tuple[tuple[Any, ...], int, bool]:
+    """For a key with an array at `at`: the key of the view to take from, and along which axis.
+
+    The flag says that NumPy puts the array's axes first, as it does once a slice, None or
+    Ellipsis parts the array from an integer.
+    """
+    whole = slice(None)
+    basic = (*key[:at], whole, *key[at + 1 :])
+    axis = 0
+    for index in _one_index_an_axis(basic, shape):
+        if index is whole:
+            break
+        axis += index is None or type(index) is slice
+    picks = [n for n, i in enumerate(key) if not (i is None or i is ... or type(i) is slice)]
+    return basic, axis, picks[-1] - picks[0] >= len(picks)
+
+
 def _one_index_an_axis(key: Any, shape: Shape) -> tuple[Any, ...]:
     indices = key if isinstance(key, tuple) else (key,)
     ellipses = [at for at, index in enumerate(indices) if index is Ellipsis]

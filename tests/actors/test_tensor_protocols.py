@@ -38,17 +38,6 @@ def test_what_cannot_be_exported_is_refused(session):
         copy.copy(session.ones(1))
 
 
-def test_numpy_functions_do_not_download_silently(session):
-    x = session.ones(2)
-    with pytest.raises(TypeError):
-        np.exp(x)
-    with pytest.raises(ta.Unsupported, match="mean"):
-        np.mean(x)
-    total = np.arange(2.0) + x
-    assert isinstance(total, ta.Tensor)
-    np.testing.assert_array_equal(total.get(), [1, 2])
-
-
 def test_tensors_hash_by_identity_so_gather_takes_them(session):
     x, same, other = session.ones(()), session.ones(()), session.zeros(())
 

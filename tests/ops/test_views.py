@@ -118,7 +118,7 @@ def test_matmul_in_place_writes_through_a_view(s):
 
 
 def test_searching_a_tensor_is_refused(s):
-    with pytest.raises(ta.Unsupported, match=r"get\(\)"):
+    with pytest.raises(ta.Unsupported, match=r"np\.any"):
         _ = 1 in s.arange(3)
 
 

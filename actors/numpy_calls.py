@@ -1,0 +1,239 @@
+"""NumPy's ufuncs and functions, as ops on the session of their Tensor arguments.
+
+Whatever has no op is refused, because NumPy's fallback would download the tensor.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from tensact.tensors import arguments, dtypes, ops
+from tensact.tensors.dtypes import KINDS
+from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch, Unsupported
+
+if TYPE_CHECKING:
+    from tensact.actors.session import Session
+    from tensact.actors.tensor import Tensor
+
+# The ufuncs that are one op of another name. SciPy's `erf` is found by its own.
+_RENAMED = {"absolute": "abs", "conjugate": "conj", "power": "pow"}
+_SAME_NAME = """
+    add subtract multiply divide floor_divide remainder negative sign maximum minimum clip matmul
+    equal not_equal less less_equal greater greater_equal logical_and logical_or logical_xor
+    logical_not exp log sin cos tanh sqrt expm1 log1p erf
+"""
+_UFUNC_OPS = {**{name: name for name in _SAME_NAME.split()}, **_RENAMED}
+_BITWISE = {
+    "bitwise_and": "logical_and",
+    "bitwise_or": "logical_or",
+    "bitwise_xor": "logical_xor",
+    "invert": "logical_not",
+}
+_REDUCERS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
+
+
+def _refuse(what: str) -> NoReturn:
+    raise Unsupported(f"numpy.{what} does not take a Tensor; pass it tensor.get()")
+
+
+def into(out: "Tensor", name: str, *operands: Any) -> "Tensor":
+    """An op into `out`. As in NumPy, its result may narrow within its kind, but not across."""
+    session, method = out._session, getattr(out._session, name)
+    if name != "matmul":
+        try:
+            method(*operands, out=out)
+        except DTypeMismatch:
+            pass
+        else:
+            return out
+    result = session._result_of(ops.OPS[name], operands)
+    if result.shape != out.shape:
+        raise ShapeMismatch(f"{name}: out has shape {out.shape}, the result {result.shape}")
+    if KINDS[result.dtype] not in (KINDS[out.dtype], "b"):
+        raise DTypeMismatch(f"{name}: out has dtype {out.dtype}, the result {result.dtype}")
+    session._check_writable(name, out._ref)
+    return session._apply(ops.ASSIGN, (out, method(*operands)))
+
+
+def _logical_form(name: str, operands: Sequence[Any]) -> str:
+    for operand in operands:
+        dtype = operand.dtype if hasattr(operand, "dtype") else np.asarray(operand).dtype
+        if dtype != dtypes.BOOL:
+            raise Unsupported(f"{name}: takes bool operands only, not {dtype}")
+    return _BITWISE[name]
+
+
+def call_ufunc(
+    x: "Tensor", name: str, method: str, operands: Sequence[Any], options: dict[str, Any]
+) -> "Tensor":
+    session = x._session
+    if method == "reduce" and name in _REDUCERS:
+        reduce = _FUNCTIONS[_REDUCERS[name]]
+        return _call(f"{name}.reduce", reduce, session, operands, {"axis": 0, **options})
+    if method != "__call__":
+        _refuse(f"{name}.{method}")
+    (out, *_) = options.pop("out", (None,))
+    if options:
+        _refuse(f"{name} with {', '.join(options)}=")
+    if name == "square":
+        op, operands = "multiply", [*operands, *operands]
+    elif name == "isnan":
+        op, operands = "not_equal", [*operands, *operands]
+    else:
+        op = _logical_form(name, operands) if name in _BITWISE else _UFUNC_OPS.get(name, "")
+    if out is None and name in _UFUNC_FORMULAS:
+        return _UFUNC_FORMULAS[name](session, *operands)
+    if not op:
+        _refuse(name if out is None else f"{name} with out=")
+    if out is None:
+        result: Tensor = getattr(session, op)(*operands)
+        return result
+    if not isinstance(out, type(x)):
+        raise Unsupported(
+            f"numpy.{name}: writing into a NumPy array would download the Tensor; "
+            "use tensor.get(), or leave the result on the session"
+        )
+    return into(out, op, *operands)
+
+
+def _is_infinite(s: "Session", x: "Tensor") -> "Tensor":
+    if KINDS[x.dtype] != "c":
+        return s.equal(s.abs(x), math.inf)
+    return s.logical_or(_is_infinite(s, s.real(x)), _is_infinite(s, s.imag(x)))
+
+
+_UFUNC_FORMULAS: dict[str, Callable[..., "Tensor"]] = {
+    "positive": lambda s, x: s.copy(x),
+    "isinf": _is_infinite,
+    "isfinite": lambda s, x: s.equal(s.multiply(x, False), 0),  # Zero times the rest is NaN.
+}
+
+
+def call_function(
+    x: "Tensor", function: Any, given: Sequence[Any], options: Mapping[str, Any]
+) -> Any:
+    name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+    if name not in _FUNCTIONS:
+        _refuse(name)
+    return _call(name, _FUNCTIONS[name], x._session, given, options)
+
+
+def _call(
+    name: str, form: Any, session: "Session", given: Sequence[Any], options: Mapping[str, Any]
+) -> Any:
+    options = {key: value for key, value in options.items() if key != "out" or value is not None}
+    try:
+        _signature(form).bind(session, *given, **options)
+    except TypeError as error:
+        _refuse(f"{name} in this form ({error})")
+    return form(session, *given, **options)
+
+
+_signature = cache(inspect.signature)
+
+
+def _accumulate(
+    name: str, s: "Session", a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
+) -> Any:
+    return getattr(s, name)(a, axis, dtype=dtype, keepdims=keepdims)
+
+
+def _reduce(name: str, s: "Session", a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return getattr(s, name)(a, axis, keepdims=keepdims)
+
+
+def _truth(name: str, s: "Session", a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return getattr(s, name)(_as_bool(s, a), axis, dtype=bool, keepdims=keepdims)
+
+
+def _as_bool(s: "Session", a: Any) -> Any:
+    if not hasattr(a, "_session"):
+        return np.asarray(a, bool)
+    return a if a.dtype == dtypes.BOOL else s.not_equal(a, 0)
+
+
+def _swapaxes(s: "Session", a: "Tensor", axis1: int, axis2: int) -> "Tensor":
+    order = list(range(a.ndim))
+    (one,), (other,) = (_axes("swapaxes", axis, a.shape) for axis in (axis1, axis2))
+    order[one], order[other] = other, one
+    return s.permute_dims(a, order)
+
+
+def _expand_dims(s: "Session", a: "Tensor", axis: Any) -> "Tensor":
+    rank = a.ndim + len(arguments.integers("expand_dims", "axis", axis))
+    new = _axes("expand_dims", axis, (1,) * rank)
+    return a[(*(None if at in new else slice(None) for at in range(rank)), ...)]
+
+
+def _squeeze(s: "Session", a: "Tensor", axis: Any = None) -> "Tensor":
+    ones = [at for at, length in enumerate(a.shape) if length == 1]
+    dropped = ones if axis is None else _axes("squeeze", axis, a.shape)
+    if not set(dropped) <= set(ones):
+        raise InvalidArgument(f"squeeze: axis {axis} of shape {a.shape} is not of length 1")
+    return a[(*(0 if at in dropped else slice(None) for at in range(a.ndim)), ...)]
+
+
+def _axes(what: str, axis: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return arguments.normalize_axes(what, arguments.integers(what, "axis", axis), shape)
+
+
+def _dot(s: "Session", a: Any, b: Any) -> "Tensor":
+    left, right = np.ndim(a), np.ndim(b)
+    if not left or not right:
+        return s.multiply(a, b)
+    return s.dot_general(a, b, (((left - 1,), (max(right - 2, 0),)), ((), ())))
+
+
+def _clip(
+    s: "Session", a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> "Tensor":
+    return s.clip(a, a_min if min is None else min, a_max if max is None else max)
+
+
+def _like(s: "Session", a: "Tensor", fill_value: Any, dtype: Any = None) -> "Tensor":
+    return s.full(a.shape, fill_value, a.dtype if dtype is None else dtype)
+
+
+# Each takes the session, then the arguments of NumPy's function that it can honour.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: partial(_accumulate, name) for name in ("sum", "prod")},
+    **{name: partial(_reduce, name) for name in ("max", "min", "mean", "argmax", "argmin")},
+    "amax": partial(_reduce, "max"),
+    "amin": partial(_reduce, "min"),
+    "any": partial(_truth, "sum"),
+    "all": partial(_truth, "prod"),
+    "where": lambda s, condition, x, y: s.where(_as_bool(s, condition), x, y),
+    "clip": _clip,
+    "real": lambda s, val: s.real(val),
+    "imag": lambda s, val: s.imag(val),
+    "astype": lambda s, x, dtype: s.astype(x, dtype),
+    "copy": lambda s, a: s.copy(a),
+    "reshape": lambda s, a, shape: s.reshape(a, shape),
+    "ravel": lambda s, a: s.reshape(a, -1),
+    "transpose": lambda s, a, axes=None: a.T if axes is None else s.permute_dims(a, axes),
+    "swapaxes": _swapaxes,
+    "expand_dims": _expand_dims,
+    "squeeze": _squeeze,
+    "broadcast_to": lambda s, array, shape: s.broadcast_to(array, shape),
+    "flip": lambda s, m, axis=None: s.flip(m, axis),
+    "diagonal": lambda s, a, offset=0, axis1=0, axis2=1: s.diagonal(
+        a, offset=offset, axis1=axis1, axis2=axis2
+    ),
+    "tril": lambda s, m, k=0: s.tril(m, k),
+    "triu": lambda s, m, k=0: s.triu(m, k),
+    "concatenate": lambda s, arrays, axis=0: s.concat(arrays, axis),
+    "stack": lambda s, arrays, axis=0: s.stack(arrays, axis),
+    "take": lambda s, a, indices, axis=None: s.take(a, indices, axis),
+    "dot": _dot,
+    "vdot": lambda s, a, b: s.vdot(a, b),
+    "zeros_like": lambda s, a, dtype=None: _like(s, a, 0, dtype),
+    "ones_like": lambda s, a, dtype=None: _like(s, a, 1, dtype),
+    "full_like": _like,
+    "shape": lambda s, a: a.shape,
+    "ndim": lambda s, a: a.ndim,
+    "size": lambda s, a: a.size,
+}
