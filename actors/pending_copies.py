@@ -87,7 +87,7 @@ class PendingCopies:
         ending: Future[None] = Future()
         send(_Outcome(self._unseen, lambda: ending.settle(None)))
         self.elsewhere.add(ending)
-        ending.add_done_callback(self.elsewhere.discard)  # type: ignore[arg-type]
+        ending.add_done_callback(self.elsewhere.discard)
 
     def before(self, reply: Reply) -> Reply:
         """`reply`, to be settled only after the copies sent so far."""

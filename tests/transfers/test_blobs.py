@@ -1,7 +1,10 @@
 """Blobs, and loading them in pieces."""
 
 import mmap
+import os
+import signal
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -148,3 +151,19 @@ def test_few_pieces_are_staged_for_a_gpu(double, rt, small_pieces):
     assert double.copies["h2d"] == 256
     assert double.pinned_allocations <= 4
     np.testing.assert_array_equal(dst.get(), values)
+
+
+@pytest.mark.usefixtures("small_pieces")
+def test_a_worker_that_dies_midway_fails_the_load_and_ends_the_loan(rt, eventually):
+    device, context = rt.spawn("cpu", placement="process"), rt.spawn("cpu").session()
+    s, data = device.session(), np.ones(1024, np.uint8)
+    dst, lent = s.zeros(1024, "uint8"), weakref.ref(data)
+    s.sync()
+    os.kill(device.pid, signal.SIGSTOP)
+    ta.copy_from_blob(ta.Blob("uint8", 1024, data, borrowed=True), dst, context)
+    del data
+    eventually(lambda: len(s._mailbox.awaited) > 1)
+    os.kill(device.pid, signal.SIGKILL)
+    with pytest.raises(ta.DeviceLost):
+        context.sync(30)
+    eventually(lambda: lent() is None)

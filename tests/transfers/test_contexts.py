@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tensact as ta
+from tensact.actors.waiting import Waiter
 
 
 def test_a_source_is_captured_and_a_destination_is_on_loan(open_session, stalled):
@@ -137,3 +138,18 @@ def test_a_full_session_takes_a_copy_whole_or_not_at_all(open_session, stalled):
             ta.copy(s.full(2, 5.0), y, t)
     t.sync()
     assert y.get().tolist() == [1, 1]
+
+
+def test_an_interrupted_copy_leaves_the_array_alone(open_session, stalled, monkeypatch):
+    def interrupt(waiter):
+        raise KeyboardInterrupt
+
+    s = open_session()
+    for size in 2, 1 << 16:  # The larger comes through shared memory.
+        x, array = s.ones(size), np.zeros(size)
+        with stalled(s), monkeypatch.context() as patch:
+            patch.setattr(Waiter, "wait", interrupt)
+            with pytest.raises(KeyboardInterrupt):
+                ta.copy(x, array)
+        s.sync()
+        assert not array.any()
