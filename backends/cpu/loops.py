@@ -1,10 +1,11 @@
 """Compiled loops that run outside the GIL. Importing this module imports Numba.
 
-Numba has no 16-bit floats, so float16 arrives as uint16 and bfloat16 as int16. Everything that
-these loops call is in this file, because Numba's disk cache does not notice changes elsewhere.
+Numba has no 16-bit floats, so float16 arrives as uint16 and bfloat16 as int16.
 """
 
+import hashlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -18,11 +19,19 @@ F = TypeVar("F", bound=Callable[..., Any])
 _REASSOCIATE = {"reassoc", "contract"}
 
 
-def _compiled(**options: Any) -> Callable[[F], F]:
+def _compiled(*sources: str, **options: Any) -> Callable[[F], F]:
+    """A loop that is cached on disk. `sources` are the other files that hold code which it calls.
+
+    Numba notices changes only in the loop's own file, so their digest goes into the cache's name.
+    """
+
     def decorate(function: F) -> F:
         try:
+            if sources:
+                code = b"".join(Path(source).read_bytes() for source in sources)
+                function.__qualname__ += "_" + hashlib.sha256(code).hexdigest()[:16]
             return cast(F, numba.njit(nogil=True, cache=True, **options)(function))
-        except RuntimeError:  # There is nowhere to keep a cache.
+        except (RuntimeError, OSError):  # There is nowhere to keep a cache, or no source.
             return cast(F, numba.njit(nogil=True, **options)(function))
 
     return decorate

@@ -1,5 +1,6 @@
 """softmax, layer_norm, gelu and erf on the CPU: NumPy when small, one compiled pass when large."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,6 +13,13 @@ from tensact.backends.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.spec import Shape
+
+# Smaller tensors never wait for Numba. It is lower than for other ops, since NumPy needs so many
+# passes for these.
+COMPILED_FROM = 1 << 14
+# Fewer columns than this do not fill a round of a vector loop, so softmax turns them into rows.
+_FEWEST_COLUMNS = 32
 
 
 def _in_working_dtype(kernel: Kernel, plan: Plan, threads: ThreadPolicy) -> Kernel:
@@ -30,18 +38,87 @@ def _in_working_dtype(kernel: Kernel, plan: Plan, threads: ThreadPolicy) -> Kern
     return widened
 
 
+def _readable(x: HostArray, threads: ThreadPolicy, shape: Shape = (-1,)) -> HostArray:
+    """Compact, and read-only so that Numba does not compile again for frozen input."""
+    if not x.flags.c_contiguous:
+        x = convert(x, x.dtype, threads)
+    view = x.reshape(shape)
+    view.flags.writeable = False
+    return view
+
+
+def _over_rows(
+    threads: ThreadPolicy, loop: Kernel, x: HostArray, out: HostArray, length: int, *rest: Any
+) -> HostArray:
+    source, target = _readable(x, threads), out.reshape(-1)
+
+    def part(start: int, stop: int) -> None:
+        rows = slice(start - start % length, stop - stop % length)
+        loop(source[rows], target[rows], *rest)
+
+    threads.split(x.size, part)
+    return out
+
+
+def _like(x: HostArray) -> HostArray:
+    return np.empty(x.shape, x.dtype)
+
+
+def _large_softmax(threads: ThreadPolicy, x: HostArray, axis: int) -> HostArray:
+    from tensact.backends.cpu import neural_loops as loops
+
+    length, columns = x.shape[axis], math.prod(x.shape[axis + 1 :])
+    if columns == 1:
+        return _over_rows(threads, loops.softmax_rows, x, _like(x), length, length)
+    if columns < _FEWEST_COLUMNS:
+        rows = _large_softmax(threads, np.moveaxis(x, axis, -1), x.ndim - 1)
+        return convert(np.moveaxis(rows, -1, axis), x.dtype, threads)
+    source = _readable(x, threads, (-1, length, columns))
+    out, bands = _like(source), len(source) * math.ceil(columns / loops.BAND)
+
+    def part(start: int, stop: int) -> None:
+        own = start * bands // x.size, stop * bands // x.size
+        loops.softmax_columns(source, out, own, np.empty(loops.BAND, x.dtype), np.empty(loops.BAND))
+
+    threads.split(x.size, part)
+    return out.reshape(x.shape)
+
+
+def _large_layer_norm(threads: ThreadPolicy, x: HostArray, *terms: Any, eps: float) -> HostArray:
+    from tensact.backends.cpu import neural_loops as loops
+
+    length = x.shape[-1]
+    weight, bias = (
+        _readable(term if type(term) is np.ndarray else np.full(length, term, x.dtype), threads)
+        for term in terms
+    )
+    return _over_rows(threads, loops.layer_norm, x, _like(x), length, weight, bias, eps)
+
+
+def _large_each(
+    name: str, threads: ThreadPolicy, x: HostArray, out: HostArray | None = None
+) -> HostArray:
+    from tensact.backends.cpu import neural_loops as loops
+
+    return _over_rows(threads, getattr(loops, name), x, _like(x) if out is None else out, 1)
+
+
 def _softmax(plan: Plan, threads: ThreadPolicy) -> Kernel:
     axis = plan.attributes[0] % len(plan.result.shape)
-    return _in_working_dtype(partial(neural_numpy.softmax, axis=axis), plan, threads)
+    large = plan.result.size >= COMPILED_FROM
+    kernel: Kernel = partial(_large_softmax, threads) if large else neural_numpy.softmax
+    return _in_working_dtype(partial(kernel, axis=axis), plan, threads)
 
 
 def _layer_norm(plan: Plan, threads: ThreadPolicy) -> Kernel:
-    return _in_working_dtype(
-        partial(neural_numpy.layer_norm, eps=plan.attributes[0]), plan, threads
-    )
+    large = plan.result.size >= COMPILED_FROM
+    kernel: Kernel = partial(_large_layer_norm, threads) if large else neural_numpy.layer_norm
+    return _in_working_dtype(partial(kernel, eps=plan.attributes[0]), plan, threads)
 
 
 def _each(name: str, plan: Plan, threads: ThreadPolicy) -> Kernel:
+    if plan.result.size >= COMPILED_FROM:
+        return _in_working_dtype(partial(_large_each, name, threads), plan, threads)
     small, shape = getattr(neural_numpy, name), plan.result.shape
     return _in_working_dtype(lambda x: small(x.reshape(-1)).reshape(shape), plan, threads)
 
@@ -51,9 +128,17 @@ def _gelu(plan: Plan, threads: ThreadPolicy) -> Kernel:
 
 
 def _erf(plan: Plan, threads: ThreadPolicy) -> Kernel:
-    on_array = _each("erf", plan, threads)
-    erf = (lambda x: on_array(np.array(x, plan.dtype))) if plan.inputs[0].is_number else on_array
-    return (lambda x, out: convert_into(erf(x), out, threads)) if plan.has_out else erf
+    on_array, (source,) = _each("erf", plan, threads), plan.inputs
+    erf = (lambda x: on_array(np.array(x, plan.dtype))) if source.is_number else on_array
+    direct = source.size >= COMPILED_FROM and source.dtype == dtypes.working_dtype(plan.dtype)
+
+    def erf_into(x: Any, out: HostArray) -> None:
+        if direct and out.flags.c_contiguous and not np.may_share_memory(x, out):
+            _large_each("erf", threads, x, out)
+        else:
+            convert_into(erf(x), out, threads)
+
+    return erf_into if plan.has_out else erf
 
 
 BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], Kernel]] = {

@@ -11,7 +11,6 @@ class Fits(NamedTuple):
     exp: tuple[float, ...]  # (exp(r) - 1 - r) / r**2, for |r| <= 0.35
     log: tuple[float, ...]  # 2 * (atanh(s) - s) / s**3 in s**2, for s**2 <= 0.0295
     erf: tuple[float, ...]  # erf(x) / x in x**2, for |x| <= 1
-    sin: tuple[float, ...]  # (sin(pi * r) - pi * r) / r**3 in r**2, for r**2 <= 0.2501
     # With Q the normal distribution's upper tail and c the centre: (a + c) * Q(a) * exp(a**2 / 2)
     # in (a - c) / (a + c), for a from 0 to the end, where a * Q(a) has underflowed.
     tail: tuple[float, ...]
@@ -55,13 +54,6 @@ _SINGLE = Fits(
     ),
     tail_centre=3.0,
     tail_end=14.5,
-    sin=(
-        -0.0070843766,
-        0.08208367,
-        -0.59925896,
-        2.550164,
-        -5.1677127,
-    ),
 )
 _DOUBLE = Fits(
     exp=(
@@ -127,16 +119,8 @@ _DOUBLE = Fits(
     ),
     tail_centre=5.0,
     tail_end=39.0,
-    sin=(
-        7.725653764871911e-07,
-        -2.1906194400003934e-05,
-        0.00046630087181209095,
-        -0.0073704307192746345,
-        0.08214588659672367,
-        -0.5992645293203419,
-        2.55016403987734,
-        -5.16771278004997,
-    ),
 )
 # By the bytes in a float.
 FITS = {4: _SINGLE, 8: _DOUBLE}
+# (sin(pi * r) - pi * r) / r**3 in r**2, for r**2 <= 0.2501, to float32's precision.
+SIN_FIT = (-0.0070843766, 0.08208367, -0.59925896, 2.550164, -5.1677127)

@@ -1,0 +1,232 @@
+"""Formulas that write LLVM instructions into a Numba loop. Importing this module imports Numba.
+
+A formula is a Python function on `Lanes`. Unlike a jitted function it is always inlined, keeps
+float32 and 32-bit integers narrow, and takes no time in Numba's type inference.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+Operand: TypeAlias = "Lanes | float"
+
+# Numba gives a loop's fastmath flags to each instruction that has none. This one changes nothing
+# in arithmetic, and so keeps a caller's "reassoc" out of the formulas.
+_STRICT = ("afn",)
+_INDEX = ir.IntType(32)
+_FLOATS = {4: ir.FloatType(), 8: ir.DoubleType()}
+
+
+def _arithmetic(on_floats: str, on_integers: str) -> Callable[["Lanes", Operand], "Lanes"]:
+    def operate(x: "Lanes", y: Operand) -> "Lanes":
+        if isinstance(x.element, ir.IntType):
+            return x.emit(on_integers, x.like(y).value)
+        return x.emit(on_floats, x.like(y).value, flags=_STRICT)
+
+    return operate
+
+
+class Lanes:
+    """One float or integer in the code being built, or a vector of them."""
+
+    def __init__(self, builder: Any, value: Any) -> None:
+        self.builder, self.value = builder, value
+        self.count: int = getattr(value.type, "count", 1)
+        self.element = getattr(value.type, "element", value.type)
+
+    __add__ = _arithmetic("fadd", "add")
+    __sub__ = _arithmetic("fsub", "sub")
+    __mul__ = _arithmetic("fmul", "mul")
+    __truediv__ = _arithmetic("fdiv", "udiv")
+
+    def __and__(self, other: Operand) -> "Lanes":
+        return self.emit("and_", self.like(other).value)
+
+    def __xor__(self, other: Operand) -> "Lanes":
+        return self.emit("xor", self.like(other).value)
+
+    def __lshift__(self, places: int) -> "Lanes":
+        return self.emit("shl", self.like(places).value)
+
+    def __rshift__(self, places: int) -> "Lanes":
+        return self.emit("lshr", self.like(places).value)
+
+    def __lt__(self, other: Operand) -> "Lanes":
+        return self._compare("<", other)
+
+    def __gt__(self, other: Operand) -> "Lanes":
+        return self._compare(">", other)
+
+    def __neg__(self) -> "Lanes":
+        return self.emit("fneg")
+
+    def __abs__(self) -> "Lanes":
+        return self.call("fabs")
+
+    @property
+    def itemsize(self) -> int:
+        if isinstance(self.element, ir.IntType):
+            return int(self.element.width) // 8
+        return 4 if self.element == _FLOATS[4] else 8
+
+    def emit(self, instruction: str, *others: Any, **options: Any) -> "Lanes":
+        build = getattr(self.builder, instruction)
+        return Lanes(self.builder, build(self.value, *others, **options))
+
+    def like(self, other: Operand) -> "Lanes":
+        """A constant in this type, or a scalar repeated in each lane."""
+        if not isinstance(other, Lanes):
+            other = Lanes(self.builder, self.element(other))
+        return other.repeated(self.count)
+
+    def repeated(self, count: int) -> "Lanes":
+        if self.count == count:
+            return self
+        empty = Lanes(self.builder, ir.VectorType(self.element, count)(None))
+        return empty.emit("insert_element", self.value, _INDEX(0))._shuffled([0] * count)
+
+    def call(self, name: str, *others: Operand) -> "Lanes":
+        """One of LLVM's float intrinsics."""
+        values = [self.value, *(self.like(other).value for other in others)]
+        suffix = f"v{self.count}" * (self.count > 1) + f"f{8 * self.itemsize}"
+        kind = ir.FunctionType(self.value.type, [self.value.type] * len(values))
+        function = cgutils.get_or_insert_function(
+            self.builder.module, kind, f"llvm.{name}.{suffix}"
+        )
+        return Lanes(self.builder, self.builder.call(function, values))
+
+    def multiply_add(self, factor: Operand, term: Operand) -> "Lanes":
+        """Fused where the processor can."""
+        return self.call("fmuladd", factor, term)
+
+    def unless(self, condition: "Lanes", other: Operand) -> "Lanes":
+        return condition.emit("select", self.like(other).value, self.value)
+
+    def at_least(self, bound: Operand) -> "Lanes":
+        """Like `at_most`, this keeps its own NaN and ignores the bound's."""
+        return self.unless(self < bound, bound)
+
+    def at_most(self, bound: Operand) -> "Lanes":
+        return self.unless(self > bound, bound)
+
+    def bits(self) -> "Lanes":
+        return self._cast("bitcast", ir.IntType(8 * self.itemsize))
+
+    def from_bits(self) -> "Lanes":
+        return self._cast("bitcast", _FLOATS[self.itemsize])
+
+    def resized(self, itemsize: int) -> "Lanes":
+        if itemsize == self.itemsize:
+            return self
+        return self._cast("fpext" if itemsize > self.itemsize else "fptrunc", _FLOATS[itemsize])
+
+    def folded(self, combine: Callable[["Lanes", "Lanes"], "Lanes"]) -> "Lanes":
+        """The lanes combined into a scalar, by halves."""
+        if self.value.type == self.element:
+            return self
+        if self.count == 2:
+            return combine(*(self.emit("extract_element", _INDEX(lane)) for lane in (0, 1)))
+        lanes, half = range(self.count), self.count // 2
+        return combine(self._shuffled(lanes[:half]), self._shuffled(lanes[half:])).folded(combine)
+
+    def _shuffled(self, lanes: Sequence[int]) -> "Lanes":
+        mask = ir.VectorType(_INDEX, len(lanes))(list(lanes))
+        return self.emit("shuffle_vector", self.value, mask)
+
+    def _cast(self, instruction: str, element: Any) -> "Lanes":
+        kind = element if self.count == 1 else ir.VectorType(element, self.count)
+        return self.emit(instruction, kind)
+
+    def _compare(self, relation: str, other: Operand) -> "Lanes":
+        is_integer = isinstance(self.element, ir.IntType)
+        compare = self.builder.icmp_signed if is_integer else self.builder.fcmp_ordered
+        return Lanes(self.builder, compare(relation, self.value, self.like(other).value))
+
+
+def polynomial(x: Lanes, coefficients: Sequence[float]) -> Lanes:
+    """Highest power first. A long one runs as two chains, so that neither waits for the other."""
+    if len(coefficients) > 7 and len(coefficients) % 2:
+        return _horner(x * x, coefficients[1::2]).multiply_add(x, _horner(x * x, coefficients[::2]))
+    if len(coefficients) > 7:
+        return _horner(x * x, coefficients[::2]).multiply_add(x, _horner(x * x, coefficients[1::2]))
+    return _horner(x, coefficients)
+
+
+def _horner(x: Lanes, coefficients: Sequence[float]) -> Lanes:
+    total = x.like(coefficients[0])
+    for coefficient in coefficients[1:]:
+        total = total.multiply_add(x, coefficient)
+    return total
+
+
+def scalar_function(formula: Callable[[Lanes], Lanes]) -> Any:
+    """The formula as a function for compiled code, from float32 or float64 to the same."""
+
+    def typed(typing_context: Any, x: Any) -> Any:
+        def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return formula(Lanes(builder, arguments[0])).value
+
+        return (x(x), build) if x in (types.float32, types.float64) else None
+
+    typed.__name__ = typed.__qualname__ = formula.__name__.lstrip("_")
+    return intrinsic(typed)
+
+
+class Variable:
+    """A value that a loop updates."""
+
+    def __init__(self, initial: Lanes) -> None:
+        self._slot = Lanes(
+            initial.builder, cgutils.alloca_once(initial.builder, initial.value.type)
+        )
+        self.set(initial)
+
+    def get(self) -> Lanes:
+        return Lanes(self._slot.builder, self._slot.builder.load(self._slot.value))
+
+    def set(self, value: Lanes) -> None:
+        value.builder.store(value.value, self._slot.value)
+
+
+class Place:
+    """Where a sweep is in its row. A row is given as a pointer to its first element."""
+
+    def __init__(self, index: Lanes, count: int, repeats: Lanes | None = None) -> None:
+        self._index, self._count, self._repeats = index, count, repeats
+
+    def load(self, row: Any) -> Lanes:
+        builder = self._index.builder
+        return Lanes(builder, builder.load(self._address(row), align=4))
+
+    def store(self, row: Any, value: Lanes) -> None:
+        value.builder.store(value.value, self._address(row), align=4)
+
+    def once(self, value: Lanes, otherwise: Operand) -> Lanes:
+        """`value`, but `otherwise` in the lanes that the sweep has already passed."""
+        return value if self._repeats is None else value.unless(self._repeats, otherwise)
+
+    def _address(self, row: Any) -> Any:
+        builder, element = self._index.builder, row.type.pointee
+        kind = element if self._count == 1 else ir.VectorType(element, self._count)
+        return builder.bitcast(builder.gep(row, [self._index.value]), kind.as_pointer())
+
+
+def sweep(length: Lanes, count: int) -> Iterator[Place]:
+    """Builds a loop over a row of at least `count` elements, with the caller's loop body in it.
+
+    Its last vector overlaps the one before. LLVM's own loops end in scalars, which are most of
+    the time that a short row takes.
+    """
+    builder = length.builder
+    with cgutils.for_range(builder, (length / count).value) as loop:
+        yield Place(Lanes(builder, loop.index) * count, count)
+    if count > 1:
+        rest = length & (count - 1)
+        with builder.if_then((rest > 0).value):
+            lanes = Lanes(builder, ir.VectorType(_INDEX, count)(list(range(count))))
+            repeats = lanes < (length.like(count) - rest).emit("trunc", _INDEX)
+            yield Place(length - count, count, repeats)
