@@ -37,7 +37,8 @@ def test_on_each_back_end(s):
             assert_converted(y.get(), source, target)
 
 
-def test_between_the_host_and_each_placement(open_session):
+@pytest.mark.parametrize("placement", ["thread", "process"])  # Ray converts as a process does.
+def test_loading_and_downloading(open_session):
     s = open_session()
     for source, target in PAIRS:
         values = every_value(source)
