@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-pytest.register_assert_rewrite("op_samples")
+pytest.register_assert_rewrite("op_samples", "elementwise_oracle", "reduction_oracle")
 
 
 @pytest.fixture(autouse=True)

@@ -93,3 +93,8 @@ def refused(error, *named):
         yield
     for part in named:
         assert str(part) in str(caught.value)
+
+
+def is_double(request):
+    """Whether `s` is on CUDA's double, where each op and dtype costs a run of the compiler."""
+    return request.node.callspec.params.get("s") == "cuda-double"
