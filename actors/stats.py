@@ -19,6 +19,8 @@ class SessionStats:
     strided_picks: int
     conversions_to_list: int
     conversions_to_strided: int
+    contraction_plan_hits: int
+    contraction_plan_misses: int
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ def _of_device(slot: DeviceSlot) -> DeviceStats:
 
 def _of_session(mailbox: Mailbox) -> SessionStats:
     done_ops, done_bytes, tally = mailbox.done_ops, mailbox.done_bytes, mailbox.tally
+    hits, misses = tally.contraction_counts()
     return SessionStats(
         name=mailbox.name,
         pending_ops=mailbox.sent_ops - done_ops,
@@ -65,4 +68,6 @@ def _of_session(mailbox: Mailbox) -> SessionStats:
         strided_picks=tally.picks[0],
         conversions_to_list=tally.to_list,
         conversions_to_strided=tally.to_strided,
+        contraction_plan_hits=hits,
+        contraction_plan_misses=misses,
     )

@@ -1,6 +1,6 @@
 """Runs plans on storages, through any BackendSession."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,19 +20,22 @@ from tensact.tensors.storage import Ref, Storage, View, storage_of
 
 
 class Tally:
-    """What the selector did on one session."""
+    """What the selector and the cache of contraction plans did on one session."""
 
-    __slots__ = ("picks", "to_list", "to_strided")
+    __slots__ = ("contraction_counts", "picks", "to_list", "to_strided")
 
     def __init__(self) -> None:
         self.picks = [0, 0]  # Strided, then list.
         self.to_list = self.to_strided = 0
+        # Hits and misses. The cache does its own counting.
+        self.contraction_counts: Callable[[], tuple[int, int]] = lambda: (0, 0)
 
     def counts(self) -> tuple[int, ...]:
-        return *self.picks, self.to_list, self.to_strided
+        return *self.picks, self.to_list, self.to_strided, *self.contraction_counts()
 
     def restore(self, counts: Sequence[int]) -> None:
-        *self.picks, self.to_list, self.to_strided = counts
+        *self.picks, self.to_list, self.to_strided, hits, misses = counts
+        self.contraction_counts = lambda: (hits, misses)
 
 
 class Executor:

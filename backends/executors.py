@@ -9,7 +9,7 @@ from tensact.backends.cuda.executor import CudaExecutor, StreamExecutor
 from tensact.backends.cuda.loans import DeviceLoans
 from tensact.backends.cuda.session import CudaSession
 from tensact.backends.executor import Executor, Tally
-from tensact.backends.kernel_session import native_of
+from tensact.backends.kernel_session import kernel_session_of, native_of
 from tensact.backends.ledger import SessionMemory
 from tensact.backends.lending import Loans
 from tensact.backends.session import BackendSession
@@ -21,6 +21,8 @@ def executor_for(
     session: BackendSession, memory: SessionMemory, board: PolicyBoard, tally: Tally
 ) -> Executor:
     """A native token opens the direct path. Without one, every op goes through its method."""
+    if (computing := kernel_session_of(session)) is not None:
+        tally.contraction_counts = computing._contractions.counts
     cpu = native_of(session, CpuSession)
     if cpu is not None:
         return CpuExecutor(session, cpu, memory, board, tally)

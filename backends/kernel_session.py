@@ -89,6 +89,12 @@ class KernelSession(BackendSession, abc.ABC):
             raise as_tensact_error(op.name, error) from error
         return result if plan.destination is None else values[plan.destination]
 
+    def _require_valid(self, op: ops.Op, operands: Sequence[Any]) -> None:
+        specs = [
+            (arguments.as_scalar(op.name, x) or [self._reach(op.name, x)])[0] for x in operands
+        ]
+        plan_for(op, (), False, *specs)
+
     def _check(self, plan: Plan, values: list[Any]) -> None:
         op = plan.op
         if op.position is not None:
@@ -132,6 +138,13 @@ def native_of(source: object, kind: type[S]) -> S | None:
     if isinstance(token, NativeToken) and isinstance(token._session, kind):
         return token._session
     return None
+
+
+def kernel_session_of(session: BackendSession | None) -> KernelSession | None:
+    """The built-in session that a session is, wraps or has the token of."""
+    while session is not None and not isinstance(session, KernelSession):
+        session = native_of(session, KernelSession) or session._delegate  # type: ignore[type-abstract]
+    return session
 
 
 def require_native(what: str, source: object, kind: type[S]) -> S:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tensact.backends.composites import COMPOSITIONS, compose
 from tensact.tensors import ops
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import Unsupported
@@ -18,6 +19,7 @@ class BackendSession(Operations[Any]):
     """Subclass this and override the ops that you provide. The rest raise `Unsupported`.
 
     Given a `delegate`, the ops that you do not override go to it instead, which makes a wrapper.
+    softmax, layer_norm and gelu do neither: by default they are composed from your other ops.
     Operands are positional; every other argument is passed by its keyword.
     """
 
@@ -65,10 +67,17 @@ class BackendSession(Operations[Any]):
     def _apply(
         self, op: ops.Op, operands: Sequence[Any], attributes: Attributes = (), out: Any = None
     ) -> Any:
+        if op in COMPOSITIONS:
+            return compose(self, op, operands, attributes)
         return call_op(self._fallback(op.name), op, operands, attributes, out)
 
     def _view(self, op: ops.ViewOp, x: Any, argument: Any) -> Any:
+        if op is ops.SLICE:  # It has no method of its own.
+            return self._fallback(op.name)._view(op, x, argument)
         return getattr(self._fallback(op.name), op.name)(x, argument)
+
+    def _listed_indices(self, indices: HostArray) -> Any:
+        return self.upload(indices)
 
     def _fallback(self, capability: str) -> "BackendSession":
         if self._delegate is None:

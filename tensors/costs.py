@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS, DType
 from tensact.tensors.plan import Plan
+from tensact.tensors.rules.contraction import terms_of
 
 # Converting holds the GIL and a list takes four times the memory, whatever time it would save.
 MAX_LIST_ELEMENTS = 8192
@@ -60,8 +61,9 @@ def dtype_group(dtype: DType) -> str:
 
 
 def work_of(plan: Plan) -> int:
-    if plan.op is ops.MATMUL:
-        return plan.result.size * plan.operands[0].shape[-1]
+    if plan.op in (ops.MATMUL, ops.DOT_GENERAL):
+        numbers = plan.attributes[0] if plan.attributes else None
+        return plan.result.size * terms_of(plan.operands[0].shape, numbers)
     return 0 if plan.op.position is not None else max(plan.size, plan.result.size)
 
 
@@ -71,6 +73,6 @@ def _is_regular(plan: Plan) -> bool:
         return False
     if plan.op is ops.MATMUL:
         return all(len(spec.shape) <= 2 for spec in tensors)
-    if plan.op is ops.SUM:
+    if plan.op.priced_as == ops.SUM.name:
         return plan.result.size == 1
     return all(spec.size in (1, max(plan.size, plan.result.size)) for spec in tensors)

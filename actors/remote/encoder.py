@@ -169,7 +169,7 @@ class Encoder:
     def _define(self, plan: Plan) -> tuple[int, int, list[int]]:
         if len(self._plans) >= _MAX_PLANS:
             self._plans.clear()
-        work = work_of(plan) // (_MATMUL_SPEEDUP if plan.op is ops.MATMUL else 1)
+        work = work_of(plan) // (_MATMUL_SPEEDUP if plan.op in (ops.MATMUL, ops.DOT_GENERAL) else 1)
         hosts = [index for index, spec in enumerate(plan.operands) if spec.role is Role.HOST]
         defined = self._plans[plan] = len(self._plans), work, hosts
         self.records.append((wire.PLAN, defined[0], wire.describe_plan(plan)))

@@ -1,13 +1,12 @@
 """Kernels in plain Python, on flat lists of numbers in row-major order."""
 
-import math
 import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tensact.backends.lists import elementwise, neural, reduction
-from tensact.backends.lists.loading import loader, rounding, unchanged, zero_of
+from tensact.backends.lists import contraction, elementwise, lookup, neural, reduction, structure
+from tensact.backends.lists.loading import loader, rounding, unchanged
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS
 from tensact.tensors.plan import Kernel, Plan
@@ -53,29 +52,6 @@ def _set_element(plan: Plan) -> Kernel:
     return lambda destination, at, value: operator.setitem(destination, at, cast(value)[0])
 
 
-def _matmul(plan: Plan) -> Kernel:
-    x, y = plan.inputs
-    rows, inner = (1, *x.shape)[-2:]
-    columns = y.shape[-1] if len(y.shape) > 1 else 1
-    batch = plan.result.shape[: max(len(x.shape), len(y.shape), 2) - 2]
-    load_x = loader(x, plan.dtype, batch + x.shape[-2:])
-    load_y = loader(y, plan.dtype, batch + y.shape[-2:])
-    finish, zero, multiply = rounding(plan.dtype), zero_of(plan.dtype), operator.mul
-
-    def matmul(left: Values, right: Values) -> Values:
-        left, right = load_x(left), load_y(right)
-        result: Values = []
-        for matrix in range(math.prod(batch)):
-            block = right[matrix * inner * columns : (matrix + 1) * inner * columns]
-            by_column = [block[column::columns] for column in range(columns)]
-            for at in range(matrix * rows, (matrix + 1) * rows):
-                row = left[at * inner : (at + 1) * inner]
-                result += [sum(map(multiply, row, column), zero) for column in by_column]
-        return finish(result)
-
-    return matmul
-
-
 def _vdot(plan: Plan) -> Kernel:
     finish, multiply = rounding(plan.dtype), operator.mul
     if KINDS[plan.dtype] == "c":
@@ -113,19 +89,21 @@ _BINDERS: dict[ops.Op, Callable[[Plan], Kernel]] = {
     ops.ASSIGN: _assign,
     ops.GET_ELEMENT: lambda plan: lambda values, position: [values[position]],
     ops.SET_ELEMENT: _set_element,
-    ops.MATMUL: _matmul,
     ops.VDOT: _vdot,
     ops.NORM_SQUARED: _norm_squared,
     ops.AXPBY: _axpby,
     **elementwise.BINDERS,
     **reduction.BINDERS,
+    **structure.BINDERS,
+    **lookup.BINDERS,
+    **contraction.BINDERS,
     **neural.BINDERS,
 }
 
 
 def bind(plan: Plan) -> Kernel:
     kernel = _BINDERS[plan.op](plan)
-    if not plan.has_out:
+    if not plan.has_out or plan.op is ops.DOT_GENERAL:  # Which reads and writes `out` itself.
         return kernel
 
     def into_out(*operands: Any) -> None:

@@ -7,10 +7,11 @@ import numpy as np
 
 from tensact.tensors import arguments, dtypes, ops
 from tensact.tensors.dtypes import HostArray
-from tensact.tensors.errors import ShapeMismatch
+from tensact.tensors.errors import DTypeMismatch, ShapeMismatch
 from tensact.tensors.host import host_array
 from tensact.tensors.operations.base import Dispatch, ShapeLike, T
 from tensact.tensors.plan import Attributes
+from tensact.tensors.rules.lookup import require_in_range
 from tensact.tensors.spec import MAX_RANK
 
 
@@ -21,10 +22,16 @@ class Lookup(Dispatch[T]):
         Negative indices count from the end. One that is out of range fails the op.
         """
         axis = None if axis is None else arguments.integer("take", "axis", axis)
-        if isinstance(indices, list | tuple | range):
-            indices = host_array("take", indices, None if len(indices) else dtypes.INT64)
-            indices = indices if indices.size else indices.astype(dtypes.INT64)
-        return self._apply(ops.TAKE, (x, indices), (axis,))
+        is_listed = isinstance(indices, list | tuple | range)
+        given: Any = _index_array(indices, x, axis) if is_listed else indices
+        _check_on_host(given, x, axis)
+        return self._apply(
+            ops.TAKE, (x, self._listed_indices(given) if is_listed else given), (axis,)
+        )
+
+    def _listed_indices(self, indices: HostArray) -> Any:
+        """An operand for indices that came as a Python sequence."""
+        return indices
 
     def gather(
         self,
@@ -96,6 +103,36 @@ class Lookup(Dispatch[T]):
         if isinstance(starts, np.ndarray):
             return list(starts)
         return [self._view(ops.SLICE, starts, (axis, ...)) for axis in range(starts.shape[0])]
+
+
+def _index_array(indices: Any, x: Any, axis: int | None) -> HostArray:
+    try:
+        array = host_array("take", indices)
+    except DTypeMismatch:
+        _check_each(indices, x, axis)
+        raise
+    if array.dtype.kind == "f":
+        _check_each(indices, x, axis)
+    return array if array.size else array.astype(dtypes.INT64)
+
+
+def _check_each(indices: Any, x: Any, axis: int | None) -> None:
+    """NumPy makes floats or objects of huge integers, which would hide that they are too large."""
+    for index in np.array(indices, object).flat:
+        _check_on_host(index, x, axis)
+
+
+def _check_on_host(indices: Any, x: Any, axis: int | None) -> None:
+    """Refuse at the call what the op would fail on. Other faults are left to its rule."""
+    shape = getattr(x, "shape", None)
+    if shape is None or (axis is not None and not -len(shape) <= axis < len(shape)):
+        return
+    if type(indices) is int:
+        require_in_range(indices, indices, shape, axis)
+    elif isinstance(indices, np.ndarray | np.integer) and indices.dtype.kind in "iu":
+        values = np.asarray(indices)
+        if values.size:
+            require_in_range(int(values.min()), int(values.max()), shape, axis)
 
 
 def _dimension_numbers(op: ops.Op, numbers: Sequence[Any]) -> Attributes:
