@@ -5,13 +5,14 @@ The session goes on with its other work meanwhile, and needs no access to the fi
 
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy.typing import DTypeLike
 
 from tensact.actors.interruptible import Interrupt
+from tensact.actors.mailbox import Mailbox
 from tensact.actors.messages import Compute, Inspect, Sync
 from tensact.actors.progress import Report, reporter
 from tensact.actors.quantization import QUANTIZED, Per, check_per, floating_dtype, scale_shape
@@ -19,6 +20,7 @@ from tensact.actors.tensor import Tensor
 from tensact.actors.waiting import Future, refuse_on_actor_thread
 from tensact.backends.checkpoints import catalogue
 from tensact.backends.checkpoints.files import brief, path_argument, refusal
+from tensact.backends.checkpoints.pages import prefer_huge_pages
 from tensact.backends.checkpoints.stored import Stored
 from tensact.backends.cpu.quantization import quantize_into
 from tensact.backends.executor import upload_plan
@@ -34,6 +36,9 @@ if TYPE_CHECKING:
 
 # What the name of a float8 tensor's scale ends in: ours first, then another in common use.
 _SCALE_SUFFIXES = ("_scale", "_scale_inv")
+# Results are allocated this much at a time, so that they can share huge pages, and are handed
+# over together, so that the session wakes once for them.
+_BATCH_BYTES = 32 << 20
 
 
 class _Step(NamedTuple):
@@ -72,6 +77,19 @@ def _steps(found: list[Stored], dtype: DType | None, per: Per | None) -> list[_S
             }
         steps.append(_Step(stored, results))
     return steps
+
+
+def _batches(steps: list[_Step], limit: int) -> Iterator[list[_Step]]:
+    """Runs of at most `limit` bytes, or of one step."""
+    batch: list[_Step] = []
+    nbytes = 0
+    for step in steps:
+        if batch and nbytes + step.nbytes > limit:
+            yield batch
+            batch, nbytes = [], 0
+        batch.append(step)
+        nbytes += step.nbytes
+    yield batch
 
 
 class Load:
@@ -134,21 +152,28 @@ class Load:
                 report(done, total)
 
             advance(0)
-            for step in steps:
-                self._take(step, advance)
+            # A worker's shared memory has few segments, and no huge pages.
+            is_local = type(self._mailbox) is Mailbox
+            limit = min(_BATCH_BYTES, self._mailbox.max_bytes) if is_local else 0
+            for batch in _batches(steps, limit):
+                self._take_batch(batch, advance)
         while self._receipts:
             self._confirm_oldest()
 
-    def _take(self, step: _Step, advance: Callable[[int], None]) -> None:
-        self._await_room(step.nbytes)
-        staged = [self._mailbox.stage(spec) for spec in step.results.values()]
-        if len(staged) == 1:
-            step.stored.read_into(staged[0], self._threads, advance)
-        else:
-            quantize_into(step.stored.whole(self._threads), staged[0], staged[1], self._threads)
-            advance(step.stored.nbytes)
-        for (name, spec), array in zip(step.results.items(), staged, strict=True):
-            self._upload(name, spec, array)
+    def _take_batch(self, batch: list[_Step], advance: Callable[[int], None]) -> None:
+        self._await_room(sum(step.nbytes for step in batch))
+        specs = {name: spec for step in batch for name, spec in step.results.items()}
+        staged = {name: self._mailbox.stage(spec) for name, spec in specs.items()}
+        prefer_huge_pages(staged.values())
+        for stored, results in batch:
+            values, *scale = (staged[name] for name in results)
+            if scale:
+                quantize_into(stored.whole(self._threads), values, scale[0], self._threads)
+                advance(stored.nbytes)
+            else:
+                stored.read_into(values, self._threads, advance)
+        for name, spec in specs.items():
+            self._upload(name, spec, staged.pop(name))
 
     def _upload(self, name: str, spec: Spec, array: HostArray) -> None:
         plan = upload_plan(spec)

@@ -18,7 +18,7 @@ from tensact.testing import ray_cluster
 from tensact.testing.stress import Options, stress
 from tensact.version import __version__
 
-LIBRARIES = ("numpy", "pykka", "numba", "ml_dtypes", "msgpack", "threadpoolctl", "safetensors")
+LIBRARIES = ("numpy", "pykka", "numba", "ml_dtypes", "msgpack", "threadpoolctl")
 PROGRESS_LINE_SECONDS = 5
 
 

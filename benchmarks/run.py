@@ -7,7 +7,16 @@ import sys
 
 from harness import report
 
-GROUPS = ("small_ops", "vectors", "selection", "startup", "memory", "solver", "embedding")
+GROUPS = (
+    "small_ops",
+    "vectors",
+    "selection",
+    "startup",
+    "memory",
+    "solver",
+    "checkpoints",
+    "embedding",
+)
 
 
 def main() -> int:

@@ -13,6 +13,10 @@ import numpy as np
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import BackendError, InvalidArgument, TensactError
 
+# Neighbouring tensors share a mapping of this size: its place in the file, and its pages.
+_WINDOW_BYTES = 32 << 20
+_NO_WINDOW: tuple[int, mmap.mmap | bytes] = (0, b"")
+
 
 class MissingFile(InvalidArgument, FileNotFoundError):
     """An InvalidArgument that can be caught as a FileNotFoundError."""
@@ -63,6 +67,8 @@ class SourceFile:
 
     def __init__(self, path: Path, closing: contextlib.ExitStack) -> None:
         self.path = path
+        self._window = _NO_WINDOW
+        closing.callback(setattr, self, "_window", _NO_WINDOW)
         with naming_errors("load", path):
             if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe could wait for ever.
                 raise refusal(path, "it is not a regular file")
@@ -79,11 +85,16 @@ class SourceFile:
         """Read-only bytes, which stay mapped for as long as the array or a view of it lives."""
         if not nbytes:
             return np.empty(0, np.uint8)
-        descriptor, lead = self.stream.fileno(), offset % mmap.ALLOCATIONGRANULARITY
         with naming_errors("load", self.path):
-            if os.fstat(descriptor).st_size != self.size:
+            # Touching a mapped page that the file no longer has would kill the process.
+            if os.fstat(self.stream.fileno()).st_size != self.size:
                 raise refusal(self.path, "its size changed while it was being loaded")
-            pages = mmap.mmap(
-                descriptor, lead + nbytes, access=mmap.ACCESS_READ, offset=offset - lead
-            )
-        return np.frombuffer(pages, np.uint8, nbytes, lead)
+            start, pages = self._window
+            if not start <= offset <= start + len(pages) - nbytes:
+                start = offset - offset % mmap.ALLOCATIONGRANULARITY
+                length = min(offset + max(nbytes, _WINDOW_BYTES), self.size) - start
+                pages = mmap.mmap(
+                    self.stream.fileno(), length, access=mmap.ACCESS_READ, offset=start
+                )
+        self._window = _NO_WINDOW if offset + nbytes == self.size else (start, pages)
+        return np.frombuffer(pages, np.uint8, nbytes, offset - start)

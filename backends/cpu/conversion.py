@@ -15,9 +15,13 @@ from tensact.tensors.dtypes import KINDS, NAMES, DType, HostArray
 
 # Smaller arrays never wait for Numba, and their temporaries stay in cache.
 COMPILED_FROM = 1 << 17
+# A loop that is already compiled pays for its call from this size.
+WARM_FROM = 1 << 12
 # A smaller plain copy is over before a second thread has woken.
 _SPLIT_COPY_BYTES = 16 << 20
 _ONE_THREAD = ThreadPolicy(1)
+# The pairs of dtypes whose loop has run.
+_warm: set[tuple[DType, DType]] = set()
 
 # Significand bits, exponent bias, the magnitude at which it overflows or saturates, its least NaN,
 # and the bits that a NaN keeps.
@@ -31,7 +35,7 @@ _NARROW_FORMATS = {
 
 def convert(source: HostArray, dtype: DType, threads: ThreadPolicy | None = None) -> HostArray:
     """A new, compact array that holds `source` as `dtype`."""
-    if source.size < COMPILED_FROM:
+    if source.size < WARM_FROM:
         return reference.convert(source, dtype)
     result = np.empty(source.shape, dtype)
     convert_into(source, result, threads)
@@ -42,7 +46,10 @@ def convert_into(
     source: HostArray, destination: HostArray, threads: ThreadPolicy | None = None
 ) -> None:
     """Broadcast and convert `source` into `destination`, as if through a temporary."""
-    if destination.size < COMPILED_FROM:
+    size = destination.size
+    if size < WARM_FROM or (
+        size < COMPILED_FROM and (source.dtype, destination.dtype) not in _warm
+    ):
         reference.convert_into(source, destination)
         return
     if not destination.flags.writeable:
@@ -50,8 +57,8 @@ def convert_into(
     if np.may_share_memory(source, destination):
         source = source.copy()
     if source.shape != destination.shape:
-        if source.size < COMPILED_FROM:
-            source = reference.convert(source, destination.dtype)
+        if source.size < min(size, COMPILED_FROM):
+            source = convert(source, destination.dtype)
         # Like an assignment, this drops leading axes of length 1.
         source = source.reshape(source.shape[max(0, source.ndim - destination.ndim) :])
         source = np.broadcast_to(source, destination.shape)
@@ -99,6 +106,7 @@ def _compiled_pass(source: HostArray, destination: HostArray, threads: ThreadPol
         destination.size,
         lambda start, stop: conversion_loops.convert(reads, writes, shape, rule, start, stop),
     )
+    _warm.add((source.dtype, destination.dtype))
 
 
 def _fewest_axes(source: HostArray, destination: HostArray) -> HostArray:
@@ -114,6 +122,7 @@ def _fewest_axes(source: HostArray, destination: HostArray) -> HostArray:
     return np.array(axes, np.intp).T.copy()
 
 
+@cache
 def _recipe(source: DType, target: DType) -> tuple[Any, Any, Any]:
     """The loop's rule, and scalars of the types that it reads and writes."""
     from tensact.backends.cpu import conversion_loops as loops
@@ -121,7 +130,7 @@ def _recipe(source: DType, target: DType) -> tuple[Any, Any, Any]:
     if NAMES[source] == "bfloat16" and target == dtypes.FLOAT32:
         return loops.Widen(), np.int16(0), np.float32(0)
     if NAMES[source] == "bfloat16" and NAMES[target] in dtypes.FLOAT8S:
-        return narrow_rule(target), np.int16(0), _bits(target)
+        return _halve_rule(target), np.int16(0), _bits(target)
     if source.itemsize <= 2:
         return loops.Lookup(_table(source, target).ctypes.data), _bits(source), _bits(target)
     if NAMES[target] in _NARROW_FORMATS:
@@ -145,6 +154,21 @@ def _table(source: DType, target: DType) -> HostArray:
         patterns = np.arange(256**source.itemsize).astype(f"u{source.itemsize}")
         _TABLES.setdefault((source, target), reference.convert(patterns.view(source), target))
     return _TABLES[source, target]
+
+
+def _halve_rule(target: DType) -> Any:
+    from tensact.backends.cpu.conversion_loops import Halve
+
+    kept, bias, ceiling, nan, _ = _NARROW_FORMATS[NAMES[target]]
+    dropped = 7 - kept + 4  # The loop scales by 16, to keep every bit of the subnormals.
+    fields = Halve(
+        ceiling=np.float32(ceiling).view(np.uint32) >> 16,
+        base=(128 - bias - 5) << 7,
+        dropped=dropped,
+        offset=(1 << dropped - 1) - 1,
+        nan=nan,
+    )
+    return Halve(*map(np.uint16, fields))
 
 
 @cache

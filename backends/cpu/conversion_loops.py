@@ -1,8 +1,8 @@
 """Compiled conversion loops. Importing this module imports Numba.
 
 They work on raw addresses, so one loop serves any alignment, strides and writability. Dtypes that
-Numba lacks arrive as integers, where int16 is bfloat16 and uint16 float16. As in loops.py, everything that the
-loops call is in this file.
+Numba lacks arrive as integers, where int16 is bfloat16 and uint16 float16. As in loops.py,
+everything that the loops call is in this file.
 """
 
 from typing import Any, NamedTuple
@@ -46,6 +46,16 @@ class Narrow(NamedTuple):
     nan: Any
     payload: Any  # The bits that a NaN keeps.
     sign: Any
+
+
+class Halve(NamedTuple):
+    """From bfloat16 to float8, in 16-bit lanes: twice as many to a vector as `Narrow` has."""
+
+    ceiling: Any
+    base: Any  # The bits of the bfloat16 that lies five binades below the least normal result.
+    dropped: Any
+    offset: Any
+    nan: Any
 
 
 @intrinsic
@@ -139,9 +149,48 @@ def _shifted(typing: Any, bits: Any, count: Any) -> Any:
     return types.int32(types.int32, types.int32), generate
 
 
+def _halved(x: Any, like: Any, rule: Any) -> Any:
+    return _float8_bits(x, rule)
+
+
+@intrinsic
+def _float8_bits(typing: Any, x: Any, rule: Any) -> Any:
+    """Built by hand, because Numba has neither 16-bit arithmetic nor a saturating subtraction."""
+
+    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> Any:
+        bits, word = arguments[0], arguments[0].type
+        ceiling, base, dropped, offset, nan = (
+            build.extract_value(arguments[1], field) for field in range(len(Halve._fields))
+        )
+
+        def excess(value: Any, floor: Any) -> Any:
+            above = build.icmp_unsigned(">", value, floor)
+            return build.select(above, build.sub(value, floor), word(0))
+
+        magnitude = build.and_(bits, word(0x7FFF))
+        bounded = build.select(build.icmp_unsigned("<", magnitude, ceiling), magnitude, ceiling)
+        # The result's subnormals are evenly spaced, so each of their binades weighs twice the last.
+        fixed = excess(bounded, base)
+        for binade in range(4):
+            fixed = build.add(fixed, excess(fixed, word(256 << binade)))
+        odd = build.and_(build.lshr(fixed, dropped), word(1))
+        code = build.lshr(build.add(build.add(fixed, offset), odd), dropped)
+        code = build.select(build.icmp_signed(">", magnitude, word(0x7F80)), nan, code)
+        signed = build.or_(code, build.and_(build.lshr(bits, word(8)), word(0x80)))
+        return build.trunc(signed, context.get_value_type(types.uint8))
+
+    return types.uint8(types.int16, rule), generate
+
+
 @_by_type
 def _converted(x: Any, like: Any, rule: Any) -> Any:
-    bodies = {Lookup: _looked_up, Widen: _widened, Saturate: _saturated, Narrow: _narrowed}
+    bodies = {
+        Lookup: _looked_up,
+        Widen: _widened,
+        Saturate: _saturated,
+        Narrow: _narrowed,
+        Halve: _halved,
+    }
     return bodies[rule.instance_class]
 
 
