@@ -90,7 +90,7 @@ def _lifted_exp(x: Lanes) -> Lanes:
     """exp(x) * 2**lift, for x <= 0. It meets no subnormal, which many processors are slow on."""
     form = _FORMATS[x.itemsize]
     r, exponent = _reduced(x, form.bias + form.lift)
-    return _exp_near_zero(r) * _two_to(exponent).unless(x < form.underflow, 0)
+    return (_exp_near_zero(r) * _two_to(exponent)).unless(x < form.underflow, 0)
 
 
 def _expm1(x: Lanes) -> Lanes:
