@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import call
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,7 +19,7 @@ from tensact.tensors.spec import Spec
 Formula: TypeAlias = Callable[..., Any]
 
 # From here on, a formula's extra calls cost less than the slow loop that they avoid.
-_LONG = 1 << 11
+_LONG = 1 << 12
 
 _UFUNCS: dict[ops.Op, np.ufunc] = {
     ops.ADD: np.add,
@@ -50,8 +51,8 @@ _UFUNCS: dict[ops.Op, np.ufunc] = {
     ops.TANH: np.tanh,
     ops.EXPM1: np.expm1,
 }
-# NumPy's float16 loops for these give the float32 result, rounded once, on every processor.
-_EXACT_IN_FLOAT16 = {ops.ADD, ops.SUBTRACT, ops.MULTIPLY, ops.DIVIDE, ops.NEGATIVE, ops.SQRT}
+# The 16-bit loops for these give the float32 result, rounded once, on every processor.
+_EXACT_IN_HALVES = {ops.ADD, ops.SUBTRACT, ops.MULTIPLY, ops.DIVIDE, ops.NEGATIVE, ops.SQRT}
 
 
 def _copy(x: HostArray, out: HostArray) -> HostArray:
@@ -136,7 +137,10 @@ def _formula(plan: Plan) -> Formula:
     if op is ops.LOG1P:
         return _complex_log1p if kind == "c" else np.log1p
     if op is ops.CLIP:
-        return _long_clip if is_long else _short_clip
+        # NumPy's one-pass loop is vectorised only for bounds of one element.
+        has_plain_bounds = plan.inputs[1].size == plan.inputs[2].size == 1
+        is_large = plan.result.size >= COMPILED_FROM
+        return _long_clip if is_large or (is_long and has_plain_bounds) else _short_clip
     if op is ops.WHERE:
         return _long_where if is_long and plan.dtype.itemsize <= 8 else _short_where
     return _UFUNCS.get(op) or {ops.REAL: _real, ops.IMAG: _imag, ops.RSQRT: _rsqrt}[op]
@@ -147,7 +151,7 @@ def _working_dtype(plan: Plan) -> DType:
     if plan.op is ops.WHERE:
         return plan.dtype
     is_small = plan.result.size < COMPILED_FROM
-    if plan.dtype == dtypes.FLOAT16 and is_small and plan.op in _EXACT_IN_FLOAT16:
+    if is_small and plan.op in _EXACT_IN_HALVES:
         return plan.dtype
     return dtypes.working_dtype(plan.dtype)
 
@@ -226,7 +230,9 @@ def bind(plan: Plan, threads: ThreadPolicy) -> Kernel:
         formula = _out_by_keyword(formula)
     if not is_large and computed == dtype and len(plan.inputs) < 3:
         arrays = {x.dtype for x in plan.inputs if not x.is_number}
-        if arrays == {working} and (is_ufunc or not plan.scalars):
+        # A ufunc gives a Python number the arrays' dtype, but ml_dtypes widens for one.
+        takes_numbers = is_ufunc and NAMES[working] != "bfloat16"
+        if arrays == {working} and (takes_numbers or not plan.scalars):
             return _bind_direct(formula, plan)
     if is_large and is_ufunc:  # A ufunc casts in small buffers, which saves a full-size temporary.
         formula = partial(formula, signature=(*wanted, computed), casting="unsafe")
@@ -237,12 +243,13 @@ def bind(plan: Plan, threads: ThreadPolicy) -> Kernel:
     if is_large and threads.threads > 1:
         formula = _in_slabs(formula, plan, threads)
     loaders = [_loader(x, to, threads) for x, to in zip(plan.inputs, wanted, strict=True)]
+    narrow: Formula = partial(convert_into, threads=threads) if is_large else _copy
 
     def kernel(*operands: Any) -> HostArray:
-        inputs = [load(x) for load, x in zip(loaders, operands, strict=False)]
+        inputs = map(call, loaders, operands)
         out: HostArray = operands[-1] if has_out else np.empty(shape, dtype)
         if computed != dtype:
-            convert_into(formula(*inputs, np.empty(shape, computed)), out, threads)
+            narrow(formula(*inputs, np.empty(shape, computed)), out)
         elif has_out:
             formula(*[_apart(x, out) for x in inputs], out)
         else:

@@ -81,7 +81,7 @@ def _kernel(
     computed, load = dtypes.working_dtype(dtype), _widened(plan, threads)
     if plan.size >= COMPILED_FROM and threads.threads > 1 and (combine or axes.kept):
         reduce = _in_slabs(reduce, axes, threads, combine)
-    divisor = axes.terms if plan.op is ops.MEAN else None
+    divisor = np.array(axes.terms, computed) if plan.op is ops.MEAN else None
 
     def kernel(x: HostArray) -> HostArray:
         result = np.empty(shape, computed)
