@@ -13,6 +13,8 @@ import tensact as ta
 
 # Checkpoints hold a matrix as (outputs, inputs), so both sides contract their last axis.
 LINEAR = ((1, 1), ((), ()))
+# Added to a padded place's attention score, which softmax then turns to exactly zero.
+MASKED = -1e4
 
 
 class ModelError(Exception):
@@ -143,7 +145,7 @@ class _Padding:
         self.shape = real.shape
         self.mask = None
         if not real.all():
-            self.mask = session.tensor(np.where(real, 0, -np.inf)[:, None, None], np.float32)
+            self.mask = session.tensor(np.where(real, 0, MASKED)[:, None, None], np.float32)
             # A padded place repeats its sentence's last token, which the mask hides.
             self._tokens = session.tensor(real.cumsum() - 1)
             self._places = session.tensor(np.flatnonzero(real))

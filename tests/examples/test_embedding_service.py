@@ -93,10 +93,12 @@ def folder(tmp_path):
 
 def test_the_forward_pass_matches_float64_with_and_without_padding(rt, folder):
     encoder = Encoder.load(rt.spawn("cpu").session(), folder)
-    for sentences in (RAGGED, [[1, 2, 3], [4, 5, 6]], [[7]]):
-        vectors = encoder(sentences).get()
+    # The last batch is large enough for the compiled kernels, which real models use.
+    for sentences, copies in [(RAGGED, 1), ([[1, 2, 3], [4, 5, 6]], 1), ([[7]], 1), (RAGGED, 200)]:
+        vectors = encoder(sentences * copies).get()
         assert vectors.dtype == np.float32
-        np.testing.assert_allclose(vectors, [expected(ids) for ids in sentences], atol=1e-5)
+        wanted = [expected(ids) for ids in sentences] * copies
+        np.testing.assert_allclose(vectors, wanted, atol=1e-5)
 
 
 def test_sessions_share_one_copy_of_the_weights(rt, folder):
