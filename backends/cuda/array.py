@@ -31,5 +31,9 @@ class DeviceArray:
         base: int = self.memory.ptr
         return base + self.layout.offset * self.dtype.itemsize
 
+    def under(self, layout: Layout) -> "DeviceArray":
+        """The same allocation under another layout, for a kernel's own use."""
+        return DeviceArray(self.memory, self.dtype, layout)
+
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype})"

@@ -9,15 +9,12 @@ import numpy as np
 from tensact.backends.cuda import launch, sources
 from tensact.backends.cuda.allocation import empty
 from tensact.backends.cuda.array import DeviceArray
+from tensact.backends.cuda.formulas import COPY, Formula
 from tensact.backends.cuda.launch import Strides
 from tensact.backends.cuda.prelude import BLOCK, DTYPE_CODES, PACK_BYTES
-from tensact.backends.cuda.sources import Formula
 from tensact.tensors.dtypes import NAMES, DType, HostArray
 from tensact.tensors.layout import Layout, broadcast
 from tensact.tensors.spec import Spec, spec_of
-
-# Unwidened, so that a copy within one dtype keeps every bit.
-COPY = Formula("copy", "x", "x_stored")
 
 _NULL = np.uint64(0)
 _ZERO = np.int32(0)
@@ -68,9 +65,10 @@ class Map:
             np.int64(result.size),
             *(_NULL, self._number(0), _ZERO) * len(inputs),
         ]
-        self._converts = any(inputs[at].dtype != dtype for at in self._tensors)
         width = PACK_BYTES // max(dtype.itemsize, result.dtype.itemsize)
-        self._packed = sources.packed_map(formula, NAMES[dtype], NAMES[result.dtype], width)
+        self._packed = None  # Packs are loaded as they lie.
+        if all(inputs[at].dtype == dtype for at in self._tensors):
+            self._packed = sources.packed_map(formula, NAMES[dtype], NAMES[result.dtype], width)
         self._strided = sources.strided_map(formula, NAMES[dtype], NAMES[result.dtype])
         self._packed_grid = launch.grid_of(launch.ceil_div(result.size, BLOCK * width))
         self._strided_grid = launch.grid_of(launch.ceil_div(result.size, BLOCK))
@@ -109,7 +107,7 @@ class Map:
             arguments[3 * at + 2] = np.uint64(address)
             if steps and steps[at]:
                 address_bits |= address
-        if steps and not address_bits % PACK_BYTES:
+        if self._packed and steps and not address_bits % PACK_BYTES:
             arguments[4::3] = steps
             self._packed.launch(self._packed_grid, tuple(arguments))
         else:
@@ -152,14 +150,14 @@ class Map:
             steps = [int(not spec.is_number) for spec in self._inputs]
         return _Route(
             launch.walk_argument(axes),
-            tuple(map(np.int32, steps)) if is_flat and not self._converts else None,
+            tuple(map(np.int32, steps)) if is_flat else None,
             tuple(reaches),
         )
 
 
 @lru_cache(maxsize=1024)
-def copier(source: Spec, result: Spec) -> Map:
-    return Map(COPY, (source,), result.dtype, result)
+def copier(source: Spec, result: Spec, formula: Formula = COPY) -> Map:
+    return Map(formula, (source,), result.dtype, result)
 
 
 def converted(array: DeviceArray, dtype: DType) -> DeviceArray:

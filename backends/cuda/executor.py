@@ -1,15 +1,22 @@
-"""Runs plans on a CUDA stream. Nothing here waits for the GPU, but a wrapper's `download`."""
+"""Runs plans on a CUDA stream. Nothing here waits for the GPU, but a wrapper's `download`.
+
+A take by indices that the host has not seen is the one op that waits: see `Flag`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
-from tensact.backends.cuda import kernels
+import numpy as np
+
+from tensact.backends.cuda import kernels, lookup
 from tensact.backends.cuda.allocation import allocate
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.copies import Borrowed, Handover, copy_of
 from tensact.backends.cuda.provider import cupy
+from tensact.backends.cuda.session import CudaSession
 from tensact.backends.cuda.stream import SessionStream
 from tensact.backends.executor import Executor, Tally
+from tensact.backends.kernel_session import require_native
 from tensact.backends.ledger import SessionMemory
 from tensact.backends.session import BackendSession
 from tensact.tensors import ops
@@ -74,6 +81,7 @@ class CudaExecutor(StreamExecutor):
     ) -> None:
         super().__init__(session, memory, stream)
         self._tally = tally
+        self._native = require_native("session", session, CudaSession)
         self._kernels: dict[Plan, Kernel] = {}
 
     def run(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
@@ -83,7 +91,12 @@ class CudaExecutor(StreamExecutor):
             self._run_in(target.memory, plan, operands, target)
             return
         kernel = self._kernels.get(plan) or self._bind(plan)
-        result = kernel(*map(self._operand, operands, plan.operands))
+        values = map(self._operand, operands, plan.operands)
+        if plan.op is ops.TAKE and isinstance(operands[1], np.ndarray):
+            x, indices = values
+            result = kernel(x, lookup.checked_on_host(plan, operands[1], indices))
+        else:
+            result = kernel(*values)
         self._tally.picks[0] += 1
         if plan.destination is None:
             self._store(target, result)
@@ -133,7 +146,9 @@ class CudaExecutor(StreamExecutor):
     def _bind(self, plan: Plan) -> Kernel:
         if len(self._kernels) >= _MAX_KERNELS:
             self._kernels.clear()
-        kernel = self._kernels[plan] = _itself if plan.op is ops.UPLOAD else kernels.bind(plan)
+        kernel = self._kernels[plan] = (
+            _itself if plan.op is ops.UPLOAD else self._native._bind(plan)
+        )
         return kernel
 
     def _operand(self, operand: Any, spec: Spec) -> Any:

@@ -1,6 +1,6 @@
-"""Kernels on device arrays. They launch on the current stream and never wait for it.
+"""Kernels on device arrays. They launch on the current stream and every result is new and compact.
 
-Every result is new and compact.
+None waits for the stream, but a take whose indices the host has not seen.
 """
 
 from collections.abc import Callable
@@ -9,15 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from tensact.backends.cuda import launch, sources
+from tensact.backends.cuda import formulas, launch, lookup, neural, sources, structure
 from tensact.backends.cuda.allocation import as_cupy, empty
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.elementwise import Map, copier
-from tensact.backends.cuda.matmul import bind_matmul
+from tensact.backends.cuda.formulas import Fold, formula_of
+from tensact.backends.cuda.matmul import bind_contraction
 from tensact.backends.cuda.prelude import BLOCK
-from tensact.backends.cuda.reduction import SUM, Reduction
-from tensact.backends.cuda.sources import Formula
+from tensact.backends.cuda.reduction import Reduction
+from tensact.backends.cuda.scatter import bind_scatter_add
 from tensact.tensors import dtypes, ops
+from tensact.tensors.contraction import ContractionCache
 from tensact.tensors.dtypes import KINDS, NAMES
 from tensact.tensors.layout import Layout
 from tensact.tensors.plan import Kernel, Plan
@@ -27,23 +29,9 @@ from tensact.tensors.spec import WEAK_SPECS, spec_of
 
 __all__ = ["as_cupy", "bind", "empty"]
 
-# Each op's operands and its C++. They arrive in the plan's dtype, with 16-bit floats as float32.
-_ELEMENTWISE: dict[ops.Op, tuple[str, str]] = {
-    ops.ADD: ("xy", "add(x, y)"),
-    ops.SUBTRACT: ("xy", "subtract(x, y)"),
-    ops.MULTIPLY: ("xy", "multiply(x, y)"),
-    ops.DIVIDE: ("xy", "divide(x, y)"),
-    ops.NEGATIVE: ("x", "negative(x)"),
-    ops.SQRT: ("x", "root(x)"),
-    ops.AXPBY: ("axby", "add(multiply(a, x), multiply(b, y))"),
-}
-_VDOT = Formula("vdot", "xy", "add_dot(total, x, y)")
-_NORM_SQUARED = Formula("norm_squared", "x", "add_square(total, x)")
-
 
 def _elementwise(plan: Plan) -> Kernel:
-    formula = Formula(plan.op.name, *_ELEMENTWISE[plan.op])
-    compute = Map(formula, plan.inputs, plan.dtype, plan.result, plan.op.disjoint)
+    compute = Map(formula_of(plan), plan.inputs, plan.dtype, plan.result, plan.op.disjoint)
     destination = plan.destination
     if destination is None:
         return compute.new
@@ -87,10 +75,7 @@ def _arange(plan: Plan) -> Kernel:
 def _element(array: DeviceArray, position: int) -> DeviceArray:
     """The rank-0 view at a row-major position."""
     shape, strides, offset = array.layout
-    for length, stride in zip(reversed(shape), reversed(strides), strict=True):
-        position, index = divmod(position, length)
-        offset += index * stride
-    return DeviceArray(array.memory, array.dtype, Layout((), (), offset))
+    return array.under(Layout((), (), offset + launch.offset_of(shape, strides, position)))
 
 
 def _get_element(plan: Plan) -> Kernel:
@@ -103,17 +88,18 @@ def _set_element(plan: Plan) -> Kernel:
     return lambda destination, position, value: into(_element(destination, position), (value,))
 
 
-def _sum(plan: Plan) -> Kernel:
-    (x,), dtype = plan.inputs, plan.dtype
+def _reduction(plan: Plan) -> Kernel:
+    (x,), dtype, fold = plan.inputs, plan.dtype, formulas.REDUCTIONS[plan.op]
     axes = reduced_axes(plan.op.name, x.shape, plan.attributes[0])
-    total = dtypes.working_dtype(dtype)
-    return Reduction(SUM, (x.dtype,), x.shape, axes, dtype=dtype, total=total, result=plan.result)
+    # A Candidate takes the room of a complex128.
+    total = dtypes.COMPLEX128 if fold.locates else dtypes.working_dtype(plan.result.dtype)
+    return Reduction(fold, (x.dtype,), x.shape, axes, dtype=dtype, total=total, result=plan.result)
 
 
-def _in_double(formula: Formula, plan: Plan) -> Kernel:
+def _in_double(fold: Fold, plan: Plan) -> Kernel:
     shape = plan.inputs[0].shape
     return Reduction(
-        formula,
+        fold,
         [spec.dtype for spec in plan.inputs],
         shape,
         range(len(shape)),
@@ -125,22 +111,28 @@ def _in_double(formula: Formula, plan: Plan) -> Kernel:
 
 
 _BINDERS: dict[ops.Op, Callable[[Plan], Kernel]] = {
-    **dict.fromkeys(_ELEMENTWISE, _elementwise),
+    **dict.fromkeys(formulas.ELEMENTWISE, _elementwise),
+    **dict.fromkeys(formulas.REDUCTIONS, _reduction),
+    **structure.BINDERS,
+    **lookup.BINDERS,
+    **neural.BINDERS,
     ops.ZEROS: partial(_constant, 0),
     ops.ONES: partial(_constant, 1),
     ops.FULL: _copy,
     ops.ARANGE: _arange,
     ops.ASTYPE: _copy,
+    ops.COPY: _copy,
     ops.ASSIGN: _assign,
     ops.GET_ELEMENT: _get_element,
     ops.SET_ELEMENT: _set_element,
-    ops.SUM: _sum,
-    ops.MATMUL: bind_matmul,
-    ops.VDOT: partial(_in_double, _VDOT),
-    ops.NORM_SQUARED: partial(_in_double, _NORM_SQUARED),
+    ops.SCATTER_ADD: bind_scatter_add,
+    ops.VDOT: partial(_in_double, formulas.VDOT),
+    ops.NORM_SQUARED: partial(_in_double, formulas.NORM_SQUARED),
 }
 
 
-def bind(plan: Plan) -> Kernel:
+def bind(plan: Plan, contractions: ContractionCache | None = None) -> Kernel:
     """For every op but upload. The kernel takes DeviceArrays and Python numbers."""
+    if plan.op in (ops.MATMUL, ops.DOT_GENERAL):
+        return bind_contraction(plan, contractions or ContractionCache())
     return _BINDERS[plan.op](plan)

@@ -1,97 +1,119 @@
-"""Matrix products: cuBLAS for floats, and a reduction for integers and bool, which it lacks."""
+"""matmul and dot_general: cuBLAS for floats, and a reduction for integers and bool."""
 
 import math
 from functools import partial
 
 from tensact.backends.cuda.allocation import as_cupy, empty
 from tensact.backends.cuda.array import DeviceArray
-from tensact.backends.cuda.elementwise import converted, copier
+from tensact.backends.cuda.elementwise import Map, converted, copier
+from tensact.backends.cuda.formulas import COPY, ELEMENTWISE, SUM, Fold, Formula
 from tensact.backends.cuda.provider import cupy
 from tensact.backends.cuda.reduction import Reduction
-from tensact.backends.cuda.sources import Formula
-from tensact.tensors import dtypes
+from tensact.tensors import dtypes, ops
+from tensact.tensors.contraction import ContractionCache, Matrices, Product, product_of
 from tensact.tensors.dtypes import KINDS, DType
 from tensact.tensors.errors import BackendError
-from tensact.tensors.layout import Layout, broadcast, row_major
+from tensact.tensors.layout import Layout, permuted, row_major
 from tensact.tensors.plan import Kernel, Plan
-from tensact.tensors.spec import WEAK_SPECS, Shape, spec_of
+from tensact.tensors.rounding import scalar_converter
+from tensact.tensors.rules.contraction import terms_of
+from tensact.tensors.spec import WEAK_SPECS, Spec, spec_of
 
-_PRODUCTS = Formula("matmul", "xy", "add(total, multiply(x, y))")
+_PRODUCTS = Fold("matmul", "xy", "add(total, multiply(x, y))", over_totals=SUM)
+_ACCUMULATE = Formula("accumulate", "axby", "accumulate(a, x, b, y)")
 # CuPy casts lengths to a C int, unchecked.
 _MAX_CUBLAS_LENGTH = 2**31 - 1
 
 
-def bind_matmul(plan: Plan) -> Kernel:
-    x, y = plan.inputs
-    if not plan.result.size or not x.shape[-1]:
-        zeros = partial(copier(WEAK_SPECS[int], plan.result).new, 0)
+def bind_contraction(plan: Plan, cache: ContractionCache) -> Kernel:
+    working = spec_of(plan.result.shape, dtypes.working_dtype(plan.dtype))
+    product, dtype = _product(plan, working, cache), plan.dtype
+    factors = plan.attributes[3:] or (1, 0)
+    if factors == (1, 0) and not plan.has_out:
+        return product if dtype == working.dtype else lambda x, y: converted(product(x, y), dtype)
+    alpha, beta = (
+        scalar_converter(WEAK_SPECS[type(factor)].dtype, working.dtype, False)(factor)
+        for factor in factors
+    )
+    number = WEAK_SPECS[int]
+    terms = (number, working, number, plan.result if beta else number)
+    finish = Map(_ACCUMULATE, terms, working.dtype, plan.result)
+    if not plan.has_out:
+        return lambda x, y: finish.new(alpha, product(x, y), 0, 0)
+    return lambda x, y, out: finish.into(out, (alpha, product(x, y), beta, out if beta else 0))
+
+
+def _product(plan: Plan, spec: Spec, cache: ContractionCache) -> Kernel:
+    """Gives a new array of `spec`."""
+    (x, y), (numbers, *conjugates) = plan.inputs, plan.attributes[:3] or (None, False, False)
+    if not spec.size or not terms_of(x.shape, numbers):
+        zeros = partial(copier(WEAK_SPECS[int], spec).new, 0)
         return lambda left, right: zeros()
-    # A vector is a matrix of one row on the left, and of one column on the right.
-    rows = x.shape[-2] if len(x.shape) > 1 else 1
-    columns = y.shape[-1] if len(y.shape) > 1 else 1
-    batch = plan.result.shape[: max(len(x.shape), len(y.shape), 2) - 2]
-    bind = _by_cublas if KINDS[plan.dtype] in "fc" else _by_reduction
-    product = bind(plan, (*batch, rows, columns))
-    return lambda left, right: product(
-        left if len(x.shape) > 1 else _with_axis(left, 0),
-        right if len(y.shape) > 1 else _with_axis(right, 1),
+    # Its shapes hold under any strides.
+    compact = product_of(numbers, *row_major(x.shape)[:2], *row_major(y.shape)[:2])
+    multiply = (_by_cublas if KINDS[spec.dtype] in "fc" else _by_reduction)(plan, compact, spec)
+    first, second = (
+        ELEMENTWISE[ops.CONJ] if conjugated and KINDS[operand.dtype] == "c" else COPY
+        for operand, conjugated in zip(plan.inputs, conjugates, strict=True)
     )
 
-
-def _with_axis(array: DeviceArray, at: int) -> DeviceArray:
-    shape, strides, offset = array.layout
-    layout = Layout((*shape[:at], 1, *shape[at:]), (*strides[:at], 0, *strides[at:]), offset)
-    return DeviceArray(array.memory, array.dtype, layout)
-
-
-def _for_cublas(array: DeviceArray, dtype: DType) -> DeviceArray:
-    """`array` as `dtype`, compact or a compact matrix's transpose, under the usual strides."""
-    shape, strides, offset = array.layout
-    if array.dtype == dtype:
-        if array.layout.is_compact:
-            return DeviceArray(array.memory, dtype, row_major(shape)._replace(offset=offset))
-        if strides == (1, shape[0]):
-            return array
-    return converted(array, dtype)
-
-
-def _by_cublas(plan: Plan, shape: Shape) -> Kernel:
-    x, y = plan.inputs
-    if max(math.prod(shape[:-2]), *shape[-2:], x.shape[-1]) > _MAX_CUBLAS_LENGTH:
-        raise BackendError(
-            f"matmul: cuBLAS takes lengths and batches below 2**31, not {x} and {y}; split them"
-        )
-    dtype, working = plan.dtype, dtypes.working_dtype(plan.dtype)
-    spec, layout = spec_of(plan.result.shape, working), row_major(shape)
-
     def product(left: DeviceArray, right: DeviceArray) -> DeviceArray:
-        left, right, out = _for_cublas(left, working), _for_cublas(right, working), empty(spec)
-        matrices = DeviceArray(out.memory, working, layout)
-        cupy().matmul(as_cupy(left), as_cupy(right), out=as_cupy(matrices))
-        return out if working == dtype else converted(out, dtype)
+        planned = cache.product(numbers, *left.layout[:2], *right.layout[:2])
+        result: DeviceArray = multiply(
+            _arranged(left, planned.left, first, spec.dtype),
+            _arranged(right, planned.right, second, spec.dtype),
+        )
+        return result
 
     return product
 
 
-def _by_reduction(plan: Plan, shape: Shape) -> Kernel:
-    x, y = plan.inputs
-    *batch, rows, columns = shape
-    inner, dtype = x.shape[-1], plan.dtype
-    terms = (*batch, rows, inner, columns)
+def _arranged(
+    array: DeviceArray, matrices: Matrices, formula: Formula, dtype: DType
+) -> DeviceArray:
+    """`formula(array)` as a batch of matrices of `dtype`, uncopied where it already is one."""
+    if formula is COPY and array.dtype == dtype and not matrices.needs_copy:
+        return array.under(Layout(matrices.shape, matrices.strides, array.layout.offset))
+    ordered = array.under(permuted(array.layout, matrices.order))
+    copy = copier(spec_of(ordered.shape, array.dtype), spec_of(ordered.shape, dtype), formula)
+    return copy.new(ordered).under(row_major(matrices.shape))
+
+
+def _for_cublas(array: DeviceArray) -> DeviceArray:
+    """Compact or a compact matrix's transpose, under the usual strides."""
+    shape, strides, offset = array.layout
+    if array.layout.is_compact:
+        return array.under(row_major(shape)._replace(offset=offset))
+    return array if strides == (1, shape[0]) else converted(array, array.dtype)
+
+
+def _by_cublas(plan: Plan, planned: Product, spec: Spec) -> Kernel:
+    (x, y), shape = plan.inputs, planned.shape
+    if max(math.prod(shape[:-2]), *shape[-2:], planned.inner) > _MAX_CUBLAS_LENGTH:
+        raise BackendError(
+            f"{plan.op.name}: cuBLAS takes lengths and batches below 2**31, not {x} and {y}; "
+            "split them"
+        )
+
+    def multiply(left: DeviceArray, right: DeviceArray) -> DeviceArray:
+        left, right, out = _for_cublas(left), _for_cublas(right), empty(spec)
+        cupy().matmul(as_cupy(left), as_cupy(right), out=as_cupy(out.under(row_major(shape))))
+        return out
+
+    return multiply
+
+
+def _by_reduction(plan: Plan, planned: Product, spec: Spec) -> Kernel:
+    *batch, rows, columns = planned.shape
+    terms, dtype = (*batch, rows, planned.inner, columns), spec.dtype
     reduction = Reduction(
-        _PRODUCTS,
-        (x.dtype, y.dtype),
-        terms,
-        (len(terms) - 2,),
-        dtype=dtype,
-        total=dtype,
-        result=plan.result,
+        _PRODUCTS, (dtype, dtype), terms, (len(terms) - 2,), dtype=dtype, total=dtype, result=spec
     )
 
     def spread(array: DeviceArray, missing: int) -> DeviceArray:
         """`array` over `terms`, repeated along the axis that it lacks."""
-        layout = broadcast(array.layout, (*batch, *array.shape[-2:]))
-        strides = (*layout.strides[:missing], 0, *layout.strides[missing:])
-        return DeviceArray(array.memory, array.dtype, Layout(terms, strides, layout.offset))
+        shape, strides, offset = array.layout
+        strides = tuple(0 if n == 1 else s for n, s in zip(shape, strides, strict=True))
+        return array.under(Layout(terms, (*strides[:missing], 0, *strides[missing:]), offset))
 
-    return lambda left, right: reduction(spread(left, len(shape)), spread(right, len(batch)))
+    return lambda left, right: reduction(spread(left, len(terms) - 1), spread(right, len(batch)))

@@ -9,14 +9,11 @@ import numpy as np
 from tensact.backends.cuda import launch, sources
 from tensact.backends.cuda.allocation import empty
 from tensact.backends.cuda.array import DeviceArray
+from tensact.backends.cuda.formulas import Fold
 from tensact.backends.cuda.launch import Axis, Program, Strides, ceil_div
 from tensact.backends.cuda.prelude import BLOCK, DTYPE_CODES, PACK_BYTES
-from tensact.backends.cuda.sources import Formula
 from tensact.tensors.dtypes import NAMES, DType
 from tensact.tensors.spec import Shape, Spec, spec_of
-
-# A reduction's formula gives `total` with one more term in it.
-SUM = Formula("sum", "x", "add(total, widen(x))")
 
 # Several times what a large GPU runs at once, so that the last wave's idle share is small.
 _BUSY_BLOCKS = 4096
@@ -47,27 +44,38 @@ def _power_of_two_from(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
+def _size(axes: Sequence[Axis]) -> int:
+    return math.prod(length for length, _ in axes)
+
+
+def lanes_and_gap(kept: Sequence[Axis], reduced: Sequence[Axis]) -> tuple[int, int]:
+    """How many threads of a block share an output, and how far apart they lie."""
+    outputs, lanes = _size(kept), min(BLOCK, _power_of_two_from(_size(reduced) // _TERMS_A_LANE))
+    if outputs == 1 or max(map(abs, kept[-1][1])) >= max(map(abs, reduced[-1][1])):
+        return lanes, 1
+    # Outputs lie closer together than terms do, so neighbouring threads take outputs.
+    width = BLOCK if outputs >= _MANY_OUTPUTS else min(_WARP, _power_of_two_from(outputs))
+    lanes = min(lanes, BLOCK // width)
+    return lanes, BLOCK // lanes
+
+
 def _strided_pass(
     program: Program,
     dtypes: Sequence[DType],
     kept: list[Axis],
     reduced: list[Axis],
+    count: int,
     *,
     may_split: bool,
 ) -> _Pass:
-    outputs, terms = (math.prod(length for length, _ in axes) for axes in (kept, reduced))
-    lanes, gap = min(BLOCK, _power_of_two_from(terms // _TERMS_A_LANE)), 1
-    if outputs > 1 and max(map(abs, kept[-1][1])) < max(map(abs, reduced[-1][1])):
-        # Outputs lie closer together than terms do, so neighbouring threads take outputs.
-        width = BLOCK if outputs >= _MANY_OUTPUTS else min(_WARP, _power_of_two_from(outputs))
-        lanes = min(lanes, BLOCK // width)
-        gap = BLOCK // lanes
+    """`count` is of the whole reduction's terms for each output."""
+    outputs, terms, (lanes, gap) = _size(kept), _size(reduced), lanes_and_gap(kept, reduced)
     tiles = ceil_div(outputs, BLOCK // lanes)
     wanted = min(_BUSY_BLOCKS // tiles, terms // (lanes * _LOADS_A_SPLIT))
     splits = max(wanted, 1) if may_split else 1
     arguments = (
         *(np.int32(DTYPE_CODES[NAMES[dtype]]) for dtype in dtypes),
-        *map(np.int64, (outputs, terms)),
+        *map(np.int64, (outputs, terms, count)),
         *map(np.int32, (lanes, gap, splits)),
         *map(launch.walk_argument, (kept, reduced)),
     )
@@ -75,7 +83,7 @@ def _strided_pass(
 
 
 class Reduction:
-    """Folds `formula` over `axes` of operands that all have `shape`, into a new array.
+    """`fold` over `axes` of operands that all have `shape`, into a new array.
 
     The operands, of `operand_dtypes`, are converted to `dtype`, and the terms carried in `total`.
     With `packs`, whole compact operands are read 16 bytes at a time.
@@ -83,7 +91,7 @@ class Reduction:
 
     def __init__(
         self,
-        formula: Formula,
+        fold: Fold,
         operand_dtypes: Sequence[DType],
         shape: Shape,
         axes: Sequence[int],
@@ -93,13 +101,15 @@ class Reduction:
         result: Spec,
         packs: bool = False,
     ) -> None:
-        self._dtypes, self._shape, self._axes = operand_dtypes, shape, axes
+        self._dtypes, self._shape, self._axes = operand_dtypes, shape, sorted(axes)
+        self._locates = fold.locates
         self._total, self._result = total, result
         self._width = PACK_BYTES // dtype.itemsize
-        names = NAMES[dtype], NAMES[total], NAMES[result.dtype]
-        self._strided = sources.strided_reduction(formula, *names)
-        self._packed = sources.packed_reduction(formula, *names, self._width) if packs else None
-        self._finishing = sources.strided_reduction(SUM, NAMES[total], *names[1:])
+        carried = "Candidate" if fold.locates else NAMES[total]
+        names = NAMES[dtype], carried, NAMES[result.dtype]
+        self._strided = sources.strided_reduction(fold, *names)
+        self._packed = sources.packed_reduction(fold, *names, self._width) if packs else None
+        self._finishing = sources.strided_reduction(fold.over_totals or fold, carried, *names[1:])
         self._routes: dict[tuple[Any, ...], _Route] = {}
 
     def __call__(self, *operands: DeviceArray) -> DeviceArray:
@@ -127,8 +137,11 @@ class Reduction:
     def _find_route(self, strides: Sequence[Strides], aligned: bool) -> _Route:
         axes, count = launch.axes_of(self._shape, strides), len(strides)
         kept = launch.merged((axis for at, axis in enumerate(axes) if at not in self._axes), count)
-        reduced = launch.merged(launch.in_memory_order(axes[at] for at in self._axes), count)
-        terms = reduced[0][0]
+        reduced = [axes[at] for at in self._axes]
+        reduced = launch.merged(
+            reduced if self._locates else launch.in_memory_order(reduced), count
+        )
+        terms = _size(reduced)
         if (
             self._packed
             and aligned
@@ -139,12 +152,14 @@ class Reduction:
             grid = launch.grid_of(max(1, min(blocks, _BUSY_BLOCKS)))
             first = _Pass(self._packed, grid, (np.int64(terms),), grid[0])
         else:
-            first = _strided_pass(self._strided, self._dtypes, kept, reduced, may_split=True)
+            first = _strided_pass(self._strided, self._dtypes, kept, reduced, terms, may_split=True)
         outputs, splits = self._result.size, first.splits
         if splits == 1:
             return _Route(first, None)
         rows, columns = (outputs, (splits,)), (splits, (1,))
-        last = _strided_pass(self._finishing, [self._total], [rows], [columns], may_split=False)
+        last = _strided_pass(
+            self._finishing, [self._total], [rows], [columns], terms, may_split=False
+        )
         return _Route(first, (spec_of((outputs, splits), self._total), last))
 
 

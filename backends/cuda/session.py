@@ -1,4 +1,4 @@
-"""The CUDA back end's session: every op is launched on one stream, and none waits for it."""
+"""The CUDA back end's session: every op is launched on one stream."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -38,7 +38,7 @@ class CudaSession(KernelSession):
             raise self._stream.failed("upload", error) from error
 
     def download(self, x: DeviceArray, /) -> HostArray:
-        """The one method that waits, and only for this session's stream."""
+        """Waits, but only for this session's stream."""
         self._reach("download", x)
         try:
             with self._stream.current():
@@ -70,7 +70,7 @@ class CudaSession(KernelSession):
         return spec
 
     def _bind(self, plan: Plan) -> Kernel:
-        return kernels.bind(plan)
+        return kernels.bind(plan, self._contractions)
 
     def _locate(self, x: DeviceArray) -> tuple[DeviceArray, Layout]:
         layout = x.layout

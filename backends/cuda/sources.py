@@ -6,19 +6,15 @@ that are converted on loading are arguments, so the number of sources is small a
 
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
 
+from tensact.backends.cuda.formulas import COPY, Fold, Formula
 from tensact.backends.cuda.launch import Program
 from tensact.backends.cuda.prelude import DTYPE_CODES
 from tensact.tensors.dtypes import FLOAT8S, HALVES
 
-
-class Formula(NamedTuple):
-    """A C++ expression over the prelude's functions, and its operands' one-letter names."""
-
-    name: str
-    operands: str
-    expression: str
+# In a block, `lanes` threads that lie `gap` apart share each of `width` slots.
+LANES = """const int width = BLOCK / lanes, lane = threadIdx.x / gap % lanes;
+    const int slot = gap == 1 ? threadIdx.x / lanes : threadIdx.x % gap;"""
 
 
 def number_type(dtype: str) -> str:
@@ -26,14 +22,14 @@ def number_type(dtype: str) -> str:
     return "float32" if dtype in HALVES + FLOAT8S else dtype
 
 
-def _each(formula: Formula, separator: str = " ") -> Callable[[str], str]:
+def _each(formula: Formula | Fold, separator: str = " ") -> Callable[[str], str]:
     """Repeats a text for each operand, with its name for `$` and its position for `@`."""
     return lambda text: separator.join(
         text.replace("$", name).replace("@", str(at)) for at, name in enumerate(formula.operands)
     )
 
 
-def _program(name: str, parameters: str, body: str, helper: str = "") -> Program:
+def program(name: str, parameters: str, body: str, helper: str = "") -> Program:
     return Program(name, f'{helper}\nextern "C" __global__ void {name}({parameters}) {{{body}}}\n')
 
 
@@ -64,7 +60,7 @@ def packed_map(formula: Formula, dtype: str, result: str, width: int) -> Program
     if (rest < size) out[rest] = {name}_of({listed("$_steps ? $[rest] : $_same")});
 """
     helper = _element_function(name, formula, dtype, result)
-    return _program(name, f"{result}* out, int64 size, {operands}", body, helper)
+    return program(name, f"{result}* out, int64 size, {operands}", body, helper)
 
 
 @cache
@@ -73,7 +69,8 @@ def strided_map(formula: Formula, dtype: str, result: str) -> Program:
     name = f"{formula.name}_strided_{dtype}_{result}"
     listed, count = _each(formula, ", "), len(formula.operands) + 1
     operands = listed(f"const void* $, {number_type(dtype)} $_number, int $_code")
-    values = listed(f"$ ? load<{dtype}>($, $_code, at[1 + @]) : cast<{dtype}>($_number)")
+    load = "convert" if formula is COPY else "load"  # A copy is often there to convert.
+    values = listed(f"$ ? {load}<{dtype}>($, $_code, at[1 + @]) : cast<{dtype}>($_number)")
     body = f"""
     for (int64 i = THREAD; i < size; i += THREADS) {{
         int64 at[{count}] = {{}};
@@ -82,21 +79,22 @@ def strided_map(formula: Formula, dtype: str, result: str) -> Program:
     }}
 """
     parameters = f"{result}* out, int64 size, {operands}, const Walk<{count}> walk"
-    return _program(name, parameters, body, _element_function(name, formula, dtype, result))
+    return program(name, parameters, body, _element_function(name, formula, dtype, result))
 
 
-def _step_function(name: str, formula: Formula, dtype: str, total: str) -> str:
-    operands = _each(formula, ", ")(f"{dtype} $")
-    return (
-        f"INLINE {total} {name}_step({total} total, {operands}) {{ return {formula.expression}; }}"
-    )
+def _step_function(name: str, fold: Fold, dtype: str, total: str) -> str:
+    operands = _each(fold, ", ")(f"{dtype} $")
+    return f"""
+INLINE {total} {name}_step({total} total, [[maybe_unused]] int64 position, {operands}) {{
+    return {fold.step};
+}}"""
 
 
 @cache
-def packed_reduction(formula: Formula, dtype: str, total: str, result: str, width: int) -> Program:
-    """Over all of aligned, compact operands. One block gives the result; more give a total each."""
-    name = f"{formula.name}_packed_{dtype}_{result}"
-    each, listed = _each(formula), _each(formula, ", ")
+def packed_reduction(fold: Fold, dtype: str, total: str, result: str, width: int) -> Program:
+    """A sum over aligned, compact operands. One block gives the result; more give a total each."""
+    name = f"{fold.name}_packed_{dtype}_{result}"
+    each, listed = _each(fold), _each(fold, ", ")
     pack = f"Pack<{dtype}, {width}>"
     body = f"""
     __shared__ {total} shared[BLOCK];
@@ -110,65 +108,71 @@ def packed_reduction(formula: Formula, dtype: str, total: str, result: str, widt
         }}
         UNROLL for (int k = 0; k < 4; ++k)
             UNROLL for (int n = 0; n < {width}; ++n)
-                total = {name}_step(total, {listed("$_packs[k].at[n]")});
+                total = {name}_step(total, 0, {listed("$_packs[k].at[n]")});
     }}
     for (; i < packs; i += THREADS) {{
         {each(f"const {pack} $_pack = ((const {pack}*)$)[i];")}
         UNROLL for (int n = 0; n < {width}; ++n)
-            total = {name}_step(total, {listed("$_pack.at[n]")});
+            total = {name}_step(total, 0, {listed("$_pack.at[n]")});
     }}
     const int64 rest = packs * {width} + THREAD;
-    if (rest < size) total = {name}_step(total, {listed("$[rest]")});
-    total = block_total(shared, total, threadIdx.x, BLOCK, 1);
+    if (rest < size) total = {name}_step(total, 0, {listed("$[rest]")});
+    total = block_total<{total}, add>(shared, total, threadIdx.x, BLOCK, 1);
     if (threadIdx.x != 0) return;
     if (gridDim.x == 1) *({result}*)out = cast<{result}>(total);
     else (({total}*)out)[blockIdx.x] = total;
 """
     parameters = f"void* out, {listed(f'const {dtype}* $')}, int64 size"
-    return _program(name, parameters, body, _step_function(name, formula, dtype, total))
+    return program(name, parameters, body, _step_function(name, fold, dtype, total))
 
 
 @cache
-def strided_reduction(formula: Formula, dtype: str, total: str, result: str) -> Program:
+def strided_reduction(fold: Fold, dtype: str, total: str, result: str) -> Program:
     """Over any axes, converting each operand to `dtype`.
 
-    In a block, `lanes` threads that lie `gap` apart share each output. With `splits` above 1, that
-    many blocks share it too, and `out` gets a total from each in place of the result.
+    Each output has a slot: see LANES. With `splits` above 1, that many blocks share it, and `out`
+    gets a total from each in place of the result.
     """
-    name = f"{formula.name}_strided_{dtype}_{result}"
-    each, listed, count = _each(formula), _each(formula, ", "), len(formula.operands)
+    name = f"{fold.name}_strided_{dtype}_{result}"
+    each, listed, count = _each(fold), _each(fold, ", "), len(fold.operands)
+    loaded, unconverted = f"((const {dtype}*)$)[at[@]]", ""
+    if dtype in DTYPE_CODES:  # Or else the operand holds totals that have no dtype.
+        loaded = f"load<{dtype}>($, $_code, at[@])"
+        unconverted = each(f"&& $_code == {DTYPE_CODES[dtype]}")
     direct = f"((const {dtype}*)$)[first[@] + (i + k * step) * reduced.strides[@][0]]"
     body = f"""
-    __shared__ {total} shared[BLOCK];
-    const int width = BLOCK / lanes, lane = threadIdx.x / gap % lanes;
-    const int slot = gap == 1 ? threadIdx.x / lanes : threadIdx.x % gap;
+    typedef {total} Total;
+    __shared__ Total shared[BLOCK];
+    {LANES}
     const int64 jobs = (outputs + width - 1) / width * splits, step = (int64)lanes * splits;
-    const bool is_plain = reduced.rank == 1 {each(f"&& $_code == {DTYPE_CODES[dtype]}")};
+    const bool is_plain = reduced.rank == 1 {unconverted};
     for (int64 job = blockIdx.x; job < jobs; job += gridDim.x) {{
         const int64 output = job / splits * width + slot, split = job % splits;
-        {total} total = {{}};
+        Total total = {fold.start};
         if (output < outputs) {{
             int64 first[{count}] = {{}}, i = split * lanes + lane;
             advance(first, kept, output);
             for (; is_plain && i + 3 * step < terms; i += 4 * step)
-                UNROLL for (int k = 0; k < 4; ++k) total = {name}_step(total, {listed(direct)});
+                UNROLL for (int k = 0; k < 4; ++k)
+                    total = {name}_step(total, i + k * step, {listed(direct)});
             for (; i < terms; i += step) {{
                 int64 at[{count}] = {{{listed("first[@]")}}};
                 advance(at, reduced, i);
-                total = {name}_step(total, {listed(f"load<{dtype}>($, $_code, at[@])")});
+                total = {name}_step(total, i, {listed(loaded)});
             }}
         }}
-        total = block_total(shared, total, lane, lanes, gap);
+        total = block_total<Total, {fold.combine}>(shared, total, lane, lanes, gap);
         if (lane != 0 || output >= outputs) continue;
-        if (splits == 1) (({result}*)out)[output] = cast<{result}>(total);
-        else (({total}*)out)[output * splits + split] = total;
+        if (splits == 1) (({result}*)out)[output] = cast<{result}>({fold.finish});
+        else ((Total*)out)[output * splits + split] = total;
     }}
 """
     parameters = (
         f"void* out, {listed('const void* $')}, {listed('int $_code')}, int64 outputs, int64 terms,"
-        f" int lanes, int gap, int splits, const Walk<{count}> kept, const Walk<{count}> reduced"
+        f" int64 count, int lanes, int gap, int splits, const Walk<{count}> kept,"
+        f" const Walk<{count}> reduced"
     )
-    return _program(name, parameters, body, _step_function(name, formula, dtype, total))
+    return program(name, parameters, body, _step_function(name, fold, dtype, total))
 
 
 @cache
@@ -179,4 +183,4 @@ def arange(dtype: str, carrier: str) -> Program:
         out[i] = cast<{dtype}>(add(multiply(({carrier})i, step), start));
 """
     parameters = f"{dtype}* out, int64 size, {carrier} start, {carrier} step"
-    return _program(f"arange_{dtype}", parameters, body)
+    return program(f"arange_{dtype}", parameters, body)

@@ -7,13 +7,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from all_programs import all_programs, batches
 
-import tensact as ta
-from tensact.backends.cuda import elementwise, kernels, launch, sources
+from tensact.backends.cuda import launch
 from tensact.backends.cuda.prelude import PRELUDE
-from tensact.tensors import dtypes, ops
-from tensact.tensors.plan import Plan
-from tensact.tensors.spec import WEAK_SPECS, spec_of
+from tensact.tensors import dtypes
 
 pytestmark = [
     pytest.mark.skipif(
@@ -22,8 +20,6 @@ pytestmark = [
     pytest.mark.timeout(600),
 ]
 
-DTYPES = [dtypes.by_name(name) for name in dtypes.ALL_NAMES]
-NUMBER = WEAK_SPECS[int]
 OLDEST, RECENT = "compute_75", "sm_90"
 
 
@@ -47,63 +43,17 @@ def compile_source(source, architecture):
         nvrtc.destroyProgram(program)
 
 
-def requests(op, first, second):
-    """The attributes and operands of each form of `op`, for two dtypes."""
-    x, y = spec_of((3, 3), first), spec_of((3, 3), second)
-    forms = {
-        ops.ZEROS: [(((3,), first), ())],
-        ops.ONES: [(((3,), first), ())],
-        ops.FULL: [(((3,), first), (NUMBER,))],
-        ops.ARANGE: [((0, 3, 1, first), ())],
-        ops.ASTYPE: [((second,), (x,))],
-        ops.SUM: [((None, dtype, False), (x,)) for dtype in (None, second)],
-        ops.AXPBY: [((), (NUMBER, x, spec_of((), first), y))],
-        ops.GET_ELEMENT: [((), (x, NUMBER))],
-        ops.SET_ELEMENT: [((), (x, NUMBER, spec_of((), second)))],
-        **{op: [((), (x,))] for op in (ops.NEGATIVE, ops.SQRT, ops.NORM_SQUARED)},
-    }
-    return forms.get(op, [((), (x, y)), ((), (x, NUMBER))])
-
-
-def forget_programs():
-    for generator in (*vars(sources).values(), elementwise.copier):
-        if hasattr(generator, "cache_clear"):
-            generator.cache_clear()
-
-
 @pytest.fixture(scope="module")
 def programs():
-    """By name. Binding a plan generates the kernels for all its layouts."""
-    found = []
-
-    def record(name, body):
-        found.append(launch.Program(name, body))
-        return found[-1]
-
-    forget_programs()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sources, "Program", record)
-        for op in set(ops.OPS.values()) - {ops.UPLOAD}:
-            plans = []
-            for pair in itertools.product(DTYPES, repeat=2):
-                for attributes, operands in requests(op, *pair):
-                    with contextlib.suppress(ta.TensactError):
-                        plans.append(Plan(op, attributes, False, *operands))
-            assert plans, f"requests() has no valid form of {op.name}"
-            for plan in plans:
-                kernels.bind(plan)
-    by_name = {program.name: program for program in sorted(found, key=lambda p: p.name)}
-    assert len(by_name) == len(found)
-    return by_name
+    return all_programs(mixing_dtypes=True)
 
 
 @pytest.fixture(scope="module")
 def ptx(programs):
     """Each kernel's PTX, by name. Many share a program, so that the prelude is parsed seldom."""
-    bodies = [program.body for program in programs.values()]
-    batches = [PRELUDE + "".join(bodies[start::12]) for start in range(12)]
+    units = [PRELUDE + "".join(program.body for program in batch) for batch in batches(programs)]
     with ThreadPoolExecutor(2) as pool:
-        texts = list(pool.map(compile_source, batches, itertools.repeat(OLDEST)))
+        texts = list(pool.map(compile_source, units, itertools.repeat(OLDEST)))
     entries = [entry for text in texts for entry in text.split(".entry ")[1:]]
     return {entry.partition("(")[0]: entry for entry in entries}
 

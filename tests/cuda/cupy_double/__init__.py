@@ -7,7 +7,7 @@ The `double` fixture installs a fresh one as `sys.modules["cupy"]` and gives its
 - Copies from pinned or device memory read their source late. Pageable ones block, as in CUDA.
 - The pool hands a freed block back to its allocating stream at once, and poisons it in that
   stream's order. Fresh memory is poisoned too.
-- Kernels really run, compiled by g++, and their float32 intrinsics flush subnormals.
+- Kernels really run, compiled by g++, and their float32 intrinsics and functions flush subnormals.
 
 The controller:
 
@@ -31,14 +31,27 @@ Hazards are found from the order that events and host waits impose, not from the
 interleaving. The fixture fails a test that leaves any: one that expects them clears the list.
 """
 
-from cupy_double.compiler import HAS_COMPILER
+import functools
+
+from cupy_double.compiler import HAS_COMPILER, compile_together
 from cupy_double.machine import POISON, Machine
 from cupy_double.module import build_module
 
 __all__ = ["HAS_COMPILER", "POISON", "Machine", "make_double"]
 
 
+@functools.cache
+def _batch_our_kernels():
+    from all_programs import all_programs, batches
+
+    from tensact.backends.cuda.prelude import PRELUDE
+
+    for batch in batches(all_programs(mixing_dtypes=False)):
+        compile_together(PRELUDE, {program.name: program.body for program in batch})
+
+
 def make_double(gpus=2, seed=0):
+    _batch_our_kernels()
     machine = Machine(gpus, seed)
     machine.cupy = build_module(machine)
     return machine

@@ -40,13 +40,29 @@ def _fibres():
     return _build((HERE / "fibres.cpp").read_text(), ("-O1",))
 
 
+# For a kernel's source, a source that holds it among others, and all their names.
+_batches = {}
+
+
+def compile_together(prelude, bodies):
+    """The first use of one of these kernels, given by name, compiles them all."""
+    batch = prelude + "".join(bodies.values()), tuple(bodies)
+    _batches.update({(hash(prelude + body), name): batch for name, body in bodies.items()})
+
+
+@functools.cache
+def _library(code, names):
+    exports = "".join(f"SHIM_EXPORT({name})\n" for name in names)
+    return _build(f'{(HERE / "shim.h").read_text()}\n#line 1 "kernel"\n{code}\n{exports}', KERNEL)
+
+
 class HostKernel:
     def __init__(self, code, name):
-        source = f'{(HERE / "shim.h").read_text()}\n#line 1 "kernel"\n{code}\nSHIM_EXPORT({name})\n'
-        self._library = _build(source, KERNEL)
+        self._library = _library(*_batches.get((hash(code), name), (code, (name,))))
         sizes = (ctypes.c_int * 256)()
-        self.parameter_sizes = sizes[: self._library.shim_parameter_sizes(sizes)]
+        self.parameter_sizes = sizes[: self._library[f"{name}_parameter_sizes"](sizes)]
         self._state = ctypes.c_int.in_dll(self._library, "shim")
+        self._thread = self._library[f"{name}_thread"]
         self._run_grid = _fibres().run_grid
 
     def run(self, blocks, threads, values):
@@ -54,7 +70,7 @@ class HostKernel:
         parameters = (ctypes.c_char_p * len(values))(*values)
         state = ctypes.byref(self._state)
         with _running:
-            fault = self._run_grid(self._library.shim_thread, state, parameters, blocks, threads)
+            fault = self._run_grid(self._thread, state, parameters, blocks, threads)
         return FAULTS.get(fault)
 
 

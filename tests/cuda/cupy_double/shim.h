@@ -13,6 +13,7 @@ struct ShimIndex { unsigned x; };
 #define __global__
 #define __device__
 #define __forceinline__ inline
+#define __noinline__
 #define __launch_bounds__(...)
 #define __shared__ static
 
@@ -45,7 +46,7 @@ inline double __dsqrt_rn(double x) { return __builtin_sqrt(x); }
 #define SHIM_UNARY(name)                                         \
     extern "C" double name(double);                              \
     extern "C" float name##f(float);                             \
-    inline float name(float x) { return name##f(x); }
+    inline float name(float x) { return shim_flush(name##f(shim_flush(x))); }
 #define SHIM_BINARY(name)                                        \
     extern "C" double name(double, double);                      \
     extern "C" float name##f(float, float);                      \
@@ -53,7 +54,7 @@ inline double __dsqrt_rn(double x) { return __builtin_sqrt(x); }
 SHIM_UNARY(fabs) SHIM_UNARY(sqrt) SHIM_UNARY(exp) SHIM_UNARY(expm1) SHIM_UNARY(log)
 SHIM_UNARY(log1p) SHIM_UNARY(sin) SHIM_UNARY(cos) SHIM_UNARY(tan) SHIM_UNARY(sinh)
 SHIM_UNARY(cosh) SHIM_UNARY(tanh) SHIM_UNARY(floor) SHIM_UNARY(ceil) SHIM_UNARY(trunc)
-SHIM_UNARY(rint)
+SHIM_UNARY(rint) SHIM_UNARY(erf) SHIM_UNARY(erfc)
 SHIM_BINARY(hypot) SHIM_BINARY(atan2) SHIM_BINARY(copysign) SHIM_BINARY(fmax) SHIM_BINARY(fmin)
 SHIM_BINARY(fmod) SHIM_BINARY(pow)
 extern "C" double ldexp(double, int), frexp(double, int *), fma(double, double, double);
@@ -78,6 +79,6 @@ template <class... T> inline int shim_sizes(void (*)(T...), int *sizes) {
     ((*sizes++ = sizeof(T)), ...);
     return sizeof...(T);
 }
-#define SHIM_EXPORT(kernel)                                                   \
-    extern "C" void shim_thread(char **values) { shim_call(kernel, values); } \
-    extern "C" int shim_parameter_sizes(int *sizes) { return shim_sizes(kernel, sizes); }
+#define SHIM_EXPORT(kernel)                                                     \
+    extern "C" void kernel##_thread(char **values) { shim_call(kernel, values); } \
+    extern "C" int kernel##_parameter_sizes(int *sizes) { return shim_sizes(kernel, sizes); }

@@ -1,0 +1,82 @@
+"""Finding an element under any strides, and loading it from any dtype."""
+
+from tensact.tensors.dtypes import ALL_NAMES
+
+# How a kernel is told the dtype of an operand that it converts as it loads.
+DTYPE_CODES = {name: code for code, name in enumerate(ALL_NAMES)}
+
+_CODES = "template <class T> struct Code;\n" + "".join(
+    f"template <> struct Code<{name}> {{ static constexpr int is = {code}; }};\n"
+    for name, code in DTYPE_CODES.items()
+)
+_LOAD_CASES = " ".join(
+    f"case {code}: return load_from<T, {name}>(data, at);" for name, code in DTYPE_CODES.items()
+)
+
+_ACCESS = r"""
+// Axes, innermost first, that N operands step through together. Strides count elements.
+template <int N> struct Walk { int64 rank, shape[MAX_RANK], strides[N][MAX_RANK]; };
+
+// Moves each operand's place on by the offset of the walk's element number `index`.
+template <int N> INLINE void advance(int64 (&at)[N], const Walk<N>& walk, uint64 index) {
+    const int last = (int)walk.rank - 1;
+    for (int axis = 0; axis < last; ++axis) {
+        const uint64 outer = index / (uint64)walk.shape[axis];
+        const int64 step = index - outer * walk.shape[axis];
+        for (int n = 0; n < N; ++n) at[n] += step * walk.strides[n][axis];
+        index = outer;
+    }
+    for (int n = 0; n < N; ++n) at[n] += (int64)index * walk.strides[n][last];
+}
+
+template <class T, class From> INLINE T load_from(const void* data, int64 at) {
+    if constexpr (Kind<From>::is == 'c' && Kind<T>::is != 'c') return T{};  // The rules refuse it.
+    else return cast<T>(((const From*)data)[at]);
+}
+
+// All threads take one branch, so one kernel serves every mix of dtypes at little cost.
+template <class T> INLINE T convert(const void* data, int code, int64 at) {
+    switch (code) { LOAD_CASES }
+    return T{};
+}
+template <class T> CALLED T call_convert(const void* data, int code, int64 at) {
+    return convert<T>(data, code, at);
+}
+template <class T> INLINE T load(const void* data, int code, int64 at) {
+    return code == Code<T>::is ? ((const T*)data)[at] : call_convert<T>(data, code, at);
+}
+
+// Of any integer dtype. One beyond 2**62 either way is out of every range, and is cut to that.
+INLINE int64 load_index(const void* data, int code, int64 at) {
+    const int64 index = load<int64>(data, code, at), far = 1ll << 62;
+    return index < 0 && code == Code<uint64>::is ? far : clip(index, -far, far);
+}
+
+// Where windows start along one axis, which has `stride` and ends at `last`. In a scatter, row
+// number r lies a further r / period % width along it.
+struct Start { int64 address, code, last, stride, period, width; };
+struct Starts { int64 count; Start at[MAX_RANK]; };
+INLINE int64 read_start(const Start& start, int64 at) {
+    return load_index((const void*)start.address, (int)start.code, at);
+}
+
+// Where one row of a scatter lies in the result, and in the updates.
+struct alignas(16) Aim { int64 target, source; };
+
+// An operand that is one value: a number if `data` is null, or else in memory unless it `steps`.
+template <class T, class Number> INLINE T uniform(const T* data, int steps, Number number) {
+    return data && !steps ? *data : cast<T>(number);
+}
+
+template <int N, class T> INLINE Pack<T, N> load_pack(const T* data, int steps, T same, int64 at) {
+    Pack<T, N> pack;
+    for (int n = 0; n < N; ++n) pack.at[n] = same;
+    if (steps) pack = ((const Pack<T, N>*)data)[at];
+    return pack;
+}
+
+#define THREAD ((int64)blockIdx.x * BLOCK + threadIdx.x)
+#define THREADS ((int64)gridDim.x * BLOCK)
+"""
+
+ACCESS = f"{_CODES}#define LOAD_CASES {_LOAD_CASES}\n{_ACCESS}"

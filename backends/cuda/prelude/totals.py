@@ -1,0 +1,83 @@
+"""What reductions carry, and how the threads of a block combine it."""
+
+TOTALS = r"""
+// These add one term of vdot or norm_squared to a total in double precision.
+template <class T> INLINE double add_dot(double total, T x, T y) {
+    return fma(cast<double>(x), cast<double>(y), total);
+}
+template <class R> INLINE complex128 add_dot(complex128 total, Complex<R> x, Complex<R> y) {
+    x.im = negative(x.im);
+    return add(total, multiply(cast<complex128>(x), cast<complex128>(y)));
+}
+template <class T> INLINE double add_square(double total, T x) {
+    const double wide = cast<double>(x);
+    return fma(wide, wide, total);
+}
+template <class R> INLINE double add_square(double total, Complex<R> x) {
+    return add_square(add_square(total, x.re), x.im);
+}
+
+// a * x + b * y for dot_general, in which a factor of 1 changes nothing, and b = 0 leaves y out.
+template <class T> INLINE T accumulate(T a, T x, T b, T y) {
+    if (!equal(a, cast<T>(1))) x = multiply(a, x);
+    return equal(b, T{}) ? x : add(x, equal(b, cast<T>(1)) ? y : multiply(b, y));
+}
+
+// The least value of a real type, or its greatest.
+template <class T> INLINE T extreme(bool greatest) {
+    const double infinity = __longlong_as_double(0x7FF0000000000000);
+    if constexpr (Kind<T>::is == 'b') return greatest;
+    else return cast<T>(greatest ? infinity : -infinity);
+}
+
+template <class T> INLINE T mean_of(T total, int64 count) {
+    return cast<T>(divide(cast<double>(total), (double)count));
+}
+template <class R> INLINE Complex<R> mean_of(Complex<R> total, int64 count) {
+    return {mean_of(total.re, count), mean_of(total.im, count)};
+}
+
+// For argmax and argmin. Merit orders the values of any real dtype, with NaN above all.
+struct alignas(16) Candidate { uint64 merit; int64 position; };
+
+template <bool GREATEST, class T> INLINE Candidate candidate(T x, int64 position) {
+    const uint64 top = 1ull << 63;
+    uint64 merit;
+    if constexpr (Kind<T>::is == 'f') {
+        if (is_nan(x)) return {~0ull, position};
+        const uint64 bits = equal(x, T{}) ? 0 : __double_as_longlong(cast<double>(x));
+        merit = bits & top ? ~bits : bits | top;
+    } else {
+        merit = Same<T, uint64>::yes ? (uint64)x : (uint64)x ^ top;
+    }
+    return {GREATEST ? merit : ~merit, position};
+}
+INLINE Candidate no_candidate() { return {0, 0x7FFFFFFFFFFFFFFF}; }
+INLINE Candidate better(Candidate a, Candidate b) {
+    return a.merit > b.merit || (a.merit == b.merit && a.position < b.position) ? a : b;
+}
+
+// Combines `lanes` threads that lie `gap` apart, in a fixed order. Lane 0 gets the answer.
+// Every thread of the block must call it.
+template <class T, T (*combine)(T, T)>
+INLINE T block_total(T* shared, T own, int lane, int lanes, int gap) {
+    for (int half = lanes / 2; half > 0; half /= 2) {
+        if (lane >= half && lane < 2 * half) shared[threadIdx.x] = own;
+        __syncthreads();
+        if (lane < half) own = combine(own, shared[threadIdx.x + half * gap]);
+    }
+    __syncthreads();
+    return own;
+}
+
+// The same, but every lane gets the answer.
+template <class T, T (*combine)(T, T)>
+INLINE T shared_total(T* shared, T own, int lane, int lanes, int gap) {
+    own = block_total<T, combine>(shared, own, lane, lanes, gap);
+    if (lane == 0) shared[threadIdx.x] = own;
+    __syncthreads();
+    own = shared[threadIdx.x - lane * gap];
+    __syncthreads();
+    return own;
+}
+"""
