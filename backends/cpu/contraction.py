@@ -66,7 +66,17 @@ def _takes_product(out: HostArray, shape: tuple[int, ...]) -> bool:
 
 def _loader(plan: Plan, threads: ThreadPolicy) -> Callable[[HostArray], HostArray]:
     working = dtypes.working_dtype(plan.dtype)
-    return lambda x: x if x.dtype == working else convert(x, working, threads)
+
+    def load(x: HostArray) -> HostArray:
+        if x.dtype == working:
+            return x
+        if x.flags.c_contiguous:
+            return convert(x, working, threads)
+        # In the order of memory, because BLAS reads a transpose faster than a copy can undo it.
+        order = np.argsort([-abs(stride) for stride in x.strides], kind="stable")
+        return convert(x.transpose(order), working, threads).transpose(np.argsort(order))
+
+    return load
 
 
 def _matmul(plan: Plan, threads: ThreadPolicy, cache: ContractionCache) -> Kernel:

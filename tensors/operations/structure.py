@@ -55,7 +55,8 @@ class Structure(Dispatch[T]):
         parts = arguments.sequence("concat", "arrays", arrays)
         if axis is None:
             parts = [x.ravel() if type(x) is np.ndarray else self.reshape(x, -1) for x in parts]
-        return self._apply(ops.CONCAT, parts, (arguments.integer("concat", "axis", axis or 0),))
+            axis = 0
+        return self._apply(ops.CONCAT, parts, (arguments.integer("concat", "axis", axis),))
 
     def stack(self, arrays: Sequence[T | HostArray], /, axis: int = 0) -> T:
         """Tensors of one shape, joined along a new axis."""
