@@ -129,7 +129,7 @@ def _gelu(plan: Plan, threads: ThreadPolicy) -> Kernel:
 
 def _erf(plan: Plan, threads: ThreadPolicy) -> Kernel:
     on_array, (source,) = _each("erf", plan, threads), plan.inputs
-    erf = (lambda x: on_array(np.array(x, plan.dtype))) if source.is_number else on_array
+    erf: Kernel = (lambda x: on_array(np.array(x, plan.dtype))) if source.is_number else on_array
     direct = source.size >= COMPILED_FROM and source.dtype == dtypes.working_dtype(plan.dtype)
 
     def erf_into(x: Any, out: HostArray) -> None:

@@ -72,8 +72,7 @@ def erf(x: HostArray) -> HostArray:
 def gelu(x: HostArray) -> HostArray:
     if x.size <= _ONE_BY_ONE_UP_TO:
         return _one_by_one(scalar_math.gelu, x)
-    a = np.abs(x)
-    a[a > FITS[x.itemsize].tail_end] = FITS[x.itemsize].tail_end
+    a = np.minimum(np.abs(x), FITS[x.itemsize].tail_end)
     loss = _tail_ratio(a)
     loss *= a
     # exp would magnify the rounding of a**2, so take it in two parts, of which the first is exact.
@@ -81,8 +80,7 @@ def gelu(x: HostArray) -> HostArray:
     high *= 1 / 256
     loss *= np.exp((high - a) * (high + a) * 0.5)
     loss *= np.exp(high * high * -0.5)
-    result: HostArray = x * (x >= 0) if np.isfinite(x.min()) else np.where(x < 0, -0.0, x)
-    result -= loss
+    result: HostArray = np.copysign(np.maximum(x, 0) - loss, x)
     return result
 
 

@@ -171,6 +171,7 @@ def test_gelu_and_erf_are_accurate_by_each_cpu_route(cpu, size):
             check(cpu.erf(x), special.erf(x.astype(np.float64)), dtype)
         x = np.resize(np.array([INF, -INF, NAN, 0], dtype), size)
         np.testing.assert_array_equal(cpu.erf(x), np.sign(x))
+        np.testing.assert_array_equal(cpu.gelu(x), np.maximum(x, 0))
 
 
 @pytest.mark.parametrize("size", [6, 2 * COMPILED_FROM])
