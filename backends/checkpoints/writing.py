@@ -1,6 +1,7 @@
 """Writes a safetensors file, which takes the old one's place only once it is whole."""
 
 import contextlib
+import errno
 import os
 import stat
 from collections.abc import Callable, Iterator, Mapping
@@ -49,6 +50,8 @@ def _replacing(path: Path, pause: Callable[[], None]) -> Iterator[BinaryIO]:
         old = None
     if old is not None and not stat.S_ISREG(old.st_mode):
         raise InvalidArgument(f"save: {path} is not a regular file")
+    if old is not None and not os.access(target, os.W_OK):  # A rename would not mind.
+        raise PermissionError(errno.EACCES, "it is read-only")
     # It is never more open than the file that it replaces, not even while it is written.
     mode = 0o666 if old is None else stat.S_IMODE(old.st_mode)
     draft = target.with_name(f".{target.name[:48]}.{os.urandom(8).hex()}.tmp")

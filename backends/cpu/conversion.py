@@ -100,12 +100,14 @@ def _compiled_pass(source: HostArray, destination: HostArray, threads: ThreadPol
 
     rule, read_as, written_as = _recipe(source.dtype, destination.dtype)
     shape, source_strides, target_strides = _fewest_axes(source, destination)
-    reads = source.ctypes.data, source_strides, read_as
-    writes = destination.ctypes.data, target_strides, written_as
-    threads.split(
-        destination.size,
-        lambda start, stop: conversion_loops.convert(reads, writes, shape, rule, start, stop),
-    )
+
+    def convert_part(start: int, stop: int) -> None:
+        # Through the arrays, so that a part keeps them alive if Ctrl-C takes the caller away.
+        reads = source.ctypes.data, source_strides, read_as
+        writes = destination.ctypes.data, target_strides, written_as
+        conversion_loops.convert(reads, writes, shape, rule, start, stop)
+
+    threads.split(destination.size, convert_part)
     _warm.add((source.dtype, destination.dtype))
 
 
@@ -127,10 +129,12 @@ def _recipe(source: DType, target: DType) -> tuple[Any, Any, Any]:
     """The loop's rule, and scalars of the types that it reads and writes."""
     from tensact.backends.cpu import conversion_loops as loops
 
-    if NAMES[source] == "bfloat16" and target == dtypes.FLOAT32:
-        return loops.Widen(), np.int16(0), np.float32(0)
+    if NAMES[source] in dtypes.HALVES and target == dtypes.FLOAT32:
+        return loops.Widen(), float_like(source), np.float32(0)
     if NAMES[source] == "bfloat16" and NAMES[target] in dtypes.FLOAT8S:
-        return _halve_rule(target), np.int16(0), _bits(target)
+        return _halve_rule(target), float_like(source), _bits(target)
+    if NAMES[source] == "float16" and NAMES[target] in _NARROW_FORMATS:
+        return narrow_rule(target), float_like(source), _bits(target)
     if source.itemsize <= 2:
         return loops.Lookup(_table(source, target).ctypes.data), _bits(source), _bits(target)
     if NAMES[target] in _NARROW_FORMATS:
@@ -138,6 +142,11 @@ def _recipe(source: DType, target: DType) -> tuple[Any, Any, Any]:
     low, high = dtypes.integer_range(target)
     bounds = target.type(low), target.type(high), source.type(low), source.type(float(high + 1))
     return loops.Saturate(*bounds), source.type(0), target.type(0)
+
+
+def float_like(dtype: DType) -> Any:
+    """The scalar that stands in the loops for a float of 16 bits or more."""
+    return {"bfloat16": np.int16, "float16": np.uint16}.get(NAMES[dtype], dtype.type)(0)
 
 
 def _bits(dtype: DType) -> Any:

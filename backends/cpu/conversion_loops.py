@@ -21,7 +21,7 @@ class Lookup(NamedTuple):
 
 
 class Widen(NamedTuple):
-    """From bfloat16 to float32. Numba cannot tell empty tuples apart, hence the field."""
+    """From a 16-bit float to float32. Numba cannot tell empty tuples apart, hence the field."""
 
     unused: int = 0
 

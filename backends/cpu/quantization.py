@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from tensact.backends.cpu.conversion import COMPILED_FROM, WARM_FROM, narrow_rule
+from tensact.backends.cpu.conversion import COMPILED_FROM, WARM_FROM, float_like, narrow_rule
 from tensact.backends.threads import ThreadPolicy
 from tensact.tensors import conversion as reference
-from tensact.tensors.dtypes import NAMES, DType, HostArray
+from tensact.tensors.dtypes import DType, HostArray
 
-_READ_AS = {"bfloat16": np.int16, "float16": np.uint16}
 # The source dtypes, and whether by rows, whose loops have run.
 _warm: set[tuple[DType, bool]] = set()
 
@@ -29,20 +28,22 @@ def _compiled_passes(
 ) -> None:
     from tensact.backends.cpu import conversion_loops as loops
 
-    like = _READ_AS.get(NAMES[source.dtype], source.dtype.type)(0)
-    reads, writes, rule = source.ctypes.data, values.ctypes.data, narrow_rule(values.dtype)
+    like, rule, width = float_like(source.dtype), narrow_rule(values.dtype), source.shape[-1]
+
+    # Each part takes its addresses from the arrays, and so keeps them alive.
+    def rows(start: int, stop: int) -> None:
+        reads, writes, scales = source.ctypes.data, values.ctypes.data, scale.reshape(-1)
+        loops.quantize_rows(reads, like, writes, scales, width, rule, start // width, stop // width)
+
+    def peak(start: int, stop: int) -> float:
+        return float(loops.finite_peak(source.ctypes.data, like, start, stop))
+
+    def run(start: int, stop: int) -> None:
+        reads, writes = source.ctypes.data, values.ctypes.data
+        loops.quantize_run(reads, like, writes, scale.flat[0], rule, start, stop)
+
     if scale.size > 1:
-        scales, width = scale.reshape(-1), source.shape[-1]
-        threads.split(
-            source.size,
-            lambda a, b: loops.quantize_rows(
-                reads, like, writes, scales, width, rule, a // width, b // width
-            ),
-        )
-        return
-    peak = max(threads.split(source.size, lambda a, b: loops.finite_peak(reads, like, a, b)))
-    divisor = np.float32(loops.scale_for(np.float32(peak)))
-    scale.fill(divisor)
-    threads.split(
-        source.size, lambda a, b: loops.quantize_run(reads, like, writes, divisor, rule, a, b)
-    )
+        threads.split(source.size, rows)
+    else:
+        scale.fill(loops.scale_for(np.float32(max(threads.split(source.size, peak)))))
+        threads.split(source.size, run)
