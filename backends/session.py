@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensact.backends.composites import COMPOSITIONS, compose
+from tensact.backends.kernels.expression import LoopCall
 from tensact.tensors import ops
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import Unsupported
@@ -63,6 +64,15 @@ class BackendSession(Operations[Any]):
     def set_element(self, destination: Any, position: int, value: Any, /) -> Any:
         """Write the element at a row-major position."""
         return self._apply(ops.SET_ELEMENT, (destination, position, value))
+
+    def run_loop(self, call: LoopCall, /) -> int | None:
+        """Run a fused loop in one pass, and give the first of its checks that failed.
+
+        `call` is opaque: pass it to a built-in session, or decline by raising `Unsupported`, as
+        this default does, and each of its ops arrives through its own method instead. A wrapper
+        declines too, so that no loop bypasses an op that it overrides.
+        """
+        raise Unsupported(f"run_loop: {type(self).__name__} does not provide it")
 
     def _apply(
         self, op: ops.Op, operands: Sequence[Any], attributes: Attributes = (), out: Any = None
