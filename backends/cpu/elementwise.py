@@ -128,10 +128,14 @@ def _long_where(condition: HostArray, x: HostArray, y: HostArray, out: HostArray
     return out
 
 
+_POWERS: dict[str, Formula] = {"i": _signed_pow, "u": np.power, "f": _real_pow, "c": _complex_pow}
+_FOR_EVERY_KIND: dict[ops.Op, Formula] = {ops.REAL: _real, ops.IMAG: _imag, ops.RSQRT: _rsqrt}
+
+
 def _formula(plan: Plan) -> Formula:
     op, kind, is_long = plan.op, KINDS[plan.dtype], plan.result.size >= _LONG
     if op is ops.POW:
-        return {"i": _signed_pow, "u": np.power, "f": _real_pow, "c": _complex_pow}[kind]
+        return _POWERS[kind]
     if op is ops.CONJ:
         return np.conjugate if kind == "c" else _copy
     if op is ops.LOG1P:
@@ -143,7 +147,7 @@ def _formula(plan: Plan) -> Formula:
         return _long_clip if is_large or (is_long and has_plain_bounds) else _short_clip
     if op is ops.WHERE:
         return _long_where if is_long and plan.dtype.itemsize <= 8 else _short_where
-    return _UFUNCS.get(op) or {ops.REAL: _real, ops.IMAG: _imag, ops.RSQRT: _rsqrt}[op]
+    return _UFUNCS.get(op) or _FOR_EVERY_KIND[op]
 
 
 def _working_dtype(plan: Plan) -> DType:
