@@ -200,7 +200,7 @@ class Load:
         for tensor in self._tensors.values():
             tensor.cancel()
         while self._receipts:
-            self._receipts.popleft().add_done_callback(Future.exception)
+            self._receipts.popleft().add_done_callback(lambda receipt: receipt.exception())
 
     def _require_memory(self, nbytes: int) -> None:
         if self._shortage(nbytes) is None:

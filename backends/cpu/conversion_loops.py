@@ -5,6 +5,7 @@ Numba lacks arrive as integers, where int16 is bfloat16 and uint16 float16. As i
 everything that the loops call is in this file.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,9 @@ from numba import types
 from numba.extending import intrinsic, register_jitable
 
 from tensact.backends.cpu.loops import _by_type, _compiled
+
+_intrinsic: Callable[[Any], Any] = intrinsic
+_jitable: Callable[[Any], Any] = register_jitable
 
 
 class Lookup(NamedTuple):
@@ -58,7 +62,7 @@ class Halve(NamedTuple):
     nan: Any
 
 
-@intrinsic
+@_intrinsic
 def _read(typing: Any, address: Any, offset: Any, like: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.load(_pointer(context, builder, arguments, like), align=1)
@@ -66,7 +70,7 @@ def _read(typing: Any, address: Any, offset: Any, like: Any) -> Any:
     return like(types.intp, types.intp, like), generate
 
 
-@intrinsic
+@_intrinsic
 def _write(typing: Any, address: Any, offset: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         builder.store(arguments[2], _pointer(context, builder, arguments, value), align=1)
@@ -141,7 +145,7 @@ def _narrowed(x: Any, like: Any, rule: Any) -> Any:
     return _cast(code | (np.int32(bits >> 31) & rule.sign), like)
 
 
-@intrinsic
+@_intrinsic
 def _shifted(typing: Any, bits: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.lshr(*arguments)
@@ -153,7 +157,7 @@ def _halved(x: Any, like: Any, rule: Any) -> Any:
     return _float8_bits(x, rule)
 
 
-@intrinsic
+@_intrinsic
 def _float8_bits(typing: Any, x: Any, rule: Any) -> Any:
     """Built by hand, because Numba has neither 16-bit arithmetic nor a saturating subtraction."""
 
@@ -194,7 +198,7 @@ def _converted(x: Any, like: Any, rule: Any) -> Any:
     return bodies[rule.instance_class]
 
 
-@register_jitable
+@_jitable
 def _row_start(index: int, shape: Any, strides: Any, address: int) -> int:
     for axis in range(shape.size - 1, -1, -1):
         address += index % shape[axis] * strides[axis]
