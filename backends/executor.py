@@ -15,7 +15,7 @@ from tensact.tensors.errors import BackendError, InvalidArgument, RuntimeStateEr
 from tensact.tensors.failure import Failure, Upstream
 from tensact.tensors.plan import Plan, plan_for
 from tensact.tensors.policy import Held
-from tensact.tensors.spec import Role, Spec, spec_of
+from tensact.tensors.spec import WEAK_SPECS, Role, Spec, spec_of
 from tensact.tensors.storage import Ref, Storage, View, storage_of
 
 
@@ -162,6 +162,8 @@ class Executor:
             for index, _ in plan.scalars:
                 if plan.operands[index].role is Role.SCALAR:
                     values[index] = plan.dtype.type(values[index])
+                elif plan.operands[index] is WEAK_SPECS[bool]:
+                    values[index] = bool(values[index])  # As 1, it would promote differently.
             inputs, out = (values[:-1], values[-1]) if plan.has_out else (values, None)
             result = call_op(self.session, plan.op, inputs, plan.attributes, out)
         if plan.destination is not None:

@@ -79,6 +79,8 @@ class Policy:
         costs = self.costs.op_costs(plan)
         if self.config is not None:
             strided, reason = apply_config(plan.size, plan.op.category, self.config)
+        elif plan.op.priced_as is None:
+            strided, reason = True, f"{plan.op.name} is not priced, and so runs strided"
         elif costs is None:
             strided = True
             reason = f"lists are kept to {MAX_LIST_ELEMENTS} elements of the dtypes they suit"

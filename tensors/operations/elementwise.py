@@ -29,11 +29,11 @@ class Elementwise(Dispatch[T]):
 
     def floor_divide(self, x1: T | Value, x2: T | Value, /, *, out: T | None = None) -> T:
         """x1 // x2. An integer divided by zero gives 0."""
-        return self._binary(ops.FLOOR_DIVIDE, _typed(x1), _typed(x2), out)
+        return self._binary(ops.FLOOR_DIVIDE, x1, x2, out)
 
     def remainder(self, x1: T | Value, x2: T | Value, /, *, out: T | None = None) -> T:
         """x1 % x2, with the sign of x2. An integer's remainder by zero is 0."""
-        return self._binary(ops.REMAINDER, _typed(x1), _typed(x2), out)
+        return self._binary(ops.REMAINDER, x1, x2, out)
 
     def negative(self, x: T | Value, /, *, out: T | None = None) -> T:
         """-x."""
@@ -162,7 +162,7 @@ class Elementwise(Dispatch[T]):
 
     def pow(self, x1: T | Value, x2: T | Value, /, *, out: T | None = None) -> T:
         """x1 ** x2. An integer to a negative power is 0, unless it is 1 or -1."""
-        return self._binary(ops.POW, _typed(x1), _typed(x2), out)
+        return self._binary(ops.POW, x1, x2, out)
 
     def expm1(self, x: T | Value, /, *, out: T | None = None) -> T:
         """exp(x) - 1, accurate near zero."""
@@ -179,11 +179,6 @@ class Elementwise(Dispatch[T]):
     def astype(self, x: T, /, dtype: DTypeLike) -> T:
         """A compact copy in `dtype`. Floats saturate into integers, and integers wrap."""
         return self._apply(ops.ASTYPE, (x,), (dtypes.resolve_dtype("astype", dtype),))
-
-
-def _typed(value: Any) -> Any:
-    """For ops that take bool to int8. A Python bool would reach a back end as a Python integer."""
-    return np.bool_(value) if type(value) is bool else value
 
 
 def _comparable(value: Any, other: Any) -> Any:

@@ -279,3 +279,9 @@ def test_wrong_shapes_and_outs_are_refused_and_change_nothing(s):
             getattr(s, name)(*given[:-1], "one")
     with refused(ta.DTypeMismatch, "where", "bool", "float64"):
         s.where(s.tensor([1.0]), 1, 2)
+
+
+def test_a_python_bool_promotes_as_a_bool(s):
+    flags = np.array([True, False])
+    np.testing.assert_array_equal((s.tensor(flags) // True).get(), flags // True, strict=True)
+    np.testing.assert_array_equal(s.sqrt(True).get(), np.sqrt(True), strict=True)
