@@ -36,7 +36,7 @@ def moves(plan: Plan, layouts: Sequence[Layout]) -> list[Move]:
     elif plan.op is ops.PAD:
         pairs = [_padded(x, result, *plan.attributes)]
     else:
-        places = _places(result, *plan.attributes, [part.shape for part in layouts])
+        places = _places(result, plan.attributes[0], [part.shape for part in layouts])
         pairs = list(zip(layouts, places, strict=True))
     return [Move(operand, *pair) for operand, pair in enumerate(pairs) if pair[0].size]
 

@@ -37,7 +37,8 @@ def _take(plan: Plan, threads: ThreadPolicy) -> Kernel:
         if axis is None:
             taken = x[np.unravel_index(flat % x.size, x.shape)]
         else:
-            taken = x[(*[slice(None)] * (axis % x.ndim), flat)]
+            key: tuple[Any, ...] = (*[slice(None)] * (axis % x.ndim), flat)
+            taken = x[key]
         return np.ascontiguousarray(taken).reshape(shape)
 
     return take
@@ -103,7 +104,7 @@ def _scatter_add(plan: Plan, threads: ThreadPolicy) -> Kernel:
         for first in range(0, len(rows), block):
             part = slice(first, first + block)
             values = rows[part] if dtype == working else convert(rows[part], working)
-            places = dict(within)
+            places: dict[int, HostArray] = dict(within)
             for axis, start in starts.items():
                 places[axis] = start[part].reshape(-1, *[1] * len(window)) + within.get(axis, 0)
             _add_at(result, places, values)
@@ -130,7 +131,9 @@ def _add_at(result: HostArray, places: dict[int, HostArray], values: HostArray) 
 def _block(x: HostArray, starts: Sequence[Any], sizes: Shape) -> HostArray:
     axes = zip(starts, sizes, x.shape, strict=True)
     firsts = [min(max(int(start), 0), n - size) for start, size, n in axes]
-    return x[(*(slice(at, at + size) for at, size in zip(firsts, sizes, strict=True)), ...)]
+    key: list[Any] = [slice(at, at + size) for at, size in zip(firsts, sizes, strict=True)]
+    block: HostArray = x[(*key, ...)]  # The Ellipsis keeps rank 0 a view.
+    return block
 
 
 def _dynamic_slice(plan: Plan, threads: ThreadPolicy) -> Kernel:
