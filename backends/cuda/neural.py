@@ -26,10 +26,10 @@ def _over_rows(op: str, dtype: str, parameters: str, passes: str) -> Program:
     body = f"""
     __shared__ double shared[BLOCK];
     {sources.LANES}
-    for (int64 first = (int64)blockIdx.x * width; first < rows; first += (int64)gridDim.x * width) {{
-        const int64 own_length = first + slot < rows ? length : 0;
+    for (int64 tile = blockIdx.x; tile * width < rows; tile += gridDim.x) {{
+        const int64 number = tile * width + slot, own_length = number < rows ? length : 0;
         int64 at[2] = {{}};
-        if (own_length) advance(at, walk, first + slot);
+        if (own_length) advance(at, walk, number);
         const {dtype}* row = x + at[0];
         {dtype}* result = out + at[1];{passes}    }}
 """
@@ -49,7 +49,8 @@ def _softmax_program(dtype: str, working: str) -> Program:
             shared_total<double, maximum>(shared, cast<double>(top), lane, lanes, gap));
         double total = 0;
         {_EACH} total += cast<double>(exponential(subtract(widen(row[i * step]), top)));
-        const auto sum = cast<{working}>(shared_total<double, add>(shared, total, lane, lanes, gap));
+        total = shared_total<double, add>(shared, total, lane, lanes, gap);
+        const auto sum = cast<{working}>(total);
         {_EACH} result[i * out_step] =
             cast<{dtype}>(divide(exponential(subtract(widen(row[i * step]), top)), sum));
 """
@@ -67,14 +68,19 @@ def _layer_norm_program(dtype: str) -> Program:
         double total = 0;
         {_EACH} total += cast<double>(row[i * step]);
         const double mean = shared_total<double, add>(shared, total, lane, lanes, gap) / length;
-        total = 0;
-        {_EACH} total = add_square(total, cast<double>(row[i * step]) - mean);
-        total = shared_total<double, add>(shared, total, lane, lanes, gap);
-        const double scale = reciprocal_root(total / length + eps);
+        double drift = 0, squares = 0;  // The drift is what rounding left out of the mean.
+        {_EACH} {{
+            const double deviation = cast<double>(row[i * step]) - mean;
+            drift += deviation;
+            squares = add_square(squares, deviation);
+        }}
+        drift = shared_total<double, add>(shared, drift, lane, lanes, gap) / length;
+        squares = shared_total<double, add>(shared, squares, lane, lanes, gap) / length;
+        const double scale = reciprocal_root(maximum(squares - drift * drift, 0.0) + eps);
         {_EACH} {{
             const double w = weight ? cast<double>(weight[i * weight_step]) : weight_number;
             const double b = bias ? cast<double>(bias[i * bias_step]) : bias_number;
-            const double normal = (cast<double>(row[i * step]) - mean) * scale;
+            const double normal = (cast<double>(row[i * step]) - mean - drift) * scale;
             result[i * out_step] = cast<{dtype}>(normal * w + b);
         }}
 """

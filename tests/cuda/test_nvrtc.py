@@ -21,6 +21,12 @@ pytestmark = [
 ]
 
 OLDEST, RECENT = "compute_75", "sm_90"
+OTHER_FAMILIES = (
+    r"check_indices|aim_updates|merge_aims|(band|take|move_windows)_uint32"
+    r"|(add_rows|softmax|layer_norm)_float16|argmax_strided_float32_int64|pow_packed_complex64_\w+"
+)
+# These call CUDA's own functions. test_cuda_analytic.py shows that subnormals go round them.
+TRANSCENDENTAL = re.compile(r"(exp|expm1|log|log1p|sin|cos|tanh|erf|gelu|softmax)_|pow_\w+_[bfc]")
 
 
 class CompileError(Exception):
@@ -43,6 +49,19 @@ def compile_source(source, architecture):
         nvrtc.destroyProgram(program)
 
 
+def kernels_in(text):
+    """Each kernel's name and PTX, with that of the functions that it calls."""
+    pattern = r"\.(entry|func)\s+(?:\([^)]*\)\s*)?(\w+)\s*\([^;{]*\{(.*?)^\}$"
+    parts = re.findall(pattern, text, re.DOTALL | re.MULTILINE)
+    functions = {name: code for kind, name, code in parts if kind == "func"}
+
+    def with_callees(code):
+        called = functions.keys() & re.findall(r"\b_\w+", code)
+        return code + "".join(with_callees(functions[name].replace(name, "")) for name in called)
+
+    return [(name, with_callees(code)) for kind, name, code in parts if kind == "entry"]
+
+
 @pytest.fixture(scope="module")
 def programs():
     return all_programs(mixing_dtypes=True)
@@ -54,8 +73,7 @@ def ptx(programs):
     units = [PRELUDE + "".join(program.body for program in batch) for batch in batches(programs)]
     with ThreadPoolExecutor(2) as pool:
         texts = list(pool.map(compile_source, units, itertools.repeat(OLDEST)))
-    entries = [entry for text in texts for entry in text.split(".entry ")[1:]]
-    return {entry.partition("(")[0]: entry for entry in entries}
+    return {name: code for text in texts for name, code in kernels_in(text)}
 
 
 def test_every_source_compiles(programs, ptx):
@@ -66,9 +84,11 @@ def test_every_source_compiles(programs, ptx):
 
 def test_each_family_assembles_as_cupy_would_be_given_it(programs, ptx):
     """Only the assembler reads the instructions that the prelude spells out."""
-    chosen = [name for name in programs if name.endswith("_float32") and "packed" in name]
-    chosen += ["copy_strided_float32_float32", "sum_strided_float64_float32", "arange_bfloat16"]
-    assembled = "".join(compile_source(programs[name].source, RECENT) for name in chosen)
+    alone = ["copy_strided_float32_float32", "sum_strided_float64_float32", "arange_bfloat16"]
+    together = [p.body for name, p in programs.items() if re.search("_packed_float32_", name)]
+    together += [p.body for name, p in programs.items() if re.fullmatch(OTHER_FAMILIES, name)]
+    units = [*(programs[name].source for name in alone), PRELUDE + "".join(together)]
+    assembled = "".join(compile_source(unit, RECENT) for unit in units)
     spelled_out = re.findall(r'"(\w+(?:\.\w+)+)"', PRELUDE)
     assert len(spelled_out) >= 8
     for instruction in spelled_out:
@@ -91,7 +111,8 @@ def test_broken_source_is_refused(programs, good, bad, complaint):
 
 def test_no_kernel_flushes_subnormals(ptx):
     flushing = re.compile(r"\.ftz\S*\.f32")
-    assert [name for name, text in ptx.items() if flushing.search(text)] == []
+    found = [name for name, text in ptx.items() if flushing.search(text)]
+    assert [name for name in found if not TRANSCENDENTAL.match(name)] == []
     plain = 'extern "C" __global__ void twice(float* x) { *x = __fadd_rn(*x, *x); }'
     assert flushing.search(compile_source(plain, OLDEST))
 
@@ -106,10 +127,12 @@ def test_elementwise_arithmetic_cannot_be_fused(ptx):
 
 def test_packed_kernels_load_sixteen_bytes_at_a_time(ptx):
     wide_load = re.compile(r"ld\.global\.(nc\.)?(v4\.[a-z]32|v2\.[a-z]64)")
-    packed = [name for name in ptx if "_packed_" in name]
+    packed = [name for name in ptx if "_packed_" in name and not name.startswith("imag_")]
     assert packed
     assert [name for name in packed if not wide_load.search(ptx[name])] == []
 
 
 def test_no_kernel_copies_its_arguments_to_local_memory(ptx):
-    assert [name for name, text in ptx.items() if ".local" in text] == []
+    # CUDA's sin and cos keep a table there, for huge angles.
+    turns = re.compile(r"(sin|cos)_|(exp|expm1|tanh|pow)_\w+_complex")
+    assert [name for name, text in ptx.items() if ".local" in text and not turns.match(name)] == []

@@ -64,7 +64,18 @@ template <class T> INLINE T power(T x, T y) {
 // keeps -infinity from giving NaN.
 template <class T> INLINE T gelu(T x) {
     x = maximum(x, (T)-40);
-    return multiply(x, multiply((T)0.5, erfc(multiply(x, (T)-0.70710678118654752))));
+    // 1 / sqrt(2), as the nearest T and the rest.
+    constexpr double wide = 0.70710678118654757, wide_rest = -4.8336466567264565e-17;
+    constexpr T high = (T)wide, low = (T)(wide - (double)high + wide_rest);
+    const T z = multiply(x, -high), result = multiply(multiply(x, (T)0.5), erfc(z));
+    if (!less((T)1, z)) return result;
+    // erfc falls like exp(-z * z), which magnifies the rounding of z. This takes that back.
+    const T lost = fma(x, -low, fma(x, -high, negative(z)));
+    return multiply(result, fma(multiply((T)-2, z), lost, (T)1));
+}
+CALLED float gelu_in_double(float x) { return to_single(gelu(to_double(x))); }
+INLINE float gelu(float x) {  // Its tail would be flushed.
+    return less(x, -12.5f) && less(-15.0f, x) ? gelu_in_double(x) : gelu<float>(x);
 }
 template <class T> INLINE T gelu_by_tanh(T x) {
     x = maximum(x, (T)-40);

@@ -76,8 +76,6 @@ INLINE T shared_total(T* shared, T own, int lane, int lanes, int gap) {
     own = block_total<T, combine>(shared, own, lane, lanes, gap);
     if (lane == 0) shared[threadIdx.x] = own;
     __syncthreads();
-    own = shared[threadIdx.x - lane * gap];
-    __syncthreads();
-    return own;
+    return shared[threadIdx.x - lane * gap];  // A next call reuses lane 0's place after a barrier.
 }
 """
