@@ -1,0 +1,65 @@
+"""The one form of a user's scenario, which runs unchanged on threads and in a simulation."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from tensact.actors.device import Device
+from tensact.actors.runtime import Runtime
+from tensact.actors.scheduling import scheduling
+from tensact.actors.waiting import Future
+
+R = TypeVar("R")
+
+Scenario: TypeAlias = Callable[["Scene"], object]
+
+
+class Scene:
+    """What a scenario is given: `runtime`, its `devices`, and `rng`, a seeded NumPy generator."""
+
+    def __init__(
+        self, runtime: Runtime, devices: Sequence[Device], seed: int | Sequence[int]
+    ) -> None:
+        self.runtime = runtime
+        self.devices = tuple(devices)
+        self.rng = np.random.default_rng(seed)
+        self._clients: list[tuple[Any, Future[Any]]] = []
+
+    def start(self, client: Callable[..., R], /, *arguments: Any) -> Future[R]:
+        """Run `client(*arguments)` beside the caller. If it raises, the scenario fails."""
+        outcome: Future[R] = Future()
+        outcome.begin()
+
+        def run() -> None:
+            try:
+                outcome.set_result(client(*arguments))
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        name = f"client-{len(self._clients)} ({getattr(client, '__name__', 'callable')})"
+        thread = scheduling.Thread(target=run, name=name, daemon=True)
+        self._clients.append((thread, outcome))
+        thread.start()
+        return outcome
+
+    def sleep(self, seconds: float) -> None:
+        """`time.sleep`, which in a simulation takes no real time and lets the others run."""
+        scheduling.sleep(seconds)
+
+
+def play(scenario: Scenario, scene: Scene) -> list[BaseException]:
+    """Run a scenario until it and all its clients have ended, and give what they raised."""
+    errors: list[BaseException] = []
+    try:
+        scenario(scene)
+    except BaseException as error:  # pytest's `fail` raises no Exception.
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            raise
+        errors.append(error)
+    for thread, outcome in scene._clients:  # Clients may start more meanwhile.
+        thread.join()
+        if (raised := outcome.exception()) is not None and raised not in errors:
+            errors.append(raised)
+    scene._clients.clear()
+    return errors
