@@ -86,7 +86,7 @@ def test_complex_functions_over_the_plane(s, dtype):
 
 
 def test_complex_functions_at_zeros_infinities_and_nan(s):
-    parts = [0.0, -0.0, 0.5, -2.0, 1000.0, -1000.0, np.inf, -np.inf, np.nan]
+    parts = [0.0, -0.0, 0.5, -1.0, 2.0, 1000.0, -1000.0, np.inf, -np.inf, np.nan]
     z = np.array([complex(*pair) for pair in itertools.product(parts, repeat=2)])
     is_open = ~np.isfinite(z.real) & ~np.isfinite(z.imag)  # C leaves some signs open there.
     for name, function in COMPLEX.items():
@@ -96,3 +96,7 @@ def test_complex_functions_at_zeros_infinities_and_nan(s):
             # C libraries differ on the real part of tanh(0 + NaN j).
             settled = (z.real != 0) | np.isfinite(z.imag) | (name != "tanh")
             np.testing.assert_allclose(got[settled], true[settled], 2e-15, err_msg=name)
+    actual, expected = s.pow(s.tensor(z[:, None]), s.tensor(z)).get(), z[:, None] ** z
+    for part in (np.real, np.imag):
+        np.testing.assert_array_equal(np.isnan(part(actual)), np.isnan(part(expected)))
+        np.testing.assert_array_equal(np.isinf(part(actual)), np.isinf(part(expected)))

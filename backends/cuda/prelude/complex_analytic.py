@@ -2,6 +2,7 @@
 
 COMPLEX_ANALYTIC = r"""
 INLINE double not_a_number() { return __longlong_as_double(0x7FF8000000000000); }
+INLINE double infinity() { return __longlong_as_double(0x7FF0000000000000); }
 
 // (cos(angle), sin(angle))
 CALLED complex128 turn(double angle) { return {cos(angle), sin(angle)}; }
@@ -77,16 +78,33 @@ CALLED complex128 hyperbolic_tangent(complex128 z) {
 
 INLINE complex128 reciprocal_root(complex128 z) { return divide(complex128{1, 0}, root(z)); }
 
+// Where z is infinite, a finite number that points the same way. Any NaN in it becomes zero.
+INLINE complex128 heading(complex128 z) {
+    if (isinf(z.re) || isinf(z.im))
+        return {copysign(isinf(z.re) ? 1.0 : 0.0, z.re), copysign(isinf(z.im) ? 1.0 : 0.0, z.im)};
+    return {isnan(z.re) ? 0 : z.re, isnan(z.im) ? 0 : z.im};
+}
+
+// C99's product, in which an infinite factor outweighs a NaN.
+INLINE complex128 multiply_keeping_infinity(complex128 x, complex128 y) {
+    const complex128 plain = multiply(x, y);
+    const bool has_infinity = isinf(x.re) || isinf(x.im) || isinf(y.re) || isinf(y.im);
+    if (!(has_infinity && isnan(plain.re) && isnan(plain.im))) return plain;
+    const complex128 way = multiply(heading(x), heading(y));
+    return {way.re * infinity(), way.im * infinity()};
+}
+
 // As in NumPy, a small whole exponent multiplies, so that 1j ** 2 is exactly -1.
 CALLED complex128 power(complex128 z, complex128 y) {
     const complex128 one = {1, 0}, undefined = {not_a_number(), not_a_number()};
     if (y.re == 0 && y.im == 0) return one;
     if (z.re == 0 && z.im == 0) return y.re > 0 ? complex128{0, 0} : undefined;
     if (y.im != 0 || !(fabs(y.re) < 100) || y.re != floor(y.re))
-        return exponential(multiply(y, logarithm(z)));
+        return exponential(multiply_keeping_infinity(y, logarithm(z)));
     int count = (int)fabs(y.re);
     for (; count % 2 == 0; count /= 2) z = multiply(z, z);
-    complex128 result = z;
+    // NumPy starts from one for all but the powers 1, 2 and 3, which shows at infinity.
+    complex128 result = y.re > 0 && y.re < 4 ? z : multiply(one, z);
     while (count /= 2) {
         z = multiply(z, z);
         if (count % 2) result = multiply(result, z);

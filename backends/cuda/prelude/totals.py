@@ -25,9 +25,8 @@ template <class T> INLINE T accumulate(T a, T x, T b, T y) {
 
 // The least value of a real type, or its greatest.
 template <class T> INLINE T extreme(bool greatest) {
-    const double infinity = __longlong_as_double(0x7FF0000000000000);
     if constexpr (Kind<T>::is == 'b') return greatest;
-    else return cast<T>(greatest ? infinity : -infinity);
+    else return cast<T>(greatest ? infinity() : -infinity());
 }
 
 template <class T> INLINE T mean_of(T total, int64 count) {
