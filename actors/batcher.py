@@ -2,9 +2,6 @@
 
 import copy
 import math
-import threading
-import time
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,20 +9,12 @@ import numpy as np
 from tensact.actors.address import Address
 from tensact.actors.batcher_actor import BatcherAddress, BatchFunction, Clock, Request, Runner
 from tensact.actors.closing import Closable
+from tensact.actors.scheduling import scheduling
 from tensact.actors.session import Session
 from tensact.actors.waiting import Future, seconds, thread_role
 from tensact.tensors.arguments import at_least
 from tensact.tensors.errors import InvalidArgument, Overloaded, RuntimeStateError, SessionEntryError
 from tensact.tensors.failure import Failure
-
-
-class _Condition(threading.Condition):
-    """Entered and left in C. Ctrl-C in the stock one's Python methods can leave its lock held,
-    and whoever settles that future would then wait for ever.
-    """
-
-    __enter__: Any = property(attrgetter("_lock.__enter__"))
-    __exit__: Any = property(attrgetter("_lock.__exit__"))
 
 
 class Batcher(Closable):
@@ -58,7 +47,7 @@ class Batcher(Closable):
             raise InvalidArgument(f"Batcher: max_delay is 0 or more seconds, not {max_delay!r}")
         session._mailbox.require_open()
         self._session, self._fn = session, fn
-        self._admission = threading.RLock()  # A signal handler or a finalizer may submit too.
+        self._admission = scheduling.RLock()  # A signal handler or a finalizer may submit too.
         self._address = address = BatcherAddress(session._mailbox, size, float(max_delay))
         address.drain_when_dropped(self)
         try:
@@ -81,13 +70,12 @@ class Batcher(Closable):
         The future gives this request's part of the result, and can be awaited. It fails with
         TimeoutError after `timeout` seconds, and can be cancelled until its batch starts.
         """
-        address, arrival = self._address, time.monotonic()
+        address, arrival = self._address, scheduling.monotonic()
         limit = seconds("Batcher.submit", timeout)
-        if threading.current_thread() is address.thread and not thread_role.is_actor:
+        if scheduling.current_thread() is address.thread and not thread_role.is_actor:
             raise SessionEntryError(f"{address.name}: its own function may not submit to it")
         self._require_room()  # Also before the copy, so that a refusal is cheap.
         future: Future[Any] = Future()
-        future._condition = _Condition()
         future.add_done_callback(address.on_done)
         limit = math.inf if limit is None else limit
         queued = Request(_captured(request), future, arrival, limit, self._fn, self._session)

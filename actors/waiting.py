@@ -6,9 +6,16 @@ import logging
 import numbers
 import threading
 from collections.abc import Callable, Generator
+from operator import attrgetter
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
-from tensact.tensors.errors import InvalidArgument, RuntimeStateError, SessionEntryError
+from tensact.actors.scheduling import scheduling
+from tensact.tensors.errors import (
+    InvalidArgument,
+    RuntimeStateError,
+    SessionEntryError,
+    Unsupported,
+)
 from tensact.tensors.failure import Failure
 
 T = TypeVar("T")
@@ -62,7 +69,7 @@ class Waiter(Generic[T]):
         self._what = what
         self._timeout = seconds(what, timeout)
         self._answers: list[tuple[Any, Failure | None]] = []
-        self._answered = threading.Lock()
+        self._answered = scheduling.Lock()
         self._answered.acquire()
 
     def begin(self) -> bool:
@@ -89,6 +96,15 @@ class Waiter(Generic[T]):
         return value
 
 
+class _Condition(threading.Condition):
+    """Entered and left in C. Ctrl-C in the stock one's Python methods can leave its lock held,
+    and whoever settles that future would then wait for ever.
+    """
+
+    __enter__: Any = property(attrgetter("_lock.__enter__"))
+    __exit__: Any = property(attrgetter("_lock.__exit__"))
+
+
 class Future(concurrent.futures.Future[T]):
     """A standard future that can also be awaited. Its callbacks run on the actor's thread."""
 
@@ -99,6 +115,7 @@ class Future(concurrent.futures.Future[T]):
         super().__init__()
         self._failure: Failure | None = None
         self._forks = Future.forks
+        self._condition = scheduling.Condition() if scheduling.is_simulated else _Condition()
 
     def _require_answerable(self, what: str) -> None:
         refuse_on_actor_thread(what)
@@ -159,6 +176,8 @@ class Future(concurrent.futures.Future[T]):
             import asyncio
 
             self._require_answerable("await")
+            if scheduling.is_simulated:
+                raise Unsupported("await: a simulation has no event loop; use the blocking calls")
             loop = asyncio.get_running_loop()
             finished = loop.create_future()
 
