@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tensact.backends.backend import Backend
-from tensact.backends.cpu import kernels
+from tensact.backends.cpu import generated, kernels
 from tensact.backends.kernel_session import KernelSession, NativeToken, require_native
+from tensact.backends.kernels.expression import LoopCall
 from tensact.backends.session import BackendSession
 from tensact.backends.threads import ThreadPolicy, available_cores
 from tensact.tensors.arguments import at_least
@@ -40,6 +41,14 @@ class CpuSession(KernelSession):
     def download(self, x: HostArray, /) -> HostArray:
         self._reach("download", x)
         return np.array(x, order="C")
+
+    def run_loop(self, call: LoopCall, /) -> int | None:
+        """Compiles the loop, however small, unless `_has_compiled`: the caller weighs that wait."""
+        return generated.run_loop(call, self._thread_policy)
+
+    def _has_compiled(self, call: LoopCall) -> bool:
+        """Whether `run_loop` would start at once. Asking compiles and imports nothing."""
+        return generated.has_compiled(call)
 
     def _reach(self, what: str, x: Any) -> Spec:
         spec = super()._reach(what, x)

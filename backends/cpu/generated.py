@@ -1,0 +1,198 @@
+"""Runs a `Loop` as generated machine code: one call outside the GIL for each thread's part."""
+
+import ctypes
+import math
+import struct
+import threading
+from collections import OrderedDict
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tensact.backends.cpu.loop_walk import ArrayLayout, Form, cursors_of, plan_walk
+from tensact.backends.cpu.slabs import slab_axis
+from tensact.backends.kernels.expression import Apply, Lookup, Loop, LoopCall, Reduce, Scalar
+from tensact.backends.threads import ThreadPolicy
+from tensact.tensors import dtypes, ops
+from tensact.tensors.conversion import convert
+from tensact.tensors.dtypes import KINDS, DType, HostArray
+from tensact.tensors.errors import InvalidArgument, Unsupported
+from tensact.tensors.spec import Shape
+
+if TYPE_CHECKING:
+    from tensact.backends.cpu.machine_code import MachineCode
+
+# The process keeps the most recently used. Dropping one frees its code.
+MAX_COMPILED_LOOPS = 256
+# Compiling cannot be interrupted, so this bounds how long it may take.
+MAX_STEPS = 1024
+_MAX_LAUNCHES = 1024
+
+# NumPy's many special cases for the other complex functions are not reproduced.
+_COMPLEX_OPS = {
+    *(ops.ADD, ops.SUBTRACT, ops.MULTIPLY, ops.DIVIDE, ops.NEGATIVE, ops.CONJ, ops.REAL),
+    *(ops.IMAG, ops.ABS, ops.EQUAL, ops.NOT_EQUAL, ops.WHERE, ops.ASTYPE),
+}
+# How each reduction joins two running totals.
+JOINS: dict[ops.Op, ops.Op] = {
+    **dict.fromkeys((ops.SUM, ops.MEAN, ops.SUM_SQUARES, ops.NORM_SQUARED), ops.ADD),
+    ops.PROD: ops.MULTIPLY,
+    ops.MAX: ops.MAXIMUM,
+    ops.MIN: ops.MINIMUM,
+}
+_PACKED_AS = {"b": "q", "i": "q", "u": "Q", "f": "d", "c": "dd"}
+
+_compiled: OrderedDict[Form, "MachineCode"] = OrderedDict()
+_cache_lock = threading.Lock()
+_compile_lock = threading.Lock()
+
+
+def total_dtype(reduction: Reduce) -> DType:
+    """What a reduction's running totals are carried in."""
+    if reduction.op in (ops.MAX, ops.MIN):
+        return dtypes.working_dtype(reduction.dtype)
+    doubles = {"f": dtypes.FLOAT64, "c": dtypes.COMPLEX128}
+    return doubles.get(KINDS[reduction.dtype], reduction.dtype)
+
+
+class _Launch:
+    """What calls with the same loop, shape and strides have in common.
+
+    The code takes 8-byte words: each cursor's start, each axis's length and strides, the tile, the
+    number of terms, each `Lookup`'s table, and each `Scalar`'s value.
+    """
+
+    def __init__(self, loop: Loop, shape: Shape, layouts: tuple[ArrayLayout, ...]) -> None:
+        _require_supported(loop)
+        self.form, self._axes, tile = plan_walk(loop, shape, layouts)
+        self._cursors, self._size = cursors_of(loop), math.prod(shape)
+        self._terms = math.prod(length for length, _ in self._axes[self.form.kept :])
+        self._geometry = [n for length, strides in self._axes for n in (length, *strides)]
+        self._geometry += [tile, self._terms]
+        self._tables = [step.array for step in loop.steps if isinstance(step, Lookup)]
+        self._scalars = [(s.slot, KINDS[s.dtype]) for s in loop.steps if isinstance(s, Scalar)]
+        self._written = [store.array for store in loop.stores]
+        if loop.reduction:
+            self._written.append(loop.reduction.array)
+        words = len(self.form.paces) + len(self._geometry) + len(self._tables)
+        numbers = "".join(_PACKED_AS[kind] for _, kind in self._scalars)
+        self._pack = struct.Struct(f"={words}q{numbers}").pack
+        lengths = tuple(length for length, _ in self._axes)
+        self._cut = slab_axis(lengths, range(self.form.kept or len(lengths)))
+
+    def run(self, call: LoopCall, threads: ThreadPolicy) -> int | None:
+        for slot in self._written:
+            if not call.arrays[slot].flags.writeable:
+                raise InvalidArgument(f"run_loop: array {slot} is read-only")
+        if not self._size:
+            return None
+        code, loop = _code_for(self.form), call.loop
+        length = self._axes[self._cut].length
+        each = self._size // length
+
+        # It reaches the arrays through `call`, and so keeps them alive if Ctrl-C takes the caller.
+        def part(start: int, stop: int) -> tuple[int, Any] | None:
+            first, last = start // each, stop // each
+            return self._run_part(code, call, first, last) if first < last else None
+
+        parts = [outcome for outcome in threads.split(self._size, part) if outcome]
+        if loop.reduction and not self.form.kept:
+            totals = b"".join([total for _, total in parts])
+            self._finish(loop.reduction, totals, call.arrays[loop.reduction.array])
+        if not loop.checks:
+            return None
+        failed = min(check for check, _ in parts)
+        return failed if failed < len(loop.checks) else None
+
+    def _run_part(
+        self, code: "MachineCode", call: LoopCall, first: int, last: int
+    ) -> tuple[int, Any]:
+        """The first check that failed, or else their number, and the part's running total."""
+        arrays, reduction, total = call.arrays, call.loop.reduction, None
+        words = [arrays[slot].ctypes.data for slot in self._cursors.arrays]
+        words += [0] * len(self._cursors.axes)
+        if reduction and self.form.kept:
+            words.append(arrays[reduction.array].ctypes.data)
+        elif reduction:
+            total = (ctypes.c_char * total_dtype(reduction).itemsize)()
+            words.append(ctypes.addressof(total))
+        if first:
+            strides = self._axes[self._cut].strides
+            words = [start + first * stride for start, stride in zip(words, strides, strict=True)]
+        length_at = len(words) + self._cut * (len(words) + 1)
+        words += self._geometry
+        words[length_at] = last - first
+        words += [arrays[slot].ctypes.data for slot in self._tables]
+        for slot, kind in self._scalars:
+            number: Any = call.scalars[slot]
+            if kind == "c":
+                words += [number.real, number.imag]
+            else:
+                words.append(number if kind == "f" else int(number))
+        return code.function(self._pack(*words)), total
+
+    def _finish(self, reduction: Reduce, packed: bytes, out: HostArray) -> None:
+        totals = np.frombuffer(packed, total_dtype(reduction))
+        if len(totals) > 1:
+            join: np.ufunc = getattr(np, JOINS[reduction.op].name)
+            totals = join.reduce(totals, dtype=totals.dtype, keepdims=True)
+        if reduction.op is ops.MEAN:
+            totals = totals / self._terms
+        out[...] = (convert(totals, out.dtype) if out.itemsize == 2 else totals)[0]
+
+
+def _require_supported(loop: Loop) -> None:
+    if len(loop.steps) > MAX_STEPS:
+        raise Unsupported(f"run_loop: {len(loop.steps)} steps are more than {MAX_STEPS}")
+    if loop.reduction and loop.reduction.op not in JOINS:
+        raise Unsupported(f"run_loop: no loop closes with {loop.reduction.op.name}")
+    for step in loop.steps:
+        is_complex = isinstance(step, Apply) and KINDS[loop.steps[step.operands[0]].dtype] == "c"
+        if is_complex and isinstance(step, Apply) and step.op not in _COMPLEX_OPS:
+            raise Unsupported(f"run_loop: no loop computes a complex {step.op.name}")
+
+
+_launch = lru_cache(_MAX_LAUNCHES)(_Launch)
+
+
+def _launch_for(call: LoopCall) -> _Launch:
+    layouts = tuple([(array.shape, array.strides, array.dtype) for array in call.arrays])
+    return _launch(call.loop, call.shape, layouts)
+
+
+def _cached(form: Form) -> "MachineCode | None":
+    with _cache_lock:
+        code = _compiled.get(form)
+        if code is not None:
+            _compiled.move_to_end(form)
+    return code
+
+
+def _code_for(form: Form) -> "MachineCode":
+    if code := _cached(form):
+        return code
+    from tensact.backends.cpu.loop_code import write_loop
+    from tensact.backends.cpu.machine_code import MachineCode
+
+    with _compile_lock:  # Sessions that want the same loop compile it once.
+        if code := _cached(form):
+            return code
+        code = MachineCode(write_loop(form))
+        with _cache_lock:
+            _compiled[form] = code
+            is_full = len(_compiled) > MAX_COMPILED_LOOPS
+            evicted = _compiled.popitem(last=False) if is_full else None
+        del evicted  # Freeing waits for LLVM, which other sessions' lookups must not.
+    return code
+
+
+def run_loop(call: LoopCall, threads: ThreadPolicy) -> int | None:
+    return _launch_for(call).run(call, threads)
+
+
+def has_compiled(call: LoopCall) -> bool:
+    try:
+        return _launch_for(call).form in _compiled
+    except Unsupported:
+        return False

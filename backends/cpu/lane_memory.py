@@ -1,0 +1,72 @@
+"""Loads and stores in generated code. Importing this module imports Numba.
+
+An address is a byte pointer, and need not be aligned.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from llvmlite import ir
+
+from tensact.backends.cpu.lane_values import INT32, Value, cast, compare, stored_type
+from tensact.backends.cpu.lanes import Lanes
+from tensact.tensors.dtypes import KINDS, DType
+
+
+def pointer(address: Lanes) -> Lanes:
+    return address.emit("inttoptr", ir.IntType(8).as_pointer())
+
+
+def advanced(address: Lanes, offset: Lanes) -> Lanes:
+    return address.emit("gep", [offset.value])
+
+
+def lanes_of(x: Lanes) -> list[Lanes]:
+    return [x] if x.count == 1 else [x.emit("extract_element", INT32(n)) for n in range(x.count)]
+
+
+def load(address: Lanes, dtype: DType, count: int) -> Value:
+    """`count` consecutive elements."""
+    width = count * (2 if KINDS[dtype] == "c" else 1)
+    kind = stored_type(dtype) if width == 1 else ir.VectorType(stored_type(dtype), width)
+    x = address.emit("bitcast", kind.as_pointer()).emit("load", align=1)
+    if KINDS[dtype] == "b":
+        return (compare(x, "!=", 0, "u"),)
+    return alternate_lanes(x) if KINDS[dtype] == "c" else (x,)
+
+
+def store(address: Lanes, dtype: DType, value: Value) -> None:
+    x = cast(value[0], "zext", stored_type(dtype))
+    if len(value) == 2 and x.count == 1:
+        x = _vector(value)
+    elif len(value) == 2:
+        order = [lane // 2 + lane % 2 * x.count for lane in range(2 * x.count)]
+        x = x.emit("shuffle_vector", value[1].value, ir.VectorType(INT32, len(order))(order))
+    x.builder.store(x.value, address.emit("bitcast", x.value.type.as_pointer()).value, align=1)
+
+
+def gather(addresses: Sequence[Lanes], dtype: DType) -> Value:
+    elements = [load(address, dtype, 1) for address in addresses]
+    return tuple(_vector(part) for part in zip(*elements, strict=True))
+
+
+def scatter(addresses: Sequence[Lanes], dtype: DType, value: Value) -> None:
+    for address, element in zip(addresses, zip(*map(lanes_of, value), strict=True), strict=True):
+        store(address, dtype, element)
+
+
+def alternate_lanes(x: Lanes) -> tuple[Lanes, ...]:
+    """The even lanes, and the odd ones."""
+    if x.count == 2:
+        return tuple(lanes_of(x))
+    return tuple(x._shuffled(range(first, x.count, 2)) for first in (0, 1))
+
+
+def _vector(scalars: Sequence[Lanes]) -> Lanes:
+    if len(scalars) == 1:
+        return scalars[0]
+    undefined: Any = ir.VectorType(scalars[0].element, len(scalars))(ir.Undefined)
+    vector = Lanes(scalars[0].builder, undefined)
+    for lane, scalar in enumerate(scalars):
+        vector = vector.emit("insert_element", scalar.value, INT32(lane))
+    return vector

@@ -1,0 +1,116 @@
+"""How each dtype is held in generated code, and converted. Importing this module imports Numba.
+
+A bool is one bit, a 16- or 8-bit float is its bits, and a complex number is two floats.
+The conversions give the bits that tensors/conversion.py gives.
+"""
+
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+
+from tensact.backends.cpu.conversion import narrow_rule
+from tensact.backends.cpu.lanes import Lanes, Operand
+from tensact.tensors import dtypes
+from tensact.tensors.dtypes import KINDS, NAMES, DType
+
+# One part, or a complex number's two.
+Value: TypeAlias = tuple[Lanes, ...]
+
+BIT, INT32, INT64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
+FLOAT, DOUBLE = ir.FloatType(), ir.DoubleType()
+
+
+def is_narrow_float(dtype: DType) -> bool:
+    return KINDS[dtype] == "f" and dtype.itemsize < 4
+
+
+def stored_type(dtype: DType) -> Any:
+    """The type of each part in memory."""
+    if KINDS[dtype] in "fc" and not is_narrow_float(dtype):
+        return FLOAT if dtypes.real_dtype(dtype).itemsize == 4 else DOUBLE
+    return ir.IntType(8 * dtype.itemsize)
+
+
+def cast(x: Lanes, instruction: str, element: Any) -> Lanes:
+    return x if x.element == element else x._cast(instruction, element)
+
+
+def compare(x: Lanes, relation: str, y: Operand, kind: str) -> Lanes:
+    """As Python compares numbers of that kind: only != holds for NaN."""
+    if kind == "f":
+        method = "fcmp_unordered" if relation == "!=" else "fcmp_ordered"
+    else:
+        method = "icmp_signed" if kind == "i" else "icmp_unsigned"
+    return Lanes(x.builder, getattr(x.builder, method)(relation, x.value, x.like(y).value))
+
+
+def either(x: Lanes, y: Operand) -> Lanes:
+    return x.emit("or_", x.like(y).value)
+
+
+def converted(value: Value, source: DType, target: DType) -> Value:
+    if source == target:
+        return value
+    parts = [_real(x, dtypes.real_dtype(source), dtypes.real_dtype(target)) for x in value]
+    if KINDS[target] == "c" and len(parts) == 1:
+        parts.append(parts[0].like(0))
+    return tuple(parts)
+
+
+def _real(x: Lanes, source: DType, target: DType) -> Lanes:
+    if is_narrow_float(source):
+        x, source = _widened(x, NAMES[source]), dtypes.FLOAT32
+    if is_narrow_float(target):
+        return _narrowed(_real(x, source, dtypes.FLOAT32), target)
+    kind, element = KINDS[source], stored_type(target)
+    if KINDS[target] == "b":
+        return compare(x, "!=", 0, kind)
+    if kind == "f":
+        return x.resized(target.itemsize) if KINDS[target] == "f" else _saturated(x, target)
+    if KINDS[target] == "f":
+        return cast(x, "sitofp" if kind == "i" else "uitofp", element)
+    extend = "sext" if kind == "i" else "zext"
+    return cast(x, "trunc" if x.itemsize > target.itemsize else extend, element)
+
+
+def _saturated(x: Lanes, target: DType) -> Lanes:
+    low, high = dtypes.integer_range(target)
+    is_low, is_high = compare(x, "<=", low, "f"), compare(x, ">=", float(high + 1), "f")
+    # Only a value in range may be cast: for any other the result is undefined.
+    inside = x.like(0).unless((x > low) & (x < float(high + 1)), x)
+    result = cast(inside, "fptosi" if KINDS[target] == "i" else "fptoui", stored_type(target))
+    return result.unless(is_low, low).unless(is_high, high)
+
+
+def _widened(x: Lanes, name: str) -> Lanes:
+    """To float32."""
+    top = cast(x, "zext", INT32) << 32 - 8 * x.itemsize
+    if name == "bfloat16":
+        return top.from_bits()
+    exponent_bits = 4 if name == "float8_e4m3fn" else 5
+    magnitude = (top & 0x7FFFFFFF) >> 8 - exponent_bits
+    # Scaling moves the exponent's bias, and normalises subnormals as it does.
+    bits = (magnitude.from_bits() * 2.0 ** (128 - 2 ** (exponent_bits - 1))).bits()
+    if name == "float8_e4m3fn":
+        bits = bits.unless(magnitude > 0x07E00000, 0x7FC00000)
+    else:
+        bits = bits.unless(magnitude > 0x0F7FFFFF, either(magnitude, 0x7F800000))
+    if name == "float8_e5m2":
+        bits = bits.unless(magnitude > 0x0F800000, 0x7FC00000)
+    return either(bits, top & 1 << 31).from_bits()
+
+
+def _narrowed(x: Lanes, target: DType) -> Lanes:
+    """From float32, by the rule that conversion_loops.Narrow explains."""
+    dropped, offset, ceiling, least_normal, magic, nan, payload, sign = map(
+        int, narrow_rule(target)
+    )
+    magnitude = x.bits() & 0x7FFFFFFF
+    bounded = magnitude.at_most(ceiling)
+    code = (bounded + offset + (bounded >> dropped & 1)) >> dropped
+    if NAMES[target] != "bfloat16":  # Its subnormals are float32's.
+        aligned = bounded.from_bits() + bounded.like(magic).from_bits()
+        code = code.unless(bounded < least_normal, aligned.bits() - magic)
+    code = code.unless(magnitude > 0x7F800000, (magnitude >> dropped & payload).at_least(nan))
+    signed = either(code, x.bits() >> 32 - 8 * target.itemsize & sign)
+    return cast(signed, "trunc", stored_type(target))

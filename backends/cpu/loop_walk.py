@@ -1,0 +1,166 @@
+"""The order in which a generated loop visits its indices, and the facts that its code depends on.
+
+Whatever moves with the index is a cursor: each array that is loaded or stored, each axis that an
+`Index` reads, and the reduction's result. Axes are sorted and merged by the cursors' strides alone.
+"""
+
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+from tensact.backends.kernels.expression import Index, Load, Lookup, Loop
+from tensact.tensors.dtypes import DType
+from tensact.tensors.errors import InvalidArgument, Unsupported
+from tensact.tensors.spec import Shape
+
+# An array's shape, strides in bytes, and dtype.
+ArrayLayout: TypeAlias = tuple[Shape, tuple[int, ...], DType]
+
+# How much of a row is done before the next, where an array lies across the rows.
+_TILE = 32
+_CACHE_LINE = 64
+
+
+class Pace(enum.IntEnum):
+    """How a cursor moves along the innermost axis."""
+
+    STILL = 0
+    UNIT = 1
+    STRIDED = 2
+
+
+class Cursors(NamedTuple):
+    """What the cursors stand for, in their order. A reduction's result comes last."""
+
+    arrays: tuple[int, ...]
+    axes: tuple[int, ...]
+
+
+class Form(NamedTuple):
+    """All that a loop's code depends on."""
+
+    loop: Loop
+    paces: tuple[Pace, ...]
+    rank: int
+    # How many axes, the outermost, a reduction keeps. With none, each part gives a running total.
+    kept: int
+
+
+class Axis(NamedTuple):
+    length: int
+    # One for each cursor.
+    strides: tuple[int, ...]
+
+
+class Walk(NamedTuple):
+    form: Form
+    axes: tuple[Axis, ...]
+    tile: int
+
+
+def cursors_of(loop: Loop) -> Cursors:
+    arrays = {step.array for step in loop.steps if isinstance(step, Load)}
+    arrays.update(store.array for store in loop.stores)
+    axes = {step.axis for step in loop.steps if isinstance(step, Index)}
+    return Cursors(tuple(sorted(arrays)), tuple(sorted(axes)))
+
+
+def plan_walk(loop: Loop, shape: Shape, layouts: Sequence[ArrayLayout]) -> Walk:
+    _check_arrays(loop, shape, layouts)
+    cursors, every = cursors_of(loop), range(len(shape))
+    columns = [_broadcast_strides(layouts[slot], shape) for slot in cursors.arrays]
+    columns += [[int(axis == read) for axis in every] for read in cursors.axes]
+    units = [layouts[slot][2].itemsize for slot in cursors.arrays] + [1] * len(cursors.axes)
+    kept = 0
+    if loop.reduction:
+        kept = _kept_axes(loop.reduction.axes, shape)
+        columns.append(_result_strides(shape, kept, layouts[loop.reduction.array]))
+        units.append(0)
+    axes = [Axis(shape[axis], tuple(column[axis] for column in columns)) for axis in every]
+    arrays, once = len(cursors.arrays), Axis(1, tuple(units))
+    outer = (_merged(axes[:kept], arrays) or [once]) if kept else []
+    inner = _merged(axes[kept:], arrays) or [once]
+    if len(outer) + len(inner) == 1:  # One row needs no code of its own.
+        inner.insert(0, once)
+    paces = tuple(
+        Pace.STILL if stride == 0 else Pace.UNIT if stride == unit else Pace.STRIDED
+        for stride, unit in zip(inner[-1].strides, units, strict=True)
+    )
+    tile = _TILE if _bring_crossing_axis_in(inner, arrays) else inner[-1].length
+    return Walk(Form(loop, paces, len(outer) + len(inner), len(outer)), (*outer, *inner), tile)
+
+
+def _check_arrays(loop: Loop, shape: Shape, layouts: Sequence[ArrayLayout]) -> None:
+    """The code reads raw memory, so an array that does not fit must not reach it."""
+    uses = [(step.array, step.dtype) for step in loop.steps if isinstance(step, Load | Lookup)]
+    uses += [(store.array, loop.steps[store.value].dtype) for store in loop.stores]
+    if loop.reduction:
+        uses.append((loop.reduction.array, loop.reduction.dtype))
+    for slot, dtype in uses:
+        if layouts[slot][2] != dtype:
+            raise InvalidArgument(f"run_loop: array {slot} is {layouts[slot][2]}, not {dtype}")
+    for slot, _ in loop.stores:
+        if layouts[slot][0] != shape:
+            raise InvalidArgument(f"run_loop: array {slot} is {layouts[slot][0]}, not {shape}")
+    for step in loop.steps:
+        if isinstance(step, Lookup) and not _is_compact(layouts[step.array]):
+            raise InvalidArgument(f"run_loop: array {step.array} is a table, but is not compact")
+
+
+def _is_compact(layout: ArrayLayout) -> bool:
+    shape, strides, dtype = layout
+    size = dtype.itemsize
+    for length, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if length > 1 and stride != size:
+            return 0 in shape
+        size *= length
+    return True
+
+
+def _broadcast_strides(layout: ArrayLayout, shape: Shape) -> list[int]:
+    own, strides, _ = layout
+    missing = len(shape) - len(own)
+    if missing < 0 or any(n not in (1, m) for n, m in zip(own, shape[missing:], strict=True)):
+        raise InvalidArgument(f"run_loop: an array of shape {own} does not broadcast to {shape}")
+    return [0] * missing + [0 if n == 1 else step for n, step in zip(own, strides, strict=True)]
+
+
+def _kept_axes(reduced: tuple[int, ...], shape: Shape) -> int:
+    kept = len(shape) - len(reduced)
+    if sorted(reduced) != list(range(kept, len(shape))):
+        raise Unsupported(f"run_loop: axes {reduced} of {shape} are not the last ones")
+    if 0 in shape[kept:]:
+        raise Unsupported("run_loop: the reduction has no terms")
+    return kept
+
+
+def _result_strides(shape: Shape, kept: int, result: ArrayLayout) -> list[int]:
+    own, strides, _ = result
+    if own not in (shape[:kept], shape[:kept] + (1,) * (len(shape) - kept)):
+        raise InvalidArgument(f"run_loop: reducing {shape} does not give shape {own}")
+    return [*strides[:kept], *[0] * (len(shape) - kept)]
+
+
+def _merged(axes: list[Axis], arrays: int) -> list[Axis]:
+    """In memory order, and as few as the strides allow."""
+    merged: list[Axis] = []
+    for length, strides in sorted(axes, key=lambda axis: -sum(map(abs, axis.strides[:arrays]))):
+        if length == 1:
+            continue
+        if merged and merged[-1].strides == tuple(length * stride for stride in strides):
+            length *= merged.pop().length
+        merged.append(Axis(length, strides))
+    return merged
+
+
+def _bring_crossing_axis_in(axes: list[Axis], arrays: int) -> bool:
+    """Where a row takes one element from each of an array's cache lines, make the axis that
+    runs along those lines the next one out. Whether there is such an array."""
+    for cursor in range(arrays):
+        if abs(axes[-1].strides[cursor]) < _CACHE_LINE:
+            continue
+        for at, axis in enumerate(axes[:-1]):
+            if axis.length > 1 and 0 < abs(axis.strides[cursor]) < _CACHE_LINE:
+                axes.insert(len(axes) - 2, axes.pop(at))
+                return True
+    return False
