@@ -8,6 +8,7 @@ from typing import Any
 
 from pykka import ActorDeadError
 
+from tensact.actors.scheduling import scheduling
 from tensact.tensors.failure import Failure
 
 _MAX_UNSEEN = 1024
@@ -37,7 +38,7 @@ class UnseenFailures:
 
     def __init__(self) -> None:
         self._failures: list[Failure] = []
-        self._lock = threading.Lock()
+        self._lock = scheduling.Lock()
 
     def add(self, *failures: Failure) -> None:
         with self._lock:
@@ -71,7 +72,7 @@ class Address:
     def __init__(self, name: str) -> None:
         self.name = name
         # Unlike queue.Queue, this is safe to put to from a finalizer.
-        self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.inbox: queue.SimpleQueue[Any] = scheduling.SimpleQueue()
         # Why the actor has stopped, or must.
         self.dead: Failure | None = None
         self.unseen = UnseenFailures()

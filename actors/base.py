@@ -1,7 +1,6 @@
 """The one place that overrides Pykka's implementor hooks."""
 
 import logging
-import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +8,7 @@ import pykka
 from pykka._envelope import Envelope
 
 from tensact.actors.address import Address, Drain, HandleDropped, Message, refuse
+from tensact.actors.scheduling import scheduling
 from tensact.actors.waiting import thread_role
 from tensact.tensors.errors import RuntimeStateError, TensactError
 from tensact.tensors.failure import Failure, release_frames
@@ -52,7 +52,7 @@ class Actor(pykka.Actor):
 
     def _start_actor_loop(self) -> None:
         # A daemon, because the interpreter joins other threads before atexit could stop them.
-        thread = threading.Thread(
+        thread = scheduling.Thread(
             target=self._live, name=f"tensact-{self.address.name}", daemon=True
         )
         try:
@@ -64,7 +64,7 @@ class Actor(pykka.Actor):
 
     def _live(self) -> None:
         thread_role.is_actor = True
-        self.address.thread = threading.current_thread()
+        self.address.thread = scheduling.current_thread()
         try:
             self.run()
         except BaseException as error:

@@ -5,7 +5,6 @@ import inspect
 import math
 import queue
 import threading
-import time
 import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from tensact.actors.address import WAKE, Address
 from tensact.actors.base import Actor
 from tensact.actors.mailbox import Mailbox
 from tensact.actors.messages import Sync
+from tensact.actors.scheduling import scheduling
 from tensact.actors.session import Session
 from tensact.actors.tensor import Tensor
 from tensact.actors.waiting import Future, thread_role
@@ -90,7 +90,7 @@ class BatcherAddress(Address):
             request.future.fail(failure, error)
 
     def expire(self, requests: Iterable[Request]) -> None:
-        now = time.monotonic()
+        now = scheduling.monotonic()
         for request in requests:
             if request.deadline <= now:
                 late = TimeoutError(f"{self.name}: no answer within {request.timeout} s")
@@ -126,7 +126,7 @@ class BatcherAddress(Address):
 class _Sleeper(Actor):
     def sleep(self, until: float = math.inf) -> None:
         """Handle one message, or none if the time comes first."""
-        left = max(0.0, until - time.monotonic())
+        left = max(0.0, until - scheduling.monotonic())
         try:
             message = self.address.inbox.get(True, left if left < threading.TIMEOUT_MAX else None)
         except queue.Empty:
@@ -165,7 +165,7 @@ class Runner(_Sleeper):
     def run(self) -> None:
         while self.address.dead is None:
             due = self._next_batch_due()
-            if due <= time.monotonic():
+            if due <= scheduling.monotonic():
                 self._batcher.wake_at_count = math.inf
                 self._run_batch()
                 clear_frames(self._frames)

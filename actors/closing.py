@@ -1,12 +1,11 @@
 """Closing an actor and all under it, from the caller's thread, in bounded time."""
 
-import threading
-import time
 from collections.abc import Iterable
 from types import TracebackType
 from typing import Self
 
 from tensact.actors.address import Address, Drain, raise_first
+from tensact.actors.scheduling import scheduling
 from tensact.actors.waiting import refuse_on_actor_thread, seconds, thread_role
 from tensact.tensors.errors import RuntimeStateError
 from tensact.tensors.failure import Failure
@@ -16,10 +15,12 @@ _GRACE_SECONDS = 1.0
 
 
 def _join(addresses: Iterable[Address], timeout: float | None) -> bool:
-    deadline = None if timeout is None else time.monotonic() + timeout
+    deadline = None if timeout is None else scheduling.monotonic() + timeout
     for address in addresses:
-        if address.thread is not None and address.thread is not threading.current_thread():
-            address.thread.join(None if deadline is None else max(0, deadline - time.monotonic()))
+        if address.thread is not None and address.thread is not scheduling.current_thread():
+            address.thread.join(
+                None if deadline is None else max(0, deadline - scheduling.monotonic())
+            )
             if address.thread.is_alive():
                 return False
     return True

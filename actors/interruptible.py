@@ -1,10 +1,10 @@
 """Long work on a caller's thread, which a cancelled `await` can stop between its steps."""
 
-import concurrent.futures
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from tensact.actors.scheduling import scheduling
 from tensact.actors.waiting import Future
 from tensact.tensors.errors import Cancelled
 
@@ -25,7 +25,7 @@ class Interrupt:
         """Until the future is done. Its error is left for the caller to see."""
         while not future.done():
             self.check()
-            concurrent.futures.wait([future], _RECHECK_SECONDS)
+            scheduling.wait_for_all([future], _RECHECK_SECONDS if scheduling.rechecks else None)
 
 
 async def in_thread(work: Callable[[Interrupt], R]) -> R:

@@ -12,6 +12,7 @@ from typing import Literal, TypeAlias, TypeVar
 import numpy as np
 
 from tensact.actors.address import Address, Message, refuse
+from tensact.actors.scheduling import scheduling
 from tensact.actors.waiting import Future, refuse_on_actor_thread
 from tensact.backends.executor import Tally
 from tensact.backends.ledger import SessionMemory
@@ -157,7 +158,7 @@ class Mailbox(Address):
                 f"this op needs {cost} bytes"
             )
         refuse_on_actor_thread(f"sending to the full {self.name}")
-        turn = threading.Lock()
+        turn = scheduling.Lock()
         turn.acquire()
         try:
             self.blocked.append(turn)
@@ -165,7 +166,7 @@ class Mailbox(Address):
                 self.require_open()
                 if self.blocked[0] is turn and (outcome := attempt()):
                     return outcome
-                turn.acquire(True, _RECHECK_SECONDS)
+                turn.acquire(True, _RECHECK_SECONDS if scheduling.rechecks else -1)
         finally:
             if turn in self.blocked:
                 self.blocked.remove(turn)

@@ -1,10 +1,10 @@
 """The asynchronous copies that a session is the context of, until they are complete."""
 
-import concurrent.futures
 from collections.abc import Callable
 from typing import Any
 
 from tensact.actors.address import UnseenFailures
+from tensact.actors.scheduling import scheduling
 from tensact.actors.waiting import Future, Reply
 from tensact.tensors.failure import Failure
 
@@ -94,4 +94,4 @@ class PendingCopies:
         return _After(reply, list(self.elsewhere)) if self.elsewhere else reply
 
     def wait(self, timeout: float | None) -> bool:
-        return not concurrent.futures.wait(list(self.elsewhere), timeout).not_done
+        return scheduling.wait_for_all(list(self.elsewhere), timeout)

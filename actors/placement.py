@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensact.actors.device_actor import DeviceActor, DeviceOwner
 from tensact.actors.mailbox import Mailbox
+from tensact.actors.scheduling import scheduling
 from tensact.backends.backend import ProvidesSessions
 from tensact.backends.devices import device_kind, resolve_device
 from tensact.tensors.errors import InvalidArgument, Unsupported
@@ -38,8 +39,12 @@ def place(
         raise InvalidArgument(f"spawn: placement is one of {PLACEMENTS}, not {placement!r}")
     if ray_options is not None and placement != "ray":
         raise InvalidArgument(f"spawn: ray_options need placement='ray', not {placement!r}")
+    if scheduling.is_simulated and placement != "thread":
+        raise Unsupported(f"spawn: a simulation runs on one thread, so not with {placement=}")
     if placement == "thread":
         kind, backend = resolve_device(device)
+        if scheduling.is_simulated and kind.startswith("cuda"):
+            raise Unsupported(f"spawn: a simulation cannot decide when {kind} finishes its work")
         return Placed(kind, DeviceActor, backend, Mailbox)
 
     from tensact.actors.remote import pickling

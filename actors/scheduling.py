@@ -26,6 +26,8 @@ class _Scheduling(threading.local):
         self.monotonic: Callable[[], float] = time.monotonic
         self.sleep: Callable[[float], None] = time.sleep
         self.wait_for_all = _wait_for_all
+        # Whether a wait that needs no timeout looks again now and then, which hides a lost wake-up.
+        self.rechecks = True
 
 
 scheduling = _Scheduling()

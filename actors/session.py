@@ -1,7 +1,6 @@
 """Session: checks each op against the op table on the caller's thread, then queues it."""
 
 import os
-import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -16,6 +15,7 @@ from tensact.actors.messages import Compute, Freeze, Receive, Send, Submit, Sync
 from tensact.actors.pending_copies import PendingCopies
 from tensact.actors.progress import Report
 from tensact.actors.quantization import Per
+from tensact.actors.scheduling import scheduling
 from tensact.actors.tensor import Tensor, require_tensor
 from tensact.actors.transfer import Transfer
 from tensact.actors.waiting import Future, Waiter, refuse_on_actor_thread, seconds
@@ -333,9 +333,9 @@ class Session(Operations[Tensor], Closable):
             super().close(timeout)
             return
         refuse_on_actor_thread("close")
-        limit, start = seconds("close", timeout), time.monotonic()
+        limit, start = seconds("close", timeout), scheduling.monotonic()
         complete = self._copies.wait(limit)
-        super().close(None if limit is None else limit - (time.monotonic() - start))
+        super().close(None if limit is None else limit - (scheduling.monotonic() - start))
         if not complete:
             raise TimeoutError(f"close: {self.name} still had a copy pending after {limit} s")
 

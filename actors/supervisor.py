@@ -1,7 +1,6 @@
 """The supervisor: starts devices, and restarts those that die."""
 
 import logging
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +10,7 @@ from tensact.actors.base import Actor, Parent
 from tensact.actors.device_actor import DeviceAddress, Ready
 from tensact.actors.messages import Request
 from tensact.actors.placement import Placed
+from tensact.actors.scheduling import scheduling
 from tensact.actors.segments import LeaseEnded, SegmentPool
 from tensact.actors.selector import SelectorActor
 from tensact.actors.waiting import thread_role
@@ -151,7 +151,7 @@ class Supervisor(Parent):
         if slot.address.pid is None and not slot.restarts:  # `spawn` raises the cause.
             slot.retired = Failure(RuntimeStateError(f"{slot.name} never started"))
             return
-        now = time.monotonic()
+        now = scheduling.monotonic()
         recent = [when for when in slot.recent_restarts if now - when < RESTART_PERIOD_SECONDS]
         if len(recent) >= slot.max_restarts:
             limit = f"{slot.max_restarts} restarts in {RESTART_PERIOD_SECONDS:.0f} s"

@@ -17,6 +17,16 @@ class ProvidesSessions(Protocol):
     def with_backend_session(self, fn: Callable[[BackendSession], R]) -> R: ...
 
 
+class _Caller(threading.local):
+    """Who is running. A simulation, whose callers all share one thread, sets it at each switch."""
+
+    def __init__(self) -> None:
+        self.ident = threading.get_ident()
+
+
+caller = _Caller()
+
+
 class _Gate:
     """Who may enter a back end. Its copies for other thread counts share one gate."""
 
@@ -42,7 +52,7 @@ class Backend:
 
     def with_backend_session(self, fn: Callable[[BackendSession], R]) -> R:
         """Enter the scope once and run `fn` in it. What `fn` returns or raises passes through."""
-        gate, thread = self._gate, threading.get_ident()
+        gate, thread = self._gate, caller.ident
         refusal = "already entered on this thread" if thread in gate.inside else gate.refusal
         if refusal is not None:
             raise SessionEntryError(f"with_backend_session: {type(self).__name__} is {refusal}")
