@@ -6,12 +6,10 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import numpy as np
-
 from tensact.actors.session import Session
 from tensact.testing.program import Program
 from tensact.testing.report import Report
-from tensact.testing.steps import send_steps
+from tensact.testing.steps import send_steps, step_seeds
 
 
 class Worker:
@@ -30,26 +28,26 @@ class Worker:
     def run(self) -> None:
         while not self._stop.is_set():
             with self._program() as p:
-                for _ in send_steps(p):
+                for _ in send_steps(p, step_seeds(p.seed)):
                     pass
                 self._judge(p, [check.future.result() for check in p.checks])
 
     async def arun(self) -> None:
         while not self._stop.is_set():
             with self._program() as p:
-                for variable in send_steps(p):
-                    await variable.tensor.session.ready()
-                self._judge(p, [await check.future for check in p.checks])
+                for session in send_steps(p, step_seeds(p.seed)):
+                    await session.ready()
+                self._judge(p, [await asyncio.wrap_future(check.future) for check in p.checks])
             await asyncio.sleep(0)  # Awaiting finished futures gives the others no turn.
 
     @contextmanager
     def _program(self) -> Iterator[Program]:
         self._programs += 1
-        p = Program((self._report.seed, self._number, self._programs), self._sessions)
+        p = Program(self._sessions)
+        p.seed = [self._report.seed, self._number, self._programs]
         self.current = time.monotonic(), p
         try:
-            with np.errstate(all="ignore"):
-                yield p
+            yield p
         except Exception as error:  # Every program is valid, so an error is a wrong result.
             self._wrong(p, f"{type(error).__name__}: {error}")
         finally:
@@ -58,10 +56,8 @@ class Worker:
     def _judge(self, p: Program, results: Sequence[object]) -> None:
         assert self.current is not None
         self._report.add_program(len(results), time.monotonic() - self.current[0])
-        for check, result in zip(p.checks, results, strict=True):
-            if (message := check.mismatch(result)) is not None:
-                self._wrong(p, message)
-                return
+        if (message := p.verdict()) is not None:
+            self._wrong(p, message)
 
     def _wrong(self, p: Program, message: str) -> None:
         self._report.add_fault("wrong_results", message, seed=p.seed, program=p.lines)

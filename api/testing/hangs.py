@@ -1,0 +1,118 @@
+"""Says which actor waits for what. It only reads, takes no lock and asks no actor anything."""
+
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tensact.actors.address import WAKE, Address
+from tensact.actors.mailbox import Mailbox
+from tensact.actors.messages import Receive, Send
+from tensact.actors.runtime import Runtime
+from tensact.actors.transfer import Transfer
+
+_STACK_DEPTH = 3
+
+
+def describe_waits(rt: Runtime) -> list[str]:
+    """A line for each actor with something unfinished, or else one that says that there is none."""
+    addresses = list(rt._supervisor.tree())
+    lines = []
+    for address in addresses:
+        facts = list(_facts(address, addresses))
+        if facts:
+            lines.append(f"{address.name}: {'; '.join([*facts, *_whereabouts(address)])}")
+    return lines or ["every actor is idle, with nothing queued"]
+
+
+def _facts(address: Address, everyone: list[Address]) -> Iterator[str]:
+    if address.dead is not None:
+        yield f"stopped ({address.dead.error}), but has not ended"
+        return
+    if getattr(address, "pid", 0) is None:
+        yield "waits for its worker to start"
+    if isinstance(address, Mailbox):
+        yield from _session_facts(address, everyone)
+    if queued := address.inbox.qsize():
+        yield f"{queued} unread in its inbox"
+
+
+def _session_facts(mailbox: Mailbox, everyone: list[Address]) -> Iterator[str]:
+    if (running := mailbox.running or _computing(mailbox)) is not None:
+        yield f"running {_named(running)}"
+    backlog = list(mailbox.backlog)
+    if backlog and isinstance(backlog[0], Receive):
+        transfer = backlog[0].transfer
+        state = (
+            "which has arrived, so a wake-up is due"
+            if transfer.arrived
+            else f"from {_source(transfer, everyone)}"
+        )
+        yield f"parked on a transfer of {transfer.spec} {state}, with {len(backlog) - 1} behind it"
+    elif backlog:
+        yield f"holds back {_tally(backlog)}"
+    if awaited := _awaited(mailbox):
+        pid = next((getattr(a, "pid", None) for a in everyone if mailbox in a.children), None)
+        yield f"awaits answers to {_tally(awaited)} from its worker, process {pid}"
+    if mailbox.owed:
+        yield f"{len(mailbox.owed)} answers wait for its GPU stream"
+    ops, nbytes = mailbox.sent_ops - mailbox.done_ops, mailbox.sent_bytes - mailbox.done_bytes
+    if ops or nbytes:
+        yield f"{ops} of {mailbox.max_ops} ops and {nbytes} of {mailbox.max_bytes} bytes pending"
+    if mailbox.blocked:
+        yield f"{len(mailbox.blocked)} senders blocked for room"
+    if mailbox._room_signals:
+        yield f"{len(mailbox._room_signals)} coroutines wait in ready()"
+
+
+def _awaited(mailbox: Mailbox) -> list[Any]:
+    return [each.message for each in list(getattr(mailbox, "awaited", {}).values())]
+
+
+def _source(transfer: Transfer, everyone: list[Address]) -> str:
+    """A transfer does not name its source, so look for the other half of the pair."""
+    for mailbox in (address for address in everyone if isinstance(address, Mailbox)):
+        for message in (mailbox.running, *list(mailbox.backlog), *_awaited(mailbox)):
+            if isinstance(message, Send) and message.transfer is transfer:
+                return mailbox.name
+    return getattr(transfer, "source", None) or "a session that has not reached the send"
+
+
+def _computing(mailbox: Mailbox) -> Any:
+    """Ordinary ops are too quick to be noted as running, so ask the actor's stack."""
+    frame = _frame(mailbox)
+    for each, _ in traceback.walk_stack(frame) if frame is not None else ():
+        if each.f_code.co_name == "_compute" and "message" in each.f_code.co_varnames:
+            return each.f_locals.get("message")
+    return None
+
+
+def _frame(address: Address) -> Any:
+    return sys._current_frames().get(getattr(address.thread, "ident", None) or 0)
+
+
+def _whereabouts(address: Address) -> list[str]:
+    frame = _frame(address)
+    if frame is None:
+        return []
+    calls = traceback.extract_stack(frame, _STACK_DEPTH)[::-1]
+    places = (f"{call.name} ({Path(call.filename).name}:{call.lineno})" for call in calls)
+    return [f"its thread is in {' < '.join(places)}"]
+
+
+def _named(message: Any) -> str:
+    if message is None or message is WAKE:
+        return "ops"
+    if hasattr(message, "plan"):
+        return repr(message.plan)
+    name = type(message).__name__.lower()
+    if hasattr(message, "fn"):
+        return f"{name}({getattr(message.fn, '__name__', type(message.fn).__name__)})"
+    return name
+
+
+def _tally(messages: Iterable[Any]) -> str:
+    counts = Counter(map(_named, messages)).most_common(5)
+    return ", ".join(name if count == 1 else f"{count} x {name}" for name, count in counts)

@@ -1,0 +1,87 @@
+"""The devices and shared sessions that programs run on, and that faults strike."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from tensact.actors.address import Address
+from tensact.actors.device import Device
+from tensact.actors.runtime import Runtime
+from tensact.actors.session import Session
+from tensact.tensors.errors import (
+    BackendError,
+    DeviceLost,
+    IndexOutOfRange,
+    OutOfMemory,
+    Overloaded,
+    TensactError,
+)
+from tensact.testing.causes import ENDINGS, Cause, Damage
+
+# Each device's sessions, as (pending ops, pending bytes): small, so that senders meet full queues.
+QUEUES = ((4, 1 << 16), (32, 1 << 22))
+# Spawn the devices with this, so that the supervisor never gives up on one.
+MAX_RESTARTS = 1 << 30
+
+
+class Rig:
+    """One thread at a time may change it. Any thread may read `sessions`."""
+
+    def __init__(
+        self, rt: Runtime, devices: Sequence[Device], queues: Sequence[tuple[int, int]] = QUEUES
+    ) -> None:
+        self.rt = rt
+        self.devices = list(devices)
+        self.damage = Damage()
+        # Those that were replaced too, for as long as a program holds them.
+        self._opened: list[weakref.ref[Session]] = []
+        self._doomed: weakref.WeakSet[Address] = weakref.WeakSet()
+        self._places = [(device, *queue) for device in devices for queue in queues]
+        self.sessions = [self._open(index) for index in range(len(self._places))]
+
+    def _open(self, index: int, **options: Any) -> Session:
+        device, ops, nbytes = self._places[index]
+        options = {"max_pending_ops": ops, "max_pending_bytes": nbytes, **options}
+        doomed = device._slot.address in self._doomed and device._slot.address.dead is None
+        try:
+            session = device.session(**options)
+        except DeviceLost:
+            if not doomed:
+                raise
+            return self._open(index, **options)
+        if doomed:
+            self.damage.note(session, _loss(device))
+        self._opened = [*(each for each in self._opened if each()), weakref.ref(session)]
+        if options.get("memory_limit") is not None:
+            self.damage.note(session, Cause(OutOfMemory, f"{session.name} already holds"))
+        if options.get("on_full") == "raise":
+            self.damage.note(session, Cause(Overloaded, f"{session.name} is full"))
+        return session
+
+    def replace(self, index: int, **options: Any) -> None:
+        """The old session serves the programs that hold it, and closes when they drop it."""
+        self.sessions[index] = self._open(index, **options)
+
+    def note_loss(self, device: Device) -> None:
+        """That covers the sessions that open on it before it is down."""
+        self._doomed.add(device._slot.address)
+        for reference in self._opened:
+            if (session := reference()) is not None and session.device is device:
+                self.damage.note(session, _loss(device))
+
+    def repair(self) -> None:
+        """Put a plain session in the place of each that has ended. Waits for any restart."""
+        for index, session in enumerate(self.sessions):
+            if session._mailbox.dead is not None:
+                self.replace(index)
+
+
+def _loss(device: Device) -> Cause:
+    return Cause(DeviceLost, f"{device.name} was lost")
+
+
+def is_planted(error: TensactError) -> bool:
+    """Whether a fault can have left this error for a `close` to raise."""
+    if type(error) is BackendError:
+        return "planted by step" in str(error)
+    return type(error) in (*ENDINGS, OutOfMemory, IndexOutOfRange)
