@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tensact.backends.cpu.loop_rules import JOINS, require_supported, total_dtype
 from tensact.backends.cpu.loop_walk import ArrayLayout, Form, cursors_of, plan_walk
 from tensact.backends.cpu.slabs import slab_axis
-from tensact.backends.kernels.expression import Apply, Lookup, Loop, LoopCall, Reduce, Scalar
+from tensact.backends.kernels.expression import Lookup, Loop, LoopCall, Reduce, Scalar
 from tensact.backends.threads import ThreadPolicy
-from tensact.tensors import dtypes, ops
+from tensact.tensors import ops
 from tensact.tensors.conversion import convert
-from tensact.tensors.dtypes import KINDS, DType, HostArray
+from tensact.tensors.dtypes import KINDS, HostArray
 from tensact.tensors.errors import InvalidArgument, Unsupported
 from tensact.tensors.spec import Shape
 
@@ -25,35 +26,13 @@ if TYPE_CHECKING:
 
 # The process keeps the most recently used. Dropping one frees its code.
 MAX_COMPILED_LOOPS = 256
-# Compiling cannot be interrupted, so this bounds how long it may take.
-MAX_STEPS = 1024
 _MAX_LAUNCHES = 1024
 
-# NumPy's many special cases for the other complex functions are not reproduced.
-_COMPLEX_OPS = {
-    *(ops.ADD, ops.SUBTRACT, ops.MULTIPLY, ops.DIVIDE, ops.NEGATIVE, ops.CONJ, ops.REAL),
-    *(ops.IMAG, ops.ABS, ops.EQUAL, ops.NOT_EQUAL, ops.WHERE, ops.ASTYPE),
-}
-# How each reduction joins two running totals.
-JOINS: dict[ops.Op, ops.Op] = {
-    **dict.fromkeys((ops.SUM, ops.MEAN, ops.SUM_SQUARES, ops.NORM_SQUARED), ops.ADD),
-    ops.PROD: ops.MULTIPLY,
-    ops.MAX: ops.MAXIMUM,
-    ops.MIN: ops.MINIMUM,
-}
 _PACKED_AS = {"b": "q", "i": "q", "u": "Q", "f": "d", "c": "dd"}
 
 _compiled: OrderedDict[Form, "MachineCode"] = OrderedDict()
 _cache_lock = threading.Lock()
 _compile_lock = threading.Lock()
-
-
-def total_dtype(reduction: Reduce) -> DType:
-    """What a reduction's running totals are carried in."""
-    if reduction.op in (ops.MAX, ops.MIN):
-        return dtypes.working_dtype(reduction.dtype)
-    doubles = {"f": dtypes.FLOAT64, "c": dtypes.COMPLEX128}
-    return doubles.get(KINDS[reduction.dtype], reduction.dtype)
 
 
 class _Launch:
@@ -64,7 +43,7 @@ class _Launch:
     """
 
     def __init__(self, loop: Loop, shape: Shape, layouts: tuple[ArrayLayout, ...]) -> None:
-        _require_supported(loop)
+        require_supported(loop)
         self.form, self._axes, tile = plan_walk(loop, shape, layouts)
         self._cursors, self._size = cursors_of(loop), math.prod(shape)
         self._terms = math.prod(length for length, _ in self._axes[self.form.kept :])
@@ -140,17 +119,6 @@ class _Launch:
         if reduction.op is ops.MEAN:
             totals = totals / self._terms
         out[...] = (convert(totals, out.dtype) if out.itemsize == 2 else totals)[0]
-
-
-def _require_supported(loop: Loop) -> None:
-    if len(loop.steps) > MAX_STEPS:
-        raise Unsupported(f"run_loop: {len(loop.steps)} steps are more than {MAX_STEPS}")
-    if loop.reduction and loop.reduction.op not in JOINS:
-        raise Unsupported(f"run_loop: no loop closes with {loop.reduction.op.name}")
-    for step in loop.steps:
-        is_complex = isinstance(step, Apply) and KINDS[loop.steps[step.operands[0]].dtype] == "c"
-        if is_complex and isinstance(step, Apply) and step.op not in _COMPLEX_OPS:
-            raise Unsupported(f"run_loop: no loop computes a complex {step.op.name}")
 
 
 _launch = lru_cache(_MAX_LAUNCHES)(_Launch)

@@ -1,0 +1,218 @@
+"""The CPU's generated loops against NumPy, and the cache that holds them."""
+
+import threading
+import tracemalloc
+import weakref
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+
+import loop_cases as cases
+import numpy as np
+import pytest
+from loop_cases import Case, randoms
+
+from tensact.backends.cpu import generated, loop_code, loop_rules
+from tensact.backends.cpu.backend import CpuBackend
+from tensact.backends.kernels.expression import Index, Lookup
+from tensact.tensors import dtypes, ops
+from tensact.tensors.dtypes import BOOL, COMPLEX64, FLOAT32, FLOAT64, INT64
+from tensact.tensors.errors import InvalidArgument, Unsupported
+
+# Enough for three threads, and cut unevenly.
+LARGE = (1013, 787)
+
+
+@pytest.fixture
+def session():
+    with CpuBackend(threads=3).scope() as session:
+        yield session
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The forms that are compiled, starting from an empty cache."""
+    forms, write = [], loop_code.write_loop
+    monkeypatch.setattr(generated, "_compiled", OrderedDict())
+    monkeypatch.setattr(loop_code, "write_loop", lambda form: forms.append(form) or write(form))
+    return forms
+
+
+def scaled(x, factor, op=ops.MULTIPLY):
+    case = Case(x.shape)
+    return case, case.store(case.apply(op, case.load(x), case.scalar(factor, x.dtype)))
+
+
+@pytest.mark.parametrize("dtype", cases.ARITHMETIC, ids=str)
+def test_ops(session, dtype):
+    cases.check_ops(session, dtype)
+
+
+@pytest.mark.parametrize("dtype", cases.ALL, ids=str)
+def test_casts(session, dtype):
+    cases.check_casts(session, dtype)
+
+
+def test_scalars(session):
+    cases.check_scalars(session)
+    for dtype in cases.FLOATS:
+        cases.check_scalar_powers(session, dtype)
+
+
+def test_layouts(session):
+    for shape in [(3, 5, 41), (37, 2, 3), (1, 1, 1), (2, 0, 4), (11, 301, 263)]:
+        cases.check_layouts(session, FLOAT32, shape)
+    for dtype in (BOOL, COMPLEX64):
+        cases.check_layouts(session, dtype, (3, 5, 41))
+
+
+def test_a_rank_0_loop(session):
+    case, got = scaled(np.array(3.0), 2.5)
+    case.run(session)
+    assert got == 7.5
+
+
+@pytest.mark.parametrize("shape", [(9, 45), LARGE])
+def test_shared_memory_lookups_and_checks(session, shape):
+    cases.check_stencil_and_swap(session, shape)
+    cases.check_lookups_and_checks(session, shape)
+
+
+def test_reductions(session):
+    for op, dtype in cases.REDUCTIONS:
+        cases.check_reduction(session, op, dtype, (3, 4, 37), (0, 1, 2))
+        if op is not ops.NORM_SQUARED:
+            cases.check_reduction(session, op, dtype, (3, 4, 37), (2,))
+    for shape in [(3, 4, 37), (1, 4, 37), (3, 1, 1)]:
+        cases.check_reduction(session, ops.MEAN, FLOAT32, shape, (1, 2))
+
+
+def test_reductions_over_threads(session):
+    for op, dtype in cases.REDUCTIONS:
+        if dtype.itemsize >= 4:
+            cases.check_reduction(session, op, dtype, LARGE, (0, 1))
+    cases.check_reduction(session, ops.MEAN, FLOAT32, LARGE, (1,))
+
+
+def test_reductions_of_crossing_and_broadcast_arrays(session):
+    x, y = randoms(INT64, (5, 70, 40)), randoms(INT64, (5, 40, 70), 1).swapaxes(1, 2)
+    column = randoms(INT64, (70, 1), 2)
+    for axes in [(0, 1, 2), (1, 2), (2,)]:
+        case = Case(x.shape)
+        value = case.apply(ops.ADD, case.load(x), case.load(y))
+        stored = case.store(value)
+        got = case.reduce(ops.SUM, case.apply(ops.ADD, value, case.load(column)), axes, INT64)
+        case.run(session)
+        np.testing.assert_array_equal(stored, x + y)
+        np.testing.assert_array_equal(got, (x + y + column).sum(axes))
+
+
+def test_a_product_keeps_its_terms_in_order(session):
+    x = np.tile([2.0**600, 2.0**-600], 1000)
+    case = Case(x.shape)
+    got = case.reduce(ops.PROD, case.load(x), (0,), FLOAT64)
+    case.run(session)
+    assert got == 1
+
+
+def test_a_large_loop_has_one_call_a_thread_and_no_temporary(session, monkeypatch):
+    case, got = scaled(x := randoms(FLOAT32, LARGE), 3.0)
+    session.run_loop(case.call())
+    code, callers = next(reversed(generated._compiled.values())), set()
+    function, meeting = code.function, threading.Barrier(3, timeout=30)
+
+    def watched(words):
+        callers.add(threading.get_ident())
+        meeting.wait()
+        return function(words)
+
+    monkeypatch.setattr(code, "function", watched)
+    got[...] = 0
+    tracemalloc.start()
+    try:
+        session.run_loop(case.call())
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert len(callers) == 3
+    assert peak < x.nbytes // 16
+    np.testing.assert_array_equal(got, x * 3)
+
+
+def test_new_sizes_and_scalars_compile_nothing(session, compiled):
+    assert not session._has_compiled(scaled(np.ones(5), 2.0, ops.POW)[0].call())
+    assert not compiled
+    for shape, exponent in [((5,), 2.0), ((1,), 3.0), ((40, 50), 0.25), ((), -1.0)]:
+        case, got = scaled(np.full(shape, 16.0), exponent, ops.POW)
+        session.run_loop(case.call())
+        assert session._has_compiled(case.call())
+        assert (got == 16**exponent).all()
+    assert len(compiled) == 1
+
+
+def test_the_least_recently_used_loop_is_freed(session, compiled, monkeypatch):
+    monkeypatch.setattr(generated, "MAX_COMPILED_LOOPS", 2)
+    a, b, c = (scaled(np.ones(3), 2.0, op)[0].call() for op in (ops.ADD, ops.DIVIDE, ops.MAXIMUM))
+    for call in (a, b, a):
+        session.run_loop(call)
+    engine = weakref.ref(generated._compiled[compiled[1]]._engine)
+    session.run_loop(c)
+    assert [session._has_compiled(call) for call in (a, b, c)] == [True, False, True]
+    assert engine() is None
+
+
+def test_sessions_compile_a_loop_once(compiled):
+    meeting = threading.Barrier(4, timeout=30)
+
+    def run(factor):
+        case, got = scaled(np.ones(100), factor)
+        with CpuBackend(threads=1).scope() as session:
+            meeting.wait()
+            case.run(session)
+        return got.sum()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(run, [1.0, 2.0, 3.0, 4.0], timeout=60)) == [100, 200, 300, 400]
+    assert len(compiled) == 1
+
+
+def test_what_is_declined_writes_nothing(session):
+    def case_with(shape, dtype, extend):
+        case = Case(shape)
+        load = case.load(np.ones(shape, dtype))
+        extend(case, load)
+        return case, case.store(load)
+
+    def long_chain(case, x):
+        for _ in range(loop_rules.MAX_STEPS):
+            x = case.apply(ops.NEGATIVE, x)
+
+    declined = {
+        "complex tanh": case_with((4,), COMPLEX64, lambda case, x: case.apply(ops.TANH, x)),
+        "last": case_with((4, 3), FLOAT32, lambda case, x: case.reduce(ops.SUM, x, (0,), FLOAT32)),
+        "argmax": case_with((4,), INT64, lambda case, x: case.reduce(ops.ARGMAX, x, (0,), INT64)),
+        "no terms": case_with((4, 0), INT64, lambda case, x: case.reduce(ops.SUM, x, (1,), INT64)),
+        "steps": case_with((4,), FLOAT32, long_chain),
+    }
+    for reason, (case, out) in declined.items():
+        assert not session._has_compiled(case.call())
+        with pytest.raises(Unsupported, match=reason):
+            session.run_loop(case.call())
+        assert not out.any()
+
+
+def test_arrays_that_do_not_fit_are_refused(session):
+    case, out = scaled(x := np.ones(8), 2.0)
+    frozen = np.broadcast_to(np.zeros(8), (8,))
+    misfits = {
+        "does not broadcast": [x[:4], out],
+        "is float32, not float64": [x.astype(dtypes.FLOAT32), out],
+        r"is \(4,\), not \(8,\)": [x, out[:4]],
+        "read-only": [x, frozen],
+    }
+    for reason, arrays in misfits.items():
+        with pytest.raises(InvalidArgument, match=reason):
+            session.run_loop(case.call(arrays))
+    case.store(case.step(Lookup(case.slot(np.ones(8)[::-1]), case.step(Index(0, INT64)), FLOAT64)))
+    with pytest.raises(InvalidArgument, match="not compact"):
+        session.run_loop(case.call())
+    assert not out.any()
