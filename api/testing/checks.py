@@ -52,9 +52,9 @@ class Check:
         return f"{self.label} at {at} is {got[at]!r}, but NumPy gives {want[at]!r}"
 
 
-def is_tame(twin: Array) -> bool:
+def is_tame(twin: Array, limit: float = 1e12) -> bool:
     """Whether it is single or double precision, and far enough from overflow for error bounds."""
-    return twin.dtype.char in "fd" and bool((np.abs(twin) < 1e12).all())
+    return twin.dtype.char in "fd" and bool((np.abs(twin) < limit).all())
 
 
 def error_bound(dtype: Any, terms: int, magnitude: Any) -> Any:

@@ -14,7 +14,7 @@ from tensact.actors.session import Session
 from tensact.actors.tensor import Tensor
 from tensact.tensors.errors import Overloaded, TensactError
 from tensact.testing.causes import ENDINGS, Cause, Damage, Origin, resolve
-from tensact.testing.checks import Array, Check
+from tensact.testing.checks import Array, Check, is_tame
 
 T = TypeVar("T")
 
@@ -168,6 +168,12 @@ class Program:
         if self.rng.random() < 0.7:
             return self.choose_variable(found)
         return self.upload(x.session, x.twin.shape, x.twin.dtype)
+
+    def tame(self, x: Variable, limit: float = 1e12) -> Variable:
+        """x if error bounds hold for it, or else a new variable like it for which they do."""
+        if is_tame(x.twin, limit):
+            return x
+        return self.upload(x.session, x.twin.shape, self.choose(["float32", "float64"]))
 
     def expect(
         self,

@@ -10,6 +10,7 @@ from tensact.actors.runtime import Runtime
 from tensact.actors.session import Session
 from tensact.tensors.errors import (
     BackendError,
+    Cancelled,
     DeviceLost,
     IndexOutOfRange,
     OutOfMemory,
@@ -84,4 +85,4 @@ def is_planted(error: TensactError) -> bool:
     """Whether a fault can have left this error for a `close` to raise."""
     if type(error) is BackendError:
         return "planted by step" in str(error)
-    return type(error) in (*ENDINGS, OutOfMemory, IndexOutOfRange)
+    return type(error) in (*ENDINGS, OutOfMemory, IndexOutOfRange, Cancelled)

@@ -13,14 +13,23 @@ import numpy as np
 
 from tensact.actors.session import Session
 from tensact.testing.program import Program, Variable
-from tensact.testing.steps import creation, failing, in_place, moving, views
+from tensact.testing.steps import (
+    creation,
+    elementwise,
+    failing,
+    in_place,
+    moving,
+    reductions,
+    structure,
+    views,
+)
 
 Step: TypeAlias = Callable[[Program, Variable], None]
 
 FAULT_SHARE = 0.08
 STEPS: dict[Step, int] = {
     step: weight
-    for family in (creation, views, in_place, moving)
+    for family in (creation, views, in_place, moving, elementwise, reductions, structure)
     for step, weight in family.STEPS.items()
 }
 FAULT_STEPS: dict[Step, int] = dict(failing.STEPS)
