@@ -15,6 +15,7 @@ from tensact.backends.cuda.probe import gpus
 from tensact.backends.threads import available_cores
 from tensact.tensors.errors import TensactError
 from tensact.testing import ray_cluster
+from tensact.testing.simulation import command as simulation
 from tensact.testing.stress import Options, stress
 from tensact.version import __version__
 
@@ -23,7 +24,10 @@ PROGRESS_LINE_SECONDS = 5
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if args.command == "stress" and _is_simulation(parser, args):
+        return simulation.run(args)
     return _info() if args.command == "info" else _stress(args)
 
 
@@ -48,8 +52,27 @@ def _parser() -> argparse.ArgumentParser:
         default=Options.placement,
         help="where the devices run (default thread); ray joins a running cluster",
     )
+    add("--faults", action="store_true", help="inject faults, and check how each is handled")
+    add(
+        "--simulate", action="store_true", help="run on one thread, in orders that the seed decides"
+    )
+    count = _number(int, 1, 10**12)
+    add("--schedules", type=count, metavar="N", help="how many to simulate (default 1000)")
+    add("--replay", metavar="CASE", help="simulate one shrunk case, as a failure prints it")
     add("--json", action="store_true", help="print the report as JSON")
     return parser
+
+
+def _is_simulation(parser: argparse.ArgumentParser, args: argparse.Namespace) -> bool:
+    """Refuses a flag that belongs to the other mode."""
+    defaults = vars(parser.parse_args(["stress"]))
+    for name in (name for name, value in vars(args).items() if value != defaults[name]):
+        flag = f"--{name.replace('_', '-')}"
+        if name in simulation.OWN_FLAGS and not args.simulate:
+            parser.error(f"{flag} needs --simulate")
+        if args.simulate and name not in (*simulation.OWN_FLAGS, *simulation.SHARED_FLAGS):
+            parser.error(f"{flag} does not go with --simulate, which runs on one thread")
+    return bool(args.simulate)
 
 
 def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:

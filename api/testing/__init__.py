@@ -1,3 +1,6 @@
-"""The stress tester behind `tensact stress`."""
+"""Tools that test the runtime, and code that is built on it."""
 
-__all__: list[str] = []
+from tensact.testing.scenario import Scene
+from tensact.testing.simulation import simulate
+
+__all__ = ["Scene", "simulate"]

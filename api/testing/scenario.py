@@ -1,5 +1,6 @@
 """The one form of a user's scenario, which runs unchanged on threads and in a simulation."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -9,6 +10,7 @@ from tensact.actors.device import Device
 from tensact.actors.runtime import Runtime
 from tensact.actors.scheduling import scheduling
 from tensact.actors.waiting import Future
+from tensact.tensors.errors import InvalidArgument
 
 R = TypeVar("R")
 
@@ -19,15 +21,22 @@ class Scene:
     """What a scenario is given: `runtime`, its `devices`, and `rng`, a seeded NumPy generator."""
 
     def __init__(
-        self, runtime: Runtime, devices: Sequence[Device], seed: int | Sequence[int]
+        self,
+        runtime: Runtime,
+        devices: Sequence[Device],
+        seed: int | Sequence[int],
+        on_error: Callable[[BaseException], object] = lambda _: None,
     ) -> None:
         self.runtime = runtime
         self.devices = tuple(devices)
         self.rng = np.random.default_rng(seed)
+        # Hears of each error at once, though the clients that are left may never end.
+        self._on_error = on_error
         self._clients: list[tuple[Any, Future[Any]]] = []
 
     def start(self, client: Callable[..., R], /, *arguments: Any) -> Future[R]:
         """Run `client(*arguments)` beside the caller. If it raises, the scenario fails."""
+        require_scenario("start", client)
         outcome: Future[R] = Future()
         outcome.begin()
 
@@ -35,6 +44,7 @@ class Scene:
             try:
                 outcome.set_result(client(*arguments))
             except BaseException as error:
+                self._on_error(error)
                 outcome.set_exception(error)
 
         name = f"client-{len(self._clients)} ({getattr(client, '__name__', 'callable')})"
@@ -48,6 +58,13 @@ class Scene:
         scheduling.sleep(seconds)
 
 
+def require_scenario(what: str, scenario: object) -> None:
+    if not callable(scenario):
+        raise InvalidArgument(f"{what}: expected a function, not {scenario!r}")
+    if inspect.iscoroutinefunction(scenario) or inspect.isgeneratorfunction(scenario):
+        raise InvalidArgument(f"{what}: calling {scenario!r} would not run it; use a plain def")
+
+
 def play(scenario: Scenario, scene: Scene) -> list[BaseException]:
     """Run a scenario until it and all its clients have ended, and give what they raised."""
     errors: list[BaseException] = []
@@ -56,6 +73,7 @@ def play(scenario: Scenario, scene: Scene) -> list[BaseException]:
     except BaseException as error:  # pytest's `fail` raises no Exception.
         if isinstance(error, KeyboardInterrupt | SystemExit):
             raise
+        scene._on_error(error)
         errors.append(error)
     for thread, outcome in scene._clients:  # Clients may start more meanwhile.
         thread.join()

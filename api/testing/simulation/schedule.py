@@ -1,0 +1,143 @@
+"""One schedule: a new Runtime from start to close, and what went wrong in it."""
+
+import gc
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+from tensact.actors import runtime
+from tensact.actors.address import Address
+from tensact.actors.mailbox import Mailbox
+from tensact.actors.scheduling import scheduling
+from tensact.actors.waiting import Waiter
+from tensact.tensors.errors import RuntimeStateError, Unsupported
+from tensact.tensors.failure import Failure
+from tensact.testing import leaks
+from tensact.testing.simulation import primitives
+from tensact.testing.simulation.scheduler import MAX_STEPS, Scheduler, Task
+from tensact.testing.simulation.watchdog import Watchdog
+
+# Virtual seconds that are enough for every actor to run out of work.
+_SETTLE_SECONDS = 1.0
+
+
+class Finding(NamedTuple):
+    """`kind` is one of the report's FAULTS."""
+
+    kind: str
+    message: str
+    error: BaseException | None = None
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Finding":
+        return cls("wrong_results", f"{type(error).__name__}: {error}", error)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    findings: list[Finding]
+    digest: str
+    steps: int
+    strategy: str
+
+
+def run_schedule(
+    seed: str, main: Callable[[Scheduler, list[Finding]], None], watchdog: Watchdog
+) -> Outcome:
+    """`main` starts a Runtime and closes it, and adds what it finds to the list."""
+    scheduler = Scheduler(seed)
+    findings: list[Finding] = []
+    watchdog.begin(scheduler)
+    try:
+        with primitives.installed(scheduler):
+            try:
+                scheduler.run(lambda: main(scheduler, findings))
+                found = [*findings, *map(Finding.of, scheduler.escaped), *_unfinished(scheduler)]
+                outcome = Outcome(
+                    found, scheduler.digest(), scheduler.steps, scheduler.strategy.name
+                )
+            finally:
+                _unwind(scheduler)
+    finally:
+        watchdog.end()
+    if scheduler.intruder is not None:
+        raise Unsupported(
+            f"simulate: the real thread {scheduler.intruder!r} took part. Start clients with "
+            "scene.start, and use no Runtime that was made outside the scenario"
+        )
+    return outcome
+
+
+def settle() -> None:
+    """Let every other task run until it has nothing left to do."""
+    scheduling.sleep(_SETTLE_SECONDS)
+
+
+def held_memory(rt: runtime.Runtime) -> list[Finding]:
+    """What the sessions still hold. Cycles are collected only if need be, youngest first."""
+    settle()
+    for generation in (0, 2):
+        if leaks.held_memory(rt):
+            gc.collect(generation)
+            settle()
+    return [Finding("leaks", message) for message in leaks.held_memory(rt)]
+
+
+def _unwind(scheduler: Scheduler) -> None:
+    scheduler.is_over = True
+    if scheduler.tasks:
+        ended = Failure(RuntimeStateError("the simulation has ended"), seen=True)
+        for supervisor in list(runtime._supervisors):
+            if getattr(supervisor.inbox, "scheduler", None) is scheduler:
+                supervisor.kill(ended)  # Or its actors would log their end as a crash.
+        scheduler.unwind()
+
+
+def _unfinished(scheduler: Scheduler) -> list[Finding]:
+    if not scheduler.tasks:
+        return []
+    waits = "".join(f"\n  {_describe(task)}" for task in scheduler.tasks.values())
+    if scheduler.steps > MAX_STEPS:
+        return [Finding("hangs", f"no end after {MAX_STEPS:,} turns:{waits}")]
+    if 0 in scheduler.tasks:
+        return [Finding("hangs", f"nothing can run:{waits}")]
+    return [Finding("leaks", f"threads outlive the runtime:{waits}")]
+
+
+def _describe(task: Task) -> str:
+    innermost = task.greenlet.gr_frame
+    frames = [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
+    text = f"{task.name.removeprefix('tensact-')} {next(filter(None, map(_wait, frames)), 'runs')}"
+    for frame in frames:
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith(("tensact.actors", "tensact.testing.s", "concurrent.")):
+            return f"{text}, at {Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+    return text
+
+
+def _wait(frame: FrameType) -> str | None:
+    """What a frame shows of the wait that it is in."""
+    name, owner = frame.f_code.co_name, frame.f_locals.get("self")
+    if isinstance(owner, Task) and name == "join":
+        return f"waits for {owner.name.removeprefix('tensact-')} to end"
+    if isinstance(owner, Waiter):
+        return f"waits for the answer to {owner._what}"
+    if isinstance(owner, Mailbox) and name == "_wait_for_room":
+        return f"waits for room in {owner.name}"
+    if isinstance(owner, primitives.Condition):
+        return "waits for a future"
+    if isinstance(address := getattr(owner, "address", None), Address):
+        return _state(address)
+    return None
+
+
+def _state(address: Address) -> str:
+    if not isinstance(address, Mailbox):
+        return "is idle"
+    pending = address.sent_ops - address.done_ops
+    if address.backlog:
+        return f"is parked on a transfer, with {pending} of {address.max_ops} ops pending"
+    return f"is idle, yet counts {pending} ops as pending" if pending else "is idle"

@@ -1,0 +1,114 @@
+"""Gives a simulation a thread of its own, and notices when it waits for something real."""
+
+import ctypes
+import gc
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import TypeVar
+
+from tensact.tensors.errors import Unsupported
+from tensact.testing.simulation.scheduler import Scheduler
+
+R = TypeVar("R")
+
+# How long one turn may last, if its thread is asleep and if it computes (or compiles).
+ASLEEP_SECONDS = 5.0
+BUSY_SECONDS = 120.0
+_POLL_SECONDS = 0.05
+
+
+class Abandoned(KeyboardInterrupt):
+    """Raised in a simulation's thread, once nobody waits for its result."""
+
+
+class Watchdog:
+    """Also keeps the garbage collector, whose timing no seed decides, out of each schedule."""
+
+    def __init__(self) -> None:
+        self._scheduler: Scheduler | None = None
+        self._collects = gc.isenabled()
+        self._abandoned = False
+        self._clock: int | None = None
+
+    def begin(self, scheduler: Scheduler) -> None:
+        if self._abandoned:
+            raise Abandoned
+        self._scheduler = scheduler
+        gc.disable()
+
+    def end(self) -> None:
+        if self._collects:
+            gc.enable()
+
+    def run(self, work: Callable[[], R]) -> R:
+        results: list[R] = []
+        errors: list[BaseException] = []
+        finished = threading.Event()
+
+        def run_work() -> None:
+            try:
+                if hasattr(time, "pthread_getcpuclockid"):
+                    self._clock = time.pthread_getcpuclockid(threading.get_ident())
+                results.append(work())
+            except BaseException as error:
+                errors.append(error)
+            finally:
+                finished.set()
+
+        thread = threading.Thread(target=run_work, name="simulation", daemon=True)
+        thread.start()
+        try:
+            self._watch(thread, finished)
+        except BaseException:
+            self._abandon(thread)
+            raise
+        finally:
+            self.end()
+        thread.join()
+        if errors:
+            raise errors.pop()
+        return results[0]
+
+    def _watch(self, thread: threading.Thread, finished: threading.Event) -> None:
+        # Polls are counted, not timed, so that a process that was suspended is not blamed.
+        turn, polls, asleep, used = None, 0, 0, 0.0
+        while not finished.wait(_POLL_SECONDS):
+            scheduler, before, used = self._scheduler, used, self._processor_time()
+            if scheduler is None or turn != (scheduler, scheduler.steps):
+                turn, polls, asleep = scheduler and (scheduler, scheduler.steps), 0, 0
+                continue
+            polls += 1
+            asleep = asleep + 1 if used - before < _POLL_SECONDS / 100 else 0
+            if asleep * _POLL_SECONDS > ASLEEP_SECONDS:
+                raise _stuck(scheduler, thread, "waits for something outside the simulation")
+            if polls * _POLL_SECONDS > BUSY_SECONDS:
+                raise _stuck(scheduler, thread, f"has let nobody else run for {BUSY_SECONDS:g} s")
+
+    def _processor_time(self) -> float:
+        """Where the system does not say, the thread always seems busy."""
+        try:
+            return time.monotonic() if self._clock is None else time.clock_gettime(self._clock)
+        except OSError:  # It has just ended.
+            return 0.0
+
+    def _abandon(self, thread: threading.Thread) -> None:
+        self._abandoned = True
+        if self._scheduler is not None:
+            self._scheduler.stop()
+        if thread.is_alive() and thread.ident is not None:
+            # Ends a loop that never gives up its turn. A thread that is asleep stays, as a daemon.
+            interrupt = ctypes.pythonapi.PyThreadState_SetAsyncExc
+            interrupt(ctypes.c_ulong(thread.ident), ctypes.py_object(Abandoned))
+            thread.join(0.5)
+
+
+def _stuck(scheduler: Scheduler, thread: threading.Thread, what: str) -> Unsupported:
+    frame = sys._current_frames().get(thread.ident or 0)
+    stack = "".join(traceback.format_stack(frame, limit=6)) if frame else ""
+    return Unsupported(
+        f"simulate: {scheduler.current.name} {what}. All share one thread, so use scene.start, "
+        f"scene.sleep and Future.result in place of threads, locks, polling and asyncio.\n{stack}"
+    )
