@@ -11,16 +11,18 @@ from typing import Literal, TypeAlias, TypeVar
 
 import numpy as np
 
-from tensact.actors.address import Address, Message, refuse
+from tensact.actors.address import WAKE, Address, Message, refuse
 from tensact.actors.scheduling import scheduling
 from tensact.actors.waiting import Future, refuse_on_actor_thread
 from tensact.backends.executor import Tally
+from tensact.backends.fusion.settings import FUSION_ON, MAX_RUN_OPS, FusionSettings
 from tensact.backends.ledger import SessionMemory
 from tensact.tensors.arguments import at_least
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import DeviceLost, InvalidArgument, Overloaded
 from tensact.tensors.failure import Failure
 from tensact.tensors.spec import Spec
+from tensact.tensors.storage import Storage, View, storage_of
 
 R = TypeVar("R")
 OnFull: TypeAlias = Literal["block", "raise"]
@@ -63,10 +65,13 @@ class Mailbox(Address):
     runs of plain statements that check for room, count the work and put it are atomic.
     """
 
-    def __init__(self, name: str, limits: Limits, memory: SessionMemory) -> None:
+    def __init__(
+        self, name: str, limits: Limits, memory: SessionMemory, fusion: FusionSettings = FUSION_ON
+    ) -> None:
         super().__init__(name)
         self.max_ops = int(limits.max_pending_ops)
         self.max_bytes = int(limits.max_pending_bytes)
+        self._max_run = min(self.max_ops, MAX_RUN_OPS)
         self.raises_when_full = limits.on_full == "raise"
         self.memory = memory
         self.tally = Tally()
@@ -85,6 +90,10 @@ class Mailbox(Address):
         # arrays in that GPU's memory. Any other session exchanges only NumPy arrays.
         self.gpu: int | None = None
         self.is_native_cuda = False
+        self.fusion = fusion
+        # The actor's: the size from which ops join runs, and whether a run waits for more.
+        self.fuses_from = fusion.min_size
+        self.is_holding = False
 
     def send(self, message: Message, cost: int, in_turn: bool = False) -> int:
         """Queue work once there is room, and give its place in the order."""
@@ -93,9 +102,15 @@ class Mailbox(Address):
         pending = self.sent_ops - self.done_ops
         if cost > self.largest or not pending:
             self.largest = cost
-        if (self.blocked and not in_turn) or (
-            pending >= self.max_ops
+        if (
+            (self.blocked and not in_turn)
+            or pending >= self.max_ops
             or (self.sent_bytes - self.done_bytes + cost > self.max_bytes and pending and cost)
+        ) and not (
+            # The call comes first, so that the other conditions are atomic with the put.
+            self._run_continued_by(message) == self.sent_ops
+            and (in_turn or not self.blocked)
+            and self.sent_ops - self.done_ops < self._max_run
         ):
             if in_turn:
                 return 0
@@ -106,6 +121,20 @@ class Mailbox(Address):
         if self.dead is not None:
             self.sweep()
         return ticket
+
+    def _run_continued_by(self, message: Message) -> int | None:
+        """The place of the newest op that a large fusible op reads from.
+
+        If that op was the last sent, the two run as one and its result may never be stored. So,
+        like a single op, a run that has been let in is let in whole, whatever its bytes. A session
+        that raises makes no exception, because fusion must not change what raises.
+        """
+        plan = getattr(message, "plan", None)
+        if plan is None or plan.fusible_size < self.fuses_from or self.raises_when_full:
+            return None
+        operands = getattr(message, "operands", ())
+        refs = [storage_of(x) for x in operands if isinstance(x, Storage | View)]
+        return max((storage.ticket for storage in refs), default=None)
 
     def retire(self, cost: int, ops: int = 1) -> None:
         """Give back the room of work that is now complete."""
@@ -127,6 +156,14 @@ class Mailbox(Address):
             and (not cost or self.sent_bytes - self.done_bytes + cost <= self.max_bytes)
         )
 
+    def is_awaited(self) -> bool:
+        """Whether somebody waits for room."""
+        return bool(self.blocked or self._room_signals)
+
+    def _end_hold(self) -> None:
+        if self.is_holding:
+            self.put(WAKE)
+
     def is_busy(self) -> bool:
         return self.dead is None and self.sent_ops != self.done_ops
 
@@ -141,6 +178,7 @@ class Mailbox(Address):
                 return
             signal: Future[None] = Future()
             self._room_signals.append(signal)
+            self._end_hold()
             if self.dead is not None or self.has_room(self.largest):
                 self._signal_room()
             try:
@@ -162,6 +200,7 @@ class Mailbox(Address):
         turn.acquire()
         try:
             self.blocked.append(turn)
+            self._end_hold()
             while True:
                 self.require_open()
                 if self.blocked[0] is turn and (outcome := attempt()):

@@ -8,12 +8,13 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from tensact.actors.address import Address
 from tensact.actors.closing import Closable, abort
 from tensact.actors.device import Device
 from tensact.actors.device_actor import DeviceAddress
+from tensact.actors.mailbox import Mailbox
 from tensact.actors.placement import place
 from tensact.actors.selector import Selector, check_config
 from tensact.actors.stats import RuntimeStats, collect
@@ -21,6 +22,7 @@ from tensact.actors.supervisor import MAX_RESTARTS, DeviceSlot, Spawn, Superviso
 from tensact.actors.waiting import Future, Reply, Waiter, seconds
 from tensact.backends.backend import ProvidesSessions
 from tensact.backends.blas import BlasLimit
+from tensact.backends.fusion.settings import FUSION_OFF, FUSION_ON
 from tensact.backends.ledger import DeviceMemory
 from tensact.tensors.arguments import at_least
 from tensact.tensors.errors import InvalidArgument, RuntimeStateError, Unsupported
@@ -58,14 +60,22 @@ class Runtime(Closable):
 
     `selector` is a config to follow exactly; by default measured costs pick each op's
     representation. `blas_threads` sets the process's BLAS thread count until the runtime closes.
+    With `fusion=False`, large elementwise ops run one by one, and are never held for successors.
     """
 
     def __init__(
-        self, *, selector: TensorConfig | None = None, blas_threads: int | None = None
+        self,
+        *,
+        selector: TensorConfig | None = None,
+        blas_threads: int | None = None,
+        fusion: bool = True,
     ) -> None:
         if not getattr(sys, "_is_gil_enabled", lambda: True)():
             raise Unsupported("Runtime: mailboxes rely on the GIL; start Python with -X gil=1")
         check_config(selector)
+        if not isinstance(fusion, bool):
+            raise InvalidArgument(f"Runtime: fusion is True or False, not {fusion!r}")
+        self._fusion = FUSION_ON if fusion else FUSION_OFF
         self._blas_limit = None
         if blas_threads is not None:
             self._blas_limit = BlasLimit(at_least("Runtime", "blas_threads", blas_threads, 1))
@@ -152,6 +162,9 @@ class Runtime(Closable):
         if on_restart is not None and not callable(on_restart):
             raise InvalidArgument(f"spawn: on_restart must be callable, not {on_restart!r}")
         placed = place(device, placement, threads, memory_limit, ray_options, self._supervisor.pool)
+        # Each session's mailbox carries the setting, so it reaches workers and outlives restarts.
+        mailbox = cast(type[Mailbox], partial(placed.mailbox, fusion=self._fusion))
+        placed = placed._replace(mailbox=mailbox)
         name = f"{placed.kind}#{next(self._device_numbers)}"
         memory = DeviceMemory(name, memory_limit)
         slot = DeviceSlot(name, placed, DeviceAddress(name), memory, max_restarts)

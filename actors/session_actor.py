@@ -8,6 +8,7 @@ from typing import Any
 from tensact.actors.address import WAKE, Address, Drain, HandleDropped, Message
 from tensact.actors.base import Actor
 from tensact.actors.completion import Completion, StreamCompletion
+from tensact.actors.fusing import Runs, opens_run
 from tensact.actors.mailbox import Mailbox
 from tensact.actors.messages import (
     ClearFrames,
@@ -29,6 +30,8 @@ from tensact.backends.backend import ProvidesSessions
 from tensact.backends.cuda.executor import CudaExecutor, StreamExecutor
 from tensact.backends.executor import Executor
 from tensact.backends.executors import executor_for, loans_for
+from tensact.backends.fusion.fuser import loop_runner
+from tensact.backends.fusion.settings import NEVER
 from tensact.backends.session import BackendSession
 from tensact.tensors import frames, ops
 from tensact.tensors.blob import assignments
@@ -79,6 +82,10 @@ class SessionActor(Actor):
         else:
             self._completion = Completion(mailbox)
         self._retire = self._completion.retire
+        if loop_runner(session) is None:
+            mailbox.fuses_from = NEVER
+        else:
+            self._runs = Runs(mailbox, self.executor, self._retire, self._failure)
         self._entered = True
         try:
             self._handle_messages()
@@ -92,12 +99,17 @@ class SessionActor(Actor):
     def _handle_messages(self) -> None:
         mailbox = self.mailbox
         get, backlog, compute = self._completion.next_message, self._backlog, self._compute
+        fuses_from = mailbox.fuses_from
         while mailbox.dead is None:
             message = get()
-            if type(message) is Compute and not backlog:
+            if type(message) is not Compute or backlog:
+                self.deliver(message)
+            elif message.plan.fusible_size < fuses_from:
                 compute(message)
             else:
-                self.deliver(message)
+                backlog.append(message)
+                message = None  # It would make its tensors look held.
+                self._resume()
             del message  # An idle session must pin no tensor.
 
     def on_drain(self) -> None:
@@ -133,7 +145,13 @@ class SessionActor(Actor):
             if isinstance(message, Receive) and _must_park(message):
                 backlog.appendleft(message)
                 return
-            super().deliver(message)
+            if opens_run(message, self.mailbox):
+                backlog.appendleft(message)
+                del message
+                self._runs.run_next()
+            else:
+                super().deliver(message)
+                del message
 
     def on_receive(self, message: Any) -> None:
         handler = _HANDLERS.get(type(message))
@@ -340,6 +358,7 @@ def _must_park(message: Receive) -> bool:
 
 
 _HANDLERS: dict[type, Callable[[SessionActor, Any], None]] = {
+    ClearFrames: SessionActor.deliver,
     Compute: SessionActor._compute,
     LoadBlob: SessionActor._load_blob,
     Revive: SessionActor._revive,

@@ -21,6 +21,9 @@ class SessionStats:
     conversions_to_strided: int
     contraction_plan_hits: int
     contraction_plan_misses: int
+    # Loops that each stood for several ops, and the ops that ran in them.
+    fused_loops: int
+    fused_ops: int
 
 
 @dataclass(frozen=True)
@@ -70,4 +73,6 @@ def _of_session(mailbox: Mailbox) -> SessionStats:
         conversions_to_strided=tally.to_strided,
         contraction_plan_hits=hits,
         contraction_plan_misses=misses,
+        fused_loops=tally.fused_loops,
+        fused_ops=tally.fused_ops,
     )

@@ -20,21 +20,23 @@ from tensact.tensors.storage import Ref, Storage, View, storage_of
 
 
 class Tally:
-    """What the selector and the cache of contraction plans did on one session."""
+    """What the selector, fusion and the cache of contraction plans did on one session."""
 
-    __slots__ = ("contraction_counts", "picks", "to_list", "to_strided")
+    __slots__ = ("contraction_counts", "fused_loops", "fused_ops", "picks", "to_list", "to_strided")
 
     def __init__(self) -> None:
         self.picks = [0, 0]  # Strided, then list.
-        self.to_list = self.to_strided = 0
+        self.to_list = self.to_strided = self.fused_loops = self.fused_ops = 0
         # Hits and misses. The cache does its own counting.
         self.contraction_counts: Callable[[], tuple[int, int]] = lambda: (0, 0)
 
     def counts(self) -> tuple[int, ...]:
-        return *self.picks, self.to_list, self.to_strided, *self.contraction_counts()
+        fused = self.fused_loops, self.fused_ops
+        return *self.picks, self.to_list, self.to_strided, *self.contraction_counts(), *fused
 
     def restore(self, counts: Sequence[int]) -> None:
-        *self.picks, self.to_list, self.to_strided, hits, misses = counts
+        *self.picks, self.to_list, self.to_strided, hits, misses = counts[:-2]
+        self.fused_loops, self.fused_ops = counts[-2:]
         self.contraction_counts = lambda: (hits, misses)
 
 
@@ -59,12 +61,38 @@ class Executor:
 
     def run_within_limits(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
         """`run`, for a session under a memory limit."""
+        self.reserve(plan, operands, target)
+        self.run(plan, operands, target)
+
+    def reserve(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
+        """Charge for an op's new result, or raise `OutOfMemory`."""
         if plan.destination is None:
             for operand in operands:  # An earlier failure is the first cause.
                 if isinstance(operand, Storage | View):
                     self._data(storage_of(operand))
             self.memory.reserve(plan.op.name, target)
-        self.run(plan, operands, target)
+
+    def can_fuse(self, plan: Plan) -> bool:
+        """Whether the op would run on the arrays that a loop takes."""
+        return True
+
+    def is_spare(self, storage: Storage) -> bool:
+        """Whether the buffer of a storage that nobody holds may take another's values."""
+        return False
+
+    def can_run_over(self, plan: Plan) -> bool:
+        """Whether `run_over` takes this plan."""
+        return False
+
+    def run_over(
+        self, spare: Storage, plan: Plan, operands: Sequence[Any], target: Storage
+    ) -> None:
+        """`run`, into the buffer of an operand that is spare and has the result's spec."""
+        into_spare = plan_for(plan.op, plan.attributes, True, *plan.operands, plan.result)
+        self.run(into_spare, (*operands, spare), spare)
+        data = spare.data
+        self.memory.release(spare)
+        self._store(target, data)
 
     def read(self, ref: Ref) -> Any:
         """The back end's own value for a storage or a view, uncopied."""

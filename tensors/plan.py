@@ -4,15 +4,22 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeAlias
 
+from tensact.tensors import ops
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch
 from tensact.tensors.layout import Layout
 from tensact.tensors.ops import SET_ELEMENT, Op
 from tensact.tensors.rounding import scalar_converter
+from tensact.tensors.rules import elementwise, reduction
 from tensact.tensors.spec import Role, Spec, check_limits, spec_of
 
 Attributes: TypeAlias = tuple[Any, ...]
 # Takes a plan's operands. It gives the result, or else writes the destination among them.
 Kernel: TypeAlias = Callable[..., Any]
+
+# The ops that a fused loop can hold, by the family of their rule.
+ELEMENTWISE = {op for op in ops.OPS.values() if op.rule.__module__ == elementwise.__name__}
+REDUCTIONS = {op for op in ops.OPS.values() if op.rule.__module__ == reduction.__name__}
+REDUCTIONS.add(ops.NORM_SQUARED)
 
 
 class Plan:
@@ -24,6 +31,7 @@ class Plan:
         "cost",
         "destination",
         "dtype",
+        "fusible_size",
         "has_out",
         "inputs",
         "op",
@@ -56,6 +64,12 @@ class Plan:
         # The largest operand decides the representation.
         tensors = [spec for spec in operands if not spec.is_number]
         self.size = max(spec.size for spec in tensors or [self.result])
+        # The elements of a loop that could run the op with others, or -1 if none can.
+        self.fusible_size = -1
+        if op in REDUCTIONS:
+            self.fusible_size = operands[0].size
+        elif op in ELEMENTWISE or op is ops.ASSIGN:
+            self.fusible_size = self.result.size
         # Bytes that the op holds or will allocate, for back-pressure.
         carried = sum(spec.nbytes for spec in operands if spec.role is Role.HOST)
         self.cost: int = max(carried, self.result.nbytes if self.destination is None else 0)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensact.actors.address import WAKE, Address, Drain, HandleDropped, Message
 from tensact.actors.base import Actor
+from tensact.actors.fusing import Hold, joins_run, opens_run
 from tensact.actors.messages import (
     Compute,
     Convert,
@@ -28,11 +29,13 @@ from tensact.actors.remote.remote_mailbox import Awaited, RemoteMailbox
 from tensact.actors.transfer import Transfer, TransferMessage
 from tensact.actors.waiting import Waiter
 from tensact.backends.cpu.conversion import convert_into
+from tensact.backends.fusion.settings import MAX_RUN_OPS
 from tensact.tensors import frames
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import DeviceLost, as_tensact_error
 from tensact.tensors.failure import Failure, release_frames
 from tensact.tensors.policy import Held
+from tensact.tensors.storage import Storage, View, storage_of
 
 if TYPE_CHECKING:
     from tensact.actors.remote.remote_device import Connection
@@ -96,6 +99,7 @@ class SessionProxy(Actor):
         backlog: deque[Any] = self.mailbox.backlog
         encoder, inbox = self._encoder, self.mailbox.inbox
         records, window_end = encoder.records, self._work_done + WINDOW_ELEMENTS
+        fuses_from = self.mailbox.fuses_from
         while True:
             encoder.compute(backlog.popleft())
             if not inbox.empty():
@@ -104,6 +108,37 @@ class SessionProxy(Actor):
                 return
             if encoder.work > window_end or len(records) >= _MAX_RECORDS:
                 return
+            if backlog[0].plan.fusible_size >= fuses_from:
+                return
+
+    def _hand_over_run(self) -> None:
+        """Put a run of large ops in one packet, with the frees that show what it need not store.
+
+        The run waits for its successors here, because the SYNC that ends a packet flushes it in
+        the worker. An op that reads what the run wrote passes a full window.
+        """
+        mailbox, encoder, hold = self.mailbox, self._encoder, Hold(self.mailbox)
+        backlog: deque[Any] = mailbox.backlog
+        written: set[int] = set()
+        for _ in range(MAX_RUN_OPS):
+            target = backlog[0].target
+            encoder.compute(backlog.popleft())
+            written.add(target.data)
+            del target
+            self._empty_inbox()
+            while not backlog and mailbox.dead is None and self._deliver_next(hold):
+                self._empty_inbox()
+            if not backlog or not joins_run(backlog[0], mailbox):
+                return
+            is_full = encoder.work - self._work_done > WINDOW_ELEMENTS
+            if is_full and not _reads_any(backlog[0], written):
+                return
+
+    def _deliver_next(self, hold: Hold) -> bool:
+        message = hold.next_message()
+        if message is not None:
+            self.deliver(message)
+        return message is not None
 
     def deliver(self, message: Any) -> None:
         kind = type(message)
@@ -137,7 +172,10 @@ class SessionProxy(Actor):
             return False
         if kind is Compute:
             del message  # It would keep its operands from being freed.
-            self._hand_over_computes()
+            if opens_run(mailbox.backlog[0], mailbox):
+                self._hand_over_run()
+            else:
+                self._hand_over_computes()
             return True
         if kind is Receive:
             if not message.transfer.arrived and not message.target.cancelled:
@@ -273,6 +311,11 @@ class SessionProxy(Actor):
         else:
             data = self._connection.snapshots.copy(awaited.staged)
         return wire.as_array(data, awaited.spec)
+
+
+def _reads_any(message: Compute, numbers: set[int]) -> bool:
+    refs = (x for x in message.operands if isinstance(x, Storage | View))
+    return any(storage_of(ref).data in numbers for ref in refs)
 
 
 _ENCODERS: dict[type, Callable[[Encoder, Any], Any]] = {

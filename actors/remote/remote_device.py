@@ -130,6 +130,6 @@ class RemoteDeviceActor(DeviceOwner):
         mailbox, connection = message.mailbox, self._connection
         assert isinstance(mailbox, RemoteMailbox)
         mailbox.link, mailbox.number = connection.link, next(self._numbers)
-        limit = mailbox.memory.limit
-        connection.tell_device(wire.OPEN, mailbox.number, mailbox.name, message.threads, limit)
+        settings = message.threads, mailbox.memory.limit, mailbox.fusion
+        connection.tell_device(wire.OPEN, mailbox.number, mailbox.name, *settings)
         self.adopt(mailbox, SessionProxy, connection)

@@ -7,6 +7,7 @@ from tensact.actors.address import Message, refuse
 from tensact.actors.mailbox import Limits, Mailbox
 from tensact.actors.remote import wire
 from tensact.actors.remote.link import Link
+from tensact.backends.fusion.settings import FUSION_ON, FusionSettings
 from tensact.backends.ledger import SessionMemory
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.spec import Spec
@@ -31,8 +32,10 @@ class RemoteMailbox(Mailbox):
     link: Link
     number: int
 
-    def __init__(self, name: str, limits: Limits, memory: SessionMemory) -> None:
-        super().__init__(name, limits, memory)
+    def __init__(
+        self, name: str, limits: Limits, memory: SessionMemory, fusion: FusionSettings = FUSION_ON
+    ) -> None:
+        super().__init__(name, limits, memory, fusion)
         self.awaited: dict[int, Awaited] = {}
 
     def stage(self, spec: Spec) -> HostArray:

@@ -12,6 +12,7 @@ from tensact.actors.remote.answers import Answer, Outbox, SendPacket
 from tensact.actors.remote.hosted_session import HostedSession, Keep
 from tensact.backends.blas import BlasLimit
 from tensact.backends.devices import resolve_device
+from tensact.backends.fusion.settings import FusionSettings
 from tensact.backends.ledger import DeviceMemory, SessionMemory
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import RuntimeStateError, as_tensact_error
@@ -87,9 +88,16 @@ class Worker:
         self._board.policy = wire.rebuild_policy(*described)
 
     def _open(
-        self, _: Attachments, number: int, name: str, threads: int | None, limit: int | None
+        self,
+        _: Attachments,
+        number: int,
+        name: str,
+        threads: int | None,
+        limit: int | None,
+        fusion: Sequence[Any],
     ) -> None:
-        mailbox = Mailbox(name, _UNBOUNDED, SessionMemory(self._memory, name, limit))
+        memory = SessionMemory(self._memory, name, limit)
+        mailbox = Mailbox(name, _UNBOUNDED, memory, FusionSettings(*fusion))
         outbox = Outbox(self._send, number, mailbox, self._device)
         self._sessions[number] = HostedSession(mailbox, outbox, self._sessions, self._keep)
         self._device.post(OpenSession(mailbox, threads))

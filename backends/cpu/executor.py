@@ -1,5 +1,6 @@
 """Runs plans on the CPU's kernels directly, each in the representation that the policy picks."""
 
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,10 +15,10 @@ from tensact.backends.ledger import SessionMemory
 from tensact.backends.lists import kernels as list_kernels
 from tensact.backends.session import BackendSession
 from tensact.tensors import ops
-from tensact.tensors.dtypes import DType, HostArray
-from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.dtypes import BOOL, DType, HostArray
+from tensact.tensors.plan import ELEMENTWISE, Kernel, Plan
 from tensact.tensors.policy import Held, Policy, PolicyBoard
-from tensact.tensors.spec import Role
+from tensact.tensors.spec import Role, spec_of
 from tensact.tensors.storage import (
     Ref,
     Storage,
@@ -31,6 +32,9 @@ from tensact.tensors.storage import (
 _MAX_STEPS = 4096
 # About what it costs, in nanoseconds, to keep account of an op that is not in its preferred form.
 _REGRET_COST = 500.0
+# Shows the reference count of an array that only its storage holds.
+_ALONE = Storage(spec_of((), BOOL))
+_ALONE.data = np.empty((), BOOL)
 
 
 class _Step:
@@ -124,6 +128,24 @@ class CpuExecutor(Executor):
         if not in_place:
             target.data = result
             self._entries[weakref.ref(target, self._forget)] = plan.result.nbytes
+
+    def can_fuse(self, plan: Plan) -> bool:
+        step = self._steps.get(plan)
+        if step is None or self._policy is not self._board.policy:
+            step = self._new_step(plan)
+        return not step.is_list
+
+    def is_spare(self, storage: Storage) -> bool:
+        if type(storage.data) is not np.ndarray or storage.frozen or storage.shared is not None:
+            return False
+        # Memory that it does not own may be a link's, and an array that is kept may be on loan.
+        flags = storage.data.flags
+        is_own = flags.owndata and flags.writeable
+        del flags  # It refers to the array.
+        return is_own and sys.getrefcount(storage.data) == sys.getrefcount(_ALONE.data)
+
+    def can_run_over(self, plan: Plan) -> bool:
+        return plan.op in ELEMENTWISE and plan.op is not ops.ASTYPE and not plan.has_out
 
     def read(self, ref: Ref) -> HostArray:
         storage = storage_of(ref)

@@ -1,0 +1,255 @@
+"""Runs each group of a run as one loop, or else op by op with its dead buffers reused."""
+
+from collections import deque
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from tensact.backends.cpu.backend import CpuSession
+from tensact.backends.cpu.executor import CpuExecutor
+from tensact.backends.cuda.allocation import empty as empty_on_gpu
+from tensact.backends.cuda.executor import CudaExecutor
+from tensact.backends.cuda.session import CudaSession
+from tensact.backends.executor import Executor, Tally
+from tensact.backends.fusion.groups import Queued
+from tensact.backends.fusion.holders import unheld_ids
+from tensact.backends.fusion.payoff import Payoff, Payoffs
+from tensact.backends.fusion.recipe import Described, Outline, Recipe, describe, recipe_for
+from tensact.backends.kernel_session import kernel_session_of
+from tensact.backends.kernels.expression import LoopCall
+from tensact.backends.session import BackendSession
+from tensact.tensors.errors import OutOfMemory, Unsupported
+from tensact.tensors.failure import Failure, cancellation
+from tensact.tensors.spec import Spec
+from tensact.tensors.storage import Storage, View, storage_of
+
+_MAX_RECIPES = 256
+# The host's clock cannot time a stream, so a GPU's times are estimated from these.
+_GPU_LAUNCH_SECONDS = 10e-6
+_GPU_BYTES_A_SECOND = 1e12
+
+
+class Host(Protocol):
+    """The session that a fuser works for."""
+
+    def retire(self, cost: int) -> None: ...
+
+    def failure(self, what: str, error: BaseException) -> Failure: ...
+
+    def is_stopped(self) -> bool: ...
+
+    def now(self) -> float: ...
+
+
+class _Known(NamedTuple):
+    recipe: Recipe
+    payoff: Payoff
+
+
+def loop_runner(session: BackendSession) -> BackendSession | None:
+    """The session that takes this one's loops, or None if it declines them all."""
+    builtin = kernel_session_of(session)
+    if not isinstance(builtin, CpuSession | CudaSession):
+        return None
+    runner = session if session.native_session() is None else builtin
+    return None if type(runner).run_loop is BackendSession.run_loop else runner
+
+
+class Fuser:
+    """Belongs to one session's thread. Whatever is unusual about a group sends it op by op, so
+    failures, cancellations and limits take the path that they would without fusion.
+
+    Every local that names a storage makes it look held, so each step has a frame of its own.
+    """
+
+    def __init__(
+        self, executor: Executor, tally: Tally, host: Host, payoffs: Payoffs, eager: bool
+    ) -> None:
+        runner = loop_runner(executor.session)
+        assert runner is not None
+        self._runner = runner
+        builtin = kernel_session_of(executor.session)
+        self._cpu = builtin if isinstance(builtin, CpuSession) else None
+        self._executor = executor
+        self._tally = tally
+        self._host = host
+        self._payoffs = payoffs
+        self._eager = eager
+        self._known: dict[Outline, _Known | None] = {}
+
+    def run_group(self, run: deque[Any], length: int) -> None:
+        """Take the first `length` ops off `run`, and settle and retire each."""
+        known, is_settled = self._try_loop([*islice(run, length)]) if length > 1 else (None, False)
+        if is_settled:
+            for _ in range(length):
+                self._host.retire(run.popleft().plan.cost)
+        elif known and known.payoff.compilation.is_declined and known.recipe.loop.reduction:
+            self.run_group(run, length - 1)  # The back end may take the rest.
+            self.run_group(run, 1)
+        else:
+            self._run_unfused(run, length, known)
+
+    def _run_unfused(self, run: deque[Any], length: int, known: _Known | None) -> None:
+        start, succeeded = self._host.now(), True
+        for _ in range(length):
+            if self._host.is_stopped():
+                return
+            succeeded &= self._run_alone(run[0])
+            self._host.retire(run.popleft().plan.cost)
+        if known is not None and succeeded:
+            recipe = known.recipe
+            seconds = self._seconds_since(start, length, recipe.unfused_traffic)
+            avoidable = 1 - recipe.fused_traffic / recipe.unfused_traffic
+            known.payoff.record_unfused(seconds, recipe.size, avoidable)
+
+    def _run_alone(self, op: Queued) -> bool:
+        executor, plan = self._executor, op.plan
+        if plan.destination is None and not op.target.claim():
+            executor.fail(op.target, cancellation(plan.op.name))
+            return False
+        try:
+            spare = self._spare_operand(op)
+            if executor.memory.is_limited:
+                executor.reserve(plan, op.operands, op.target)
+            if spare is None:
+                executor.run(plan, op.operands, op.target)
+            else:
+                executor.run_over(spare, plan, op.operands, op.target)
+        except BaseException as error:
+            executor.fail(op.target, self._host.failure(repr(plan), error))
+            return False
+        return True
+
+    def _spare_operand(self, op: Queued) -> Storage | None:
+        """An operand that dies with the op, and whose buffer fits the result."""
+        if not self._executor.can_run_over(op.plan):
+            return None
+        unheld = unheld_ids((op,))
+        for x in op.operands if unheld else ():
+            fits = id(x) in unheld and x.spec is op.plan.result and not x.views
+            if fits and self._executor.is_spare(x):
+                spare: Storage = x
+                return spare
+        return None
+
+    def _try_loop(self, group: list[Queued]) -> tuple[_Known | None, bool]:
+        """What is known of the group's loop, if it could run, and whether it has."""
+        executor = self._executor
+        if not all(executor.can_fuse(op.plan) for op in group):
+            return None, False
+        unheld = unheld_ids(group)
+        described = describe(group, unheld, executor.is_spare)
+        known = self._look_up(described.outline)
+        if known is None or known.payoff.compilation.is_declined:
+            return known, False
+        if not (self._eager or known.payoff.should_fuse()) or not _is_sound(group):
+            return known, False
+        made = [op.target for op in group if op.plan.destination is None]
+        claimed = [target for target in made if target.claim()]
+        if len(claimed) == len(made) and self._reserve(group, unheld):
+            if self._run_loop(group, described, known):
+                return known, True
+            self._unreserve(group)
+        for target in claimed:
+            target.unclaimed = True
+        return known, False
+
+    def _look_up(self, outline: Outline) -> _Known | None:
+        try:
+            return self._known[outline]
+        except KeyError:
+            pass
+        if len(self._known) >= _MAX_RECIPES:
+            self._known.clear()
+        known, recipe = None, recipe_for(outline)
+        if recipe is not None:
+            conditions = recipe.conditions, self._cpu and self._cpu._thread_policy.threads
+            payoff = self._payoffs.of(
+                recipe.loop, len(recipe.shape), type(self._runner), conditions
+            )
+            known = _Known(recipe, payoff)
+        self._known[outline] = known
+        return known
+
+    def _reserve(self, group: list[Queued], unheld: set[int]) -> bool:
+        """Charge for each result for as long as it would live unfused. False if one is refused."""
+        memory = self._executor.memory
+        if not memory.is_limited:
+            return True
+        last_uses = {x: op for op in group for x in (*_storages(op.operands), op.target)}
+        try:
+            for op in group:
+                if op.plan.destination is None:
+                    memory.reserve(op.plan.op.name, op.target)
+                for storage, last in last_uses.items():
+                    if last is op and id(storage) in unheld and storage.data is None:
+                        memory.release(storage)
+        except OutOfMemory:
+            self._unreserve(group)
+            return False
+        return True
+
+    def _unreserve(self, group: list[Queued]) -> None:
+        for op in group:
+            if op.plan.destination is None:
+                self._executor.memory.release(op.target)
+
+    def _run_loop(self, group: list[Queued], described: Described, known: _Known) -> bool:
+        """False if it did not run, and has changed nothing."""
+        executor, tensors, (recipe, payoff) = self._executor, described.tensors, known
+        start = self._host.now()
+        try:
+            arrays = [self._array(tensors[number], spec) for number, spec in recipe.slots]
+        except Exception:  # Such as a lack of memory, which the op at fault will meet again.
+            return False
+        scalars = [described.numbers[number] for number in recipe.scalars]
+        call, compilation = LoopCall(recipe.loop, recipe.shape, arrays, scalars), payoff.compilation
+        try:
+            compiles = not (self._cpu._has_compiled(call) if self._cpu else compilation.has_run)
+            if compiles and not (self._eager or compilation.is_paid_for):
+                return False
+            self._runner.run_loop(call)
+        except BaseException as error:
+            compilation.is_declined = True
+            if isinstance(error, Unsupported) or not recipe.overwrites:
+                return False
+            failure = self._host.failure(repr(group[0].plan), error)
+            for op in group:
+                executor.fail(op.target, failure)
+            return True
+        for number, slot in recipe.results:
+            if (home := recipe.slots[slot][0]) != number:
+                executor.memory.release(tensors[home])
+            executor._store(tensors[number], arrays[slot])
+        seconds = self._seconds_since(start, 1, recipe.fused_traffic)
+        payoff.record_fused(seconds, recipe.size, compiles)
+        if isinstance(executor, CpuExecutor | CudaExecutor):
+            self._tally.picks[0] += len(group)
+        self._tally.fused_loops += 1
+        self._tally.fused_ops += len(group)
+        return True
+
+    def _array(self, tensor: Any, spec: Spec) -> Any:
+        if type(tensor) is Storage and tensor.data is None:
+            return np.empty(spec.shape, spec.dtype) if self._cpu else empty_on_gpu(spec)
+        return self._executor._operand(tensor, spec)
+
+    def _seconds_since(self, start: float, launches: int, traffic: int) -> float:
+        if self._cpu is None:
+            return launches * _GPU_LAUNCH_SECONDS + traffic / _GPU_BYTES_A_SECOND
+        return self._host.now() - start
+
+
+def _storages(operands: Sequence[Any]) -> list[Storage]:
+    return [storage_of(x) for x in operands if type(x) is Storage or type(x) is View]
+
+
+def _is_sound(group: list[Queued]) -> bool:
+    """Whether no operand has failed, and no destination has been frozen."""
+    made = {op.target for op in group if op.plan.destination is None}
+    return not any(
+        op.target.sealed or any(x.data is None and x not in made for x in _storages(op.operands))
+        for op in group
+    )

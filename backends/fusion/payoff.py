@@ -1,0 +1,121 @@
+"""Decides for each loop whether compiling it has paid off, and then whether it is the faster."""
+
+import math
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import TypeVar
+
+from tensact.backends.kernels.expression import Loop
+
+V = TypeVar("V")
+
+_MAX_LOOPS = 1024
+# Seconds to compile a loop, for each of its steps, and to load the compiler if it is not loaded.
+_LOOP_PRICE = 0.05
+_STEP_PRICE = 0.005
+_COMPILER_PRICE = 0.25
+# Each way is timed this often before they are compared, and its best time counts.
+_TRIALS = 2
+# The slower way is tried again, in case it was disturbed, once that costs this small a part of
+# the time since its last try. The part halves each time.
+_FIRST_RETRY_SHARE = 1 / 50
+
+
+class Compilation:
+    """One loop of one rank on one kind of back end, at any size."""
+
+    def __init__(self, loop: Loop, backend: type, warm_backends: set[type]) -> None:
+        self._price = _LOOP_PRICE + _STEP_PRICE * len(loop.steps)
+        self._backend = backend
+        self._warm_backends = warm_backends
+        self.has_run = self.is_declined = False
+        # Seconds that the loop would have saved since it was last compiled.
+        self.forgone = 0.0
+
+    @property
+    def is_paid_for(self) -> bool:
+        is_first = self._backend not in self._warm_backends
+        return self.forgone >= self._price + is_first * _COMPILER_PRICE
+
+    def record_compiling(self) -> None:
+        """Other strides, or the back end's dropping the code, must be paid for afresh."""
+        self._warm_backends.add(self._backend)
+        self.forgone = 0.0
+
+
+class Payoff:
+    """A loop's record under like conditions. A race between sessions only loses a sample."""
+
+    def __init__(self, compilation: Compilation) -> None:
+        self.compilation = compilation
+        # Unfused, then fused: the best seconds for an element, and the number of samples.
+        self._best = [math.inf, math.inf]
+        self._samples = [0, 0]
+        self._retry_share = _FIRST_RETRY_SHARE
+        self._runs_since_retry = 0
+
+    def should_fuse(self) -> bool:
+        unfused_samples, fused_samples = self._samples
+        if not unfused_samples or not (self.compilation.has_run or self.compilation.is_paid_for):
+            return False
+        if min(self._samples) < _TRIALS:
+            return fused_samples <= unfused_samples and fused_samples < _TRIALS
+        faster, slower = sorted(self._best)
+        is_fused_faster = self._best[1] < self._best[0]
+        self._runs_since_retry += 1
+        if self._runs_since_retry * self._retry_share * faster < max(slower - faster, faster):
+            return is_fused_faster
+        self._runs_since_retry = 0
+        self._retry_share /= 2
+        return not is_fused_faster
+
+    def record_unfused(self, seconds: float, size: int, avoidable: float) -> None:
+        """`avoidable` is the part of the memory traffic that the loop would have spared."""
+        self._record(0, seconds / size)
+        self.compilation.forgone += self._best[0] * size * avoidable
+
+    def record_fused(self, seconds: float, size: int, compiled: bool) -> None:
+        self.compilation.has_run = True
+        if compiled:  # The time was mostly the compiler's.
+            self.compilation.record_compiling()
+        else:
+            self._record(1, seconds / size)
+
+    def _record(self, way: int, seconds: float) -> None:
+        self._best[way] = min(self._best[way], seconds)
+        self._samples[way] += 1
+
+
+class Payoffs:
+    """The records of the loops that were looked up most recently."""
+
+    def __init__(self) -> None:
+        self._compilations: OrderedDict[Hashable, Compilation] = OrderedDict()
+        self._payoffs: OrderedDict[Hashable, Payoff] = OrderedDict()
+        self._warm_backends: set[type] = set()
+        self._lock = threading.Lock()
+
+    def of(self, loop: Loop, rank: int, backend: type, conditions: Hashable) -> Payoff:
+        with self._lock:
+            fresh = Compilation(loop, backend, self._warm_backends)
+            compilation = _kept(self._compilations, (loop, rank, backend), fresh)
+            return _kept(self._payoffs, (compilation, conditions), Payoff(compilation))
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+
+
+def _kept(table: OrderedDict[Hashable, V], key: Hashable, fresh: V) -> V:
+    value = table.setdefault(key, fresh)
+    table.move_to_end(key)
+    if len(table) > _MAX_LOOPS:
+        table.popitem(last=False)
+    return value
+
+
+# Compiled code belongs to the process, so its sessions pay for it together.
+PROCESS_PAYOFFS = Payoffs()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=PROCESS_PAYOFFS.after_fork)

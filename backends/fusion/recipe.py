@@ -1,0 +1,156 @@
+"""From a group of queued ops to its loop, by way of an outline that names no tensor."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, cast
+
+from tensact.backends.fusion.groups import Queued, loop_shape, place_of
+from tensact.backends.kernels.builder import LoopBuilder, Value
+from tensact.backends.kernels.expression import Load, Loop
+from tensact.tensors import ops
+from tensact.tensors.dtypes import Number
+from tensact.tensors.plan import REDUCTIONS, Plan, plan_for
+from tensact.tensors.spec import Shape, Spec
+from tensact.tensors.storage import Storage, View, storage_of
+
+# Stands for a number among an op's operands.
+_NUMBER = -1
+
+
+class Outline(NamedTuple):
+    """All that decides a group's loop. Tensors are numbered in order of appearance."""
+
+    # Each op's plan, operands and destination.
+    ops: tuple[tuple[Plan, tuple[int, ...], int], ...]
+    # Those that nobody can read afterwards, and among them the inputs with a buffer to spare.
+    unheld: tuple[int, ...]
+    spare: tuple[int, ...]
+    # Views that are not compact.
+    strided: tuple[int, ...]
+
+
+class Described(NamedTuple):
+    outline: Outline
+    # By their numbers: storages, views and the host arrays that travel with an op.
+    tensors: list[Any]
+    numbers: list[Number]
+
+
+class Recipe(NamedTuple):
+    loop: Loop
+    shape: Shape
+    size: int
+    # The tensor in each of the loop's slots, with its spec, and which number each scalar is.
+    slots: tuple[tuple[int, Spec], ...]
+    scalars: tuple[int, ...]
+    # Each new tensor that is stored, and its slot, which may be a spare input's.
+    results: tuple[tuple[int, int], ...]
+    # Whether a loop that fails halfway has destroyed an input.
+    overwrites: bool
+    # Bytes read and written.
+    unfused_traffic: int
+    fused_traffic: int
+    # What, beside the loop, decides which way is faster.
+    conditions: Hashable
+
+
+def describe(
+    group: Sequence[Queued], unheld: set[int], is_spare: Callable[[Storage], bool]
+) -> Described:
+    """`unheld` has the ids of the storages that only the group refers to."""
+    numbering: dict[Hashable, int] = {}
+    tensors: list[Any] = []
+    numbers: list[Number] = []
+
+    def number_of(x: Any, spec: Spec) -> int:
+        if spec.is_number:
+            numbers.append(x)
+            return _NUMBER
+        key = place_of(x) if type(x) is Storage or type(x) is View else id(x)
+        number = numbering.setdefault(key, len(tensors))
+        if number == len(tensors):
+            tensors.append(x)
+        return number
+
+    rows = []
+    for op in group:
+        plan = op.plan
+        operands = tuple(map(number_of, op.operands, plan.operands))
+        at = plan.destination
+        target = number_of(op.target, plan.result) if at is None else operands[at]
+        rows.append((plan, operands, target))
+    dead, spare, strided = [], [], []
+    for number, x in enumerate(tensors):
+        if type(x) is View and not x.layout.is_compact:
+            strided.append(number)
+        if (type(x) is Storage or type(x) is View) and id(storage_of(x)) in unheld:
+            dead.append(number)
+            if type(x) is Storage and not x.views and is_spare(x):
+                spare.append(number)
+    outline = Outline(tuple(rows), tuple(dead), tuple(spare), tuple(strided))
+    return Described(outline, tensors, numbers)
+
+
+def recipe_for(outline: Outline) -> Recipe | None:
+    """None if nothing that the ops make is ever read."""
+    shape = loop_shape(outline.ops[0][0])
+    # Its arrays and scalars are only their numbers here.
+    builder = LoopBuilder(shape)
+    specs: dict[int, Spec] = {}
+    values: dict[int, Value] = {}
+    written: dict[int, bool] = {}  # Whether each is new.
+    reduced: list[int] = []
+    scalar_count = traffic = 0
+    for plan, operands, target in outline.ops:
+        inputs = []
+        for index, (number, spec) in enumerate(zip(operands, plan.operands, strict=True)):
+            if number == _NUMBER:
+                inputs.append(builder.scalar(scalar_count, plan.dtype))
+                scalar_count += 1
+            elif index != plan.destination:
+                specs[number] = spec
+                inputs.append(values.get(number) or builder.load(number, spec.dtype, number))
+                traffic += spec.nbytes
+        specs[target] = plan.result
+        traffic += plan.result.nbytes
+        if plan.op is ops.NORM_SQUARED:
+            plan = plan_for(ops.SUM_SQUARES, (None, False), False, *plan.operands)
+        if plan.op in REDUCTIONS:
+            builder.reduce(plan, target, inputs[0], target)
+            reduced.append(target)
+            continue
+        written.setdefault(target, plan.destination is None)
+        if plan.op is ops.ASSIGN:
+            values[target] = builder.cast(inputs[0], plan.result.dtype)
+        else:
+            values[target] = builder.apply_plan(plan, inputs)
+
+    homes = {target: target for target in reduced}
+    spare = [number for number in outline.spare if specs[number].shape == shape]
+    for target, is_new in written.items():
+        if target in outline.unheld:
+            continue
+        home = target
+        if is_new:
+            home = next((x for x in spare if specs[x].dtype == specs[target].dtype), target)
+            spare = [x for x in spare if x != home]
+            homes[target] = home
+        builder.store(home, values[target], home)
+    loop, _, arrays, scalars = builder.finish()
+    if not arrays:
+        return None
+    loaded = {step.array for step in loop.steps if isinstance(step, Load)}
+    stored = {store.array for store in loop.stores}
+    walks = tuple((specs[x].shape == shape, x in outline.strided) for x in arrays)
+    size = outline.ops[0][0].fusible_size
+    return Recipe(
+        loop,
+        shape,
+        size,
+        slots=tuple((x, specs[x]) for x in arrays),
+        scalars=tuple(cast(list[int], scalars)),
+        results=tuple((target, arrays.index(home)) for target, home in homes.items()),
+        overwrites=bool(loaded & stored),
+        unfused_traffic=traffic,
+        fused_traffic=sum(specs[arrays[slot]].nbytes for slot in (*loaded, *stored)),
+        conditions=(size.bit_length(), sum(shape[-1:]).bit_length(), walks),
+    )

@@ -1,0 +1,19 @@
+"""When a session fuses. Only `Runtime(fusion=...)` is public; tests set the rest."""
+
+from typing import NamedTuple
+
+# A run takes no more ops than this, which bounds a loop's code and what cannot be cancelled.
+MAX_RUN_OPS = 32
+# No op has this many elements.
+NEVER = 1 << 63
+
+
+class FusionSettings(NamedTuple):
+    # Smaller ops are never held: finding a run's loop would cost more than the loop could save.
+    min_size: int = 1 << 18
+    # Whether to compile and use every loop at once, whatever that costs.
+    eager: bool = False
+
+
+FUSION_ON = FusionSettings()
+FUSION_OFF = FusionSettings(NEVER)
