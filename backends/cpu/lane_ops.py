@@ -13,7 +13,15 @@ from numba.core import cgutils
 
 from tensact.backends.cpu import vector_math
 from tensact.backends.cpu.lane_flow import Carried, any_lane, chosen, each_lane
-from tensact.backends.cpu.lane_values import DOUBLE, Value, cast, compare, converted, either
+from tensact.backends.cpu.lane_values import (
+    DOUBLE,
+    Value,
+    cast,
+    compare,
+    converted,
+    either,
+    for_arithmetic,
+)
 from tensact.backends.cpu.lanes import Lanes
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS, DType
@@ -222,9 +230,9 @@ def applied(op: ops.Op, operands: Sequence[Value], source: DType, target: DType)
         return converted(operands[0], source, target)
     if op is not ops.WHERE:
         working = dtypes.working_dtype(source)
-        operands = [converted(x, source, working) for x in operands]
+        operands = [for_arithmetic(x, source, working) for x in operands]
     if op is ops.POW and kind == "f" and operands[1][0].count == 1:
-        return converted((_uniform_pow(operands[0][0], operands[1][0]),), working, target)
+        return for_arithmetic((_uniform_pow(operands[0][0], operands[1][0]),), working, target)
     operands = [tuple(part.repeated(count) for part in x) for x in operands]
     if op is ops.WHERE:
         (condition,), if_true, if_false = operands
@@ -237,4 +245,4 @@ def applied(op: ops.Op, operands: Sequence[Value], source: DType, target: DType)
         return (compare(reals[0], _RELATIONS[op], reals[1], kind),)
     if op not in _REAL[kind]:
         raise Unsupported(f"run_loop: no loop computes {op.name} in {source}")
-    return converted((_REAL[kind][op](*reals),), working, target)
+    return for_arithmetic((_REAL[kind][op](*reals),), working, target)

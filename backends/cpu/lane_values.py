@@ -10,6 +10,8 @@ from llvmlite import ir
 
 from tensact.backends.cpu.conversion import narrow_rule
 from tensact.backends.cpu.lanes import Lanes, Operand
+from tensact.backends.cpu.loop_rules import is_narrow_float
+from tensact.backends.cpu.machine_code import CONVERTS_FLOAT16
 from tensact.tensors import dtypes
 from tensact.tensors.dtypes import KINDS, NAMES, DType
 
@@ -18,10 +20,6 @@ Value: TypeAlias = tuple[Lanes, ...]
 
 BIT, INT32, INT64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
 FLOAT, DOUBLE = ir.FloatType(), ir.DoubleType()
-
-
-def is_narrow_float(dtype: DType) -> bool:
-    return KINDS[dtype] == "f" and dtype.itemsize < 4
 
 
 def stored_type(dtype: DType) -> Any:
@@ -55,6 +53,15 @@ def converted(value: Value, source: DType, target: DType) -> Value:
     if KINDS[target] == "c" and len(parts) == 1:
         parts.append(parts[0].like(0))
     return tuple(parts)
+
+
+def for_arithmetic(value: Value, source: DType, target: DType) -> Value:
+    """`converted`, to or from a working dtype, where a signalling NaN may become a quiet one."""
+    if CONVERTS_FLOAT16 and (source, target) == (dtypes.FLOAT16, dtypes.FLOAT32):
+        return (cast(cast(value[0], "bitcast", ir.HalfType()), "fpext", FLOAT),)
+    if CONVERTS_FLOAT16 and (source, target) == (dtypes.FLOAT32, dtypes.FLOAT16):
+        return (cast(cast(value[0], "fptrunc", ir.HalfType()), "bitcast", ir.IntType(16)),)
+    return converted(value, source, target)
 
 
 def _real(x: Lanes, source: DType, target: DType) -> Lanes:

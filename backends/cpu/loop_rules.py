@@ -1,12 +1,18 @@
 """Which loops the CPU generates, and how their reductions are carried. It needs no compiler."""
 
-from tensact.backends.kernels.expression import Apply, Loop, Reduce
+from tensact.backends.kernels.expression import Apply, Loop, Reduce, Step
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS, DType
 from tensact.tensors.errors import Unsupported
 
-# Compiling cannot be interrupted, so this bounds how long it may take.
-MAX_STEPS = 1024
+# Compiling cannot be interrupted, so this bounds how long it may take: a few seconds.
+MAX_STEPS = 2048
+# What a step counts as, if it is one of these ops or works on a 16- or 8-bit float.
+_LONG_STEP = 16
+_LONG_OPS = {
+    *(ops.EXP, ops.EXPM1, ops.LOG, ops.LOG1P, ops.SIN, ops.COS, ops.TANH, ops.ERF),
+    *(ops.POW, ops.FLOOR_DIVIDE, ops.REMAINDER),
+}
 
 # NumPy's many special cases for the other complex functions are not reproduced.
 _COMPLEX_OPS = {
@@ -30,9 +36,21 @@ def total_dtype(reduction: Reduce) -> DType:
     return doubles.get(KINDS[reduction.dtype], reduction.dtype)
 
 
+def is_narrow_float(dtype: DType) -> bool:
+    return KINDS[dtype] == "f" and dtype.itemsize < 4
+
+
+def _length(step: Step) -> int:
+    is_long = isinstance(step, Apply) and (step.op in _LONG_OPS or is_narrow_float(step.dtype))
+    return _LONG_STEP if is_long else 1
+
+
 def require_supported(loop: Loop) -> None:
-    if len(loop.steps) > MAX_STEPS:
-        raise Unsupported(f"run_loop: {len(loop.steps)} steps are more than {MAX_STEPS}")
+    for dtype in {step.dtype for step in loop.steps}:  # This also enters it in KINDS.
+        dtypes.resolve_dtype("run_loop", dtype)
+    length = sum(map(_length, loop.steps))
+    if length > MAX_STEPS:
+        raise Unsupported(f"run_loop: the loop counts as {length} steps, more than {MAX_STEPS}")
     if loop.reduction and loop.reduction.op not in JOINS:
         raise Unsupported(f"run_loop: no loop closes with {loop.reduction.op.name}")
     for step in loop.steps:

@@ -17,7 +17,7 @@ from tensact.tensors.spec import Shape
 ArrayLayout: TypeAlias = tuple[Shape, tuple[int, ...], DType]
 
 # How much of a row is done before the next, where an array lies across the rows.
-_TILE = 32
+_TILE = 256
 _CACHE_LINE = 64
 
 

@@ -16,7 +16,8 @@ _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p)
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 
-FEATURES: str = codegen.get_host_cpu_features()  # type: ignore[no-untyped-call]
+_FEATURES: str = codegen.get_host_cpu_features()  # type: ignore[no-untyped-call]
+CONVERTS_FLOAT16 = "+f16c" in _FEATURES.split(",")
 
 
 def _target_machine() -> Any:
@@ -24,7 +25,7 @@ def _target_machine() -> Any:
     # The relocation models that LLVM's JIT supports.
     reloc = "static" if target.name.startswith("x86") else "default"
     return target.create_target_machine(
-        llvm.get_host_cpu_name(), FEATURES, opt=2, reloc=reloc, codemodel="jitdefault", jit=True
+        llvm.get_host_cpu_name(), _FEATURES, opt=2, reloc=reloc, codemodel="jitdefault", jit=True
     )
 
 

@@ -59,7 +59,7 @@ def test_scalars(session):
 
 
 def test_layouts(session):
-    for shape in [(3, 5, 41), (37, 2, 3), (1, 1, 1), (2, 0, 4), (11, 301, 263)]:
+    for shape in [(3, 5, 41), (37, 2, 3), (3, 2, 601), (1, 1, 1), (2, 0, 4), (11, 301, 263)]:
         cases.check_layouts(session, FLOAT32, shape)
     for dtype in (BOOL, COMPLEX64):
         cases.check_layouts(session, dtype, (3, 5, 41))
@@ -94,8 +94,8 @@ def test_reductions_over_threads(session):
 
 
 def test_reductions_of_crossing_and_broadcast_arrays(session):
-    x, y = randoms(INT64, (5, 70, 40)), randoms(INT64, (5, 40, 70), 1).swapaxes(1, 2)
-    column = randoms(INT64, (70, 1), 2)
+    x, y = randoms(INT64, (3, 270, 300)), randoms(INT64, (3, 300, 270), 1).swapaxes(1, 2)
+    column = randoms(INT64, (270, 1), 2)
     for axes in [(0, 1, 2), (1, 2), (2,)]:
         case = Case(x.shape)
         value = case.apply(ops.ADD, case.load(x), case.load(y))
