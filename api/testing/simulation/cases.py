@@ -8,10 +8,13 @@ from typing import NamedTuple
 from tensact.actors.runtime import Runtime
 from tensact.actors.scheduling import scheduling
 from tensact.backends.backend import ProvidesSessions
+from tensact.backends.fusion.settings import FUSION_ON, FusionSettings
 from tensact.tensors.errors import InvalidArgument, TensactError
+from tensact.tensors.selection import TensorConfig
 from tensact.testing.faults import CONFIGS, FAULTS
 from tensact.testing.program import Program
 from tensact.testing.rig import MAX_RESTARTS, Rig, is_planted
+from tensact.testing.simulation.interpreter import Interpreter
 from tensact.testing.simulation.schedule import Finding, Outcome, held_memory, run_schedule, settle
 from tensact.testing.simulation.scheduler import Scheduler
 from tensact.testing.simulation.watchdog import Watchdog
@@ -21,6 +24,8 @@ from tensact.testing.steps import send_steps, step_seeds
 QUEUES = ((1, 1 << 16), (2, 256), (4, 1 << 16), (32, 1 << 22))
 # Devices, and sessions on each.
 SHAPES = ((1, 2), (1, 2), (2, 1), (2, 1), (1, 3), (2, 2))
+# Tensors are tiny, so some cases lower the size from which ops are held, and fused.
+FUSIONS = (*[FUSION_ON] * 4, FusionSettings(1), *[FusionSettings(1, eager=True)] * 2)
 _INJECTOR = -1
 _MAX_TURNS_TO_FAULT = 150
 
@@ -70,7 +75,7 @@ class Trial:
 
     def __init__(self, case: Case, device: str | ProvidesSessions) -> None:
         self.case = case
-        self.checks = self.ops = 0
+        self.checks = self.ops = self.fused_ops = 0
         self.struck: list[str] = []
         self._device = device
         self._listings: dict[str, list[str]] = {}
@@ -91,20 +96,23 @@ class Trial:
         rng = Random(f"rig {self.case.seed}")
         count, sessions = rng.choice(SHAPES)
         queues = [rng.choice(QUEUES) for _ in range(sessions)]
-        config = rng.choice(CONFIGS)
+        config, fusion, device = rng.choice(CONFIGS), rng.choice(FUSIONS), self._device
+        if fusion is not FUSION_ON:
+            config = TensorConfig(force_strided=True)  # Lists are never fused.
+            device = Interpreter() if device == "cpu" else device
         self._listings["setup"] = [
             f"{count} x {sessions} sessions with (max_pending_ops, max_pending_bytes) of {queues}",
-            f"selector={config}",
+            f"{config}, {fusion}",
         ]
         rt = Runtime(selector=config)
-        devices = [
-            rt.spawn(self._device, threads=1, max_restarts=MAX_RESTARTS) for _ in range(count)
-        ]
+        rt._fusion = fusion
+        devices = [rt.spawn(device, threads=1, max_restarts=MAX_RESTARTS) for _ in range(count)]
         rig = Rig(rt, devices, queues)
         self._run_clients(rig)
         findings += held_memory(rt)
         for session in rt.stats().sessions:
             self.ops += session.completed_ops
+            self.fused_ops += session.fused_ops
             if session.pending_ops or session.pending_bytes:
                 room = f"{session.pending_ops} ops and {session.pending_bytes} bytes"
                 findings.append(Finding("leaks", f"the idle {session.name} still counts {room}"))

@@ -7,6 +7,7 @@ from tensact.actors.device import Device
 from tensact.actors.runtime import Runtime
 from tensact.actors.scheduling import scheduling
 from tensact.backends.backend import ProvidesSessions
+from tensact.backends.fusion.settings import FusionSettings
 from tensact.tensors.arguments import at_least
 from tensact.tensors.errors import DeviceLost, InvalidArgument, TensactError, Unsupported
 from tensact.tensors.failure import Failure
@@ -95,6 +96,7 @@ class _Performance:
 
     def conduct(self, scheduler: Scheduler, findings: list[Finding]) -> None:
         rt = Runtime()
+        rt._fusion = FusionSettings(eager=True)  # Otherwise measured times would decide.
         spawn = partial(rt.spawn, self._device, threads=1, max_restarts=MAX_RESTARTS)
         try:
             devices = [spawn() for _ in range(self._count)]

@@ -24,8 +24,8 @@ _PREEMPTED = frozenset(
     f"tensact.actors.{name}"
     for name in (
         *("address", "base", "batcher", "batcher_actor", "closing", "copying", "device"),
-        *("device_actor", "mailbox", "messages", "pending_copies", "session", "session_actor"),
-        *("supervisor", "tensor", "transfer", "waiting"),
+        *("device_actor", "fusing", "mailbox", "messages", "pending_copies", "session"),
+        *("session_actor", "supervisor", "tensor", "transfer", "waiting"),
     )
 )
 _MAX_CALLS_TO_PREEMPTION = 24

@@ -76,6 +76,7 @@ class _Searcher:
             self._counts.update(
                 schedules=1, turns=outcome.steps, ops=trial.ops, checks=trial.checks
             )
+            self._counts["fused_ops"] += trial.fused_ops
             self._strategies[outcome.strategy] += 1
             self._struck.update(trial.struck)
             self._seconds = time.monotonic() - self._start
@@ -135,7 +136,8 @@ class _Searcher:
             "seed": self._options.seed,
             "seconds": round(seconds, 3),
             "schedules_per_second": round(counts["schedules"] / seconds) if seconds else 0,
-            **{name: counts[name] for name in ("schedules", "turns", "ops", "checks", *FAULTS)},
+            **{name: counts[name] for name in ("schedules", "turns", "ops", "fused_ops", "checks")},
+            **{name: counts[name] for name in FAULTS},
             "strategies": dict(sorted(self._strategies.items())),
             "injected": dict(sorted(self._struck.items())),
             "digest": self._digest,

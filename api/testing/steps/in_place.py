@@ -41,7 +41,7 @@ def element(p: Program, x: Variable) -> None:
         p.define(f"{x}[{at}]", x.tensor[at], x.twin[at], x)
         if x.twin.flags.writeable:
             x.tensor[at] = x.twin[at] = 5
-            p.write(f"{x}[{at}] = 5", x, overwrites=True)
+            p.write(f"{x}[{at}] = 5", x, overwrites=x.twin.size == 1)
 
 
 def axpby(p: Program, y: Variable) -> None:
