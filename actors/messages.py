@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensact.actors.address import Message
 from tensact.actors.transfer import Transfer
@@ -13,6 +13,9 @@ from tensact.tensors.failure import Failure
 from tensact.tensors.plan import Plan
 from tensact.tensors.storage import Ref, Storage
 
+if TYPE_CHECKING:
+    from tensact.backends.kernels.invocation import KernelCall
+
 
 @dataclass(slots=True)
 class Compute(Message):
@@ -21,6 +24,13 @@ class Compute(Message):
     plan: Plan
     operands: Sequence[Any]
     target: Storage
+
+
+@dataclass(slots=True)
+class Call(Message):
+    """Work: run a kernel."""
+
+    call: "KernelCall"
 
 
 @dataclass(slots=True)

@@ -191,6 +191,15 @@ class Session(Operations[Tensor], Closable):
             storage.ticket, storage.rewritten = ticket, True
         return future
 
+    def call(self, kernel: Any, /, *tensors: Any, out: Any = None, **scalars: Any) -> Any:
+        """Run a kernel, or the one registered under a name, on its inputs and scalars.
+
+        Gives its output, or a tuple of them; or, if it has none, what it updates in place.
+        """
+        from tensact.actors.kernel_calls import send_call
+
+        return send_call(self, kernel, tensors, out, scalars)
+
     def _binary(self, op: ops.Op, x: Any, y: Any, out: Tensor | None = None) -> Tensor:
         """The commonest op of all, on two of our own tensors, needs no loop and no list."""
         if out is not None or type(x) is not Tensor or type(y) is not Tensor:

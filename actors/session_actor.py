@@ -11,6 +11,7 @@ from tensact.actors.completion import Completion, StreamCompletion
 from tensact.actors.fusing import Runs, opens_run
 from tensact.actors.mailbox import Mailbox
 from tensact.actors.messages import (
+    Call,
     ClearFrames,
     Compute,
     Convert,
@@ -176,6 +177,11 @@ class SessionActor(Actor):
             except BaseException as error:
                 self.executor.fail(target, self._failure(repr(plan), error))
         self._retire(plan.cost)
+
+    def _run_kernel(self, message: Call) -> None:
+        from tensact.actors.kernel_calls import run_call
+
+        run_call(self, message)
 
     def _load_blob(self, message: LoadBlob) -> None:
         self._completion.flush()  # The load may take long.
@@ -360,6 +366,7 @@ def _must_park(message: Receive) -> bool:
 _HANDLERS: dict[type, Callable[[SessionActor, Any], None]] = {
     ClearFrames: SessionActor.deliver,
     Compute: SessionActor._compute,
+    Call: SessionActor._run_kernel,
     LoadBlob: SessionActor._load_blob,
     Revive: SessionActor._revive,
     Send: SessionActor._send,

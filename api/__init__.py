@@ -1,5 +1,8 @@
 """Tensact: an actor runtime for tensors. Only the names in `__all__` are public."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from tensact import collectives
 from tensact.actors.batcher import Batcher
 from tensact.actors.copying import copy, copy_from_blob, copy_from_blob_with_conversion, to_host
@@ -44,33 +47,111 @@ from tensact.tensors.selection import (
 )
 from tensact.version import __version__
 
+if TYPE_CHECKING:
+    from tensact.backends.kernels.foreach import foreach
+    from tensact.backends.kernels.hooks import (
+        ComputeOutputFusion,
+        ElementwiseFusion,
+        InputFusion,
+        OutputFusion,
+    )
+    from tensact.backends.kernels.registry import register, view_kernel
+    from tensact.backends.kernels.slices import (
+        DynamicTensor,
+        FusedInputTensor,
+        FusedOutputTensor,
+        InputTensor,
+        ManagedTensorSlice,
+        MutableInputTensor,
+        OutputTensor,
+    )
+    from tensact.backends.kernels.specs import (
+        IO,
+        FusedInput,
+        FusedOutput,
+        Input,
+        IOSpec,
+        IOUnknown,
+        MutableInput,
+        Output,
+        RuntimeTensorSpec,
+        StaticTensorSpec,
+        StaticTensorSpecList,
+        get_row_major_tensor_spec_static,
+        trace_slice_arg,
+    )
+    from tensact.backends.kernels.variadics import (
+        InputVariadicTensors,
+        OutputVariadicTensors,
+        VariadicTensors,
+    )
+else:
+
+    def __getattr__(name: str) -> object:
+        """The kernels' names are imported on first need."""
+        if name in __all__:
+            for part in ("specs", "hooks", "slices", "variadics", "foreach", "registry"):
+                module = importlib.import_module(f"tensact.backends.kernels.{part}")
+                if name in vars(module):
+                    return globals().setdefault(name, vars(module)[name])
+        raise AttributeError(f"module 'tensact' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
 __all__ = [
+    "IO",
     "Backend",
     "BackendError",
     "BackendSession",
     "Batcher",
     "Blob",
     "Cancelled",
+    "ComputeOutputFusion",
     "CpuBackend",
     "DTypeMismatch",
     "Device",
     "DeviceLost",
+    "DynamicTensor",
+    "ElementwiseFusion",
     "FrameError",
+    "FusedInput",
+    "FusedInputTensor",
+    "FusedOutput",
+    "FusedOutputTensor",
+    "IOSpec",
+    "IOUnknown",
+    "Input",
+    "InputFusion",
+    "InputTensor",
+    "InputVariadicTensors",
     "InvalidArgument",
     "ListBackend",
+    "ManagedTensorSlice",
+    "MutableInput",
+    "MutableInputTensor",
     "OperationType",
     "OutOfMemory",
+    "Output",
+    "OutputFusion",
+    "OutputTensor",
+    "OutputVariadicTensors",
     "Overloaded",
     "Runtime",
     "RuntimeStateError",
+    "RuntimeTensorSpec",
     "Session",
     "SessionEntryError",
     "ShapeMismatch",
+    "StaticTensorSpec",
+    "StaticTensorSpecList",
     "TensactError",
     "Tensor",
     "TensorConfig",
     "Unsupported",
     "ValidationError",
+    "VariadicTensors",
     "__version__",
     "asave",
     "collectives",
@@ -85,13 +166,18 @@ __all__ = [
     "for_indexing",
     "for_matmul",
     "for_reduction",
+    "foreach",
+    "get_row_major_tensor_spec_static",
     "gpu_config",
     "memory_config",
     "performance_config",
     "quantize",
+    "register",
     "save",
     "should_use_strided",
     "to_host",
+    "trace_slice_arg",
+    "view_kernel",
     "with_cpu_session",
     "with_cuda_session",
 ]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from tensact.actors.address import Message
 from tensact.actors.messages import (
+    Call,
     Compute,
     Convert,
     Fetch,
@@ -20,7 +21,7 @@ from tensact.actors.messages import (
     Submit,
     Sync,
 )
-from tensact.actors.remote import pickling, wire
+from tensact.actors.remote import kernels, pickling, wire
 from tensact.actors.remote.remote_mailbox import Awaited, RemoteMailbox
 from tensact.actors.transfer import Transfer, TransferMessage
 from tensact.backends.cpu.conversion import convert_into
@@ -39,6 +40,7 @@ WINDOW_ELEMENTS = 1 << 26
 # A piece of a blob counts as this much work, which bounds the pieces in transit.
 _PIECE_WORK = WINDOW_ELEMENTS // 3
 _MAX_PLANS = 4096
+_MAX_KERNELS = 256
 # A multiply-add in BLAS takes about this much less time than an element of any other op.
 _MATMUL_SPEEDUP = 32
 
@@ -64,6 +66,7 @@ class Encoder:
         self._mailbox = mailbox
         self._failures = failures
         self._plans: dict[Plan, tuple[int, int, list[int]]] = {}
+        self._kernels: dict[object, int] = {}
         self._numbers = itertools.count(1)
         self._entries = mailbox.memory.own.entries
         self._path: list[str] = []
@@ -249,12 +252,50 @@ class Encoder:
             place = wire.attach(
                 self._attachments, _pickled(f"submit({name}): the function", message.fn)
             )
-        path = [] if self._path == sys.path else [str(folder) for folder in sys.path]
-        self._path = list(sys.path)
+        path = self._new_path()
         refs = [_described(ref) for ref in message.tensors]
         self.records.append((wire.SUBMIT, self.submit, name, place, path, refs, message.writable))
         message.tensors = ()
         self.flush()
+
+    def _new_path(self) -> list[str]:
+        """Where a pickle's modules are imported from, if the worker has not been told."""
+        path = [] if self._path == sys.path else [str(folder) for folder in sys.path]
+        self._path = list(sys.path)
+        return path
+
+    def call(self, message: Call) -> None:
+        call = message.call
+        number = self._kernels.get(call.kernel)
+        if number is None:
+            number = self._define_kernel(call.kernel)
+        self._count(call.cost, sum(ref.spec.size for ref in call.refs))
+        cancelled = not call.claim()
+        made = [
+            (self._register(storage_of(ref)), ref.spec.shape, ref.spec.dtype)
+            for ref in call.refs[: call.made]
+        ]
+        given = [_described(ref) for ref in call.refs[call.made :]]
+        io_specs = [(mut, io.value) for mut, io in call.io_specs]
+        scalars = kernels.describe_scalars(call.scalars)
+        self.records.append(
+            (wire.CALL, number, made, given, call.counts, io_specs, scalars, cancelled)
+        )
+        if cancelled:
+            for ref in call.refs[: call.made]:
+                self._mailbox.memory.own.record(ref, 0)
+
+    def _define_kernel(self, kernel: Any) -> int:
+        """A pickle travels in a packet of its own."""
+        if self.records:
+            self.flush()
+        if len(self._kernels) >= _MAX_KERNELS:
+            self._kernels.clear()
+        number = self._kernels[kernel] = len(self._kernels)
+        place = wire.attach(self._attachments, kernels.pickled(kernel))
+        self.records.append((wire.KERNEL, number, kernel.name, place, self._new_path()))
+        self.flush()
+        return number
 
     def sync(self, message: Sync | Message) -> None:
         self.records.append((wire.SYNC, self.request(message)))

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from tensact.actors.address import Message
 from tensact.actors.mailbox import Mailbox
 from tensact.actors.messages import (
+    Call,
     Compute,
     Convert,
     Fetch,
@@ -19,9 +20,9 @@ from tensact.actors.messages import (
     Submit,
     Sync,
 )
-from tensact.actors.remote import pickling, wire
+from tensact.actors.remote import kernels, pickling, wire
 from tensact.actors.remote.answers import Answer, ArrayAnswer, HeldAnswer, Outbox, ResultAnswer
-from tensact.actors.remote.link import Parcel
+from tensact.actors.remote.link import Parcel, opened
 from tensact.actors.transfer import Transfer, TransferMessage
 from tensact.tensors import frames, ops
 from tensact.tensors.dtypes import DType, HostArray
@@ -49,6 +50,7 @@ class HostedSession:
         self._storages: dict[int, Storage] = {}
         # Each plan, with the places of its tensor operands and of its host operands.
         self._plans: dict[int, tuple[Plan, list[int], list[int]]] = {}
+        self._kernels: dict[int, kernels.PickledKernel] = {}
         # From other sessions of this worker, whose Receive has not come yet.
         self._incoming: dict[int, Transfer] = {}
         # Stand-ins for the app's live views, which decide a representation.
@@ -138,6 +140,37 @@ class HostedSession:
         answer = ResultAnswer(self._outbox, request, name, cancelled=place is None)
         self._queue(Submit(answer, call, [self._ref(ref) for ref in described], writable), 0)
 
+    def _kernel(self, number: int, name: str, place: int, path: Sequence[str]) -> None:
+        sys.path += [folder for folder in path if folder not in sys.path]
+        self._kernels[number] = kernels.PickledKernel(name, opened(self._attachments[place]))
+
+    def _call(
+        self,
+        kernel: int,
+        made: Sequence[Any],
+        given: Sequence[Any],
+        counts: Sequence[int],
+        io_specs: Sequence[tuple[bool, str]],
+        scalars: Sequence[Any],
+        cancelled: bool,
+    ) -> None:
+        from tensact.backends.kernels.invocation import KernelCall
+        from tensact.backends.kernels.specs import IO, IOSpec
+
+        for number, shape, dtype in made:
+            self._storages[number] = Storage(spec_of(shape, dtype))
+            if cancelled:
+                self._storages[number].claim()
+        call = KernelCall(
+            self._kernels[kernel],
+            [self._ref(ref) for ref in (*(number for number, _, _ in made), *given)],
+            counts,
+            [IOSpec(mut, IO(io)) for mut, io in io_specs],
+            len(made),
+            kernels.rebuild_scalars(scalars),
+        )
+        self._queue(Call(call), call.cost)
+
     def _send(self, key: int, described: Any, peer: int, header: bytes, shares: bool) -> None:
         target = self._peers.get(peer)
         if target is not None:
@@ -207,6 +240,8 @@ _HANDLERS: dict[int, Callable[..., None]] = {
     wire.FETCH: HostedSession._fetch,
     wire.SYNC: HostedSession._sync,
     wire.SUBMIT: HostedSession._submit,
+    wire.KERNEL: HostedSession._kernel,
+    wire.CALL: HostedSession._call,
     wire.SEND: HostedSession._send,
     wire.RECEIVE: HostedSession._receive,
     wire.DISCARD: HostedSession._discard,

@@ -9,6 +9,7 @@ from tensact.actors.address import WAKE, Address, Drain, HandleDropped, Message
 from tensact.actors.base import Actor
 from tensact.actors.fusing import Hold, joins_run, opens_run
 from tensact.actors.messages import (
+    Call,
     Compute,
     Convert,
     Fetch,
@@ -319,6 +320,7 @@ def _reads_any(message: Compute, numbers: set[int]) -> bool:
 
 
 _ENCODERS: dict[type, Callable[[Encoder, Any], Any]] = {
+    Call: Encoder.call,
     Fetch: Encoder.fetch,
     LoadBlob: Encoder.load_blob,
     Send: Encoder.send,

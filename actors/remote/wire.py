@@ -40,7 +40,9 @@ from tensact.tensors.spec import Role, Spec, spec_of
     CLOSE,
     MEMORY,
     REVIVE,
-) = range(17)
+    KERNEL,
+    CALL,
+) = range(19)
 
 # The session number of records for the device itself, and of the answer to HELLO.
 DEVICE = 0

@@ -1,0 +1,66 @@
+"""A kernel's call: checked and sent on the caller's thread, and run on the session's."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tensact.actors.messages import Call
+from tensact.actors.tensor import Tensor
+from tensact.backends.kernels.binding import bind
+from tensact.backends.kernels.invocation import describe, members, run_kernel, run_view_kernel
+from tensact.backends.kernels.registry import resolve
+from tensact.tensors.errors import InvalidArgument, as_tensact_error
+from tensact.tensors.failure import cancellation
+from tensact.tensors.storage import View, storage_of
+
+if TYPE_CHECKING:
+    from tensact.actors.session import Session
+    from tensact.actors.session_actor import SessionActor
+
+
+def send_call(
+    session: "Session", given: Any, tensors: Sequence[Any], out: Any, scalars: Mapping[str, Any]
+) -> Any:
+    mailbox = session._mailbox
+    mailbox.require_open()
+    kernel = resolve(given, "cpu" if mailbox.gpu is None else "cuda")
+    what = f"kernel {kernel.name!r}"
+    call, handles = bind(kernel, tensors, out, scalars, session._own)
+    if kernel._is_view:
+        try:
+            views = run_view_kernel(call)
+        except Exception as error:
+            raise as_tensact_error(what, error)  # noqa: B904 (it sets the cause)
+        if isinstance(views, View):
+            return Tensor(session, views)
+        return tuple(Tensor(session, view) for view in views)
+    named = members(kernel._signature, call.counts)
+    written = [at for at, io_spec in enumerate(call.io_specs) if io_spec.mut]
+    if not written:
+        raise InvalidArgument(f"{what} has no output or mutable input, and is no view_kernel")
+    for at in written:
+        session._check_writable(f"{what}: argument {named[at][1]!r}", call.refs[at])
+    mailbox.require_sendable(kernel)
+    ticket = mailbox.send(Call(call), call.cost)
+    for at in written:
+        storage = storage_of(call.refs[at])
+        storage.ticket, storage.rewritten = ticket, at >= call.made
+    results = [at for at in written if not call.io_specs[at].readable] or written
+    made = [Tensor(session, call.refs[at]) if at < call.made else handles[at] for at in results]
+    is_single = len(results) == 1 and not named[results[0]][0].is_variadic
+    return made[0] if is_single else tuple(made)
+
+
+def run_call(actor: "SessionActor", message: Call) -> None:
+    call, failure = message.call, None
+    actor._completion.flush()  # The kernel may take long.
+    if not call.claim():
+        failure = cancellation(f"kernel {call.kernel.name!r}")
+    else:
+        try:
+            run_kernel(actor.executor, call)
+        except BaseException as error:
+            failure = actor._failure(describe(call), error)
+    if failure is not None:
+        for storage in call.written():
+            actor.executor.fail(storage, failure)
+    actor._retire(call.cost)

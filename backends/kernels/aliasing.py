@@ -1,0 +1,46 @@
+"""Whether views of one storage share elements."""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from tensact.tensors.dtypes import HostArray
+from tensact.tensors.layout import Layout
+
+# Past this many steps of NumPy's search, two views count as overlapping.
+_MAX_WORK = 100_000
+
+
+def is_same_view(a: Layout, b: Layout) -> bool:
+    return (a.shape, a.offset, a.runs()) == (b.shape, b.offset, b.runs())
+
+
+def overlap(a: Layout, b: Layout) -> bool:
+    if not a.size or not b.size:
+        return False
+    try:
+        return bool(np.shares_memory(_addresses(a), _addresses(b), max_work=_MAX_WORK))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _addresses(layout: Layout) -> HostArray:
+    """An array of bytes at the layout's positions. It has no memory, and is never read."""
+    interface = {
+        "version": 3,
+        "typestr": "|u1",
+        "data": (layout.offset + 1, True),
+        "shape": layout.shape,
+        "strides": layout.strides,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def never_repeats(layout: Layout) -> bool:
+    """Whether each stride steps over all that the smaller ones reach, so no element comes twice."""
+    reach = 0
+    for stride, length in sorted((abs(stride), length) for length, stride in layout.runs()):
+        if stride <= reach:
+            return False
+        reach += stride * (length - 1)
+    return True

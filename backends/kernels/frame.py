@@ -1,0 +1,185 @@
+"""One run of a kernel: its arguments' state, and the loops that it runs on an executor."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensact.backends.cpu.backend import CpuSession
+from tensact.backends.cuda.allocation import as_cupy
+from tensact.backends.cuda.array import DeviceArray
+from tensact.backends.executor import Executor
+from tensact.backends.executors import loans_for
+from tensact.backends.kernel_session import KernelSession, native_of
+from tensact.backends.kernels.expression import LoopCall
+from tensact.backends.kernels.interpreter import interpret
+from tensact.backends.kernels.lowering import Lowering, Write, out_of_range
+from tensact.backends.kernels.traced import Axis, Element, Place, Traced
+from tensact.backends.lending import Loans
+from tensact.tensors.errors import InvalidArgument, Unsupported
+from tensact.tensors.layout import Layout
+from tensact.tensors.spec import Shape
+from tensact.tensors.storage import Ref, Storage, View
+
+# A CPU loop over fewer elements runs op by op, and so never waits for a compiler.
+COMPILE_FROM = 1 << 15
+
+# The seam for fusion, which `invocation` describes.
+ReadAt: TypeAlias = Callable[[Ref], Traced]
+WriteAt: TypeAlias = Callable[[Ref, Traced], None]
+FoldedInput: TypeAlias = Callable[[ReadAt], Traced]
+FoldedOutput: TypeAlias = Callable[[Traced, ReadAt, WriteAt], None]
+
+
+@dataclass(eq=False)
+class Argument:
+    """One tensor of a call, which all slices of it share."""
+
+    name: str
+    storage: Storage
+    layout: Layout
+    fold: Any = None
+    # The names of the other arguments that are the very same view, if one of them is written.
+    twins: list[str] = field(default_factory=list)
+
+
+class Trace:
+    """What one `foreach` has recorded so far."""
+
+    def __init__(self) -> None:
+        self.writes: list[Write] = []
+        # For each write to an argument: the elements of the slice, and the indices into them.
+        self.covered: list[tuple[Argument, Place, Sequence[Traced]]] = []
+
+    def read(self, place: Place, indices: Sequence[Traced]) -> Traced:
+        """A loop reads before it writes, so a value that was written already is passed on."""
+        for earlier in reversed(self.writes):
+            if earlier.place[1:] == place[1:]:
+                if any(a is not b for a, b in zip(earlier.indices, indices, strict=True)):
+                    raise InvalidArgument(
+                        f"argument {place.argument!r} is written and then read at another index"
+                    )
+                return earlier.value
+        return Element(self, place, indices)
+
+
+class Frame:
+    """Slices refer to this and hold no data, so `close` takes everything away from them.
+
+    A view kernel's has no executor.
+    """
+
+    def __init__(self, kernel: str, executor: Executor | None) -> None:
+        self.kernel = kernel
+        self.is_open = True
+        self.trace: Trace | None = None
+        self.arguments: dict[str, Argument] = {}
+        # The outputs whose memory holds what it held before, and what gives zeros to a part of one.
+        self.blank: dict[Argument, Callable[[tuple[slice, ...]], None]] = {}
+        # Those of them that a write has covered only in part.
+        self.padded: set[Argument] = set()
+        self.written: set[str] = set()
+        self._executor = executor
+        self._loans: list[Loans] = []
+
+    @property
+    def executor(self) -> Executor:
+        if self._executor is None:
+            raise InvalidArgument("a view kernel moves no data, so it cannot read or write any")
+        return self._executor
+
+    def close(self) -> None:
+        loans, self._loans = self._loans, []
+        self.is_open, self.trace, self._executor = False, None, None
+        self.arguments.clear()
+        self.blank.clear()
+        self.padded.clear()
+        for loan in loans:
+            loan.end()
+
+    def window(self, storage: Storage, layout: Layout) -> Any:
+        return self.executor.session.view(self.executor.read(storage), *layout)
+
+    def lend(self, place: Place, writable: bool) -> Any:
+        """A NumPy or CuPy view. One that is kept ends up with memory that is nobody else's."""
+        loan = loans_for(self.executor, [View(place.storage, place.layout)], [writable])
+        self._loans.append(loan)
+        lent: list[Any] = []
+        loan.call(lambda _, value: lent.append(value))
+        value = lent.pop()
+        if not isinstance(value, np.ndarray | DeviceArray):
+            raise Unsupported(
+                f"argument {place.argument!r} has no raw view: its back end holds a "
+                f"{type(value).__name__}"
+            )
+        return as_cupy(value) if isinstance(value, DeviceArray) else value
+
+    def loop(self, shape: Shape, body: Callable[[tuple[Traced, ...]], None]) -> None:
+        """Trace `body` once, and run its writes at every index of `shape`."""
+        session = self.executor.session
+        if self.trace is not None:
+            raise InvalidArgument("foreach cannot be called inside another foreach")
+        self.trace = trace = Trace()
+        try:
+            body(tuple([Axis(trace, axis) for axis in range(len(shape))]))
+        finally:
+            self.trace = None
+        if not all(shape):
+            return
+        lowering = Lowering(trace, shape, trace.writes)
+        loops = lowering.loops(self.window)
+        for argument, place, indices in trace.covered:
+            self.prepare(argument, lowering.visited(place, indices))
+        for call, checked in loops:
+            failed = _run(session, call)
+            if failed is not None:
+                raise out_of_range(checked[failed])
+        for argument, _, _ in trace.covered:
+            self.wrote(argument)
+
+    def prepare(self, argument: Argument, layout: Layout | None) -> None:
+        """Before the first write to a blank output, zero what that write will not cover."""
+        zero = self.blank.get(argument)
+        if zero is None or (layout is not None and layout.size == argument.layout.size):
+            return
+        del self.blank[argument]
+        self.padded.add(argument)
+        try:
+            for key in _around(argument.layout, layout):
+                zero(key)
+        finally:
+            self.blank[argument] = zero  # Until the write has succeeded.
+
+    def wrote(self, argument: Argument) -> None:
+        self.blank.pop(argument, None)
+        self.written.add(argument.name)
+
+
+def _run(session: Any, call: LoopCall) -> int | None:
+    native = native_of(session, KernelSession)  # type: ignore[type-abstract]
+    if not isinstance(native, CpuSession) or math.prod(call.shape) >= COMPILE_FROM:
+        try:
+            failed: int | None = (native or session).run_loop(call)
+        except Unsupported:
+            pass
+        else:
+            return failed
+    return interpret(session, call)
+
+
+def _around(whole: Layout, part: Layout | None) -> list[tuple[slice, ...]]:
+    """Subscripts of `whole` that cover its rim, if `part` is a box in it, or else all of it."""
+    if part is None or len(part.shape) != len(whole.shape) or not whole.is_compact:
+        return [()]
+    starts = map(int, np.unravel_index(part.offset - whole.offset, whole.shape))
+    box = [slice(start, start + n) for start, n in zip(starts, part.shape, strict=True)]
+    keys = []
+    for axis, (span, length) in enumerate(zip(box, whole.shape, strict=True)):
+        steps_alike = part.shape[axis] == 1 or part.strides[axis] == whole.strides[axis]
+        if span.stop > length or not steps_alike:
+            return [()]
+        sides = slice(0, span.start), slice(span.stop, length)
+        keys += [(*box[:axis], side) for side in sides if side.start < side.stop]
+    return keys

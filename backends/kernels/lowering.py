@@ -1,0 +1,273 @@
+"""Turns a trace into loops.
+
+A read whose indices are affine and in range becomes a view, walked with the loop. Any other is a
+lookup at clamped indices, with a check that counts only where `np.where` selects the read. A large
+loop with such reads is split, so that its interior has none.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, reduce
+from typing import Any, NamedTuple, TypeAlias
+
+from tensact.backends.kernels.aliasing import is_same_view, never_repeats, overlap
+from tensact.backends.kernels.builder import LoopBuilder, Value
+from tensact.backends.kernels.expression import LoopCall
+from tensact.backends.kernels.ranges import Box, Ranges, interior, rim
+from tensact.backends.kernels.traced import Applied, Axis, Constant, Element, Place, Traced
+from tensact.tensors import ops
+from tensact.tensors.dtypes import BOOL, INT64
+from tensact.tensors.errors import IndexOutOfRange, InvalidArgument, Unsupported
+from tensact.tensors.layout import Layout, row_major
+from tensact.tensors.spec import Shape
+from tensact.tensors.storage import Storage
+
+MAX_TRACED_VALUES = 4096
+# Below this many elements, a loop is quicker whole than as an interior and a rim.
+SPLIT_FROM = 1 << 16
+
+# Gives the back end's array for some of a storage's elements.
+Window: TypeAlias = Callable[[Storage, Layout], Any]
+
+
+class Write(NamedTuple):
+    place: Place
+    indices: Sequence[Traced]
+    value: Traced
+
+
+class Lowered(NamedTuple):
+    call: LoopCall
+    # What each of the loop's checks guards.
+    checked: Sequence[Place]
+
+
+class Lowering:
+    """Checks a trace over a shape that is not empty. `owner` is that of its traced values."""
+
+    def __init__(self, owner: object, shape: Shape, writes: Sequence[Write]) -> None:
+        self._writes = writes
+        roots = [x for write in writes for x in (write.value, *write.indices)]
+        self._nodes = _reachable(roots, lambda node: node.operands)
+        if len(self._nodes) > MAX_TRACED_VALUES:
+            raise InvalidArgument(
+                f"foreach: {len(self._nodes)} traced values are over the limit of "
+                f"{MAX_TRACED_VALUES}; a Python loop in the function is unrolled"
+            )
+        if any(isinstance(x, Axis | Element) and x.owner is not owner for x in self._nodes):
+            raise InvalidArgument("foreach: a traced value was kept from another foreach")
+        self._ranges = Ranges(self._nodes, tuple(map(range, shape)))
+        self._reads = [node for node in self._nodes if isinstance(node, Element)]
+        self._written = [self._destination(write) for write in writes]
+        self._refuse_races()
+
+    def loops(self, window: Window) -> list[Lowered]:
+        whole = self._ranges
+        # A list, because looking at every read is what finds the cuts.
+        plain = all([_walk(whole, x.place, x.operands) for x in self._reads])  # noqa: C419
+        parts = [whole]
+        if not plain and _size(whole.box) >= SPLIT_FROM:
+            inner = interior(whole)
+            if _size(whole.box) > _size(inner) >= _size(whole.box) // 4:
+                parts = [Ranges(self._nodes, box) for box in (*rim(whole.box, inner), inner)]
+        return [_Part(ranges, window, not plain).lower(self._writes) for ranges in parts]
+
+    def visited(self, place: Place, indices: Sequence[Traced]) -> Layout | None:
+        """The elements that a write covers."""
+        return _walk(self._ranges, place, indices)
+
+    def _destination(self, write: Write) -> Layout:
+        place = write.place
+        layout = self._ranges.layout(place, write.indices)
+        if layout is None:
+            raise Unsupported(
+                f"argument {place.argument!r} is written at an index that is not a sum of the "
+                "loop's indices times constants; read at the computed index instead"
+            )
+        _require_within(self._ranges, place, write.indices)
+        if not never_repeats(layout):
+            raise InvalidArgument(
+                f"argument {place.argument!r} has an element written at more than one index of "
+                "the loop, which would race"
+            )
+        return layout
+
+    def _refuse_races(self) -> None:
+        accesses = [(x.place, x.operands, "read") for x in self._reads]
+        accesses += [(write.place, write.indices, "written") for write in self._writes]
+        for write, written in zip(self._writes, self._written, strict=True):
+            for place, indices, verb in accesses:
+                if place.storage is not write.place.storage:
+                    continue
+                layout = self._ranges.layout(place, indices)
+                if layout is not None and is_same_view(layout, written):
+                    continue
+                if overlap(_walk(self._ranges, place, indices) or place.layout, written):
+                    name = write.place.argument
+                    other = "" if place.argument == name else f", as {place.argument!r},"
+                    raise InvalidArgument(
+                        f"argument {name!r} is written and{other} {verb} at another index, which "
+                        "would race; write to a separate tensor"
+                    )
+
+
+class _Part:
+    """The loop over one box. With `prunes`, a `where` that the box decides keeps one branch."""
+
+    def __init__(self, ranges: Ranges, window: Window, prunes: bool) -> None:
+        self._ranges = ranges
+        self._window = window
+        self._prunes = prunes
+        self._builder = LoopBuilder(tuple(map(len, ranges.box)))
+        self._values: dict[int, Value] = {}
+        self._walks: dict[int, Layout | None] = {}
+        # For each read that may be out of range, where it is.
+        self._faults: dict[int, Value] = {}
+
+    def lower(self, writes: Sequence[Write]) -> Lowered:
+        roots = [write.value for write in writes]
+        nodes = _reachable(roots, self._needs)
+        for node in nodes:
+            self._values[node.serial] = self._value(node)
+        for place, indices, value in writes:
+            layout = self._ranges.layout(place, indices)
+            assert layout is not None
+            array = self._window(place.storage, layout)
+            self._builder.store(array, self._values[value.serial], (place.storage, layout))
+        checked = self._add_checks(roots, nodes) if self._faults else []
+        return Lowered(self._builder.finish(), checked)
+
+    def _needs(self, node: Traced) -> Sequence[Traced]:
+        if isinstance(node, Element):
+            walk = self._walks[node.serial] = _walk(self._ranges, node.place, node.operands)
+            return node.operands if walk is None else ()
+        if self._prunes and _is_where(node):
+            truth = self._ranges.truth(node.operands[0])
+            if truth is not None and not self._may_fault(node.operands[0]):
+                return [node.operands[1 if truth else 2]]
+        return node.operands
+
+    def _may_fault(self, condition: Traced) -> bool:
+        """A condition that is decided may still read out of range, which must be reported."""
+        reads = [x for x in _reachable([condition], lambda x: x.operands) if isinstance(x, Element)]
+        return not all(_is_within(self._ranges, x.place, x.operands) for x in reads)
+
+    def _value(self, node: Traced) -> Value:
+        builder = self._builder
+        if isinstance(node, Constant):
+            return builder.scalar(node.number, node.dtype)
+        if isinstance(node, Axis):
+            index, start = builder.index(node.axis), self._ranges.box[node.axis].start
+            return builder.apply(ops.ADD, [index, start]) if start else index
+        if isinstance(node, Element):
+            return self._read(node)
+        assert isinstance(node, Applied)
+        operands = [self._values[x.serial] for x in self._needs(node)]
+        if len(operands) < len(node.operands):
+            return builder.cast(operands[0], node.dtype)
+        return builder.apply_plan(node.plan, operands)
+
+    def _read(self, node: Element) -> Value:
+        builder, (_, storage, layout) = self._builder, node.place
+        walk = self._walks[node.serial]
+        if walk is not None:
+            axes = zip(walk.shape, walk.strides, strict=True)
+            walk = walk._replace(shape=tuple([n if stride else 1 for n, stride in axes]))
+            return builder.load(self._window(storage, walk), node.dtype, (storage, walk))
+        if not layout.size:
+            self._faults[node.serial] = builder.scalar(True, BOOL)
+            return builder.scalar(node.dtype.type(0).item(), node.dtype)
+        reaches = [(length - 1) * stride for length, stride in layout.runs()]
+        before = -sum(reach for reach in reaches if reach < 0)
+        span = row_major((sum(map(abs, reaches)) + 1,))._replace(offset=layout.offset - before)
+        position, outside = builder.scalar(before, INT64), []
+        for index, length, stride in zip(node.operands, layout.shape, layout.strides, strict=True):
+            value = given = self._values[index.serial]
+            if not self._ranges.is_within(index, length):
+                value = builder.apply(ops.CLIP, [given, 0, length - 1])
+                outside.append(builder.apply(ops.NOT_EQUAL, [given, value]))
+            step = builder.apply(ops.MULTIPLY, [value, stride])
+            position = builder.apply(ops.ADD, [position, step])
+        if outside:
+            self._faults[node.serial] = reduce(partial(self._join, ops.LOGICAL_OR), outside)
+        table = self._window(storage, span)
+        return builder.lookup(table, position, node.dtype, (storage, span, "table"))
+
+    def _join(self, op: ops.Op, x: Value, y: Value) -> Value:
+        return self._builder.apply(op, [x, y])
+
+    def _add_checks(self, roots: Sequence[Traced], nodes: Sequence[Traced]) -> list[Place]:
+        """Work out, from the stores back, where each value is used. None stands for everywhere."""
+        builder = self._builder
+        used: dict[int, Value | None] = dict.fromkeys(root.serial for root in roots)
+        faults: dict[str, tuple[Place, Value]] = {}
+        for node in reversed(nodes):
+            mask, operands = used[node.serial], self._needs(node)
+            masks = [mask] * len(operands)
+            if _is_where(node) and len(operands) == 3:
+                chosen = self._values[operands[0].serial]
+                for at, side in ((1, chosen), (2, builder.apply(ops.LOGICAL_NOT, [chosen]))):
+                    masks[at] = side if mask is None else self._join(ops.LOGICAL_AND, mask, side)
+            for operand, new in zip(operands, masks, strict=True):
+                old = used.get(operand.serial, new)
+                if old is None or new is None:
+                    new = None
+                elif old != new:
+                    new = self._join(ops.LOGICAL_OR, old, new)
+                used[operand.serial] = new
+            if isinstance(node, Element) and (fault := self._faults.get(node.serial)):
+                if mask is not None:
+                    fault = self._join(ops.LOGICAL_AND, mask, fault)
+                elif self._ranges.layout(node.place, node.operands):
+                    _require_within(self._ranges, node.place, node.operands)
+                if node.place.argument in faults:
+                    fault = self._join(ops.LOGICAL_OR, faults[node.place.argument][1], fault)
+                faults[node.place.argument] = node.place, fault
+        for _, fault in faults.values():
+            builder.check(fault)
+        return [place for place, _ in faults.values()]
+
+
+def _reachable(
+    roots: Iterable[Traced], operands: Callable[[Traced], Sequence[Traced]]
+) -> list[Traced]:
+    """Each after its operands."""
+    found: dict[int, Traced] = {}
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if node.serial not in found:
+            found[node.serial] = node
+            pending += operands(node)
+    return [found[serial] for serial in sorted(found)]
+
+
+def _is_where(node: Traced) -> bool:
+    return isinstance(node, Applied) and node.plan.op is ops.WHERE
+
+
+def _size(box: Box) -> int:
+    return math.prod(map(len, box))
+
+
+def _is_within(ranges: Ranges, place: Place, indices: Sequence[Traced]) -> bool:
+    return all(list(map(ranges.is_within, indices, place.layout.shape)))
+
+
+def _walk(ranges: Ranges, place: Place, indices: Sequence[Traced]) -> Layout | None:
+    """The view that a read amounts to, if there is one."""
+    return ranges.layout(place, indices) if _is_within(ranges, place, indices) else None
+
+
+def _require_within(ranges: Ranges, place: Place, indices: Sequence[Traced]) -> None:
+    """For affine indices, whose bounds are reached."""
+    for axis, (index, length) in enumerate(zip(indices, place.layout.shape, strict=True)):
+        low, high, _ = ranges.of(index)
+        if low < 0 or high >= length:
+            raise out_of_range(place, f"index {low if low < 0 else high} on axis {axis}")
+
+
+def out_of_range(place: Place, which: str = "an index") -> IndexOutOfRange:
+    return IndexOutOfRange(
+        f"{which} is out of range for argument {place.argument!r} of shape {place.layout.shape}"
+    )

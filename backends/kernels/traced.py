@@ -1,0 +1,278 @@
+"""Traced values: what a kernel's function computes with. They record, and hold no data."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tensact.tensors import arguments, dtypes, ops
+from tensact.tensors.dtypes import BOOL, INT64, KINDS, DType, Number
+from tensact.tensors.errors import InvalidArgument, Unsupported
+from tensact.tensors.layout import Layout
+from tensact.tensors.operations.elementwise import Elementwise
+from tensact.tensors.plan import Attributes, Plan, plan_for
+from tensact.tensors.spec import spec_of
+from tensact.tensors.storage import Storage
+
+_serials = itertools.count()
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[..., "Traced"]:
+    def method(*operands: Any) -> "Traced":
+        return _ufunc(name, operands[::-1] if reflected else operands)
+
+    return method
+
+
+def _both_ways(name: str) -> tuple[Callable[..., "Traced"], Callable[..., "Traced"]]:
+    return _operator(name), _operator(name, reflected=True)
+
+
+class Traced:
+    """One value at each index of a loop. `==` is traced too, so key tables by `serial`."""
+
+    def __init__(self, dtype: DType, operands: Sequence["Traced"] = ()) -> None:
+        self.dtype = dtype
+        self.operands = operands
+        self.serial = next(_serials)  # Greater than its operands'.
+
+    __add__, __radd__ = _both_ways("add")
+    __sub__, __rsub__ = _both_ways("subtract")
+    __mul__, __rmul__ = _both_ways("multiply")
+    __truediv__, __rtruediv__ = _both_ways("divide")
+    __floordiv__, __rfloordiv__ = _both_ways("floor_divide")
+    __mod__, __rmod__ = _both_ways("remainder")
+    __pow__, __rpow__ = _both_ways("power")
+    __and__, __rand__ = _both_ways("bitwise_and")
+    __or__, __ror__ = _both_ways("bitwise_or")
+    __xor__, __rxor__ = _both_ways("bitwise_xor")
+    __divmod__, __rdivmod__ = _both_ways("divmod")
+    __lt__, __gt__ = _operator("less"), _operator("greater")
+    __le__, __ge__ = _operator("less_equal"), _operator("greater_equal")
+    __eq__: Any = _operator("equal")
+    __ne__: Any = _operator("not_equal")
+    __neg__, __pos__ = _operator("negative"), _operator("positive")
+    __abs__, __invert__ = _operator("absolute"), _operator("invert")
+    conj = conjugate = _operator("conjugate")
+    real, imag = property(_operator("real")), property(_operator("imag"))
+
+    def astype(self, dtype: DTypeLike) -> "Traced":
+        return _OPS.astype(self, dtype)
+
+    def __repr__(self) -> str:
+        return f"<traced {self.dtype}>"
+
+    def __bool__(self) -> NoReturn:
+        raise InvalidArgument(
+            "Python cannot branch on a traced value; use np.where in place of `if`, & | ~ in "
+            "place of `and`, `or` and `not`, and np.maximum and np.minimum for max and min"
+        )
+
+    def _as_number(self, *_: Any, **__: Any) -> NoReturn:
+        raise InvalidArgument(
+            "a traced value is not a number; use NumPy's ufuncs in place of `math`, .astype() to "
+            "convert it, and pass a table that it indexes as a tensor"
+        )
+
+    __float__ = __int__ = __index__ = __complex__ = __round__ = __array__ = _as_number
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        if method != "__call__" or options:
+            raise Unsupported(f"numpy.{ufunc.__name__} is traced only as a call without keywords")
+        return _ufunc(ufunc.__name__, operands)
+
+    def __array_function__(self, function: Any, _: Any, given: Any, options: Any) -> Any:
+        if function.__name__ not in _FUNCTIONS:
+            raise Unsupported(f"numpy.{function.__name__} cannot be traced")
+        return _FUNCTIONS[function.__name__](*given, **options)
+
+
+class Constant(Traced):
+    def __init__(self, number: Number, dtype: DType) -> None:
+        super().__init__(dtype)
+        self.number = number
+
+
+class Axis(Traced):
+    """The index along one axis of the loop that `owner` stands for."""
+
+    def __init__(self, owner: object, axis: int) -> None:
+        super().__init__(INT64)
+        self.owner = owner
+        self.axis = axis
+
+
+class Applied(Traced):
+    def __init__(self, plan: Plan, operands: Sequence[Traced]) -> None:
+        super().__init__(plan.result.dtype, operands)
+        self.plan = plan
+
+
+class Place(NamedTuple):
+    """Some elements of a storage, and the kernel's argument that errors call them by."""
+
+    argument: str
+    storage: Storage
+    layout: Layout
+
+
+class Element(Traced):
+    """A read. Its operands are the indices, one for each axis, as int64."""
+
+    def __init__(self, owner: object, place: Place, indices: Sequence[Traced]) -> None:
+        super().__init__(place.storage.spec.dtype, indices)
+        self.owner = owner
+        self.place = place
+
+
+class SoleIndex(Applied):
+    """A rank-1 index: an integer, which also unpacks as the index of any other rank does."""
+
+    def __init__(self, index: Traced) -> None:
+        super().__init__(plan_for(ops.COPY, (), False, spec_of((), INT64)), [index])
+
+    def __len__(self) -> int:
+        return 1
+
+    def __iter__(self) -> Iterator[Traced]:
+        return iter(self.operands)
+
+    def __getitem__(self, key: Any) -> Any:
+        return tuple(self.operands)[key]
+
+
+def apply_plan(plan: Plan, inputs: Sequence[Traced | Number]) -> Traced:
+    """A planned elementwise op, without its `out`. Numbers are as `convert_scalars` left them."""
+    return Applied(plan, [x if isinstance(x, Traced) else Constant(x, plan.dtype) for x in inputs])
+
+
+def as_dtype(what: str, value: Any, dtype: DType) -> Traced:
+    """A traced value or a number, converted as assignment converts it."""
+    if isinstance(value, Traced):
+        dtypes.require_convertible(what, value.dtype, dtype)
+        return value if value.dtype == dtype else value.astype(dtype)
+    spec, number = arguments.require_scalar(what, "the value", _unboxed(value))
+    dtypes.require_convertible(what, spec.dtype, dtype)
+    numbers: list[Any] = [None, number]
+    plan_for(ops.ASSIGN, (), False, spec_of((), dtype), spec).convert_scalars(numbers)
+    return Constant(numbers[1], dtype)
+
+
+def _unboxed(value: Any) -> Any:
+    """NumPy hands its scalars to `__array_ufunc__` as arrays of rank 0."""
+    return value[()] if isinstance(value, np.ndarray) and not value.ndim else value
+
+
+class _Recorder(Elementwise[Traced]):
+    def _apply(
+        self, op: ops.Op, operands: Sequence[Any], attributes: Attributes = (), out: Any = None
+    ) -> Traced:
+        specs, values = [], []
+        for x in map(_unboxed, operands):
+            found = (
+                (spec_of((), x.dtype), x)
+                if isinstance(x, Traced)
+                else arguments.as_scalar(op.name, x)
+            )
+            if found is None:
+                raise InvalidArgument(
+                    f"{op.name}: takes traced values and numbers, not {x!r:.80}; read a slice at "
+                    "an index, as in x[i], and pass an array as a tensor"
+                )
+            specs.append(found[0])
+            values.append(found[1])
+        plan = plan_for(op, attributes, False, *specs)
+        plan.convert_scalars(values)
+        return apply_plan(plan, values)
+
+
+_OPS = _Recorder()
+
+
+def _ufunc(name: str, operands: Sequence[Any]) -> Any:
+    if name in _BITWISE:
+        if not all(np.result_type(getattr(x, "dtype", type(x))) == BOOL for x in operands):
+            raise Unsupported(f"{name}: takes bool operands only; put comparisons in parentheses")
+        name = _BITWISE[name]
+    function = _COMPOSED.get(name) or getattr(_OPS, _RENAMED.get(name, name), None)
+    if function is None:
+        raise Unsupported(f"numpy.{name} cannot be traced")
+    return function(*operands)
+
+
+def _where(condition: Any, x: Any, y: Any) -> Traced:
+    return _OPS.where(as_dtype("where", condition, BOOL), x, y)
+
+
+def _clip(x: Any, a_min: Any = None, a_max: Any = None, **bounds: Any) -> Traced:
+    return _OPS.clip(x, **{"min": a_min, "max": a_max, **bounds})
+
+
+def _power(x: Any, exponent: Any) -> Traced:
+    squares = type(exponent) is int and exponent == 2 and x.dtype != BOOL
+    return _OPS.multiply(x, x) if squares else _OPS.pow(x, exponent)
+
+
+def _floor(x: Traced) -> Traced:
+    if KINDS[x.dtype] in "biu":
+        return x
+    return _where(_is_finite(x), x // 1, x)  # Floor division makes NaN of an infinity.
+
+
+def _ceil(x: Traced) -> Traced:
+    return x if KINDS[x.dtype] in "biu" else -_floor(-x)
+
+
+def _is_finite(x: Traced) -> Traced:
+    if KINDS[x.dtype] == "c":
+        return _is_finite(x.real) & _is_finite(x.imag)
+    return abs(x) < math.inf
+
+
+def _is_infinite(x: Traced) -> Any:
+    return (abs(x.real) == math.inf) | (abs(x.imag) == math.inf)
+
+
+def _sinh(x: Traced) -> Traced:
+    return (_OPS.expm1(x) - _OPS.expm1(-x)) * 0.5
+
+
+_RENAMED = {"absolute": "abs", "fabs": "abs", "conjugate": "conj"}
+_BITWISE = {
+    "bitwise_and": "logical_and",
+    "bitwise_or": "logical_or",
+    "bitwise_xor": "logical_xor",
+    "invert": "logical_not",
+}
+# The ufuncs that have no op of their own.
+_COMPOSED: dict[str, Callable[..., Any]] = {
+    "positive": lambda x: x,
+    "power": _power,
+    "square": lambda x: _power(x, 2),
+    "reciprocal": lambda x: (1 / x).astype(x.dtype),
+    "divmod": lambda x, y: (_OPS.floor_divide(x, y), _OPS.remainder(x, y)),
+    "floor": _floor,
+    "ceil": _ceil,
+    "trunc": lambda x: _where(x < 0, _ceil(x), _floor(x)),
+    "isnan": lambda x: x != x,
+    "isinf": _is_infinite,
+    "isfinite": _is_finite,
+    "fmax": lambda x, y: _where(_OPS.greater_equal(x, y) | (y != y), x, y),
+    "fmin": lambda x, y: _where(_OPS.less_equal(x, y) | (y != y), x, y),
+    "exp2": lambda x: _OPS.pow(2.0, x),
+    "log2": lambda x: _OPS.log(x) / math.log(2),
+    "log10": lambda x: _OPS.log(x) / math.log(10),
+    "tan": lambda x: _OPS.sin(x) / _OPS.cos(x),
+    "sinh": _sinh,
+    "cosh": lambda x: (_OPS.exp(x) + _OPS.exp(-x)) * 0.5,
+}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "where": _where,
+    "clip": _clip,
+    "real": _OPS.real,
+    "imag": _OPS.imag,
+    "astype": _OPS.astype,
+}
