@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensact.backends.cpu.conversion import COMPILED_FROM, convert, convert_into
-from tensact.backends.cpu.slabs import over_slabs, slab_axis
+from tensact.backends.cpu.slabs import outlasts_waking, over_slabs, slab_axis
 from tensact.backends.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS, NAMES, DType, HostArray
@@ -53,6 +53,11 @@ _UFUNCS: dict[ops.Op, np.ufunc] = {
 }
 # The 16-bit loops for these give the float32 result, rounded once, on every processor.
 _EXACT_IN_HALVES = {ops.ADD, ops.SUBTRACT, ops.MULTIPLY, ops.DIVIDE, ops.NEGATIVE, ops.SQRT}
+# These take several times as long as reading their operands does.
+_SLOW = {
+    *(ops.FLOOR_DIVIDE, ops.REMAINDER, ops.POW, ops.RSQRT),
+    *(ops.EXP, ops.EXPM1, ops.LOG, ops.LOG1P, ops.SIN, ops.COS, ops.TANH),
+}
 
 
 def _copy(x: HostArray, out: HostArray) -> HostArray:
@@ -180,6 +185,12 @@ def _loader(spec: Spec, dtype: DType, threads: ThreadPolicy) -> Callable[[Any], 
     return partial(convert, dtype=dtype, threads=threads)
 
 
+def _gains_from_threads(plan: Plan) -> bool:
+    if plan.op in _SLOW or KINDS[plan.dtype] == "c":
+        return True
+    return outlasts_waking(sum(x.nbytes for x in (*plan.inputs, plan.result)))
+
+
 def _in_slabs(formula: Formula, plan: Plan, threads: ThreadPolicy) -> Formula:
     shape, size = plan.result.shape, plan.result.size
     axis = slab_axis(shape, range(len(shape)))
@@ -244,7 +255,7 @@ def bind(plan: Plan, threads: ThreadPolicy) -> Kernel:
             working if x.is_number or NAMES[x.dtype] in dtypes.HALVES else x.dtype
             for x in plan.inputs
         ]
-    if is_large and threads.threads > 1:
+    if is_large and threads.threads > 1 and _gains_from_threads(plan):
         formula = _in_slabs(formula, plan, threads)
     loaders = [_loader(x, to, threads) for x, to in zip(plan.inputs, wanted, strict=True)]
     narrow: Formula = partial(convert_into, threads=threads) if is_large else _copy

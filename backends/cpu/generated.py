@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tensact.backends.cpu.loop_rules import JOINS, require_supported, total_dtype
+from tensact.backends.cpu.loop_rules import JOINS, length_of, require_supported, total_dtype
 from tensact.backends.cpu.loop_walk import ArrayLayout, Form, cursors_of, plan_walk
-from tensact.backends.cpu.slabs import slab_axis
+from tensact.backends.cpu.slabs import outlasts_waking, slab_axis
 from tensact.backends.kernels.expression import Lookup, Loop, LoopCall, Reduce, Scalar
 from tensact.backends.threads import ThreadPolicy
 from tensact.tensors import ops
@@ -59,6 +59,9 @@ class _Launch:
         self._pack = struct.Struct(f"={words}q{numbers}").pack
         lengths = tuple(length for length, _ in self._axes)
         self._cut = slab_axis(lengths, range(self.form.kept or len(lengths)))
+        # A step takes about as long as moving one byte for each element.
+        moved = sum(math.prod(own) * dtype.itemsize for own, _, dtype in layouts)
+        self._is_split = outlasts_waking(moved + self._size * length_of(loop))
 
     def run(self, call: LoopCall, threads: ThreadPolicy) -> int | None:
         for slot in self._written:
@@ -75,7 +78,10 @@ class _Launch:
             first, last = start // each, stop // each
             return self._run_part(code, call, first, last) if first < last else None
 
-        parts = [outcome for outcome in threads.split(self._size, part) if outcome]
+        if self._is_split:
+            parts = [outcome for outcome in threads.split(self._size, part) if outcome]
+        else:
+            parts = [self._run_part(code, call, 0, length)]
         if loop.reduction and not self.form.kept:
             totals = b"".join([total for _, total in parts])
             self._finish(loop.reduction, totals, call.arrays[loop.reduction.array])

@@ -47,7 +47,7 @@ def _from_c(name: str, *arguments: Lanes) -> Lanes:
     builder, element = arguments[0].builder, arguments[0].element
     kind = ir.FunctionType(element, [element] * len(arguments))
     name += "f" * (arguments[0].itemsize == 4)
-    function = cgutils.get_or_insert_function(builder.module, kind, name)  # type: ignore[no-untyped-call]
+    function = cgutils.get_or_insert_function(builder.module, kind, name)
     return each_lane(lambda *values: builder.call(function, values), *arguments)
 
 
@@ -177,33 +177,34 @@ def _real_formulas(kind: str) -> Formulas:
     }
 
 
-_REAL: dict[str, Formulas] = {
-    "b": {
-        **_real_formulas("b"),
-        **dict.fromkeys((ops.ADD, ops.LOGICAL_OR), either),
-        **dict.fromkeys((ops.MULTIPLY, ops.LOGICAL_AND), operator.and_),
-        ops.LOGICAL_XOR: operator.xor,
-        ops.LOGICAL_NOT: lambda x: x ^ 1,
-    },
-    "u": _real_formulas("u"),
-    "i": {**_real_formulas("i"), ops.ABS: lambda x: x.unless(x < 0, x.like(0) - x)},
-    "f": {
-        **_real_formulas("f"),
-        ops.DIVIDE: operator.truediv,
-        ops.NEGATIVE: operator.neg,
-        ops.ABS: abs,
-        ops.POW: _float_pow,
-        ops.SQRT: lambda x: x.call("sqrt"),
-        ops.RSQRT: lambda x: x.like(1) / x.call("sqrt"),
-        ops.EXP: vector_math._exp,
-        ops.EXPM1: vector_math._expm1,
-        ops.LOG: vector_math._log,
-        ops.LOG1P: vector_math._log1p,
-        ops.SIN: vector_math._sin,
-        ops.COS: vector_math._cos,
-        ops.TANH: vector_math._tanh,
-        ops.ERF: vector_math._erf,
-    },
+_BOOL: Formulas = {
+    ops.ADD: either,
+    ops.MULTIPLY: operator.and_,
+    ops.LOGICAL_OR: either,
+    ops.LOGICAL_AND: operator.and_,
+    ops.LOGICAL_XOR: operator.xor,
+    ops.LOGICAL_NOT: lambda x: x ^ 1,
+}
+_SIGNED: Formulas = {ops.ABS: lambda x: x.unless(x < 0, x.like(0) - x)}
+_FLOAT: Formulas = {
+    ops.DIVIDE: operator.truediv,
+    ops.NEGATIVE: operator.neg,
+    ops.ABS: abs,
+    ops.POW: _float_pow,
+    ops.SQRT: lambda x: x.call("sqrt"),
+    ops.RSQRT: lambda x: x.like(1) / x.call("sqrt"),
+    ops.EXP: vector_math._exp,
+    ops.EXPM1: vector_math._expm1,
+    ops.LOG: vector_math._log,
+    ops.LOG1P: vector_math._log1p,
+    ops.SIN: vector_math._sin,
+    ops.COS: vector_math._cos,
+    ops.TANH: vector_math._tanh,
+    ops.ERF: vector_math._erf,
+}
+_REAL = {
+    kind: _real_formulas(kind) | own
+    for kind, own in (("b", _BOOL), ("u", {}), ("i", _SIGNED), ("f", _FLOAT))
 }
 _COMPLEX: Formulas = {
     ops.ADD: lambda x, y: (x[0] + y[0], x[1] + y[1]),

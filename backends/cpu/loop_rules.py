@@ -45,11 +45,14 @@ def _length(step: Step) -> int:
     return _LONG_STEP if is_long else 1
 
 
+def length_of(loop: Loop) -> int:
+    return sum(map(_length, loop.steps))
+
+
 def require_supported(loop: Loop) -> None:
     for dtype in {step.dtype for step in loop.steps}:  # This also enters it in KINDS.
         dtypes.resolve_dtype("run_loop", dtype)
-    length = sum(map(_length, loop.steps))
-    if length > MAX_STEPS:
+    if (length := length_of(loop)) > MAX_STEPS:
         raise Unsupported(f"run_loop: the loop counts as {length} steps, more than {MAX_STEPS}")
     if loop.reduction and loop.reduction.op not in JOINS:
         raise Unsupported(f"run_loop: no loop closes with {loop.reduction.op.name}")

@@ -16,7 +16,7 @@ _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p)
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 
-_FEATURES: str = codegen.get_host_cpu_features()  # type: ignore[no-untyped-call]
+_FEATURES: str = codegen.get_host_cpu_features()
 CONVERTS_FLOAT16 = "+f16c" in _FEATURES.split(",")
 
 

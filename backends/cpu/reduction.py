@@ -9,7 +9,7 @@ import numpy as np
 
 from tensact.backends.cpu import vectors
 from tensact.backends.cpu.conversion import COMPILED_FROM, convert
-from tensact.backends.cpu.slabs import over_slabs, slab_axis
+from tensact.backends.cpu.slabs import outlasts_waking, over_slabs, slab_axis
 from tensact.backends.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS, HostArray
@@ -73,13 +73,21 @@ def _in_slabs(
     return some_results if axis in axes.kept else some_terms
 
 
+def _gains_from_threads(plan: Plan, threads: ThreadPolicy, axes: _Axes) -> bool:
+    if plan.size < COMPILED_FROM or threads.threads == 1:
+        return False
+    # One result's terms are read as fast as they come, unless each must wait for the last.
+    is_quick = not axes.kept and plan.op is not ops.PROD
+    return not is_quick or outlasts_waking(plan.size * dtypes.working_dtype(plan.dtype).itemsize)
+
+
 def _kernel(
     plan: Plan, threads: ThreadPolicy, axes: _Axes, reduce: Reducer, combine: np.ufunc | None
 ) -> Kernel:
     """Wraps `reduce` in the conversions and threads that the plan calls for."""
     shape, dtype, kept_shape = plan.result.shape, plan.result.dtype, axes.kept_shape
     computed, load = dtypes.working_dtype(dtype), _widened(plan, threads)
-    if plan.size >= COMPILED_FROM and threads.threads > 1 and (combine or axes.kept):
+    if (combine or axes.kept) and _gains_from_threads(plan, threads, axes):
         reduce = _in_slabs(reduce, axes, threads, combine)
     divisor = np.array(axes.terms, computed) if plan.op is ops.MEAN else None
 
@@ -139,7 +147,13 @@ def _position(find: Callable[..., Any], plan: Plan, threads: ThreadPolicy) -> Ke
     def position(x: HostArray, out: HostArray) -> None:
         out[...] = find(x.transpose(order).reshape((*out.shape, terms)), -1)
 
-    return _kernel(plan, threads, axes, position, None)
+    def best_of_parts(x: HostArray, out: HostArray) -> None:
+        flat = x.reshape(-1)
+        places = threads.split(terms, lambda start, stop: start + find(flat[start:stop]))
+        out[...] = places[find(flat[places])]
+
+    is_split = not axes.kept and _gains_from_threads(plan, threads, axes)
+    return _kernel(plan, threads, axes, best_of_parts if is_split else position, None)
 
 
 BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], Kernel]] = {

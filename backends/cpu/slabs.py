@@ -13,6 +13,13 @@ Slab: TypeAlias = tuple[slice, ...]
 
 # A shorter axis would share the work out unevenly.
 _EVEN_LENGTH = 8
+# Work that runs as fast as the cache can feed it is over, below this, before a thread has woken.
+_SPLIT_FROM_BYTES = 8 << 20
+
+
+def outlasts_waking(nbytes: int) -> bool:
+    """Whether quick work that reads and writes so many bytes gains from more threads."""
+    return nbytes >= _SPLIT_FROM_BYTES
 
 
 def slab_axis(shape: Shape, axes: Iterable[int]) -> int:

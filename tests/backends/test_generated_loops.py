@@ -19,7 +19,7 @@ from tensact.tensors.dtypes import BOOL, COMPLEX64, FLOAT32, FLOAT64, INT64
 from tensact.tensors.errors import InvalidArgument, Unsupported
 
 # Enough for three threads, and cut unevenly.
-LARGE = (1013, 787)
+LARGE = (1013, 1709)
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_scalars(session):
 
 
 def test_layouts(session):
-    for shape in [(3, 5, 41), (37, 2, 3), (3, 2, 601), (1, 1, 1), (2, 0, 4), (11, 301, 263)]:
+    for shape in [(3, 5, 41), (37, 2, 3), (3, 2, 601), (1, 1, 1), (2, 0, 4), (11, 301, 163)]:
         cases.check_layouts(session, FLOAT32, shape)
     for dtype in (BOOL, COMPLEX64):
         cases.check_layouts(session, dtype, (3, 5, 41))

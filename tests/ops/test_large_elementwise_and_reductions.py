@@ -10,7 +10,7 @@ from reduction_oracle import REDUCTIONS, assert_reduced
 
 import tensact as ta
 from tensact.backends import threads
-from tensact.backends.cpu import elementwise, reduction
+from tensact.backends.cpu import elementwise, reduction, slabs
 
 FLOAT32 = np.dtype("float32")
 
@@ -24,6 +24,7 @@ def large(rt):
 def sliced(rt, monkeypatch):
     """A session that takes every tensor of a few elements for a large one."""
     monkeypatch.setattr(threads, "_MIN_ELEMENTS_A_THREAD", 2)
+    monkeypatch.setattr(slabs, "_SPLIT_FROM_BYTES", 0)
     monkeypatch.setattr(elementwise, "_LONG", 4)
     for module in (elementwise, reduction):
         monkeypatch.setattr(module, "COMPILED_FROM", 4)
@@ -65,6 +66,27 @@ def test_reduction_slabs_of_any_shape(sliced):
         a = sample(shape, dtype)
         result = getattr(sliced, name)(sliced.tensor(a), axis, keepdims=axis == 1)
         assert_reduced(result, name, a, axis, keepdims=axis == 1)
+
+
+def test_the_first_extreme_or_nan_wins_across_slabs(sliced):
+    for extremes in ([2, 20], [13, 14, 29], [29]):
+        for name, extreme in [("argmax", 1), ("argmin", -1), ("argmax", np.nan)]:
+            a = np.zeros(30)
+            a[extremes] = extreme
+            assert getattr(sliced, name)(sliced.tensor(a)).item() == extremes[0]
+
+
+def test_only_work_that_outlasts_waking_a_thread_is_split(monkeypatch):
+    started, start = [], threads.ThreadPolicy._start
+    monkeypatch.setattr(threads.ThreadPolicy, "_start", lambda *a: started.append(a) or start(*a))
+    short, long = np.ones(1 << 19, FLOAT32), np.ones(1 << 21, FLOAT32)
+    with ta.CpuBackend(threads=2).scope() as session:
+        for name in ("negative", "max", "argmax"):
+            getattr(session, name)(short)
+        assert not started
+        for name, x in [("exp", short), ("negative", long), ("max", long), ("argmax", long)]:
+            getattr(session, name)(x)
+        assert len(started) == 4
 
 
 def test_a_slab_never_reads_what_another_has_written(large):
