@@ -10,11 +10,11 @@ from tensact.actors.messages import Compute
 from tensact.actors.scheduling import scheduling
 from tensact.backends.executor import Executor
 from tensact.backends.fusion.fuser import Fuser
-from tensact.backends.fusion.groups import group_lengths
+from tensact.backends.fusion.groups import group_lengths, loop_shape
 from tensact.backends.fusion.payoff import PROCESS_PAYOFFS, Payoffs
 from tensact.backends.fusion.settings import MAX_RUN_OPS
 from tensact.tensors.failure import Failure
-from tensact.tensors.plan import REDUCTIONS
+from tensact.tensors.plan import REDUCTIONS, Plan
 
 HOLD_SECONDS = 1e-3
 
@@ -40,12 +40,21 @@ class Hold:
             mailbox.is_holding = False
 
 
-def joins_run(message: Any, mailbox: Mailbox) -> bool:
-    return type(message) is Compute and message.plan.fusible_size >= mailbox.fuses_from
-
-
 def opens_run(message: Any, mailbox: Mailbox) -> bool:
-    return joins_run(message, mailbox) and message.plan.op not in REDUCTIONS
+    return (
+        type(message) is Compute
+        and message.plan.fusible_bytes >= mailbox.fuses_from
+        and message.plan.op not in REDUCTIONS
+    )
+
+
+def joins_run(message: Any, mailbox: Mailbox, previous: Plan | None) -> bool:
+    """Large ops do, and those that are as long as the one before, but on narrower dtypes."""
+    if type(message) is not Compute or not message.plan.fusible_bytes:
+        return False
+    return message.plan.fusible_bytes >= mailbox.fuses_from or (
+        previous is not None and loop_shape(message.plan) == loop_shape(previous)
+    )
 
 
 class Runs:
@@ -73,7 +82,10 @@ class Runs:
         The message that ends the run is left in the backlog, where a kill can refuse it.
         """
         run = self._gather()
-        lengths = group_lengths(run) if len(run) > 1 else [1] * len(run)
+        if len(run) == 1:
+            self._fuser.run_first(run)
+            return
+        lengths = group_lengths(run)
         if len(run) == MAX_RUN_OPS and len(lengths) > 1:  # The last group may not be whole yet.
             for _ in range(lengths.pop()):
                 self._mailbox.backlog.appendleft(run.pop())
@@ -90,7 +102,7 @@ class Runs:
                 message: Any = mailbox.backlog.popleft()
             except IndexError:
                 message = hold.next_message()
-            if not joins_run(message, mailbox):
+            if not joins_run(message, mailbox, run[-1].plan if run else None):
                 if message is not None:
                     mailbox.backlog.appendleft(message)
                 break

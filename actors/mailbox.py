@@ -91,8 +91,8 @@ class Mailbox(Address):
         self.gpu: int | None = None
         self.is_native_cuda = False
         self.fusion = fusion
-        # The actor's: the size from which ops join runs, and whether a run waits for more.
-        self.fuses_from = fusion.min_size
+        # The actor's: the bytes from which an op opens a run, and whether a run waits for more.
+        self.fuses_from = fusion.min_bytes
         self.is_holding = False
 
     def send(self, message: Message, cost: int, in_turn: bool = False) -> int:
@@ -130,7 +130,8 @@ class Mailbox(Address):
         that raises makes no exception, because fusion must not change what raises.
         """
         plan = getattr(message, "plan", None)
-        if plan is None or plan.fusible_size < self.fuses_from or self.raises_when_full:
+        # A run's narrow ops, such as those on its masks, have a sixteenth of its bytes at least.
+        if plan is None or 16 * plan.fusible_bytes < self.fuses_from or self.raises_when_full:
             return None
         operands = getattr(message, "operands", ())
         refs = [storage_of(x) for x in operands if isinstance(x, Storage | View)]

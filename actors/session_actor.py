@@ -105,7 +105,7 @@ class SessionActor(Actor):
             message = get()
             if type(message) is not Compute or backlog:
                 self.deliver(message)
-            elif message.plan.fusible_size < fuses_from:
+            elif message.plan.fusible_bytes < fuses_from:
                 compute(message)
             else:
                 backlog.append(message)

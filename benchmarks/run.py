@@ -10,6 +10,7 @@ from harness import report
 GROUPS = (
     "small_ops",
     "vectors",
+    "fusion",
     "contractions",
     "selection",
     "startup",

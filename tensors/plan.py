@@ -31,7 +31,7 @@ class Plan:
         "cost",
         "destination",
         "dtype",
-        "fusible_size",
+        "fusible_bytes",
         "has_out",
         "inputs",
         "op",
@@ -64,12 +64,10 @@ class Plan:
         # The largest operand decides the representation.
         tensors = [spec for spec in operands if not spec.is_number]
         self.size = max(spec.size for spec in tensors or [self.result])
-        # The elements of a loop that could run the op with others, or -1 if none can.
-        self.fusible_size = -1
-        if op in REDUCTIONS:
-            self.fusible_size = operands[0].size
-        elif op in ELEMENTWISE or op is ops.ASSIGN:
-            self.fusible_size = self.result.size
+        # The bytes of its largest tensor, if a loop could run it together with others, or else 0.
+        self.fusible_bytes = 0
+        if self.result.size and (op in ELEMENTWISE or op in REDUCTIONS or op is ops.ASSIGN):
+            self.fusible_bytes = max(spec.nbytes for spec in (self.result, *tensors))
         # Bytes that the op holds or will allocate, for back-pressure.
         carried = sum(spec.nbytes for spec in operands if spec.role is Role.HOST)
         self.cost: int = max(carried, self.result.nbytes if self.destination is None else 0)

@@ -109,7 +109,7 @@ class SessionProxy(Actor):
                 return
             if encoder.work > window_end or len(records) >= _MAX_RECORDS:
                 return
-            if backlog[0].plan.fusible_size >= fuses_from:
+            if backlog[0].plan.fusible_bytes >= fuses_from:
                 return
 
     def _hand_over_run(self) -> None:
@@ -122,14 +122,14 @@ class SessionProxy(Actor):
         backlog: deque[Any] = mailbox.backlog
         written: set[int] = set()
         for _ in range(MAX_RUN_OPS):
-            target = backlog[0].target
+            plan, target = backlog[0].plan, backlog[0].target
             encoder.compute(backlog.popleft())
             written.add(target.data)
             del target
             self._empty_inbox()
             while not backlog and mailbox.dead is None and self._deliver_next(hold):
                 self._empty_inbox()
-            if not backlog or not joins_run(backlog[0], mailbox):
+            if not backlog or not joins_run(backlog[0], mailbox, plan):
                 return
             is_full = encoder.work - self._work_done > WINDOW_ELEMENTS
             if is_full and not _reads_any(backlog[0], written):

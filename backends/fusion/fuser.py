@@ -81,23 +81,31 @@ class Fuser:
 
     def run_group(self, run: deque[Any], length: int) -> None:
         """Take the first `length` ops off `run`, and settle and retire each."""
-        known, is_settled = self._try_loop([*islice(run, length)]) if length > 1 else (None, False)
+        if length == 1:
+            self.run_first(run)
+            return
+        known, is_settled = self._try_loop([*islice(run, length)])
         if is_settled:
             for _ in range(length):
                 self._host.retire(run.popleft().plan.cost)
         elif known and known.payoff.compilation.is_declined and known.recipe.loop.reduction:
             self.run_group(run, length - 1)  # The back end may take the rest.
-            self.run_group(run, 1)
+            self.run_first(run)
         else:
             self._run_unfused(run, length, known)
+
+    def run_first(self, run: deque[Any]) -> bool:
+        """Take one op off `run`, and give whether it succeeded."""
+        if self._host.is_stopped():
+            return False
+        succeeded = self._run_alone(run[0])
+        self._host.retire(run.popleft().plan.cost)
+        return succeeded
 
     def _run_unfused(self, run: deque[Any], length: int, known: _Known | None) -> None:
         start, succeeded = self._host.now(), True
         for _ in range(length):
-            if self._host.is_stopped():
-                return
-            succeeded &= self._run_alone(run[0])
-            self._host.retire(run.popleft().plan.cost)
+            succeeded &= self.run_first(run)
         if known is not None and succeeded:
             recipe = known.recipe
             seconds = self._seconds_since(start, length, recipe.unfused_traffic)

@@ -13,8 +13,8 @@ V = TypeVar("V")
 
 _MAX_LOOPS = 1024
 # Seconds to compile a loop, for each of its steps, and to load the compiler if it is not loaded.
-_LOOP_PRICE = 0.05
-_STEP_PRICE = 0.005
+_LOOP_PRICE = 0.02
+_STEP_PRICE = 0.002
 _COMPILER_PRICE = 0.25
 # Each way is timed this often before they are compared, and its best time counts.
 _TRIALS = 2

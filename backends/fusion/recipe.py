@@ -1,5 +1,6 @@
 """From a group of queued ops to its loop, by way of an outline that names no tensor."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -141,7 +142,7 @@ def recipe_for(outline: Outline) -> Recipe | None:
     loaded = {step.array for step in loop.steps if isinstance(step, Load)}
     stored = {store.array for store in loop.stores}
     walks = tuple((specs[x].shape == shape, x in outline.strided) for x in arrays)
-    size = outline.ops[0][0].fusible_size
+    size = math.prod(shape)
     return Recipe(
         loop,
         shape,

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 # A run takes no more ops than this, which bounds a loop's code and what cannot be cancelled.
 MAX_RUN_OPS = 32
-# No op has this many elements.
+# No op has this many bytes.
 NEVER = 1 << 63
 
 
 class FusionSettings(NamedTuple):
     # Smaller ops are never held: finding a run's loop would cost more than the loop could save.
-    min_size: int = 1 << 18
+    min_bytes: int = 2 << 20
     # Whether to compile and use every loop at once, whatever that costs.
     eager: bool = False
 
