@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tensact.tensors import ops
-from tensact.tensors.dtypes import KINDS
+from tensact.tensors.dtypes import COMPLEX128, KINDS, NAMES, DType, working_dtype
 from tensact.tensors.plan import Plan
 
 
@@ -91,6 +91,13 @@ class Fold(NamedTuple):
     over_totals: "Fold | None" = None
     # Whether `step` takes the term's row-major `position`. The total is then a `Candidate`.
     locates: bool = False
+
+    def total_for(self, result: DType) -> DType:
+        """A Candidate takes the room of a complex128."""
+        return COMPLEX128 if self.locates else working_dtype(result)
+
+    def carried_as(self, total: DType) -> str:
+        return "Candidate" if self.locates else NAMES[total]
 
 
 def _plain(name: str, combine: str, start: str = "{}", finish: str = "total") -> Fold:

@@ -91,8 +91,7 @@ def _set_element(plan: Plan) -> Kernel:
 def _reduction(plan: Plan) -> Kernel:
     (x,), dtype, fold = plan.inputs, plan.dtype, formulas.REDUCTIONS[plan.op]
     axes = reduced_axes(plan.op.name, x.shape, plan.attributes[0])
-    # A Candidate takes the room of a complex128.
-    total = dtypes.COMPLEX128 if fold.locates else dtypes.working_dtype(plan.result.dtype)
+    total = fold.total_for(plan.result.dtype)
     return Reduction(fold, (x.dtype,), x.shape, axes, dtype=dtype, total=total, result=plan.result)
 
 

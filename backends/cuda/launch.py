@@ -92,11 +92,11 @@ def merged(axes: Iterable[Axis], operands: int) -> list[Axis]:
     return runs or [(1, (0,) * operands)]
 
 
-def walk_argument(axes: Sequence[Axis]) -> HostArray:
+def walk_argument(axes: Sequence[Axis], room: int = MAX_RANK) -> HostArray:
     """The prelude's `Walk`, as the array of one element that CuPy passes by value."""
     rank, operands = len(axes), len(axes[0][1])
-    fields = [("rank", "i8", ()), ("shape", "i8", (MAX_RANK,))]
-    walk = np.zeros(1, [*fields, ("strides", "i8", (operands, MAX_RANK))])
+    fields = [("rank", "i8", ()), ("shape", "i8", (room,))]
+    walk = np.zeros(1, [*fields, ("strides", "i8", (operands, room))])
     walk["rank"] = rank
     walk["shape"][0, :rank] = [length for length, _ in reversed(axes)]
     walk["strides"][0, :, :rank] = np.transpose([strides for _, strides in reversed(axes)])

@@ -13,7 +13,7 @@ from tensact.backends.cuda.formulas import Fold
 from tensact.backends.cuda.launch import Axis, Program, Strides, ceil_div
 from tensact.backends.cuda.prelude import BLOCK, DTYPE_CODES, PACK_BYTES
 from tensact.tensors.dtypes import NAMES, DType
-from tensact.tensors.spec import Shape, Spec, spec_of
+from tensact.tensors.spec import MAX_RANK, Shape, Spec, spec_of
 
 # Several times what a large GPU runs at once, so that the last wave's idle share is small.
 _BUSY_BLOCKS = 4096
@@ -25,7 +25,7 @@ _TERMS_A_LANE = 4
 _LOADS_A_SPLIT = 16
 
 
-class _Pass(NamedTuple):
+class Pass(NamedTuple):
     """One launch, which leaves `splits` totals for each output."""
 
     program: Program
@@ -33,11 +33,14 @@ class _Pass(NamedTuple):
     arguments: tuple[Any, ...]  # Those after the addresses.
     splits: int
 
+    def run(self, *addresses: int) -> None:
+        self.program.launch(self.grid, (*map(np.uint64, addresses), *self.arguments))
+
 
 class _Route(NamedTuple):
-    first: _Pass
+    first: Pass
     # Where the first pass splits: its totals, and the pass that adds them up.
-    finish: tuple[Spec, _Pass] | None
+    finish: tuple[Spec, Pass] | None
 
 
 def _power_of_two_from(count: int) -> int:
@@ -59,27 +62,44 @@ def lanes_and_gap(kept: Sequence[Axis], reduced: Sequence[Axis]) -> tuple[int, i
     return lanes, BLOCK // lanes
 
 
-def _strided_pass(
-    program: Program,
-    dtypes: Sequence[DType],
+def share_out(
     kept: list[Axis],
     reduced: list[Axis],
     count: int,
     *,
-    may_split: bool,
-) -> _Pass:
-    """`count` is of the whole reduction's terms for each output."""
+    may_split: bool = True,
+    rank: int = MAX_RANK,
+) -> tuple[tuple[int], tuple[Any, ...], int]:
+    """The grid, arguments and splits of a `sources.strided_fold`, whose walks hold `rank` axes.
+
+    `count` is of the whole reduction's terms for each output.
+    """
     outputs, terms, (lanes, gap) = _size(kept), _size(reduced), lanes_and_gap(kept, reduced)
     tiles = ceil_div(outputs, BLOCK // lanes)
     wanted = min(_BUSY_BLOCKS // tiles, terms // (lanes * _LOADS_A_SPLIT))
     splits = max(wanted, 1) if may_split else 1
     arguments = (
-        *(np.int32(DTYPE_CODES[NAMES[dtype]]) for dtype in dtypes),
         *map(np.int64, (outputs, terms, count)),
         *map(np.int32, (lanes, gap, splits)),
-        *map(launch.walk_argument, (kept, reduced)),
+        *(launch.walk_argument(axes, rank) for axes in (kept, reduced)),
     )
-    return _Pass(program, launch.grid_of(tiles * splits), arguments, splits)
+    return launch.grid_of(tiles * splits), arguments, splits
+
+
+def packed_grid(terms: int, width: int) -> tuple[int]:
+    """For a `sources.whole_fold` that reads `width` terms at a time."""
+    blocks = ceil_div(terms, BLOCK * width * _LOADS_A_SPLIT)
+    return launch.grid_of(max(1, min(blocks, _BUSY_BLOCKS)))
+
+
+def finishing_pass(program: Program, total: DType, outputs: int, splits: int, count: int) -> Pass:
+    rows, columns = (outputs, (splits,)), (splits, (1,))
+    grid, arguments, _ = share_out([rows], [columns], count, may_split=False)
+    return Pass(program, grid, (_code(total), *arguments), 1)
+
+
+def _code(dtype: DType) -> Any:
+    return np.int32(DTYPE_CODES[NAMES[dtype]])
 
 
 class Reduction:
@@ -105,11 +125,11 @@ class Reduction:
         self._locates = fold.locates
         self._total, self._result = total, result
         self._width = PACK_BYTES // dtype.itemsize
-        carried = "Candidate" if fold.locates else NAMES[total]
+        carried = fold.carried_as(total)
         names = NAMES[dtype], carried, NAMES[result.dtype]
         self._strided = sources.strided_reduction(fold, *names)
         self._packed = sources.packed_reduction(fold, *names, self._width) if packs else None
-        self._finishing = sources.strided_reduction(fold.over_totals or fold, carried, *names[1:])
+        self._finishing = sources.finishing_reduction(fold, *names[1:])
         self._routes: dict[tuple[Any, ...], _Route] = {}
 
     def __call__(self, *operands: DeviceArray) -> DeviceArray:
@@ -126,12 +146,12 @@ class Reduction:
                 self._routes.clear()
             route = self._routes[key] = self._find_route(strides, aligned)
         if route.finish is None:
-            _run(route.first, out.address, *addresses)
+            route.first.run(out.address, *addresses)
             return out
         spec, last = route.finish
         totals = empty(spec)
-        _run(route.first, totals.address, *addresses)
-        _run(last, out.address, totals.address)
+        route.first.run(totals.address, *addresses)
+        last.run(out.address, totals.address)
         return out
 
     def _find_route(self, strides: Sequence[Strides], aligned: bool) -> _Route:
@@ -148,20 +168,13 @@ class Reduction:
             and self._result.size == 1
             and reduced == [(terms, (1,) * count)]
         ):
-            blocks = ceil_div(terms, BLOCK * self._width * _LOADS_A_SPLIT)
-            grid = launch.grid_of(max(1, min(blocks, _BUSY_BLOCKS)))
-            first = _Pass(self._packed, grid, (np.int64(terms),), grid[0])
+            grid = packed_grid(terms, self._width)
+            first = Pass(self._packed, grid, (np.int64(terms),), grid[0])
         else:
-            first = _strided_pass(self._strided, self._dtypes, kept, reduced, terms, may_split=True)
+            grid, arguments, splits = share_out(kept, reduced, terms)
+            first = Pass(self._strided, grid, (*map(_code, self._dtypes), *arguments), splits)
         outputs, splits = self._result.size, first.splits
         if splits == 1:
             return _Route(first, None)
-        rows, columns = (outputs, (splits,)), (splits, (1,))
-        last = _strided_pass(
-            self._finishing, [self._total], [rows], [columns], terms, may_split=False
-        )
+        last = finishing_pass(self._finishing, self._total, outputs, splits, terms)
         return _Route(first, (spec_of((outputs, splits), self._total), last))
-
-
-def _run(step: _Pass, *addresses: int) -> None:
-    step.program.launch(step.grid, (*map(np.uint64, addresses), *step.arguments))

@@ -3,14 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from tensact.backends.cuda import kernels
+from tensact.backends.cuda import generated, kernels
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.copies import Borrowed
 from tensact.backends.cuda.stream import SessionStream
 from tensact.backends.kernel_session import KernelSession, NativeToken, require_native
+from tensact.backends.kernels.expression import LoopCall
 from tensact.tensors import ops
 from tensact.tensors.dtypes import HostArray
-from tensact.tensors.errors import BackendError, RuntimeStateError
+from tensact.tensors.errors import BackendError, RuntimeStateError, TensactError
 from tensact.tensors.host import host_array
 from tensact.tensors.layout import Layout, overlaps_compact
 from tensact.tensors.plan import Attributes, Kernel, Plan
@@ -48,6 +49,22 @@ class CudaSession(KernelSession):
             raise self._stream.failed("download", error) from error
         self._stream.pinned.trim()
         return result
+
+    def run_loop(self, call: LoopCall, /) -> int | None:
+        """Compiles the loop unless `_has_compiled`. With checks, it waits for this stream."""
+        for array in call.arrays:
+            self._reach("run_loop", array)
+        try:
+            with self._stream.current():
+                return generated.run_loop(call)
+        except TensactError:
+            raise
+        except Exception as error:
+            raise self._stream.failed("run_loop", error) from error
+
+    def _has_compiled(self, call: LoopCall) -> bool:
+        """Whether `run_loop` would launch at once. Asking compiles nothing."""
+        return generated.has_compiled(call)
 
     def _apply(
         self, op: ops.Op, operands: Sequence[Any], attributes: Attributes = (), out: Any = None

@@ -33,7 +33,7 @@ def program(name: str, parameters: str, body: str, helper: str = "") -> Program:
     return Program(name, f'{helper}\nextern "C" __global__ void {name}({parameters}) {{{body}}}\n')
 
 
-def _element_function(name: str, formula: Formula, dtype: str, result: str) -> str:
+def element_function(name: str, formula: Formula, dtype: str, result: str) -> str:
     return f"""
 INLINE {result} {name}_of({_each(formula, ", ")(f"{dtype} $_stored")}) {{
     {_each(formula)("[[maybe_unused]] const auto $ = widen($_stored);")}
@@ -59,7 +59,7 @@ def packed_map(formula: Formula, dtype: str, result: str, width: int) -> Program
     const int64 rest = packs * {width} + THREAD;
     if (rest < size) out[rest] = {name}_of({listed("$_steps ? $[rest] : $_same")});
 """
-    helper = _element_function(name, formula, dtype, result)
+    helper = element_function(name, formula, dtype, result)
     return program(name, f"{result}* out, int64 size, {operands}", body, helper)
 
 
@@ -79,10 +79,10 @@ def strided_map(formula: Formula, dtype: str, result: str) -> Program:
     }}
 """
     parameters = f"{result}* out, int64 size, {operands}, const Walk<{count}> walk"
-    return program(name, parameters, body, _element_function(name, formula, dtype, result))
+    return program(name, parameters, body, element_function(name, formula, dtype, result))
 
 
-def _step_function(name: str, fold: Fold, dtype: str, total: str) -> str:
+def step_function(name: str, fold: Fold, dtype: str, total: str) -> str:
     operands = _each(fold, ", ")(f"{dtype} $")
     return f"""
 INLINE {total} {name}_step({total} total, [[maybe_unused]] int64 position, {operands}) {{
@@ -90,15 +90,62 @@ INLINE {total} {name}_step({total} total, [[maybe_unused]] int64 position, {oper
 }}"""
 
 
+def whole_fold(fold: Fold, total: str, result: str, terms: str) -> str:
+    """The body of a reduction of `size` terms to one. `terms` adds a thread's share to `total`.
+
+    One block gives the result, and more give a total each.
+    """
+    return f"""
+    typedef {total} Total;
+    __shared__ Total shared[BLOCK];
+    Total total = {fold.start};{terms}
+    total = block_total<Total, {fold.combine}>(shared, total, threadIdx.x, BLOCK, 1);
+    if (threadIdx.x != 0) return;
+    [[maybe_unused]] const int64 count = size;
+    if (gridDim.x == 1) *({result}*)out = cast<{result}>({fold.finish});
+    else ((Total*)out)[blockIdx.x] = total;
+"""
+
+
+def fold_parameters(walk: str) -> str:
+    """Those of a `strided_fold`, as `reduction.share_out` gives them."""
+    counts = "int64 outputs, int64 terms, int64 count, int lanes, int gap, int splits"
+    return f"{counts}, const {walk} kept, const {walk} reduced"
+
+
+def strided_fold(fold: Fold, total: str, result: str, operands: int, terms: str) -> str:
+    """The body of a reduction over any axes. `terms` adds each `step`th term from `i` to `total`.
+
+    Each output has a slot: see LANES. With `splits` above 1, that many blocks share it, and `out`
+    gets a total from each in place of the result.
+    """
+    return f"""
+    typedef {total} Total;
+    __shared__ Total shared[BLOCK];
+    {LANES}
+    const int64 jobs = (outputs + width - 1) / width * splits, step = (int64)lanes * splits;
+    for (int64 job = blockIdx.x; job < jobs; job += gridDim.x) {{
+        const int64 output = job / splits * width + slot, split = job % splits;
+        Total total = {fold.start};
+        if (output < outputs) {{
+            int64 first[{operands}] = {{}}, i = split * lanes + lane;
+            advance(first, kept, output);{terms}
+        }}
+        total = block_total<Total, {fold.combine}>(shared, total, lane, lanes, gap);
+        if (lane != 0 || output >= outputs) continue;
+        if (splits == 1) (({result}*)out)[output] = cast<{result}>({fold.finish});
+        else ((Total*)out)[output * splits + split] = total;
+    }}
+"""
+
+
 @cache
 def packed_reduction(fold: Fold, dtype: str, total: str, result: str, width: int) -> Program:
-    """A sum over aligned, compact operands. One block gives the result; more give a total each."""
+    """A `whole_fold` over aligned, compact operands."""
     name = f"{fold.name}_packed_{dtype}_{result}"
     each, listed = _each(fold), _each(fold, ", ")
     pack = f"Pack<{dtype}, {width}>"
-    body = f"""
-    __shared__ {total} shared[BLOCK];
-    {total} total = {{}};
+    terms = f"""
     const int64 packs = size / {width};
     int64 i = THREAD;
     for (; i + 3 * THREADS < packs; i += 4 * THREADS) {{  // Loads in flight hide the latency.
@@ -116,23 +163,15 @@ def packed_reduction(fold: Fold, dtype: str, total: str, result: str, width: int
             total = {name}_step(total, 0, {listed("$_pack.at[n]")});
     }}
     const int64 rest = packs * {width} + THREAD;
-    if (rest < size) total = {name}_step(total, 0, {listed("$[rest]")});
-    total = block_total<{total}, add>(shared, total, threadIdx.x, BLOCK, 1);
-    if (threadIdx.x != 0) return;
-    if (gridDim.x == 1) *({result}*)out = cast<{result}>(total);
-    else (({total}*)out)[blockIdx.x] = total;
-"""
+    if (rest < size) total = {name}_step(total, 0, {listed("$[rest]")});"""
+    body = whole_fold(fold, total, result, terms)
     parameters = f"void* out, {listed(f'const {dtype}* $')}, int64 size"
-    return program(name, parameters, body, _step_function(name, fold, dtype, total))
+    return program(name, parameters, body, step_function(name, fold, dtype, total))
 
 
 @cache
 def strided_reduction(fold: Fold, dtype: str, total: str, result: str) -> Program:
-    """Over any axes, converting each operand to `dtype`.
-
-    Each output has a slot: see LANES. With `splits` above 1, that many blocks share it, and `out`
-    gets a total from each in place of the result.
-    """
+    """A `strided_fold` that converts each operand to `dtype`."""
     name = f"{fold.name}_strided_{dtype}_{result}"
     each, listed, count = _each(fold), _each(fold, ", "), len(fold.operands)
     loaded, unconverted = f"((const {dtype}*)$)[at[@]]", ""
@@ -140,18 +179,8 @@ def strided_reduction(fold: Fold, dtype: str, total: str, result: str) -> Progra
         loaded = f"load<{dtype}>($, $_code, at[@])"
         unconverted = each(f"&& $_code == {DTYPE_CODES[dtype]}")
     direct = f"((const {dtype}*)$)[first[@] + (i + k * step) * reduced.strides[@][0]]"
-    body = f"""
-    typedef {total} Total;
-    __shared__ Total shared[BLOCK];
-    {LANES}
-    const int64 jobs = (outputs + width - 1) / width * splits, step = (int64)lanes * splits;
-    const bool is_plain = reduced.rank == 1 {unconverted};
-    for (int64 job = blockIdx.x; job < jobs; job += gridDim.x) {{
-        const int64 output = job / splits * width + slot, split = job % splits;
-        Total total = {fold.start};
-        if (output < outputs) {{
-            int64 first[{count}] = {{}}, i = split * lanes + lane;
-            advance(first, kept, output);
+    terms = f"""
+            const bool is_plain = reduced.rank == 1 {unconverted};
             for (; is_plain && i + 3 * step < terms; i += 4 * step)
                 UNROLL for (int k = 0; k < 4; ++k)
                     total = {name}_step(total, i + k * step, {listed(direct)});
@@ -159,20 +188,16 @@ def strided_reduction(fold: Fold, dtype: str, total: str, result: str) -> Progra
                 int64 at[{count}] = {{{listed("first[@]")}}};
                 advance(at, reduced, i);
                 total = {name}_step(total, i, {listed(loaded)});
-            }}
-        }}
-        total = block_total<Total, {fold.combine}>(shared, total, lane, lanes, gap);
-        if (lane != 0 || output >= outputs) continue;
-        if (splits == 1) (({result}*)out)[output] = cast<{result}>({fold.finish});
-        else ((Total*)out)[output * splits + split] = total;
-    }}
-"""
-    parameters = (
-        f"void* out, {listed('const void* $')}, {listed('int $_code')}, int64 outputs, int64 terms,"
-        f" int64 count, int lanes, int gap, int splits, const Walk<{count}> kept,"
-        f" const Walk<{count}> reduced"
-    )
-    return program(name, parameters, body, _step_function(name, fold, dtype, total))
+            }}"""
+    operands = f"{listed('const void* $')}, {listed('int $_code')}"
+    parameters = f"void* out, {operands}, {fold_parameters(f'Walk<{count}>')}"
+    body = strided_fold(fold, total, result, count, terms)
+    return program(name, parameters, body, step_function(name, fold, dtype, total))
+
+
+def finishing_reduction(fold: Fold, total: str, result: str) -> Program:
+    """Over the totals that the blocks of a first pass left."""
+    return strided_reduction(fold.over_totals or fold, total, total, result)
 
 
 @cache

@@ -15,10 +15,11 @@ _LOAD_CASES = " ".join(
 
 _ACCESS = r"""
 // Axes, innermost first, that N operands step through together. Strides count elements.
-template <int N> struct Walk { int64 rank, shape[MAX_RANK], strides[N][MAX_RANK]; };
+template <int N, int ROOM = MAX_RANK> struct Walk { int64 rank, shape[ROOM], strides[N][ROOM]; };
 
 // Moves each operand's place on by the offset of the walk's element number `index`.
-template <int N> INLINE void advance(int64 (&at)[N], const Walk<N>& walk, uint64 index) {
+template <int N, int ROOM>
+INLINE void advance(int64 (&at)[N], const Walk<N, ROOM>& walk, uint64 index) {
     const int last = (int)walk.rank - 1;
     for (int axis = 0; axis < last; ++axis) {
         const uint64 outer = index / (uint64)walk.shape[axis];

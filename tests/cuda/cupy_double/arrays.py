@@ -128,8 +128,8 @@ def ufunc(function):
     def call(a, b, /, out=None):
         out = type(a)(a.shape, a.dtype) if out is None else out
         if isinstance(b, Array):
-            return _compute(function.__name__, lambda out, a, b: function(a, b, out), out, a, b)
-        return _compute(function.__name__, lambda out, a: function(a, b, out), out, a)
+            return _compute(function.__name__, lambda out, a, b: function(a, b, out=out), out, a, b)
+        return _compute(function.__name__, lambda out, a: function(a, b, out=out), out, a)
 
     return call
 

@@ -59,7 +59,7 @@ def _library(code, names):
 class HostKernel:
     def __init__(self, code, name):
         self._library = _library(*_batches.get((hash(code), name), (code, (name,))))
-        sizes = (ctypes.c_int * 256)()
+        sizes = (ctypes.c_int * 4096)()
         self.parameter_sizes = sizes[: self._library[f"{name}_parameter_sizes"](sizes)]
         self._state = ctypes.c_int.in_dll(self._library, "shim")
         self._thread = self._library[f"{name}_thread"]

@@ -59,7 +59,9 @@ def build_module(machine):
     cupy.from_dlpack = partial(arrays.from_dlpack, machine)
     cupy.get_default_memory_pool = lambda: default_pool
     cupy.matmul = partial(arrays.matmul, machine)
+    cupy.maximum = arrays.ufunc(np.maximum)
     cupy.multiply = arrays.ufunc(np.multiply)
+    cupy.subtract = arrays.ufunc(np.subtract)
     cupy.vdot = arrays.vdot
     cupy.ndarray = bound(arrays.Array)
     return cupy

@@ -1,0 +1,229 @@
+"""Runs a `Loop` as one generated kernel, and one more where blocks share a reduction's output."""
+
+import math
+import threading
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tensact.backends.cuda import launch, reduction, sources
+from tensact.backends.cuda.allocation import empty
+from tensact.backends.cuda.flag import Flag
+from tensact.backends.cuda.launch import Axis, Program, Strides, ceil_div
+from tensact.backends.cuda.loop_sources import Closing, LoopWriter
+from tensact.backends.cuda.prelude import BLOCK, PACK_BYTES
+from tensact.backends.kernels.expression import Load, Lookup, Loop, LoopCall
+from tensact.tensors.dtypes import NAMES, DType
+from tensact.tensors.errors import InvalidArgument, Unsupported
+from tensact.tensors.layout import Layout, broadcast
+from tensact.tensors.spec import Shape, spec_of
+
+# CuPy never unloads a kernel, so dropping one would free nothing: further loops are declined.
+MAX_COMPILED_LOOPS = 2048
+# Compiling cannot be interrupted, so this bounds how long it may take.
+MAX_STEPS = 1024
+# What every GPU takes.
+MAX_PARAMETER_BYTES = 4096
+# A packed kernel repeats the steps for each element of a pack, and a long loop gains nothing by it.
+_MAX_PACKED_STEPS = 2048
+# Loops of this rank or less share a kernel.
+_LEAST_RANK = 4
+_MAX_LAUNCHES = 1024
+
+ArrayLayout: TypeAlias = tuple[Shape, Strides, DType]
+# A loop, and how many axes its walks have room for: None if it is packed.
+_Form: TypeAlias = tuple[Loop, int | None]
+
+_programs: dict[_Form, Program] = {}
+_programs_lock = threading.Lock()
+
+
+class _Route(NamedTuple):
+    form: _Form
+    grid: tuple[int]
+    geometry: tuple[Any, ...]
+    # How many totals it leaves for each of a reduction's outputs. With 1, that is the result.
+    splits: int = 1
+
+
+class _Launch:
+    """What calls with the same loop, shape and strides have in common."""
+
+    def __init__(self, loop: Loop, shape: Shape, layouts: tuple[ArrayLayout, ...]) -> None:
+        if len(loop.steps) > MAX_STEPS:
+            raise Unsupported(f"run_loop: {len(loop.steps)} steps are more than {MAX_STEPS}")
+        _check_arrays(loop, shape, layouts)
+        self._loop = loop
+        self._writer = writer = LoopWriter(loop)
+        self._written = [store.array for store in loop.stores]
+        if loop.reduction:
+            self._written.append(loop.reduction.array)
+        if writer.tables.keys() & self._written or (
+            loop.reduction and loop.reduction.array in writer.cursors
+        ):
+            raise Unsupported("run_loop: one index would write an element that another reads")
+        self._addressed = [*writer.cursors, *writer.tables]
+        self._numbers = [
+            (slot, np.dtype(sources.number_type(NAMES[dtype])).type)
+            for slot, dtype in writer.scalars.items()
+        ]
+        axes = self._axes(shape, layouts)
+        reduced = loop.reduction.axes if loop.reduction else range(len(shape))
+        kept = [axis for at, axis in enumerate(axes) if at not in reduced]
+        inner = [axes[at] for at in sorted(reduced)]
+        if not (writer.closing and writer.closing.fold.locates):
+            inner.sort(key=lambda axis: -sum(map(abs, axis[1][: len(writer.cursors)])))
+        kept, inner = (launch.merged(part, writer.walkers) for part in (kept, inner))
+        self._outputs, self._terms = (math.prod(n for n, _ in part) for part in (kept, inner))
+        self.is_idle = not (self._outputs and (self._terms or loop.reduction))
+        if self.is_idle:
+            return
+        self._strided = self._strided_route(kept, inner, max(len(shape), _LEAST_RANK))
+        self._require_room(self._strided.geometry)
+        self._packed, self._stepping = self._packed_route(inner)
+
+    def route(self, call: LoopCall) -> _Route:
+        if self._packed is None or any(call.arrays[x].address % PACK_BYTES for x in self._stepping):
+            return self._strided
+        return self._packed
+
+    def run(self, call: LoopCall) -> int | None:
+        loop, arrays, closing = self._loop, call.arrays, self._writer.closing
+        for slot in self._written:
+            if not arrays[slot].writable:
+                raise InvalidArgument(f"run_loop: array {slot} is read-only")
+        if self.is_idle:
+            return None
+        form, grid, geometry, splits = self.route(call)
+        program = _programs.get(form) or self._generate(form)
+        arguments: list[Any] = [np.uint64(arrays[slot].address) for slot in self._addressed]
+        arguments += [number(call.scalars[slot]) for slot, number in self._numbers]
+        flag = Flag(len(loop.checks)) if loop.checks else None
+        if flag:
+            arguments.append(flag.argument)
+        if loop.reduction and closing:
+            out = arrays[loop.reduction.array]
+            totals = out if splits == 1 else empty(spec_of((self._outputs, splits), closing.total))
+            program.launch(grid, (*arguments, np.uint64(totals.address), *geometry))
+            if totals is not out:
+                last = _finishing(closing, self._outputs, splits, self._terms)
+                last.run(out.address, totals.address)
+        else:
+            program.launch(grid, (*arguments, *geometry))
+        return flag.wait_for_first_raised() if flag else None
+
+    def _axes(self, shape: Shape, layouts: tuple[ArrayLayout, ...]) -> list[Axis]:
+        writer, rank = self._writer, len(shape)
+        strides = [broadcast(Layout(*layouts[x][:2], 0), shape).strides for x in writer.cursors]
+        strides += [tuple(int(at == axis) for at in range(rank)) for axis in writer.axes]
+        return launch.axes_of(shape, strides or [(0,) * rank])
+
+    def _strided_route(self, kept: list[Axis], inner: list[Axis], rank: int) -> _Route:
+        form = self._loop, rank
+        if self._loop.reduction is None:
+            grid = launch.grid_of(ceil_div(self._terms, BLOCK))
+            return _Route(form, grid, (np.int64(self._terms), launch.walk_argument(inner, rank)))
+        return _Route(form, *reduction.share_out(kept, inner, self._terms, rank=rank))
+
+    def _packed_route(self, axes: list[Axis]) -> tuple[_Route | None, list[int]]:
+        """And the arrays that it needs aligned."""
+        writer, (size, steps) = self._writer, axes[0]
+        if size == 1:  # Idle threads read a uniform input too, which would race with a write.
+            steps = (1,) * len(steps)
+        is_flat = len(axes) == 1 and size and self._outputs == 1 and set(steps) <= {0, 1}
+        if not is_flat or len(self._loop.steps) * writer.width > _MAX_PACKED_STEPS:
+            return None, []
+        form, geometry = (self._loop, None), (np.int64(size), *map(np.int32, steps))
+        stepping = [slot for slot, step in zip(writer.cursors, steps, strict=False) if step]
+        if self._loop.reduction:
+            grid = reduction.packed_grid(size, writer.width)
+            return _Route(form, grid, geometry, grid[0]), stepping
+        return _Route(
+            form, launch.grid_of(ceil_div(size, BLOCK * writer.width)), geometry
+        ), stepping
+
+    def _require_room(self, geometry: tuple[Any, ...]) -> None:
+        """Each parameter is aligned to its size, and a walk to 8 bytes."""
+        pointers = bool(self._loop.checks) + bool(self._loop.reduction)
+        sizes = [8] * len(self._addressed) + [number(0).itemsize for _, number in self._numbers]
+        end = 0
+        for size in (*sizes, *[8] * pointers, *(argument.nbytes for argument in geometry)):
+            end += -end % (size if size <= PACK_BYTES else 8) + size
+        if end > MAX_PARAMETER_BYTES:
+            raise Unsupported(
+                f"run_loop: {len(self._addressed)} arrays and {len(self._numbers)} numbers take "
+                f"{end} bytes of parameters, and a CUDA kernel has {MAX_PARAMETER_BYTES}"
+            )
+
+    def _generate(self, form: _Form) -> Program:
+        rank = form[1]
+        with _programs_lock:
+            if form not in _programs:
+                if len(_programs) >= MAX_COMPILED_LOOPS:
+                    raise Unsupported(f"run_loop: {MAX_COMPILED_LOOPS} loops are compiled already")
+                writer = self._writer
+                _programs[form] = writer.packed() if rank is None else writer.strided(rank)
+            return _programs[form]
+
+
+@lru_cache(_MAX_LAUNCHES)
+def _finishing(closing: Closing, outputs: int, splits: int, terms: int) -> reduction.Pass:
+    fold, total, carried, result = closing
+    program = sources.finishing_reduction(fold, carried, result)
+    return reduction.finishing_pass(program, total, outputs, splits, terms)
+
+
+def _check_arrays(loop: Loop, shape: Shape, layouts: tuple[ArrayLayout, ...]) -> None:
+    """A stray access would ruin the device, so an array that does not fit must not get there."""
+
+    def require(slot: int, dtype: DType, fits: bool, wanted: str) -> None:
+        own, _, found = layouts[slot]
+        if found != dtype or not fits:
+            raise InvalidArgument(
+                f"run_loop: array {slot} is {found} of shape {own}, not {dtype} {wanted}"
+            )
+
+    def is_compact(slot: int) -> bool:
+        return Layout(*layouts[slot][:2], 0).is_compact
+
+    for step in loop.steps:
+        if isinstance(step, Load):
+            own = layouts[step.array][0]
+            pairs = zip(reversed(own), reversed(shape), strict=False)
+            fits = len(own) <= len(shape) and all(n in (1, m) for n, m in pairs)
+            require(step.array, step.dtype, fits, f"that broadcasts to {shape}")
+        elif isinstance(step, Lookup):
+            require(step.array, step.dtype, is_compact(step.array), "in a compact table")
+    for slot, value in loop.stores:
+        own, strides, _ = layouts[slot]
+        repeats = all(own) and any(n > 1 and not x for n, x in zip(own, strides, strict=True))
+        fits = own == shape and not repeats
+        require(slot, loop.steps[value].dtype, fits, f"of shape {shape} with no broadcast axis")
+    if loop.reduction:
+        slot, _, _, axes, dtype = loop.reduction
+        kept = tuple(n for axis, n in enumerate(shape) if axis not in axes)
+        with_ones = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+        fits = layouts[slot][0] in (kept, with_ones) and is_compact(slot)
+        require(slot, dtype, fits, f"in a compact array of shape {kept}")
+
+
+_launch = lru_cache(_MAX_LAUNCHES)(_Launch)
+
+
+def _launch_for(call: LoopCall) -> _Launch:
+    layouts = tuple([(x.layout.shape, x.layout.strides, x.dtype) for x in call.arrays])
+    return _launch(call.loop, call.shape, layouts)
+
+
+def run_loop(call: LoopCall) -> int | None:
+    """On the current stream, which only a loop with checks waits for."""
+    return _launch_for(call).run(call)
+
+
+def has_compiled(call: LoopCall) -> bool:
+    try:
+        planned = _launch_for(call)
+    except Unsupported:
+        return False
+    return planned.is_idle or planned.route(call).form in _programs
