@@ -4,23 +4,27 @@ import argparse
 import json
 import os
 import platform
+import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from tensact.actors.placement import PLACEMENTS
 from tensact.backends.cuda.probe import gpus
 from tensact.backends.threads import available_cores
 from tensact.tensors.errors import TensactError
-from tensact.testing import ray_cluster
+from tensact.testing import page, ray_cluster
+from tensact.testing.report import describe, tally
 from tensact.testing.simulation import command as simulation
 from tensact.testing.stress import Options, stress
 from tensact.version import __version__
 
 LIBRARIES = ("numpy", "pykka", "numba", "ml_dtypes", "msgpack", "threadpoolctl")
 PROGRESS_LINE_SECONDS = 5
+RUN_FLAGS = ("faults", "seconds", "seed", "threads", "device", "placement", "hang_seconds")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -59,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     count = _number(int, 1, 10**12)
     add("--schedules", type=count, metavar="N", help="how many to simulate (default 1000)")
     add("--replay", metavar="CASE", help="simulate one shrunk case, as a failure prints it")
+    add("--report", type=_writable, metavar="FILE.html", help="write a page with plots of the run")
     add("--json", action="store_true", help="print the report as JSON")
     return parser
 
@@ -88,6 +93,21 @@ def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[
     return parse
 
 
+def _writable(text: str) -> Path:
+    """Tried now, so that a long run is not lost. A file that exists is kept until the run ends."""
+    path = Path(text)
+    try:
+        existed = path.exists()
+        if existed and not path.is_file():
+            raise argparse.ArgumentTypeError(f"cannot write {text!r}: it is not a file")
+        path.open("a").close()
+        if not existed:
+            path.resolve().unlink()
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot write {text!r}: {error.strerror}") from None
+    return path
+
+
 def _info() -> int:
     print(f"Devices\n  {'cpu':<15}{available_cores()} cores, {platform.machine()}")
     for index, name in enumerate(gpus()):
@@ -105,9 +125,7 @@ def _info() -> int:
 
 
 def _stress(args: argparse.Namespace) -> int:
-    options = Options(
-        args.seconds, args.seed, args.threads, args.device, args.placement, args.hang_seconds
-    )
+    options = Options(**{name: getattr(args, name) for name in RUN_FLAGS})
     cluster = ray_cluster.joined() if options.placement == "ray" else nullcontext()
     try:
         with cluster, _progress(options.seconds) as on_progress:
@@ -115,11 +133,26 @@ def _stress(args: argparse.Namespace) -> int:
     except TensactError as error:  # Faults under load are in the summary: this is from the start.
         print(f"error: {error}", file=sys.stderr)
         return 2
-    print(json.dumps(summary, indent=2) if args.json else _describe(summary), flush=True)
+    print(json.dumps(summary, indent=2) if args.json else describe(summary), flush=True)
     status = 1 if not summary["ok"] else 130 if summary["interrupted"] else 0
+    if args.report is not None:
+        try:
+            args.report.write_text(page.render(summary, _command(options)), "utf-8", "replace")
+        except OSError as error:
+            print(f"error: cannot write {args.report}: {error.strerror}", file=sys.stderr)
+            status = status or 2
     if summary["hangs"] or summary["interrupted"]:
         os._exit(status)  # A normal exit would wait for any stuck actor.
     return status
+
+
+def _command(options: Options) -> str:
+    words = ["tensact", "stress"]
+    for name in RUN_FLAGS:
+        flag, value = f"--{name.replace('_', '-')}", getattr(options, name)
+        if name in ("seconds", "seed") or value != getattr(Options, name):
+            words += [flag] if value is True else [flag, str(value).removesuffix(".0")]
+    return shlex.join(words)
 
 
 @contextmanager
@@ -132,7 +165,7 @@ def _progress(seconds: float) -> Iterator[Callable[[dict[str, Any]], None]]:
             nonlocal due
             if summary["seconds"] >= due:
                 due += PROGRESS_LINE_SECONDS
-                print(f"{summary['seconds']:.0f}/{seconds:g} s: {_tally(summary)}", file=sys.stderr)
+                print(f"{summary['seconds']:.0f}/{seconds:g} s: {tally(summary)}", file=sys.stderr)
 
         yield print_line
         return
@@ -141,31 +174,4 @@ def _progress(seconds: float) -> Iterator[Callable[[dict[str, Any]], None]]:
 
     with Progress(console=Console(stderr=True), auto_refresh=False, transient=True) as bar:
         task = bar.add_task("starting", total=seconds)
-        yield lambda s: bar.update(
-            task, completed=s["seconds"], description=_tally(s), refresh=True
-        )
-
-
-def _tally(summary: dict[str, Any]) -> str:
-    return "{ops:,} ops, {wrong_results} wrong results, {hangs} hangs, {leaks} leaks".format(
-        **summary
-    )
-
-
-def _describe(summary: dict[str, Any]) -> str:
-    lines = []
-    for fault in summary["faults"]:
-        lines.append(f"{fault['kind'].replace('_', ' ')}: {fault['message']}")
-        if "program" in fault:
-            lines += [f"  seed {fault['seed']}", *(f"    {line}" for line in fault["program"])]
-    latencies = [f"{name} {ms} ms" for name, ms in summary["latency_ms"].items() if ms is not None]
-    verdict = (
-        "FAILED" if not summary["ok"] else "interrupted" if summary["interrupted"] else "clean"
-    )
-    lines += [
-        "seed {seed}: {programs:,} programs and {checks:,} checks in {seconds} s".format(**summary),
-        f"{summary['ops_per_second']:,} ops a second",
-        f"program latency: {', '.join(latencies) or 'no program finished'}",
-        f"{verdict}: {_tally(summary)}",
-    ]
-    return "\n".join(lines)
+        yield lambda s: bar.update(task, completed=s["seconds"], description=tally(s), refresh=True)

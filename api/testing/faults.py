@@ -7,7 +7,6 @@ import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tensact.actors.device import Device
 from tensact.actors.messages import Sync
 from tensact.actors.session import Session
 from tensact.tensors import selection
@@ -56,7 +55,7 @@ def _close(rig: Rig, session: Session, timeout: float | None) -> None:
 
 def crash_session(rig: Rig, rng: random.Random) -> None:
     """The actor raises where it catches nothing, which takes its device down."""
-    device = victim(rig, rng)
+    device = rng.choice(rig.mortal)
     session = rng.choice([each for each in rig.sessions if each.device is device])
     if session._mailbox.dead is None:
         rig.note_loss(device)
@@ -72,11 +71,6 @@ class _Crashing:
 
     def fail(self, failure: Failure, error: BaseException | None = None) -> None:
         """The session has ended already."""
-
-
-def victim(rig: Rig, rng: random.Random) -> Device:
-    """The first of several devices is spared: it must never notice, and keeps any leak."""
-    return rng.choice(rig.devices[1:] or rig.devices)
 
 
 def quota(rig: Rig, rng: random.Random) -> None:

@@ -2,15 +2,18 @@
 
 import contextlib
 import gc
+import mmap
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from tensact.actors.device import Device
 from tensact.actors.runtime import Runtime
+from tensact.actors.session import Session
 from tensact.tensors.storage import Storage
 
 SEGMENT_NAME = "/memfd:tensact"
@@ -24,6 +27,45 @@ def held_memory(rt: Runtime) -> list[str]:
             found.append(f"{device.name} still holds {tensors} tensors, {device.live_bytes} bytes")
     leased = sum(segment.lease() is not None for segment in rt._supervisor.pool._segments)
     return [*found, f"{leased} shared segments are still in use"] if leased else found
+
+
+def held_room(rt: Runtime) -> list[str]:
+    return [
+        f"{each.name} still counts {each.pending_ops} ops and {each.pending_bytes} bytes as pending"
+        for each in rt.stats().sessions
+        if each.pending_ops or each.pending_bytes
+    ]
+
+
+def open_sessions(rt: Runtime, expected: Iterable[Session]) -> list[str]:
+    strays = {each.name for each in rt.stats().sessions} - {each.name for each in expected}
+    return [f"{name} is still open" for name in sorted(strays)]
+
+
+class Process(NamedTuple):
+    """A process id, with what tells it from another machine's or a later use of the same."""
+
+    pid: int
+    identity: tuple[str, str] | None
+
+    @classmethod
+    def this(cls) -> "Process":
+        return cls(os.getpid(), _identity(os.getpid()))
+
+    def is_here(self) -> bool:
+        return self.identity is not None and _identity(self.pid) == self.identity
+
+
+def worker_of(device: Device) -> Process:
+    """As the worker itself tells it, so that no other process is ever taken for it."""
+    with device.session() as session:
+        return session.submit(lambda _: Process.this()).result()
+
+
+def private_bytes(pid: int) -> int | None:
+    """Resident memory, but for libraries and shared segments."""
+    pages = [int(field) for field in _read(f"/proc/{pid}/statm").split()]
+    return (pages[1] - pages[2]) * mmap.PAGESIZE if pages and pages[1] else None
 
 
 @dataclass(frozen=True)
@@ -78,14 +120,13 @@ class WorkerWatch:
 
     def __init__(self, device: Device, placement: str) -> None:
         self._name, self._placement = f"the worker of {device.name}", placement
-        self._session = device.session()
-        self._pid = device.pid
-        self._identity = self._session.submit(lambda _: _identity(os.getpid())).result()
+        self.session = device.session()
+        self.process = self.session.submit(lambda _: Process.this()).result()
         self._before = self._census()
 
     def held_tensors(self) -> list[str]:
         """The app's statistics say only what it has told the worker to free."""
-        count = self._session.submit(_count_storages).result()
+        count = self.session.submit(_count_storages).result()
         return [f"{self._name} still holds {count} tensors"] if count else []
 
     def growth(self) -> list[str]:
@@ -94,12 +135,12 @@ class WorkerWatch:
 
     def survival(self) -> list[str]:
         """A worker on another machine cannot be seen from here, and passes."""
-        if self._identity is not None and _identity(self._pid) == self._identity:
-            return [f"{self._name}, process {self._pid}, is still there"]
+        if self.process.is_here():
+            return [f"{self._name}, process {self.process.pid}, is still there"]
         return []
 
     def _census(self) -> Census:
-        return self._session.submit(lambda _: Census.take()).result()
+        return self.session.submit(lambda _: Census.take()).result()
 
 
 def _count_storages(_: object) -> int:

@@ -1,58 +1,122 @@
 """What a stress run has counted and found, in bounded memory."""
 
-import math
 import threading
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tensact.testing.timeline import Latencies, Timeline
+
 MAX_DETAILS = 20
-BUCKETS_PER_DOUBLING = 16
 FAULTS = ("wrong_results", "hangs", "leaks")
 
 
 class Report:
-    """Any thread may add to it."""
+    """Any thread may add to it. "Injected" faults are ours; the others are what we found."""
 
     def __init__(self, seed: int) -> None:
         self.seed = seed
-        self.ops = 0
         self.seconds = 0.0
         self.interrupted = False
         self._lock = threading.Lock()
         self._counts: Counter[str] = Counter()
-        self._latencies: Counter[int] = Counter()
+        self._injected: Counter[str] = Counter()
+        self._latencies = Latencies()
+        self._timeline = Timeline()
+        self._growth: dict[str, int] = {}
         self._details: list[dict[str, Any]] = []
 
-    def add_program(self, checks: int, latency: float) -> None:
-        bucket = math.ceil(math.log2(max(latency, 1e-9)) * BUCKETS_PER_DOUBLING)
+    def add_program(self, checks: int, latency: float, planted: Mapping[str, int]) -> None:
         with self._lock:
             self._counts.update(programs=1, checks=checks)
-            self._latencies[bucket] += 1
+            self._injected.update(planted)
+            self._latencies.add(latency)
+            self._timeline.open.latencies.add(latency)
+
+    def count(self, **counts: int) -> None:
+        with self._lock:
+            self._counts.update(counts)
+            self._timeline.open.ops += counts.get("ops", 0)
+
+    def add_injected(self, kind: str) -> None:
+        with self._lock:
+            self._injected[kind] += 1
+            self._timeline.open.injected[kind] += 1
 
     def add_fault(self, kind: str, message: str, **context: Any) -> None:
         with self._lock:
             self._counts[kind] += 1
             if self._counts[kind] <= MAX_DETAILS:
-                self._details.append({"kind": kind, "message": message, **context})
+                found = {"kind": kind, "message": message, "at": round(self.seconds, 3)}
+                self._details.append({**found, **context})
 
-    def summary(self) -> dict[str, Any]:
+    def advance(self, seconds: float, memory: dict[str, int]) -> None:
         with self._lock:
+            self.seconds = seconds
+            if self._timeline.is_due(seconds):
+                self._timeline.close_sample(seconds, memory)
+
+    def judge_memory(self, processes: Iterable[str]) -> None:
+        for process in processes:
+            if (growth := self._timeline.growth(process)) is not None:
+                self._growth[process], is_steady = growth
+                if is_steady:
+                    gain = f"{growth[0] / 2**20:.0f} MiB"
+                    self.add_fault("leaks", f"the memory of {process} grew steadily, by {gain}")
+
+    def summary(self, *, timeline: bool = False) -> dict[str, Any]:
+        with self._lock:
+            counts = self._counts
+            samples = self._timeline.samples if timeline else ()
             return {
                 "ok": not self._details,
                 "interrupted": self.interrupted,
                 "seed": self.seed,
                 "seconds": round(self.seconds, 3),
-                "ops": self.ops,
-                "ops_per_second": round(self.ops / self.seconds) if self.seconds else 0,
-                "latency_ms": {f"p{p}": self._percentile(p) for p in (50, 90, 99, 100)},
-                **{name: self._counts[name] for name in ("programs", "checks", *FAULTS)},
+                "ops_per_second": round(counts["ops"] / self.seconds) if self.seconds else 0,
+                "latency_ms": self._latencies.percentiles_ms(50, 90, 99, 100),
+                **{name: counts[name] for name in ("ops", "programs", "checks", "rounds", *FAULTS)},
+                "injected": dict(sorted((+self._injected).items())),
+                "memory_growth_bytes": dict(self._growth),
                 "faults": list(self._details),
+                "timeline": [sample.described() for sample in samples],
             }
 
-    def _percentile(self, percent: int) -> float | None:
-        left = self._latencies.total() * percent / 100
-        for bucket, count in sorted(self._latencies.items()):
-            left -= count
-            if left <= 0:
-                return round(1000 * math.pow(2, bucket / BUCKETS_PER_DOUBLING), 3)
-        return None
+
+def verdict(summary: Mapping[str, Any]) -> str:
+    return "FAILED" if not summary["ok"] else "interrupted" if summary["interrupted"] else "clean"
+
+
+def tally(summary: Mapping[str, Any]) -> str:
+    text = "{ops:,} ops, {wrong_results} wrong results, {hangs} hangs, {leaks} leaks"
+    return text.format(**summary)
+
+
+def describe_fault(fault: Mapping[str, Any]) -> list[str]:
+    lines = [f"{fault['kind'].removesuffix('s').replace('_', ' ')}: {fault['message']}"]
+    lines += [f"  {line}" for line in fault.get("waits", ())]
+    if "seed" in fault:
+        lines.append(f"  seed {fault['seed']}")
+    return lines + [
+        f"    {line}" for key in ("program", "traceback") for line in fault.get(key, ())
+    ]
+
+
+def describe_memory(summary: Mapping[str, Any]) -> str:
+    growth = summary["memory_growth_bytes"]
+    gains = ", ".join(f"{name} {nbytes / 2**20:+.1f} MiB" for name, nbytes in growth.items())
+    return f"memory since warm-up: {gains}" if gains else "memory was not judged"
+
+
+def describe(summary: Mapping[str, Any]) -> str:
+    lines = [line for fault in summary["faults"] for line in describe_fault(fault)]
+    latencies = [f"{name} {ms} ms" for name, ms in summary["latency_ms"].items() if ms is not None]
+    lines += [
+        "seed {seed}: {programs:,} programs and {checks:,} checks in {seconds} s".format(**summary),
+        f"{summary['ops_per_second']:,} ops a second",
+        f"program latency: {', '.join(latencies) or 'no program finished'}",
+    ]
+    if summary["injected"]:
+        lines.append("injected faults:")
+        lines += [f"  {count:>9,} {kind}" for kind, count in summary["injected"].items()]
+    return "\n".join([*lines, describe_memory(summary), f"{verdict(summary)}: {tally(summary)}"])

@@ -33,10 +33,14 @@ class Rig:
     ) -> None:
         self.rt = rt
         self.devices = list(devices)
+        # The first of several is spared: it must never notice a loss, and it keeps any leak.
+        self.mortal = self.devices[1:] or self.devices
         self.damage = Damage()
+        # How many times a fault has set out to take a device down.
+        self.losses = 0
         # Those that were replaced too, for as long as a program holds them.
         self._opened: list[weakref.ref[Session]] = []
-        self._doomed: weakref.WeakSet[Address] = weakref.WeakSet()
+        self._doomed: list[Address] = []
         self._places = [(device, *queue) for device in devices for queue in queues]
         self.sessions = [self._open(index) for index in range(len(self._places))]
 
@@ -65,10 +69,18 @@ class Rig:
 
     def note_loss(self, device: Device) -> None:
         """That covers the sessions that open on it before it is down."""
-        self._doomed.add(device._slot.address)
+        self._doomed = [*(each for each in self._doomed if not each.dead), device._slot.address]
+        self.losses += 1
         for reference in self._opened:
             if (session := reference()) is not None and session.device is device:
                 self.damage.note(session, _loss(device))
+
+    def is_losing_a_device(self) -> bool:
+        return any(address.dead is None for address in self._doomed)
+
+    def losses_over(self) -> int:
+        """How many of the losses can no longer reach a session that is opened from now on."""
+        return self.losses - self.is_losing_a_device()
 
     def repair(self) -> None:
         """Put a plain session in the place of each that has ended. Waits for any restart."""

@@ -1,5 +1,6 @@
 """Runs the workers against several devices. The caller's thread only watches, so cannot hang."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -7,18 +8,21 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from tensact.actors.closing import abort
 from tensact.actors.device import Device
 from tensact.actors.runtime import Runtime
 from tensact.actors.session import Session
 from tensact.backends.backend import ProvidesSessions
 from tensact.tensors.errors import TensactError
 from tensact.testing import leaks
+from tensact.testing.hangs import describe_waits
+from tensact.testing.injector import PAUSE_SECONDS, Injector, faults_for
 from tensact.testing.report import Report
-from tensact.testing.workers import Worker, run_coroutines
+from tensact.testing.rig import MAX_RESTARTS, Rig, is_planted
+from tensact.testing.scenario import Scenario
+from tensact.testing.workers import Player, Worker, run_coroutines
 
-DEVICES = 3
-# Each device's sessions, as (pending ops, pending bytes): small, so that senders meet full queues.
-QUEUES = ((4, 1 << 16), (32, 1 << 22))
+OnProgress = Callable[[dict[str, Any]], None]
 
 
 @dataclass(frozen=True)
@@ -30,42 +34,44 @@ class Options:
     placement: str = "thread"
     hang_seconds: float = 30.0
     leak_seconds: float = 10.0
-
-
-def open_sessions(devices: list[Device]) -> list[Session]:
-    return [
-        each.session(max_pending_ops=ops, max_pending_bytes=nbytes)
-        for each in devices
-        for ops, nbytes in QUEUES
-    ]
+    faults: bool = False
+    devices: int = 3
+    # A shorter run is all warm-up, so its memory is not judged.
+    memory_seconds: float = 300.0
 
 
 def warm_up(devices: list[Device]) -> None:
     """A GPU's driver and Ray open descriptors on first use and keep them, which is no leak."""
-    for session in open_sessions(devices):
-        with session:
-            x = session.tensor([[1.0, 2.0], [3.0, 4.0]])
-            (x @ x + x).get()
+    for device in devices:
+        with device.session() as first, device.session() as second:
+            for session in (first, second):
+                x = session.tensor([[1.0, 2.0], [3.0, 4.0]])
+                (x @ x + x).get()
 
 
-def stress(
-    options: Options, on_progress: Callable[[dict[str, Any]], None] | None = None
-) -> dict[str, Any]:
-    """Run the test and return its summary. After a hang, the stuck daemon threads remain."""
-    return _Run(options).watch(on_progress)
+def stress(options: Options, on_progress: OnProgress | None = None) -> dict[str, Any]:
+    """Run the test and return its summary. After a hang, any stuck daemon threads remain."""
+    return Run(options).watch(on_progress)
 
 
-class _Run:
-    def __init__(self, options: Options) -> None:
+class Run:
+    def __init__(self, options: Options, scenario: Scenario | None = None) -> None:
         self._options = options
+        self._scenario = scenario
         self._report = Report(options.seed)
         self._stop = threading.Event()
         self._finished = threading.Event()
-        self._workers: list[Worker] = []
+        self._rt: Runtime | None = None
+        self._busy: list[Worker | Player | Injector] = []
+        self._completed: dict[str, int] = {}
         self._error: Exception | None = None
         self._begin("starting")
 
-    def watch(self, on_progress: Callable[[dict[str, Any]], None] | None) -> dict[str, Any]:
+    @property
+    def scenario_error(self) -> BaseException | None:
+        return next((each.error for each in self._busy if isinstance(each, Player)), None)
+
+    def watch(self, on_progress: OnProgress | None = None) -> dict[str, Any]:
         threading.Thread(target=self._conduct, name="stress", daemon=True).start()
         while True:
             try:
@@ -81,23 +87,30 @@ class _Run:
         self._stop.set()
         if self._error is not None:
             raise self._error
-        return self._report.summary()
+        summary = self._report.summary(timeline=True)
+        if not self._finished.is_set() and self._rt is not None:
+            time.sleep(PAUSE_SECONDS * self._options.faults)  # No worker is left frozen.
+            abort(self._rt._supervisor, "was abandoned by the stress tester")
+        return summary
 
     def _begin(self, phase: str, allowance: float = 0.0) -> None:
         self._phase = phase, time.monotonic() + allowance + self._options.hang_seconds
 
     def _found_hang(self) -> bool:
         now, limit = time.monotonic(), self._options.hang_seconds
-        running = [current for worker in self._workers if (current := worker.current)]
-        stuck = [p for began, p in running if now - began > limit]
-        for p in stuck:
-            message = f"a program did not finish in {limit:g} s"
-            self._report.add_fault("hangs", message, seed=p.seed, program=list(p.lines))
+        running = [current for each in self._busy if (current := each.current)]
         phase, deadline = self._phase
-        if not running and now > deadline:
-            self._report.add_fault("hangs", f"the runtime hung while {phase}")
-            return True
-        return bool(stuck)
+        context: dict[str, Any] = {}
+        if running and now - (first := min(running, key=lambda each: each.began)).began > limit:
+            message = f"{first.what} did not finish in {limit:g} s"
+            context = {key: _copied(value) for key, value in first.context.items()}
+        elif not running and now > deadline:
+            message = f"the runtime hung while {phase}"
+        else:
+            return False
+        waits = [] if self._rt is None else describe_waits(self._rt)
+        self._report.add_fault("hangs", message, waits=waits, **context)
+        return True
 
     def _conduct(self) -> None:
         options = self._options
@@ -106,26 +119,34 @@ class _Run:
             on_gpu = isinstance(options.device, str) and options.device != "cpu"
             if (on_gpu and in_app) or options.placement == "ray":
                 with Runtime() as rt:
-                    warm_up(self._spawn(rt, DEVICES if in_app else 1))
+                    warm_up(self._spawn(rt, options.devices if in_app else 1))
             baseline = leaks.Baseline(options.placement)
             with Runtime() as rt:
-                devices = self._spawn(rt, DEVICES)
+                devices = self._spawn(rt, options.devices)
                 watches = [] if in_app else self._watch_workers(devices)
-                sessions = open_sessions(devices)
-                self._load(rt, sessions)
-                self._find_leaks_while_open(rt, sessions, watches)
+                rig = Rig(rt, devices)
+                self._load(rig, watches)
+                lost = [watch for watch in watches if watch.session._mailbox.dead is not None]
+                watches = [watch for watch in watches if watch not in lost]
+                watches += self._watch_workers([watch.session.device for watch in lost])
+                self._find_leaks_while_open(rig, watches)
                 self._close(rt)
-            self._find_leaks(baseline.growth, *(watch.survival for watch in watches))
+            self._find_leaks(baseline.growth, *(watch.survival for watch in (*lost, *watches)))
         except Exception as error:
-            self._error = error
+            if self._report.seconds:  # Such as a worker that has died, and cannot be asked.
+                self._report.add_fault("wrong_results", f"{type(error).__name__}: {error}")
+            else:
+                self._error = error
         finally:
             self._finished.set()
 
     def _spawn(self, rt: Runtime, count: int) -> list[Device]:
-        devices = []
+        self._rt, options, devices = rt, self._options, []
         for _ in range(count):
             self._begin("starting a device")
-            devices.append(rt.spawn(self._options.device, placement=self._options.placement))
+            devices.append(
+                rt.spawn(options.device, placement=options.placement, max_restarts=MAX_RESTARTS)
+            )
         return devices
 
     def _watch_workers(self, devices: list[Device]) -> list[leaks.WorkerWatch]:
@@ -133,50 +154,84 @@ class _Run:
         warm_up(devices)
         return [leaks.WorkerWatch(device, self._options.placement) for device in devices]
 
-    def _load(self, rt: Runtime, sessions: list[Session]) -> None:
-        count, seconds, report = self._options.threads, self._options.seconds, self._report
-        self._begin("running", seconds)
-        self._workers = [Worker(i, sessions, report, self._stop) for i in range(2 * count)]
-        targets = [worker.run for worker in self._workers[:count]]
-        threads = [threading.Thread(target=target, daemon=True) for target in targets]
-        coroutines = self._workers[count:]
-        threads.append(threading.Thread(target=run_coroutines, args=(coroutines,), daemon=True))
+    def _load(self, rig: Rig, watches: list[leaks.WorkerWatch]) -> None:
+        options, report = self._options, self._report
+        threads = [threading.Thread(target=job, daemon=True) for job in self._jobs(rig)]
+        measured = [watch.session.device for watch in watches if watch.process.is_here()]
+        self._begin("running", options.seconds)
         start = time.monotonic()
         for thread in threads:
             thread.start()
         while threads:
             threads[0].join(0.05)
             threads = [thread for thread in threads if thread.is_alive()]
-            report.ops = sum(session.completed_ops for session in rt.stats().sessions)
-            report.seconds = time.monotonic() - start
-            if report.seconds >= seconds and not self._stop.is_set():
+            self._count_ops(rig.rt)
+            report.advance(time.monotonic() - start, _memory(measured))
+            if report.seconds >= options.seconds:
                 self._stop.set()
-            if self._stop.is_set() and any(worker.current for worker in self._workers):
+            if self._stop.is_set() and any(each.current for each in self._busy):
                 self._begin("stopping")
+        if report.seconds >= options.memory_seconds:
+            report.judge_memory(_memory([each for each in measured if not each._slot.restarts]))
+
+    def _jobs(self, rig: Rig) -> list[Callable[[], None]]:
+        options, shared = self._options, (self._report, self._stop)
+        count = options.threads
+        workers = [Worker(number, rig, options.faults, *shared) for number in range(2 * count)]
+        others: list[Player | Injector] = []
+        if self._scenario is not None:
+            rig.mortal = rig.devices  # It may use only the first.
+            others.append(Player(self._scenario, rig, *shared))
+        if options.faults:
+            others.append(Injector(rig, faults_for(rig.devices, options.placement), *shared))
+        self._busy = [*workers, *others]
+        on_threads = [*workers[:count], *others]
+        return [*(each.run for each in on_threads), partial(run_coroutines, workers[count:])]
+
+    def _count_ops(self, rt: Runtime) -> None:
+        """Sessions come and go, so each one's count is followed."""
+        before = self._completed
+        self._completed = {each.name: each.completed_ops for each in rt.stats().sessions}
+        self._report.count(ops=sum(n - before.get(name, 0) for name, n in self._completed.items()))
 
     def _close(self, handle: Runtime | Session) -> None:
         self._begin("closing")
         try:
-            handle.close()
+            handle.close(None)
         except Exception as error:
-            self._report.add_fault("wrong_results", f"close raised {error!r}")
+            if not (self._options.faults and isinstance(error, TensactError) and is_planted(error)):
+                self._report.add_fault("wrong_results", f"close raised {error!r}")
 
-    def _find_leaks_while_open(
-        self, rt: Runtime, sessions: list[Session], watches: list[leaks.WorkerWatch]
-    ) -> None:
-        self._find_leaks(partial(leaks.held_memory, rt), *(watch.held_tensors for watch in watches))
+    def _find_leaks_while_open(self, rig: Rig, watches: list[leaks.WorkerWatch]) -> None:
+        if self.scenario_error is not None:  # Its traceback holds the scenario's tensors.
+            return
+        ours = [*rig.sessions, *(watch.session for watch in watches)]
+        self._find_leaks(
+            partial(leaks.held_memory, rig.rt),
+            partial(leaks.held_room, rig.rt),
+            partial(leaks.open_sessions, rig.rt, ours),
+            *(watch.held_tensors for watch in watches),
+        )
         if watches:
-            for session in sessions:
+            for session in rig.sessions:
                 self._close(session)
             self._find_leaks(*(watch.growth for watch in watches))
 
     def _find_leaks(self, *finders: Callable[[], list[str]]) -> None:
         grace = self._options.leak_seconds
         self._begin("looking for leaks", grace)
-        try:
-            found = leaks.lasting(lambda: [each for find in finders for each in find()], grace)
-        except TensactError as error:  # A worker has died, and cannot be asked.
-            self._report.add_fault("wrong_results", f"{type(error).__name__}: {error}")
-            return
-        for message in found:
+        for message in leaks.lasting(lambda: [each for find in finders for each in find()], grace):
             self._report.add_fault("leaks", message)
+
+
+def _copied(value: Any) -> Any:
+    return list(value) if isinstance(value, list) else value
+
+
+def _memory(devices: list[Device]) -> dict[str, int]:
+    """By process. A worker that is restarting is left out."""
+    pids = {f"the worker of {device.name}": device._slot.address.pid for device in devices}
+    sizes = {
+        n: pid and leaks.private_bytes(pid) for n, pid in {"the app": os.getpid(), **pids}.items()
+    }
+    return {name: size for name, size in sizes.items() if size}
