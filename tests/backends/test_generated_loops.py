@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import loop_cases as cases
 import numpy as np
 import pytest
-from loop_cases import Case, randoms
+from loop_samples import Case, randoms
 
-from tensact.backends.cpu import generated, loop_code, loop_rules
+from tensact.backends import threads
+from tensact.backends.cpu import generated, loop_code, loop_rules, loop_walk, slabs
 from tensact.backends.cpu.backend import CpuBackend
 from tensact.backends.kernels.expression import Index, Lookup
 from tensact.tensors import dtypes, ops
@@ -104,6 +105,34 @@ def test_reductions_of_crossing_and_broadcast_arrays(session):
         case.run(session)
         np.testing.assert_array_equal(stored, x + y)
         np.testing.assert_array_equal(got, (x + y + column).sum(axes))
+
+
+def test_random_walks(session, monkeypatch):
+    monkeypatch.setattr(threads, "_MIN_ELEMENTS_A_THREAD", 2)
+    monkeypatch.setattr(slabs, "_SPLIT_FROM_BYTES", 0)
+    monkeypatch.setattr(loop_walk, "_TILE", 8)
+    monkeypatch.setattr(generated, "_launch", generated._Launch)
+    rng = np.random.default_rng(0)
+
+    def view(shape):
+        order, steps = rng.permutation(len(shape)), rng.choice([1, 1, 1, -1, 2], len(shape))
+        whole = rng.integers(-99, 99, (shape * abs(steps))[order]).transpose(np.argsort(order))
+        return whole[tuple(slice(None, None, step) for step in steps)]
+
+    for _ in range(80):
+        shape = tuple(rng.choice([1, 2, 3, 9, 20], rng.integers(1, 5)).tolist())
+        x, y = view(shape), view([n if rng.random() < 0.6 else 1 for n in shape])
+        axis, kept = (int(n) for n in rng.integers(len(shape), size=2))
+        expected, axes = x * y + np.indices(shape)[axis], tuple(range(kept, len(shape)))
+        case = Case(shape)
+        product = case.apply(ops.MULTIPLY, case.load(x), case.load(y))
+        value = case.apply(ops.ADD, product, case.step(Index(axis, INT64)))
+        case.store(value, x)
+        total = case.reduce(ops.SUM, value, axes, INT64) if rng.random() < 0.6 else None
+        case.run(session)
+        np.testing.assert_array_equal(x, expected)
+        if total is not None:
+            np.testing.assert_array_equal(total, expected.sum(axes))
 
 
 def test_a_product_keeps_its_terms_in_order(session):
