@@ -45,7 +45,16 @@ class UnseenFailures:
             kept = self._failures
             if len(kept) >= _MAX_UNSEEN:
                 kept[:] = [failure for failure in kept if not failure.seen][: _MAX_UNSEEN // 2]
-            kept += [failure for failure in failures if not failure.seen and failure not in kept]
+            for failure in failures:
+                if not failure.seen and failure not in kept:
+                    # Noted before the second look, so that `hand_over` cannot slip between.
+                    failure.keepers.append(weakref.WeakMethod(self._forget))
+                    kept += [] if failure.seen else [failure]
+
+    def _forget(self, failure: Failure) -> None:
+        with self._lock:
+            if failure in self._failures:
+                self._failures.remove(failure)
 
     def peek(self) -> list[Failure]:
         with self._lock:

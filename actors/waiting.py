@@ -167,7 +167,7 @@ class Future(concurrent.futures.Future[T]):
             self._require_answerable("Future.result")
         error = super().exception(seconds("Future.result", timeout))
         if error is not None and self._failure is not None:
-            self._failure.seen = True
+            self._failure.hand_over()
         return error
 
     def __await__(self) -> Generator[Any, None, T]:

@@ -3,7 +3,8 @@
 import contextlib
 import inspect
 import traceback
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 from types import FrameType
 
 from tensact.tensors.errors import Cancelled, TensactError
@@ -14,12 +15,14 @@ _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENE
 class Failure:
     """The first cause of whatever failed after it, and whether a caller has been told."""
 
-    __slots__ = ("error", "key", "seen")
+    __slots__ = ("error", "keepers", "key", "seen")
 
     def __init__(self, error: TensactError, *, seen: bool = False) -> None:
         self.error = error
         self.seen = seen
         self.key: bytes | None = None  # Names it in every process, once it has left its own.
+        # Each takes it off one list of unseen failures.
+        self.keepers: list[weakref.WeakMethod[Callable[[Failure], None]]] = []
 
     def copy(self) -> TensactError:
         """A new exception for each caller: a shared one would collect all their tracebacks."""
@@ -27,6 +30,13 @@ class Failure:
         error.__dict__.update(self.error.__dict__)
         error.__cause__ = self.error.__cause__
         return error
+
+    def hand_over(self) -> None:
+        """A caller may now raise its cause, whose traceback would pin that caller's tensors."""
+        self.seen = True
+        for keeper in self.keepers:
+            if (forget := keeper()) is not None:
+                forget(self)
 
     def report(self) -> TensactError:
         self.seen = True

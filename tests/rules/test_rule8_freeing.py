@@ -142,3 +142,19 @@ def test_ctrl_c_ends_any_wait_and_leaves_no_thread(run_app):
         print([thread.name for thread in set(threading.enumerate()) - before])
     """)
     assert printed == "[]"
+
+
+def test_a_caught_error_of_a_submit_does_not_pin_its_callers_tensors(s):
+    def fail(_):
+        raise ValueError("mine")
+
+    def caller():
+        x = s.ones(3)
+        with pytest.raises(ValueError, match="mine"):
+            s.submit(fail).result(20)
+        return weakref.ref(x)
+
+    handle = caller()
+    s.ones(1).get(20)  # Not `sync`, which forgets every error.
+    gc.collect()
+    assert handle() is None
