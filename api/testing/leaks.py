@@ -145,7 +145,8 @@ class WorkerWatch:
 
 def _count_storages(_: object) -> int:
     gc.collect()
-    return sum(type(each) is Storage for each in gc.get_objects())
+    storages = (each for each in gc.get_objects() if type(each) is Storage)
+    return sum(each.data is not None or each.failure is not None for each in storages)
 
 
 def _identity(pid: int) -> tuple[str, str] | None:

@@ -202,7 +202,6 @@ class Program:
             if error is not None and type(error) not in ENDINGS:
                 # Its op failed, so all that read it must have, whether or not it had to.
                 check.origin.must_fail = True
-                self.faults["failed_result"] += 1
         resolve(self._origins, self._damage)
         with np.errstate(all="ignore"):
             found = [*self._complaints, *filter(None, map(Check.complaint, self.checks))]

@@ -75,7 +75,7 @@ class Report:
                 "seconds": round(self.seconds, 3),
                 "ops_per_second": round(counts["ops"] / self.seconds) if self.seconds else 0,
                 "latency_ms": self._latencies.percentiles_ms(50, 90, 99, 100),
-                **{name: counts[name] for name in ("ops", "programs", "checks", "rounds", *FAULTS)},
+                **{name: counts[name] for name in ("ops", "programs", "checks", "errors", "rounds", *FAULTS)},
                 "injected": dict(sorted((+self._injected).items())),
                 "memory_growth_bytes": dict(self._growth),
                 "faults": list(self._details),
@@ -117,6 +117,6 @@ def describe(summary: Mapping[str, Any]) -> str:
         f"program latency: {', '.join(latencies) or 'no program finished'}",
     ]
     if summary["injected"]:
-        lines.append("injected faults:")
+        lines.append(f"{summary['errors']:,} of those results were errors, from these faults:")
         lines += [f"  {count:>9,} {kind}" for kind, count in summary["injected"].items()]
     return "\n".join([*lines, describe_memory(summary), f"{verdict(summary)}: {tally(summary)}"])

@@ -66,6 +66,7 @@ class Worker:
             latency = time.monotonic() - activity.began
             message = p.verdict()
             self._report.add_program(len(p.checks), latency, p.faults)
+            self._report.count(errors=sum(c.future.exception() is not None for c in p.checks))
         except Exception as error:
             message = f"{type(error).__name__}: {error}"
             activity.context["traceback"] = _traceback(error)
