@@ -26,7 +26,7 @@ class Sizes:
     side: int = 4096
     chunks: int = 12
     rounds: int = 9
-    warm_ups: int = 50  # Timings of a chain, enough for compiling it to pay off.
+    warm_ups: int = 20  # Timings of a chain, enough for compiling it to pay off.
 
 
 def _torch() -> Any:

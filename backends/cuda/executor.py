@@ -1,6 +1,6 @@
 """Runs plans on a CUDA stream. Nothing here waits for the GPU, but a wrapper's `download`.
 
-A take by indices that the host has not seen is the one op that waits: see `Flag`.
+Only a take by indices that the host has not seen, and a loop with checks, wait: see `Flag`.
 """
 
 from collections.abc import Sequence
@@ -112,6 +112,10 @@ class CudaExecutor(StreamExecutor):
             with self.stream.allocating(kind):
                 self._store(target, kernel(*map(self._operand, operands, plan.operands)))
         self._tally.picks[0] += 1
+
+    def is_spare(self, storage: Storage) -> bool:
+        # Only this stream has used such a buffer, so a write comes after every earlier read.
+        return type(storage.data) is DeviceArray and not storage.frozen and storage.memory is None
 
     def read(self, ref: Ref) -> Any:
         if isinstance(ref, View):
