@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from tensact.backends.cpu.conversion import convert
 from tensact.backends.ledger import SessionMemory
 from tensact.backends.lists.backend import ListArray
-from tensact.backends.session import BackendSession, call_op
+from tensact.backends.session import BackendSession, call_plan
 from tensact.tensors import ops
-from tensact.tensors.conversion import convert
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import BackendError, InvalidArgument, RuntimeStateError
 from tensact.tensors.failure import Failure, Upstream
 from tensact.tensors.plan import Plan, plan_for
 from tensact.tensors.policy import Held
-from tensact.tensors.spec import WEAK_SPECS, Role, Spec, spec_of
+from tensact.tensors.spec import Role, Spec, spec_of
 from tensact.tensors.storage import Ref, Storage, View, storage_of
 
 
@@ -187,13 +187,7 @@ class Executor:
         if plan.op is ops.UPLOAD:
             result, values = values[0], []
         else:
-            for index, _ in plan.scalars:
-                if plan.operands[index].role is Role.SCALAR:
-                    values[index] = plan.dtype.type(values[index])
-                elif plan.operands[index] is WEAK_SPECS[bool]:
-                    values[index] = bool(values[index])  # As 1, it would promote differently.
-            inputs, out = (values[:-1], values[-1]) if plan.has_out else (values, None)
-            result = call_op(self.session, plan.op, inputs, plan.attributes, out)
+            result = call_plan(self.session, plan, values)
         if plan.destination is not None:
             return None
         _check_result(plan.op.name, plan.result, result)

@@ -12,7 +12,8 @@ from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import Unsupported
 from tensact.tensors.layout import Layout
 from tensact.tensors.operations import Operations
-from tensact.tensors.plan import Attributes
+from tensact.tensors.plan import Attributes, Plan
+from tensact.tensors.spec import WEAK_SPECS, Role
 from tensact.tensors.storage import strided_view
 
 
@@ -93,6 +94,17 @@ class BackendSession(Operations[Any]):
         if self._delegate is None:
             raise Unsupported(f"{capability}: {type(self).__name__} does not provide it")
         return self._delegate
+
+
+def call_plan(session: BackendSession, plan: Plan, values: list[Any]) -> Any:
+    """Run a plan through the session's own method. Scalars among `values` are converted already."""
+    for index, _ in plan.scalars:
+        if plan.operands[index].role is Role.SCALAR:
+            values[index] = plan.dtype.type(values[index])
+        elif plan.operands[index] is WEAK_SPECS[bool]:
+            values[index] = bool(values[index])  # As 1, it would promote differently.
+    inputs, out = (values[:-1], values[-1]) if plan.has_out else (values, None)
+    return call_op(session, plan.op, inputs, plan.attributes, out)
 
 
 def call_op(
