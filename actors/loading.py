@@ -217,7 +217,7 @@ class Load:
         own, slot = self._mailbox.memory, self._session._device._slot
         budgets = [(self._mailbox.name, own.limit, own.own.nbytes)]
         if slot.memory.quota is not None:
-            budgets.append((slot.name, slot.memory.quota._limit, slot.memory.nbytes))
+            budgets.append((slot.name, slot.memory.quota.limit, slot.memory.nbytes))
         for owner, limit, held in budgets:
             if limit is not None and held + nbytes > limit:
                 return f"{owner} holds {held} of its memory_limit of {limit}"

@@ -46,17 +46,17 @@ class Quota:
 
     def __init__(self, owner: str, limit: int, measure: Callable[[], int]) -> None:
         self._owner = owner
-        self._limit = limit
+        self.limit = limit
         self._measure = measure
         self._granted = 0
 
     def grant(self, what: str, spec: Spec) -> None:
-        if self._granted + spec.nbytes > self._limit:
+        if self._granted + spec.nbytes > self.limit:
             self._granted = self._measure()
-        if self._granted + spec.nbytes > self._limit:
+        if self._granted + spec.nbytes > self.limit:
             raise OutOfMemory(
                 f"{what}: {spec} needs {spec.nbytes} bytes, but {self._owner} already holds "
-                f"{self._granted} of its memory_limit of {self._limit}"
+                f"{self._granted} of its memory_limit of {self.limit}"
             )
         self._granted += spec.nbytes
 
