@@ -11,6 +11,7 @@ GROUPS = (
     "small_ops",
     "vectors",
     "fusion",
+    "stencil",
     "contractions",
     "selection",
     "startup",

@@ -49,6 +49,8 @@ class Trace:
     """What one `foreach` has recorded so far."""
 
     def __init__(self) -> None:
+        # Its values refer to this and not to the trace: a cycle would delay freeing tensors.
+        self.owner = object()
         self.writes: list[Write] = []
         # For each write to an argument: the elements of the slice, and the indices into them.
         self.covered: list[tuple[Argument, Place, Sequence[Traced]]] = []
@@ -62,7 +64,7 @@ class Trace:
                         f"argument {place.argument!r} is written and then read at another index"
                     )
                 return earlier.value
-        return Element(self, place, indices)
+        return Element(self.owner, place, indices)
 
 
 class Frame:
@@ -123,12 +125,12 @@ class Frame:
             raise InvalidArgument("foreach cannot be called inside another foreach")
         self.trace = trace = Trace()
         try:
-            body(tuple([Axis(trace, axis) for axis in range(len(shape))]))
+            body(tuple([Axis(trace.owner, axis) for axis in range(len(shape))]))
         finally:
             self.trace = None
         if not all(shape):
             return
-        lowering = Lowering(trace, shape, trace.writes)
+        lowering = Lowering(trace.owner, shape, trace.writes)
         loops = lowering.loops(self.window)
         for argument, place, indices in trace.covered:
             self.prepare(argument, lowering.visited(place, indices))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tensact.backends.kernels.lowering import Write, out_of_range
-from tensact.backends.kernels.traced import Element, Place, SoleIndex, Traced, as_dtype
+from tensact.backends.kernels.traced import Place, SoleIndex, Traced, as_dtype
 from tensact.tensors import dtypes, indexing
 from tensact.tensors.conversion import convert
 from tensact.tensors.dtypes import INT64, KINDS, DType, HostArray
@@ -168,6 +168,7 @@ def _put(
 
     def body(steps: tuple[Traced, ...]) -> None:
         index = steps if first is None else _along(first, steps)
-        x._write(index, Element(frame.trace, scratch, steps))
+        assert frame.trace is not None
+        x._write(index, frame.trace.read(scratch, steps))
 
     frame.loop(shape, body)
