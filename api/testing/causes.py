@@ -77,7 +77,8 @@ def resolve(origins: Iterable[Origin], damage: Damage) -> None:
             reads = []
         if before is not None and not origin.replaces:
             reads = [before] if before.must_fail else [before, *reads]
-        elif before is not None and quotas:  # A failed storage may find no room to revive in.
+        elif before is not None and (quotas or any(read.causes for read in reads)):
+            # A failed storage that finds no room, or no values, to revive with may stay as it was.
             causes |= before.causes
         for read in reads:
             causes |= read.causes

@@ -8,6 +8,7 @@ from typing import Any
 from tensact.testing.timeline import Latencies, Timeline
 
 MAX_DETAILS = 20
+COUNTS = ("ops", "fused_ops", "programs", "checks", "errors", "rounds")
 FAULTS = ("wrong_results", "hangs", "leaks")
 
 
@@ -75,7 +76,7 @@ class Report:
                 "seconds": round(self.seconds, 3),
                 "ops_per_second": round(counts["ops"] / self.seconds) if self.seconds else 0,
                 "latency_ms": self._latencies.percentiles_ms(50, 90, 99, 100),
-                **{name: counts[name] for name in ("ops", "programs", "checks", "errors", "rounds", *FAULTS)},
+                **{name: counts[name] for name in (*COUNTS, *FAULTS)},
                 "injected": dict(sorted((+self._injected).items())),
                 "memory_growth_bytes": dict(self._growth),
                 "faults": list(self._details),
@@ -113,7 +114,7 @@ def describe(summary: Mapping[str, Any]) -> str:
     latencies = [f"{name} {ms} ms" for name, ms in summary["latency_ms"].items() if ms is not None]
     lines += [
         "seed {seed}: {programs:,} programs and {checks:,} checks in {seconds} s".format(**summary),
-        f"{summary['ops_per_second']:,} ops a second",
+        f"{summary['ops_per_second']:,} ops a second; {summary['fused_ops']:,} ops ran fused",
         f"program latency: {', '.join(latencies) or 'no program finished'}",
     ]
     if summary["injected"]:

@@ -13,6 +13,7 @@ from tensact.actors.device import Device
 from tensact.actors.runtime import Runtime
 from tensact.actors.session import Session
 from tensact.backends.backend import ProvidesSessions
+from tensact.backends.fusion.settings import FUSION_ON, FusionSettings
 from tensact.tensors.errors import TensactError
 from tensact.testing import leaks
 from tensact.testing.hangs import describe_waits
@@ -23,6 +24,9 @@ from tensact.testing.scenario import Scenario
 from tensact.testing.workers import Player, Worker, run_coroutines
 
 OnProgress = Callable[[dict[str, Any]], None]
+
+# By device. Most tensors are small, so two hold small ops too, and one compiles every run of them.
+FUSIONS = (FUSION_ON, FusionSettings(256), FusionSettings(256, eager=True))
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ class Run:
         self._finished = threading.Event()
         self._rt: Runtime | None = None
         self._busy: list[Worker | Player | Injector] = []
-        self._completed: dict[str, int] = {}
+        self._counted: dict[str, tuple[int, int]] = {}
         self._error: Exception | None = None
         self._begin("starting")
 
@@ -142,7 +146,9 @@ class Run:
 
     def _spawn(self, rt: Runtime, count: int) -> list[Device]:
         self._rt, options, devices = rt, self._options, []
-        for _ in range(count):
+        for number in range(count):
+            if self._scenario is None:  # A user's code gets the runtime that it will run on.
+                rt._fusion = FUSIONS[number % len(FUSIONS)]
             self._begin("starting a device")
             devices.append(
                 rt.spawn(options.device, placement=options.placement, max_restarts=MAX_RESTARTS)
@@ -190,9 +196,11 @@ class Run:
 
     def _count_ops(self, rt: Runtime) -> None:
         """Sessions come and go, so each one's count is followed."""
-        before = self._completed
-        self._completed = {each.name: each.completed_ops for each in rt.stats().sessions}
-        self._report.count(ops=sum(n - before.get(name, 0) for name, n in self._completed.items()))
+        now = {each.name: (each.completed_ops, each.fused_ops) for each in rt.stats().sessions}
+        for name, (ops, fused) in now.items():
+            ops_before, fused_before = self._counted.get(name, (0, 0))
+            self._report.count(ops=ops - ops_before, fused_ops=fused - fused_before)
+        self._counted = now
 
     def _close(self, handle: Runtime | Session) -> None:
         self._begin("closing")

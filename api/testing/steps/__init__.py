@@ -18,6 +18,7 @@ from tensact.testing.steps import (
     elementwise,
     failing,
     in_place,
+    kernels,
     moving,
     reductions,
     structure,
@@ -29,7 +30,7 @@ Step: TypeAlias = Callable[[Program, Variable], None]
 FAULT_SHARE = 0.08
 STEPS: dict[Step, int] = {
     step: weight
-    for family in (creation, views, in_place, moving, elementwise, reductions, structure)
+    for family in (creation, views, in_place, moving, elementwise, reductions, structure, kernels)
     for step, weight in family.STEPS.items()
 }
 FAULT_STEPS: dict[Step, int] = dict(failing.STEPS)
@@ -46,14 +47,17 @@ def step_seeds(
     ]
 
 
-def send_steps(p: Program, seeds: Sequence[int]) -> Iterator[Session]:
+def send_steps(
+    p: Program, seeds: Sequence[int], tables: Sequence[dict[Step, int]] = ()
+) -> Iterator[Session]:
     """Send a whole program, then fetch every variable.
 
     Before each step it yields the session that the step begins on, so that a coroutine can wait.
+    `tables` stand in for STEPS and FAULT_STEPS.
     """
     for seed in seeds:
         p.begin_step(seed)
-        table = FAULT_STEPS if seed % 2 else STEPS
+        table = (tables or (STEPS, FAULT_STEPS))[seed % 2]
         step = p.rng.choices(list(table), list(table.values()))[0]
         if not p.variables:
             p.attempt(creation.upload, None)

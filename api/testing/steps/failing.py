@@ -5,6 +5,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from tensact.backends.kernels.foreach import foreach
+from tensact.backends.kernels.slices import InputTensor, MutableInputTensor, OutputTensor
 from tensact.tensors.errors import BackendError, IndexOutOfRange
 from tensact.testing.causes import CANCELLED, Cause
 from tensact.testing.program import Program, Variable
@@ -50,7 +52,7 @@ def cancel_fetch(p: Program, x: Variable) -> None:
 
 
 def failing_submit(p: Program, x: Variable) -> None:
-    text, writes = planted_text(p), x.twin.flags.writeable and p.rng.random() < 0.8
+    text, writes = _planted_text(p.step_seed), x.twin.flags.writeable and p.rng.random() < 0.8
     future = x.session.submit(partial(_fail, text), x.tensor, writes=[x.tensor] if writes else [])
     # Its own caller gets the exception itself, and whatever it wrote a BackendError.
     p.expect(
@@ -73,8 +75,28 @@ def failing_op(p: Program, x: Variable) -> None:
         p.faults["failing_op"] += 1
 
 
-def planted_text(p: Program) -> str:
-    return f"planted by step {p.step_seed}."
+def failing_kernel(p: Program, x: Variable) -> None:
+    cause = Cause(BackendError, _planted_text(p.step_seed))
+    if x.twin.flags.writeable and p.rng.random() < 0.5:
+        x.session.call(_fail_halfway, x.tensor, step=p.step_seed)
+        p.write(f"call(fail_halfway, {x})", x, p.origin(x.session, planted=cause))
+    else:
+        tensor = x.session.call(_fail_at_once, x.tensor, step=p.step_seed)
+        p.define(f"call(fail_at_once, {x})", tensor, x.twin, x, planted=cause)
+    p.faults["failing_kernel"] += 1
+
+
+def _fail_at_once(out: OutputTensor, x: InputTensor, *, step: int) -> None:
+    raise PlantedError(_planted_text(step))
+
+
+def _fail_halfway(x: MutableInputTensor, *, step: int) -> None:
+    foreach(lambda i: x[i] + x[i], x)
+    raise PlantedError(_planted_text(step))
+
+
+def _planted_text(step: int) -> str:
+    return f"planted by step {step}."
 
 
 def _fail(text: str, *_: Any) -> NoReturn:
@@ -83,5 +105,5 @@ def _fail(text: str, *_: Any) -> NoReturn:
 
 STEPS = {
     cancel: 5, cancel_transfer: 2, cancel_submit: 2, cancel_fetch: 1, failing_submit: 3,
-    failing_op: 2,
+    failing_op: 2, failing_kernel: 3,
 }  # fmt: skip
