@@ -12,13 +12,16 @@ TREE := build/tree
 GPU_PYTHON = PYTHONPATH=$(CURDIR)/$(TREE)$${PYTHONPATH:+:$$PYTHONPATH} \
 	timeout --foreground --verbose 470 $(if $(HAS_CUPY),$(PYTHON),$(BIN)/python)
 
-.PHONY: run test test-gpu lint format bench bench-peers bench-gpu gpu env clean
+.PHONY: run test mutants test-gpu lint format bench bench-peers bench-gpu gpu env clean
 
 run: env
 	$(BIN)/python examples/conjugate_gradient.py $(ARGS)
 
 test: env
 	$(BIN)/pytest $(ARGS)
+
+mutants: env
+	$(BIN)/python tests/mutants/run_mutants.py $(ARGS)
 
 lint: env
 	$(BIN)/ruff check .

@@ -13,12 +13,19 @@ from tensact.tensors.errors import InvalidArgument, TensactError
 from tensact.tensors.selection import TensorConfig
 from tensact.testing.faults import CONFIGS, FAULTS
 from tensact.testing.program import Program
-from tensact.testing.rig import MAX_RESTARTS, Rig, is_planted
+from tensact.testing.rig import Rig, is_planted
 from tensact.testing.simulation.interpreter import Interpreter
-from tensact.testing.simulation.schedule import Finding, Outcome, held_memory, run_schedule, settle
+from tensact.testing.simulation.schedule import (
+    Finding,
+    Outcome,
+    held_memory,
+    run_schedule,
+    settle,
+    spawn_devices,
+)
 from tensact.testing.simulation.scheduler import Scheduler
 from tensact.testing.simulation.watchdog import Watchdog
-from tensact.testing.steps import send_steps, step_seeds
+from tensact.testing.steps import FAULT_STEPS, STEPS, Step, send_steps
 
 # As (pending ops, pending bytes). Most are so small that senders block all the time.
 QUEUES = ((1, 1 << 16), (2, 256), (4, 1 << 16), (32, 1 << 22))
@@ -49,12 +56,15 @@ class Case:
     def draw(cls, seed: int, faults: bool) -> "Case":
         rng = Random(f"case {seed}")
         clients = rng.choice([1, 2, 2, 3])
+        fault_share = faults * rng.choice([0.0, 0.1, 0.4])
         drawn = [
-            (client, step)
+            (client, 2 * rng.getrandbits(31) + (rng.random() < fault_share))
             for client in range(clients)
-            for step in step_seeds([seed, client], faults, rng.randint(2, 10 // clients + 1))
+            for _ in range(rng.randint(2, 10 // clients + 1))
         ]
-        drawn += [(_INJECTOR, rng.getrandbits(32)) for _ in range(faults * rng.randint(0, 3))]
+        drawn += [
+            (_INJECTOR, rng.getrandbits(32)) for _ in range(faults * rng.choice([0, 0, 1, 2, 3]))
+        ]
         return cls(seed, tuple(Item(number, *each) for number, each in enumerate(drawn)))
 
     @property
@@ -79,6 +89,7 @@ class Trial:
         self.struck: list[str] = []
         self._device = device
         self._listings: dict[str, list[str]] = {}
+        self._tables = _step_tables(Random(f"steps {case.seed}"))
 
     def run(self, watchdog: Watchdog) -> Outcome:
         return run_schedule(f"{self.case.seed} {self.case.order}", self._conduct, watchdog)
@@ -101,12 +112,13 @@ class Trial:
             config = TensorConfig(force_strided=True)  # Lists are never fused.
             device = Interpreter() if device == "cpu" else device
         self._listings["setup"] = [
-            f"{count} x {sessions} sessions with (max_pending_ops, max_pending_bytes) of {queues}",
-            f"{config}, {fusion}",
+            f"devices: {count}, each with sessions of (pending ops, pending bytes) {queues}",
+            f"selector: {config or 'measured costs'}",
+            f"fusion: from {fusion.min_bytes} bytes{', at once' * fusion.eager}",
         ]
         rt = Runtime(selector=config)
         rt._fusion = fusion
-        devices = [rt.spawn(device, threads=1, max_restarts=MAX_RESTARTS) for _ in range(count)]
+        devices = spawn_devices(rt, device, count)
         rig = Rig(rt, devices, queues)
         self._run_clients(rig)
         findings += held_memory(rt)
@@ -138,7 +150,7 @@ class Trial:
     def _run_program(self, name: str, rig: Rig, seeds: list[int]) -> None:
         p = Program(rig.sessions, rig.damage, large_share=0)
         self._listings[name] = p.lines
-        for _ in send_steps(p, seeds):
+        for _ in send_steps(p, seeds, self._tables):
             pass
         for check in p.checks:
             check.future.exception()
@@ -156,9 +168,17 @@ class Trial:
             lines.append(f"{kind}, at turn {self._scheduler.steps}")
             self.struck.append(kind)
             FAULTS[kind].strike(rig, rng)
-            if kind == "crash_session":
-                settle()  # The crash is only queued, and the rig may open nothing until it is over.
             rig.repair()
+
+
+def _step_tables(rng: Random) -> list[dict[Step, int]]:
+    """Most cases keep to a few kinds of step, which then meet each other far more often."""
+    if rng.random() < 0.3:
+        return [STEPS, FAULT_STEPS]
+    return [
+        dict.fromkeys(rng.choices(list(table), list(table.values()), k=rng.randint(1, most)), 1)
+        for table, most in ((STEPS, 6), (FAULT_STEPS, 2))
+    ]
 
 
 def _plants(item: Item) -> bool:

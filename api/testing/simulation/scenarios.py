@@ -12,14 +12,15 @@ from tensact.tensors.arguments import at_least
 from tensact.tensors.errors import DeviceLost, InvalidArgument, TensactError, Unsupported
 from tensact.tensors.failure import Failure
 from tensact.testing.faults import CONFIGS
-from tensact.testing.rig import MAX_RESTARTS
 from tensact.testing.scenario import Scenario, Scene, play, require_scenario
 from tensact.testing.simulation.schedule import (
     Finding,
     Outcome,
     held_memory,
+    require_device,
     run_schedule,
     settle,
+    spawn_devices,
 )
 from tensact.testing.simulation.scheduler import Scheduler, digest_of
 from tensact.testing.simulation.watchdog import Watchdog
@@ -48,13 +49,14 @@ def simulate(
     seed = at_least("simulate", "seed", seed, 0)
     seeds = range(seed, seed + at_least("simulate", "schedules", schedules, 1))
     count = at_least("simulate", "devices", devices, 1)
+    require_device(device)
     watchdog = Watchdog()
 
     def run_all() -> str:
         digest = ""
         for each in seeds:
             performance = _Performance(scenario, each, faults, device, count)
-            outcome = run_schedule(f"scenario {each}", performance.conduct, watchdog)
+            outcome = run_schedule(f"scenario {each}", performance.conduct, watchdog, is_users=True)
             if performance.refusal is not None:
                 raise performance.refusal
             if outcome.findings:
@@ -97,12 +99,7 @@ class _Performance:
     def conduct(self, scheduler: Scheduler, findings: list[Finding]) -> None:
         rt = Runtime()
         rt._fusion = FusionSettings(eager=True)  # Otherwise measured times would decide.
-        spawn = partial(rt.spawn, self._device, threads=1, max_restarts=MAX_RESTARTS)
-        try:
-            devices = [spawn() for _ in range(self._count)]
-        except TensactError as error:
-            self.refusal = error
-            return
+        devices = spawn_devices(rt, self._device, self._count)
         injector = scheduling.Thread(
             target=self._inject, args=(scheduler, rt, devices), name="faults"
         )

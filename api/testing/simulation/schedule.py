@@ -1,6 +1,7 @@
 """One schedule: a new Runtime from start to close, and what went wrong in it."""
 
 import gc
+import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,18 +11,24 @@ from typing import NamedTuple
 
 from tensact.actors import runtime
 from tensact.actors.address import Address
+from tensact.actors.device import Device
 from tensact.actors.mailbox import Mailbox
 from tensact.actors.scheduling import scheduling
 from tensact.actors.waiting import Waiter
+from tensact.backends.backend import ProvidesSessions
+from tensact.backends.devices import device_kind
 from tensact.tensors.errors import RuntimeStateError, Unsupported
 from tensact.tensors.failure import Failure
 from tensact.testing import leaks
+from tensact.testing.rig import MAX_RESTARTS
 from tensact.testing.simulation import primitives
-from tensact.testing.simulation.scheduler import MAX_STEPS, Scheduler, Task
+from tensact.testing.simulation.scheduler import Scheduler, Task
 from tensact.testing.simulation.watchdog import Watchdog
 
 # Virtual seconds that are enough for every actor to run out of work.
 _SETTLE_SECONDS = 1.0
+_REAL_ANSWER_SECONDS = 0.5
+_IDLE = "is idle"
 
 
 class Finding(NamedTuple):
@@ -45,30 +52,54 @@ class Outcome:
 
 
 def run_schedule(
-    seed: str, main: Callable[[Scheduler, list[Finding]], None], watchdog: Watchdog
+    seed: str,
+    main: Callable[[Scheduler, list[Finding]], None],
+    watchdog: Watchdog,
+    *,
+    is_users: bool = False,
 ) -> Outcome:
     """`main` starts a Runtime and closes it, and adds what it finds to the list."""
     scheduler = Scheduler(seed)
     findings: list[Finding] = []
     watchdog.begin(scheduler)
-    try:
-        with primitives.installed(scheduler):
-            try:
-                scheduler.run(lambda: main(scheduler, findings))
-                found = [*findings, *map(Finding.of, scheduler.escaped), *_unfinished(scheduler)]
-                outcome = Outcome(
-                    found, scheduler.digest(), scheduler.steps, scheduler.strategy.name
-                )
-            finally:
-                _unwind(scheduler)
-    finally:
-        watchdog.end()
+    with primitives.installed(scheduler):
+        try:
+            scheduler.run(lambda: main(scheduler, findings))
+            if is_users:
+                _require_isolated(scheduler)
+            found = [*findings, *map(Finding.of, scheduler.escaped), *_unfinished(scheduler)]
+            return Outcome(found, scheduler.digest(), scheduler.steps, scheduler.strategy.name)
+        finally:
+            _unwind(scheduler)
+            watchdog.end()
+
+
+def _require_isolated(scheduler: Scheduler) -> None:
+    # What looks like a hang may be a wait for a real actor, whose answer then gives it away.
+    if scheduler.tasks and not all(map(_scheduler_of, _open_supervisors())):
+        time.sleep(_REAL_ANSWER_SECONDS)
     if scheduler.intruder is not None:
         raise Unsupported(
             f"simulate: the real thread {scheduler.intruder!r} took part. Start clients with "
             "scene.start, and use no Runtime that was made outside the scenario"
         )
-    return outcome
+
+
+def _open_supervisors() -> list[Address]:
+    return [supervisor for supervisor in list(runtime._supervisors) if supervisor.dead is None]
+
+
+def _scheduler_of(address: Address) -> Scheduler | None:
+    return getattr(address.inbox, "scheduler", None)
+
+
+def require_device(device: str | ProvidesSessions) -> None:
+    if device_kind(device) != "cpu" and isinstance(device, str):
+        raise Unsupported(f"a simulation cannot run on {device!r}, only on 'cpu' or a back end")
+
+
+def spawn_devices(rt: runtime.Runtime, device: str | ProvidesSessions, count: int) -> list[Device]:
+    return [rt.spawn(device, threads=1, max_restarts=MAX_RESTARTS) for _ in range(count)]
 
 
 def settle() -> None:
@@ -90,8 +121,8 @@ def _unwind(scheduler: Scheduler) -> None:
     scheduler.is_over = True
     if scheduler.tasks:
         ended = Failure(RuntimeStateError("the simulation has ended"), seen=True)
-        for supervisor in list(runtime._supervisors):
-            if getattr(supervisor.inbox, "scheduler", None) is scheduler:
+        for supervisor in _open_supervisors():
+            if _scheduler_of(supervisor) is scheduler:
                 supervisor.kill(ended)  # Or its actors would log their end as a crash.
         scheduler.unwind()
 
@@ -99,21 +130,27 @@ def _unwind(scheduler: Scheduler) -> None:
 def _unfinished(scheduler: Scheduler) -> list[Finding]:
     if not scheduler.tasks:
         return []
-    waits = "".join(f"\n  {_describe(task)}" for task in scheduler.tasks.values())
-    if scheduler.steps > MAX_STEPS:
-        return [Finding("hangs", f"no end after {MAX_STEPS:,} turns:{waits}")]
+    states = [(_name(task), _describe(task)) for task in scheduler.tasks.values()]
+    waits = "".join(f"\n  {name} {state}" for name, state in states if state != _IDLE)
+    if idle := [name for name, state in states if state == _IDLE]:
+        waits += f"\n  idle: {', '.join(idle)}"
+    if scheduler.is_spent:
+        return [Finding("hangs", f"no end after {scheduler.steps - 1:,} turns:{waits}")]
     if 0 in scheduler.tasks:
         return [Finding("hangs", f"nothing can run:{waits}")]
     return [Finding("leaks", f"threads outlive the runtime:{waits}")]
 
 
+def _name(task: Task) -> str:
+    return task.name.removeprefix("tensact-")
+
+
 def _describe(task: Task) -> str:
     innermost = task.greenlet.gr_frame
     frames = [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
-    text = f"{task.name.removeprefix('tensact-')} {next(filter(None, map(_wait, frames)), 'runs')}"
+    text = next(filter(None, map(_wait, frames)), "has not finished")
     for frame in frames:
-        module = frame.f_globals.get("__name__", "")
-        if not module.startswith(("tensact.actors", "tensact.testing.s", "concurrent.")):
+        if not frame.f_globals.get("__name__", "").startswith(("tensact.", "concurrent.")):
             return f"{text}, at {Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
     return text
 
@@ -122,7 +159,7 @@ def _wait(frame: FrameType) -> str | None:
     """What a frame shows of the wait that it is in."""
     name, owner = frame.f_code.co_name, frame.f_locals.get("self")
     if isinstance(owner, Task) and name == "join":
-        return f"waits for {owner.name.removeprefix('tensact-')} to end"
+        return f"waits for {_name(owner)} to end"
     if isinstance(owner, Waiter):
         return f"waits for the answer to {owner._what}"
     if isinstance(owner, Mailbox) and name == "_wait_for_room":
@@ -136,8 +173,8 @@ def _wait(frame: FrameType) -> str | None:
 
 def _state(address: Address) -> str:
     if not isinstance(address, Mailbox):
-        return "is idle"
+        return _IDLE
     pending = address.sent_ops - address.done_ops
     if address.backlog:
         return f"is parked on a transfer, with {pending} of {address.max_ops} ops pending"
-    return f"is idle, yet counts {pending} ops as pending" if pending else "is idle"
+    return f"is idle, yet counts {pending} ops as pending" if pending else _IDLE

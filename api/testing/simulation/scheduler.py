@@ -21,13 +21,15 @@ _RACING_SECONDS = 0.01
 # Where a task may also lose its turn at any call, as a thread may lose the GIL. These modules
 # hold no real lock, and keep no cache that would make their calls differ from run to run.
 _PREEMPTED = frozenset(
-    f"tensact.actors.{name}"
+    f"tensact.{name}"
     for name in (
-        *("address", "base", "batcher", "batcher_actor", "closing", "copying", "device"),
-        *("device_actor", "fusing", "mailbox", "messages", "pending_copies", "session"),
-        *("session_actor", "supervisor", "tensor", "transfer", "waiting"),
+        "actors.address", "actors.base", "actors.batcher", "actors.batcher_actor", "actors.closing",
+        "actors.copying", "actors.device", "actors.device_actor", "actors.fusing", "actors.mailbox",
+        "actors.messages", "actors.pending_copies", "actors.session", "actors.session_actor",
+        "actors.supervisor", "actors.tensor", "actors.transfer", "actors.waiting",
+        "backends.cpu.executor", "backends.executor", "backends.fusion.fuser",
     )
-)
+)  # fmt: skip
 _MAX_CALLS_TO_PREEMPTION = 24
 
 
@@ -92,7 +94,7 @@ class Scheduler:
         rng = Random(seed)
         self.strategy = choose_strategy(rng)
         self._hurry = rng.choice([0.0, 0.02, 0.3])
-        self._preemption = rng.choice([0.0, 0.0, 0.05, 0.3])
+        self._preemption = rng.choice([0.0, 0.05, 0.3, 0.8])
         self._random = rng.random
         self.hub = greenlet.getcurrent()
         self.now = 0.0
@@ -110,6 +112,10 @@ class Scheduler:
         self._deadlines: dict[int, float] = {}
         self._paused: list[tuple[int, int]] = []
         self._calls_left = 0
+
+    @property
+    def is_spent(self) -> bool:
+        return self.steps > MAX_STEPS
 
     def digest(self) -> str:
         """Of every turn given and every message delivered, in order."""

@@ -11,7 +11,7 @@ from typing import Any
 from tensact.backends.backend import ProvidesSessions
 from tensact.testing.report import FAULTS
 from tensact.testing.simulation.cases import Case, Trial
-from tensact.testing.simulation.schedule import Outcome
+from tensact.testing.simulation.schedule import Outcome, require_device
 from tensact.testing.simulation.scheduler import digest_of
 from tensact.testing.simulation.watchdog import Watchdog
 
@@ -35,6 +35,7 @@ def search(
     options: Search, on_progress: Callable[[dict[str, Any]], None] | None = None
 ) -> dict[str, Any]:
     """Run the search and return its summary."""
+    require_device(options.device)
     return _Searcher(options, on_progress).run()
 
 

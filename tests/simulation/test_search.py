@@ -1,0 +1,65 @@
+import json
+import os
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from tensact.actors.transfer import Transfer
+from tensact.cli import main
+from tensact.testing.faults import FAULTS
+from tensact.testing.simulation.search import Search, search
+
+SIMULATE = ["stress", "--simulate"]
+
+
+def test_schedules_with_faults_are_clean_and_the_same_in_another_process():
+    summary = search(Search(300, seed=1000, faults=True))
+    assert (summary["faults"], summary["schedules"]) == ([], 300)
+    assert set(summary["injected"]) >= {*FAULTS, "cancelled_op", "failing_submit"}
+    assert set(summary["strategies"]) == {"random", "priority"}
+    assert summary["fused_ops"] > 0
+
+    flags = ["--faults", "--seed=1000", "--schedules=300", "--json"]
+    done = subprocess.run(
+        [sys.executable, "-m", "tensact", *SIMULATE, *flags],
+        env={**os.environ, "PYTHONHASHSEED": "12345"},
+        capture_output=True,
+        check=True,
+    )
+    assert json.loads(done.stdout)["digest"] == summary["digest"]
+    assert all(line.endswith(b" schedules") for line in done.stderr.splitlines())
+
+
+def test_a_failure_is_shrunk_and_its_command_replays_it(capsys, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Transfer, "deliver", lambda self, outcome: self.arrived.append(outcome))
+        assert main(SIMULATE) == 1
+        found = capsys.readouterr().out.split("\nseed ")[0]
+        command = shlex.split(found.split("replay: tensact ")[1])
+        assert "is parked on a transfer" in found
+        assert len(command[-1].split(",")) <= 2
+        assert main(command) == 1
+        assert capsys.readouterr().out.split("\nseed ")[0] == found
+    assert main(command) == 0
+    assert "clean" in capsys.readouterr().out
+
+
+def test_bad_flags_are_refused(capsys):
+    for flags, message in (
+        (["--schedules=5"], "--schedules needs --simulate"),
+        (["--simulate", "--placement=process"], "--placement does not go with --simulate"),
+        (["--simulate", "--schedules=0"], "--schedules: expected"),
+    ):
+        with pytest.raises(SystemExit, match="2"):
+            main(["stress", *flags])
+        assert message in capsys.readouterr().err
+    for flag, message in (
+        ("--replay=x", "no part of the case"),
+        ("--replay=0:999", "no part of the case"),
+        ("--device=gpu", "'gpu' is not"),
+        ("--device=cuda:0", "a simulation cannot"),
+    ):
+        assert main([*SIMULATE, flag]) == 2
+        assert message in capsys.readouterr().err
