@@ -2,21 +2,19 @@
 
 import queue
 from collections import deque
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from tensact.actors.fusible import joins_run, shape_of
 from tensact.actors.mailbox import Mailbox
-from tensact.actors.messages import Compute
+from tensact.actors.messages import Call
 from tensact.actors.scheduling import scheduling
-from tensact.backends.executor import Executor
 from tensact.backends.fusion.fuser import Fuser
-from tensact.backends.fusion.groups import group_lengths, loop_shape
+from tensact.backends.fusion.groups import group_lengths
 from tensact.backends.fusion.payoff import PROCESS_PAYOFFS, Payoffs
 from tensact.backends.fusion.settings import MAX_RUN_OPS
-from tensact.tensors.failure import Failure
-from tensact.tensors.plan import REDUCTIONS, Plan
 
-HOLD_SECONDS = 1e-3
+if TYPE_CHECKING:
+    from tensact.actors.session_actor import SessionActor
 
 
 class Hold:
@@ -24,7 +22,7 @@ class Hold:
 
     def __init__(self, mailbox: Mailbox) -> None:
         self._mailbox = mailbox
-        self._deadline = scheduling.monotonic() + HOLD_SECONDS
+        self._deadline = scheduling.monotonic() + mailbox.fusion.hold_seconds
 
     def next_message(self) -> Any:
         """None once the inbox is empty, and the time is up or somebody waits for room."""
@@ -40,38 +38,16 @@ class Hold:
             mailbox.is_holding = False
 
 
-def opens_run(message: Any, mailbox: Mailbox) -> bool:
-    return (
-        type(message) is Compute
-        and message.plan.fusible_bytes >= mailbox.fuses_from
-        and message.plan.op not in REDUCTIONS
-    )
-
-
-def joins_run(message: Any, mailbox: Mailbox, previous: Plan | None) -> bool:
-    """Large ops do, and those that are as long as the one before, but on narrower dtypes."""
-    if type(message) is not Compute or not message.plan.fusible_bytes:
-        return False
-    return message.plan.fusible_bytes >= mailbox.fuses_from or (
-        previous is not None and loop_shape(message.plan) == loop_shape(previous)
-    )
-
-
 class Runs:
     """A session actor's side of fusion."""
 
-    def __init__(
-        self,
-        mailbox: Mailbox,
-        executor: Executor,
-        retire: Callable[[int], None],
-        failure: Callable[[str, BaseException], Failure],
-    ) -> None:
-        self._mailbox = mailbox
-        self.retire, self.failure, self.now = retire, failure, scheduling.monotonic
+    def __init__(self, actor: "SessionActor") -> None:
+        self._mailbox = mailbox = actor.mailbox
+        self._flush, self._run_kernel = actor._completion.flush, actor._run_kernel
+        self.retire, self.failure, self.now = actor._retire, actor._failure, scheduling.monotonic
         # A simulation must not depend on what else its process has run.
         payoffs = Payoffs() if scheduling.is_simulated else PROCESS_PAYOFFS
-        self._fuser = Fuser(executor, mailbox.tally, self, payoffs, mailbox.fusion.eager)
+        self._fuser = Fuser(actor.executor, mailbox.tally, self, payoffs, mailbox.fusion.eager)
 
     def is_stopped(self) -> bool:
         return self._mailbox.dead is not None
@@ -81,30 +57,41 @@ class Runs:
 
         The message that ends the run is left in the backlog, where a kill can refuse it.
         """
-        run = self._gather()
-        if len(run) == 1:
+        run, has_kernel = self._gather()
+        if len(run) == 1 and not has_kernel:
             self._fuser.run_first(run)
             return
-        lengths = group_lengths(run)
-        if len(run) == MAX_RUN_OPS and len(lengths) > 1:  # The last group may not be whole yet.
-            for _ in range(lengths.pop()):
+        if has_kernel:
+            self._run_kernels(run)
+        elif len(run) == MAX_RUN_OPS and (last := group_lengths(run)[-1]) < MAX_RUN_OPS:
+            for _ in range(last):  # That group may not be whole yet, so it opens the next run.
                 self._mailbox.backlog.appendleft(run.pop())
-        for length in lengths:
-            if self.is_stopped():
-                return
-            self._fuser.run_group(run, length)
+        if not self.is_stopped():
+            self._fuser.run_ops(run, len(run))
 
-    def _gather(self) -> deque[Compute]:
+    def _run_kernels(self, run: deque[Any]) -> None:
+        """Up to the last kernel, with what folds into it."""
+        from tensact.backends.fusion.kernel_fuser import KernelFuser
+
+        self._flush()  # A kernel may take long.
+        fuser = KernelFuser(self._fuser, self._run_kernel)
+        while not self.is_stopped() and Call in (kinds := [type(message) for message in run]):
+            fuser.run_through(run, kinds.index(Call))
+
+    def _gather(self) -> tuple[deque[Any], bool]:
+        """The run, and whether it has a kernel."""
         mailbox, hold = self._mailbox, Hold(self._mailbox)
-        run: deque[Compute] = deque()
+        run: deque[Any] = deque()
+        shape, has_kernel = None, False
         while len(run) < MAX_RUN_OPS:
             try:
                 message: Any = mailbox.backlog.popleft()
             except IndexError:
                 message = hold.next_message()
-            if not joins_run(message, mailbox, run[-1].plan if run else None):
+            if not joins_run(message, mailbox.fuses_from, shape):
                 if message is not None:
                     mailbox.backlog.appendleft(message)
                 break
             run.append(message)
-        return run
+            shape, has_kernel = shape_of(message), has_kernel or type(message) is Call
+        return run, has_kernel

@@ -7,11 +7,12 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
 from tensact.actors.address import WAKE, Address, Message, refuse
+from tensact.actors.fusible import fusible_bytes, storages_read
 from tensact.actors.scheduling import scheduling
 from tensact.actors.waiting import Future, refuse_on_actor_thread
 from tensact.backends.executor import Tally
@@ -22,7 +23,6 @@ from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import DeviceLost, InvalidArgument, Overloaded
 from tensact.tensors.failure import Failure
 from tensact.tensors.spec import Spec
-from tensact.tensors.storage import Storage, View, storage_of
 
 R = TypeVar("R")
 OnFull: TypeAlias = Literal["block", "raise"]
@@ -122,20 +122,17 @@ class Mailbox(Address):
             self.sweep()
         return ticket
 
-    def _run_continued_by(self, message: Message) -> int | None:
+    def _run_continued_by(self, message: Any) -> int | None:
         """The place of the newest op that a large fusible op reads from.
 
         If that op was the last sent, the two run as one and its result may never be stored. So,
         like a single op, a run that has been let in is let in whole, whatever its bytes. A session
         that raises makes no exception, because fusion must not change what raises.
         """
-        plan = getattr(message, "plan", None)
         # A run's narrow ops, such as those on its masks, have a sixteenth of its bytes at least.
-        if plan is None or 16 * plan.fusible_bytes < self.fuses_from or self.raises_when_full:
+        if self.raises_when_full or 16 * fusible_bytes(message) < self.fuses_from:
             return None
-        operands = getattr(message, "operands", ())
-        refs = [storage_of(x) for x in operands if isinstance(x, Storage | View)]
-        return max((storage.ticket for storage in refs), default=None)
+        return max((storage.ticket for storage in storages_read(message)), default=None)
 
     def retire(self, cost: int, ops: int = 1) -> None:
         """Give back the room of work that is now complete."""

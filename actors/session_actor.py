@@ -8,7 +8,8 @@ from typing import Any
 from tensact.actors.address import WAKE, Address, Drain, HandleDropped, Message
 from tensact.actors.base import Actor
 from tensact.actors.completion import Completion, StreamCompletion
-from tensact.actors.fusing import Runs, opens_run
+from tensact.actors.fusible import opens_run
+from tensact.actors.fusing import Runs
 from tensact.actors.mailbox import Mailbox
 from tensact.actors.messages import (
     Call,
@@ -86,7 +87,7 @@ class SessionActor(Actor):
         if loop_runner(session) is None:
             mailbox.fuses_from = NEVER
         else:
-            self._runs = Runs(mailbox, self.executor, self._retire, self._failure)
+            self._runs = Runs(self)
         self._entered = True
         try:
             self._handle_messages()
@@ -103,14 +104,14 @@ class SessionActor(Actor):
         fuses_from = mailbox.fuses_from
         while mailbox.dead is None:
             message = get()
-            if type(message) is not Compute or backlog:
-                self.deliver(message)
-            elif message.plan.fusible_bytes < fuses_from:
+            if type(message) is Compute and not backlog and message.plan.fusible_bytes < fuses_from:
                 compute(message)
-            else:
+            elif type(message) in (Compute, Call) and not backlog:
                 backlog.append(message)
                 message = None  # It would make its tensors look held.
                 self._resume()
+            else:
+                self.deliver(message)
             del message  # An idle session must pin no tensor.
 
     def on_drain(self) -> None:
@@ -146,7 +147,7 @@ class SessionActor(Actor):
             if isinstance(message, Receive) and _must_park(message):
                 backlog.appendleft(message)
                 return
-            if opens_run(message, self.mailbox):
+            if opens_run(message, self.mailbox.fuses_from):
                 backlog.appendleft(message)
                 del message
                 self._runs.run_next()

@@ -206,7 +206,7 @@ def _never_loses(arrays: list[Any]) -> Iterator[Figure]:
         on, off = (rt.spawn("cpu").session(threads=1) for rt in (fusing, plain))
         for chain in (HEADLINE, DISTANCE, GELU, slow, lone):
             ratios = {}
-            for size in (16, 1 << 10, 1 << 14, 1 << 18, 1 << 19, 1 << 21, SIZE):
+            for size in (16, 1 << 10, 1 << 14, 1 << 18, 1 << 20, 1 << 22, SIZE):
                 parts = [x[:size] for x in arrays]
                 runs = {"on": _sent(chain, on, parts), "off": _sent(chain, off, parts)}
                 same = np.allclose(runs["on"]().get(), runs["off"]().get(), 1e-4, 1e-5)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from tensact.actors.address import WAKE, Address, Drain, HandleDropped, Message
 from tensact.actors.base import Actor
-from tensact.actors.fusing import Hold, joins_run, opens_run
+from tensact.actors.fusible import joins_run, opens_run, shape_of, storages_read, storages_written
+from tensact.actors.fusing import Hold
 from tensact.actors.messages import (
     Call,
     Compute,
@@ -36,7 +37,6 @@ from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import DeviceLost, as_tensact_error
 from tensact.tensors.failure import Failure, release_frames
 from tensact.tensors.policy import Held
-from tensact.tensors.storage import Storage, View, storage_of
 
 if TYPE_CHECKING:
     from tensact.actors.remote.remote_device import Connection
@@ -118,22 +118,29 @@ class SessionProxy(Actor):
         The run waits for its successors here, because the SYNC that ends a packet flushes it in
         the worker. An op that reads what the run wrote passes a full window.
         """
-        mailbox, encoder, hold = self.mailbox, self._encoder, Hold(self.mailbox)
+        mailbox, hold = self.mailbox, Hold(self.mailbox)
         backlog: deque[Any] = mailbox.backlog
         written: set[int] = set()
         for _ in range(MAX_RUN_OPS):
-            plan, target = backlog[0].plan, backlog[0].target
-            encoder.compute(backlog.popleft())
-            written.add(target.data)
-            del target
+            shape = shape_of(backlog[0])
+            written.update(self._encode_fusible(backlog.popleft()))
             self._empty_inbox()
             while not backlog and mailbox.dead is None and self._deliver_next(hold):
                 self._empty_inbox()
-            if not backlog or not joins_run(backlog[0], mailbox, plan):
+            if not backlog or not joins_run(backlog[0], mailbox.fuses_from, shape):
                 return
-            is_full = encoder.work - self._work_done > WINDOW_ELEMENTS
-            if is_full and not _reads_any(backlog[0], written):
+            is_full = self._encoder.work - self._work_done > WINDOW_ELEMENTS
+            if is_full and written.isdisjoint([x.data for x in storages_read(backlog[0])]):
                 return
+
+    def _encode_fusible(self, message: Compute | Call) -> list[int]:
+        """Gives the numbers of the storages that it writes."""
+        if isinstance(message, Call):
+            self._connection.send_policy()  # Defining its kernel sends a packet.
+            self._encoder.call(message)
+        else:
+            self._encoder.compute(message)
+        return [storage.data for storage in storages_written(message)]
 
     def _deliver_next(self, hold: Hold) -> bool:
         message = hold.next_message()
@@ -171,12 +178,10 @@ class SessionProxy(Actor):
         )
         if self._closing or (held_back and kind not in _READS):
             return False
-        if kind is Compute:
+        is_run = kind in (Compute, Call) and opens_run(message, mailbox.fuses_from)
+        if is_run or kind is Compute:
             del message  # It would keep its operands from being freed.
-            if opens_run(mailbox.backlog[0], mailbox):
-                self._hand_over_run()
-            else:
-                self._hand_over_computes()
+            (self._hand_over_run if is_run else self._hand_over_computes)()
             return True
         if kind is Receive:
             if not message.transfer.arrived and not message.target.cancelled:
@@ -312,11 +317,6 @@ class SessionProxy(Actor):
         else:
             data = self._connection.snapshots.copy(awaited.staged)
         return wire.as_array(data, awaited.spec)
-
-
-def _reads_any(message: Compute, numbers: set[int]) -> bool:
-    refs = (x for x in message.operands if isinstance(x, Storage | View))
-    return any(storage_of(ref).data in numbers for ref in refs)
 
 
 _ENCODERS: dict[type, Callable[[Encoder, Any], Any]] = {

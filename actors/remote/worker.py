@@ -24,6 +24,9 @@ Attachments: TypeAlias = Sequence[HostArray]
 
 # The app applies back-pressure, so that the link never has to wait for one session.
 _UNBOUNDED = Limits(1 << 62, 1 << 200, "raise")
+# The app has done a run's waiting, and a request follows its ops in the same packet. So a run here
+# waits only for the link's thread to read on, which must not cut it on a busy machine.
+_HOLD_SECONDS = 1.0
 
 
 class Worker:
@@ -97,7 +100,8 @@ class Worker:
         fusion: Sequence[Any],
     ) -> None:
         memory = SessionMemory(self._memory, name, limit)
-        mailbox = Mailbox(name, _UNBOUNDED, memory, FusionSettings(*fusion))
+        settings = FusionSettings(*fusion)._replace(hold_seconds=_HOLD_SECONDS)
+        mailbox = Mailbox(name, _UNBOUNDED, memory, settings)
         outbox = Outbox(self._send, number, mailbox, self._device)
         self._sessions[number] = HostedSession(mailbox, outbox, self._sessions, self._keep)
         self._device.post(OpenSession(mailbox, threads))

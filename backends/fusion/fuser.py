@@ -1,7 +1,7 @@
 """Runs each group of a run as one loop, or else op by op with its dead buffers reused."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Hashable
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
@@ -13,8 +13,8 @@ from tensact.backends.cuda.allocation import empty as empty_on_gpu
 from tensact.backends.cuda.executor import CudaExecutor
 from tensact.backends.cuda.session import CudaSession
 from tensact.backends.executor import Executor, Tally
-from tensact.backends.fusion.groups import Queued
-from tensact.backends.fusion.holders import unheld_ids
+from tensact.backends.fusion.groups import Queued, group_lengths, storages_of
+from tensact.backends.fusion.holders import may_free_an_operand, unheld_ids
 from tensact.backends.fusion.payoff import Payoff, Payoffs
 from tensact.backends.fusion.recipe import Described, Outline, Recipe, describe, recipe_for
 from tensact.backends.kernel_session import kernel_session_of
@@ -23,7 +23,7 @@ from tensact.backends.session import BackendSession
 from tensact.tensors.errors import OutOfMemory, Unsupported
 from tensact.tensors.failure import Failure, cancellation
 from tensact.tensors.spec import Spec
-from tensact.tensors.storage import Storage, View, storage_of
+from tensact.tensors.storage import Storage
 
 _MAX_RECIPES = 256
 # The host's clock cannot time a stream, so a GPU's times are estimated from these.
@@ -71,49 +71,66 @@ class Fuser:
         assert runner is not None
         self._runner = runner
         builtin = kernel_session_of(executor.session)
+        assert isinstance(builtin, CpuSession | CudaSession)
+        self._builtin = builtin
         self._cpu = builtin if isinstance(builtin, CpuSession) else None
-        self._executor = executor
+        self.executor = executor
         self._tally = tally
-        self._host = host
+        self.host = host
         self._payoffs = payoffs
-        self._eager = eager
+        self.is_eager = eager
         self._known: dict[Outline, _Known | None] = {}
 
-    def run_group(self, run: deque[Any], length: int) -> None:
-        """Take the first `length` ops off `run`, and settle and retire each."""
+    def run_ops(self, run: deque[Any], count: int) -> None:
+        """Take the first `count` ops off `run`, and settle and retire each."""
+        for length in group_lengths(islice(run, count)) if count > 1 else [1] * count:
+            if not self.host.is_stopped():
+                self._run_group(run, length)
+
+    def payoff_of(self, code: Hashable, steps: int, conditions: Hashable) -> Payoff:
+        threads = self._cpu and self._cpu._thread_policy.threads
+        return self._payoffs.of(code, steps, type(self._runner), (conditions, threads))
+
+    def count_loop(self, ops: int, kernels: int = 0) -> None:
+        if isinstance(self.executor, CpuExecutor | CudaExecutor):
+            self._tally.picks[0] += ops  # As if each had been picked to run strided.
+        self._tally.fused_loops += 1
+        self._tally.fused_ops += ops + kernels
+
+    def _run_group(self, run: deque[Any], length: int) -> None:
         if length == 1:
             self.run_first(run)
             return
         known, is_settled = self._try_loop([*islice(run, length)])
         if is_settled:
             for _ in range(length):
-                self._host.retire(run.popleft().plan.cost)
+                self.host.retire(run.popleft().plan.cost)
         elif known and known.payoff.compilation.is_declined and known.recipe.loop.reduction:
-            self.run_group(run, length - 1)  # The back end may take the rest.
+            self._run_group(run, length - 1)  # The back end may take the rest.
             self.run_first(run)
         else:
             self._run_unfused(run, length, known)
 
     def run_first(self, run: deque[Any]) -> bool:
         """Take one op off `run`, and give whether it succeeded."""
-        if self._host.is_stopped():
+        if self.host.is_stopped():
             return False
         succeeded = self._run_alone(run[0])
-        self._host.retire(run.popleft().plan.cost)
+        self.host.retire(run.popleft().plan.cost)
         return succeeded
 
     def _run_unfused(self, run: deque[Any], length: int, known: _Known | None) -> None:
-        start, succeeded = self._host.now(), True
+        start, succeeded = self.host.now(), True
         for _ in range(length):
             succeeded &= self.run_first(run)
         if known is not None and succeeded:
             recipe = known.recipe
-            seconds = self._seconds_since(start, length, recipe.unfused_traffic)
+            seconds = self.seconds_since(start, length, recipe.unfused_traffic)
             avoidable = 1 - recipe.fused_traffic / recipe.unfused_traffic
             known.payoff.record_unfused(seconds, recipe.size, avoidable)
 
     def _run_alone(self, op: Queued) -> bool:
-        executor, plan = self._executor, op.plan
+        executor, plan = self.executor, op.plan
         if plan.destination is None and not op.target.claim():
             executor.fail(op.target, cancellation(plan.op.name))
             return False
@@ -126,25 +143,25 @@ class Fuser:
             else:
                 executor.run_over(spare, plan, op.operands, op.target)
         except BaseException as error:
-            executor.fail(op.target, self._host.failure(repr(plan), error))
+            executor.fail(op.target, self.host.failure(repr(plan), error))
             return False
         return True
 
     def _spare_operand(self, op: Queued) -> Storage | None:
         """An operand that dies with the op, and whose buffer fits the result."""
-        if not self._executor.can_run_over(op.plan):
+        if not (may_free_an_operand(op) and self.executor.can_run_over(op.plan)):
             return None
         unheld = unheld_ids((op,))
         for x in op.operands if unheld else ():
             fits = id(x) in unheld and x.spec is op.plan.result and not x.views
-            if fits and self._executor.is_spare(x):
+            if fits and self.executor.is_spare(x):
                 spare: Storage = x
                 return spare
         return None
 
     def _try_loop(self, group: list[Queued]) -> tuple[_Known | None, bool]:
         """What is known of the group's loop, if it could run, and whether it has."""
-        executor = self._executor
+        executor = self.executor
         if not all(executor.can_fuse(op.plan) for op in group):
             return None, False
         unheld = unheld_ids(group)
@@ -152,16 +169,16 @@ class Fuser:
         known = self._look_up(described.outline)
         if known is None or known.payoff.compilation.is_declined:
             return known, False
-        if not (self._eager or known.payoff.should_fuse()) or not _is_sound(group):
+        if not (self.is_eager or known.payoff.should_fuse()) or not _is_sound(group):
             return known, False
         made = [op.target for op in group if op.plan.destination is None]
-        claimed = [target for target in made if target.claim()]
-        if len(claimed) == len(made) and self._reserve(group, unheld):
+        if not claim_all(made):
+            return known, False
+        if self._reserve(group, unheld):
             if self._run_loop(group, described, known):
                 return known, True
             self._unreserve(group)
-        for target in claimed:
-            target.unclaimed = True
+        _unclaim(made)
         return known, False
 
     def _look_up(self, outline: Outline) -> _Known | None:
@@ -173,20 +190,17 @@ class Fuser:
             self._known.clear()
         known, recipe = None, recipe_for(outline)
         if recipe is not None:
-            conditions = recipe.conditions, self._cpu and self._cpu._thread_policy.threads
-            payoff = self._payoffs.of(
-                recipe.loop, len(recipe.shape), type(self._runner), conditions
-            )
-            known = _Known(recipe, payoff)
+            code, steps = (recipe.loop, len(recipe.shape)), len(recipe.loop.steps)
+            known = _Known(recipe, self.payoff_of(code, steps, recipe.conditions))
         self._known[outline] = known
         return known
 
     def _reserve(self, group: list[Queued], unheld: set[int]) -> bool:
         """Charge for each result for as long as it would live unfused. False if one is refused."""
-        memory = self._executor.memory
+        memory = self.executor.memory
         if not memory.is_limited:
             return True
-        last_uses = {x: op for op in group for x in (*_storages(op.operands), op.target)}
+        last_uses = {x: op for op in group for x in (*storages_of(op.operands), op.target)}
         try:
             for op in group:
                 if op.plan.destination is None:
@@ -202,12 +216,12 @@ class Fuser:
     def _unreserve(self, group: list[Queued]) -> None:
         for op in group:
             if op.plan.destination is None:
-                self._executor.memory.release(op.target)
+                self.executor.memory.release(op.target)
 
     def _run_loop(self, group: list[Queued], described: Described, known: _Known) -> bool:
         """False if it did not run, and has changed nothing."""
-        executor, tensors, (recipe, payoff) = self._executor, described.tensors, known
-        start = self._host.now()
+        executor, tensors, (recipe, payoff) = self.executor, described.tensors, known
+        start = self.host.now()
         try:
             arrays = [self._array(tensors[number], spec) for number, spec in recipe.slots]
         except Exception:  # Such as a lack of memory, which the op at fault will meet again.
@@ -215,15 +229,15 @@ class Fuser:
         scalars = [described.numbers[number] for number in recipe.scalars]
         call, compilation = LoopCall(recipe.loop, recipe.shape, arrays, scalars), payoff.compilation
         try:
-            compiles = not (self._cpu._has_compiled(call) if self._cpu else compilation.has_run)
-            if compiles and not (self._eager or compilation.is_paid_for):
+            compiles = not self._builtin._has_compiled(call)
+            if compiles and not (self.is_eager or compilation.is_paid_for):
                 return False
             self._runner.run_loop(call)
         except BaseException as error:
             compilation.is_declined = True
             if isinstance(error, Unsupported) or not recipe.overwrites:
                 return False
-            failure = self._host.failure(repr(group[0].plan), error)
+            failure = self.host.failure(repr(group[0].plan), error)
             for op in group:
                 executor.fail(op.target, failure)
             return True
@@ -231,33 +245,39 @@ class Fuser:
             if (home := recipe.slots[slot][0]) != number:
                 executor.memory.release(tensors[home])
             executor._store(tensors[number], arrays[slot])
-        seconds = self._seconds_since(start, 1, recipe.fused_traffic)
+        seconds = self.seconds_since(start, 1, recipe.fused_traffic)
         payoff.record_fused(seconds, recipe.size, compiles)
-        if isinstance(executor, CpuExecutor | CudaExecutor):
-            self._tally.picks[0] += len(group)
-        self._tally.fused_loops += 1
-        self._tally.fused_ops += len(group)
+        self.count_loop(len(group))
         return True
 
     def _array(self, tensor: Any, spec: Spec) -> Any:
         if type(tensor) is Storage and tensor.data is None:
             return np.empty(spec.shape, spec.dtype) if self._cpu else empty_on_gpu(spec)
-        return self._executor._operand(tensor, spec)
+        return self.executor._operand(tensor, spec)
 
-    def _seconds_since(self, start: float, launches: int, traffic: int) -> float:
+    def seconds_since(self, start: float, launches: int, traffic: int) -> float:
         if self._cpu is None:
             return launches * _GPU_LAUNCH_SECONDS + traffic / _GPU_BYTES_A_SECOND
-        return self._host.now() - start
+        return self.host.now() - start
 
 
-def _storages(operands: Sequence[Any]) -> list[Storage]:
-    return [storage_of(x) for x in operands if type(x) is Storage or type(x) is View]
+def claim_all(storages: list[Storage]) -> bool:
+    """Win the right to start all the ops that make these, or, if one is cancelled, none."""
+    claimed = [storage for storage in storages if storage.claim()]
+    if len(claimed) < len(storages):
+        _unclaim(claimed)
+    return len(claimed) == len(storages)
+
+
+def _unclaim(storages: list[Storage]) -> None:
+    for storage in storages:
+        storage.unclaimed = True
 
 
 def _is_sound(group: list[Queued]) -> bool:
     """Whether no operand has failed, and no destination has been frozen."""
     made = {op.target for op in group if op.plan.destination is None}
     return not any(
-        op.target.sealed or any(x.data is None and x not in made for x in _storages(op.operands))
+        op.target.sealed or any(x.data is None and x not in made for x in storages_of(op.operands))
         for op in group
     )

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeAlias
 from tensact.tensors.layout import Layout, row_major
 from tensact.tensors.plan import REDUCTIONS, Plan
 from tensact.tensors.spec import Shape
-from tensact.tensors.storage import Storage, View
+from tensact.tensors.storage import Storage, View, storage_of
 
 # Some elements of a storage: all of them in order, or those under a layout.
 Place: TypeAlias = tuple[Storage, Layout | None]
@@ -25,6 +25,10 @@ def place_of(ref: Storage | View) -> Place:
         return ref, None
     is_whole = ref.layout == row_major(ref.storage.spec.shape)
     return ref.storage, None if is_whole else ref.layout
+
+
+def storages_of(operands: Iterable[Any]) -> list[Storage]:
+    return [storage_of(x) for x in operands if type(x) is Storage or type(x) is View]
 
 
 def loop_shape(plan: Plan) -> Shape:

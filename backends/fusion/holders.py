@@ -6,15 +6,18 @@ stored as usual. One that looks unheld can never be reached again.
 """
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tensact.backends.fusion.groups import Queued
-from tensact.tensors.storage import Storage, View
+from tensact.tensors.storage import Ref, Storage, View
 
 
-def unheld_ids(ops: Iterable[Queued]) -> set[int]:
-    """The ids of the storages that would be freed with these ops: no handle, view or op is left."""
-    own = _own_references(ops)
+def unheld_ids(ops: Iterable[Queued], arguments: Sequence[Ref] = ()) -> set[int]:
+    """The ids of the storages that would be freed with these ops: no handle, view or op is left.
+
+    `arguments` are those of a kernel that goes with the ops.
+    """
+    own = _own_references(ops, arguments)
     # One call, so no other thread runs in between. The control shows what counting itself adds.
     control, *counts = map(sys.getrefcount, own)
     others = {id(ref): n - control - own[ref] for ref, n in zip([*own][1:], counts, strict=True)}
@@ -24,10 +27,19 @@ def unheld_ids(ops: Iterable[Queued]) -> set[int]:
     return {id(ref) for ref in own if type(ref) is Storage and not others[id(ref)]}
 
 
-def _own_references(ops: Iterable[Queued]) -> dict[object, int]:
+def may_free_an_operand(op: Queued) -> bool:
+    """A quick look that spares most single ops the exact count. It is never relied on."""
+    for x in op.operands:
+        # The op's reference, `x` and the argument; and one more if it is used twice.
+        if type(x) is Storage and sys.getrefcount(x) <= 3 + (op.operands[0] is op.operands[-1]):
+            return True
+    return False
+
+
+def _own_references(ops: Iterable[Queued], arguments: Sequence[Ref]) -> dict[object, int]:
     own: dict[object, int] = {object(): 0}
-    for op in ops:
-        for ref in (*op.operands, op.target):
+    for refs in (arguments, *[(*op.operands, op.target) for op in ops]):
+        for ref in refs:
             if type(ref) is View:
                 own.setdefault(ref.storage, 0)
             elif type(ref) is not Storage:

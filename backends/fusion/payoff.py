@@ -7,8 +7,6 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import TypeVar
 
-from tensact.backends.kernels.expression import Loop
-
 V = TypeVar("V")
 
 _MAX_LOOPS = 1024
@@ -24,10 +22,10 @@ _FIRST_RETRY_SHARE = 1 / 50
 
 
 class Compilation:
-    """One loop of one rank on one kind of back end, at any size."""
+    """One loop on one kind of back end, at any size."""
 
-    def __init__(self, loop: Loop, backend: type, warm_backends: set[type]) -> None:
-        self._price = _LOOP_PRICE + _STEP_PRICE * len(loop.steps)
+    def __init__(self, steps: int, backend: type, warm_backends: set[type]) -> None:
+        self._price = _LOOP_PRICE + _STEP_PRICE * steps
         self._backend = backend
         self._warm_backends = warm_backends
         self.has_run = self.is_declined = False
@@ -74,7 +72,8 @@ class Payoff:
     def record_unfused(self, seconds: float, size: int, avoidable: float) -> None:
         """`avoidable` is the part of the memory traffic that the loop would have spared."""
         self._record(0, seconds / size)
-        self.compilation.forgone += self._best[0] * size * avoidable
+        if self._samples[0] > 1:  # A first run pays for imports and for kernels of its own.
+            self.compilation.forgone += self._best[0] * size * avoidable
 
     def record_fused(self, seconds: float, size: int, compiled: bool) -> None:
         self.compilation.has_run = True
@@ -97,10 +96,10 @@ class Payoffs:
         self._warm_backends: set[type] = set()
         self._lock = threading.Lock()
 
-    def of(self, loop: Loop, rank: int, backend: type, conditions: Hashable) -> Payoff:
+    def of(self, code: Hashable, steps: int, backend: type, conditions: Hashable) -> Payoff:
         with self._lock:
-            fresh = Compilation(loop, backend, self._warm_backends)
-            compilation = _kept(self._compilations, (loop, rank, backend), fresh)
+            fresh = Compilation(steps, backend, self._warm_backends)
+            compilation = _kept(self._compilations, (code, backend), fresh)
             return _kept(self._payoffs, (compilation, conditions), Payoff(compilation))
 
     def after_fork(self) -> None:

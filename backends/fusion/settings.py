@@ -10,9 +10,11 @@ NEVER = 1 << 63
 
 class FusionSettings(NamedTuple):
     # Smaller ops are never held: finding a run's loop would cost more than the loop could save.
-    min_bytes: int = 2 << 20
+    min_bytes: int = 4 << 20
     # Whether to compile and use every loop at once, whatever that costs.
     eager: bool = False
+    # How long a run waits, in all, for its successors.
+    hold_seconds: float = 1e-3
 
 
 FUSION_ON = FusionSettings()
