@@ -4,6 +4,8 @@ Pickles are attachments of their own, and pass only between an app and the worke
 """
 
 import contextlib
+import importlib
+import io
 import os
 import pickle
 import threading
@@ -19,6 +21,7 @@ from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.failure import Failure
 
 _MAX_REMEMBERED = 4096
+_SUBIMPORT = ("cloudpickle.cloudpickle", "subimport")
 
 
 class RemoteTraceback(Exception):
@@ -35,10 +38,34 @@ def dumps(what: str, value: Any) -> bytes:
     return data
 
 
+class _OrderlyUnpickler(pickle.Unpickler):
+    """Imports packages before their modules. It copies the pickle, so it is only a second try.
+
+    Python locks a module before its package. So two sessions that ask at once for two modules of a
+    package which imports both can deadlock, and one then gets a half-made module or an error.
+    """
+
+    def find_class(self, module: str, name: str) -> Any:
+        _import_outside_in(module)
+        found = super().find_class(module, name)
+        # That is how cloudpickle names a module which a function uses.
+        return _import_outside_in if (module, name) == _SUBIMPORT else found
+
+
+def _import_outside_in(name: str) -> Any:
+    package = name.rpartition(".")[0]
+    if package:
+        _import_outside_in(package)
+    return importlib.import_module(name)
+
+
 def loads(what: str, attachment: Attachment) -> Any:
     data = opened(attachment).data
     try:
-        return pickle.loads(data)
+        try:
+            return pickle.loads(data)
+        except (AttributeError, ImportError, RuntimeError):  # Perhaps from a race to import.
+            return _OrderlyUnpickler(io.BytesIO(data)).load()
     except (Exception, SystemExit) as error:
         raise InvalidArgument(f"{what} cannot be rebuilt where it was sent: {error!r}") from error
 

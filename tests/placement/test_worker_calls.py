@@ -142,3 +142,42 @@ def test_a_worker_gives_back_the_memory_of_dropped_tensors(
     else:
         del x
     eventually(lambda: watch.resident_bytes(worker.pid) < empty + size / 2)
+
+
+RACING_PACKAGE = {
+    "__init__": """
+import pathlib, time
+here = pathlib.Path(__file__).parent
+(here / "began").touch()
+deadline = time.monotonic() + 10
+while not (here / "joined").exists() and time.monotonic() < deadline:
+    time.sleep(0.01)
+time.sleep(0.05)  # Until the other session waits for this import.
+from racing_package.second import two
+""",
+    "first": "def one(_): return 1",
+    "second": """
+import pathlib
+(pathlib.Path(__file__).parent / "joined").touch()
+import racing_package
+def two(_): return 2
+""",
+}
+
+
+def test_two_sessions_may_import_one_package_at_once(worker, tmp_path, monkeypatch, eventually):
+    """The package wants its second module, which the other session is halfway through."""
+    package = tmp_path / "racing_package"
+    package.mkdir()
+    for name, source in RACING_PACKAGE.items():
+        (package / f"{name}.py").write_text(source)
+    (package / "joined").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    from racing_package import first, second
+
+    for mark in ("began", "joined"):
+        (package / mark).unlink()
+    a, b = worker.session(), worker.session()
+    one = a.submit(first.one)
+    eventually((package / "began").exists)
+    assert (b.submit(second.two).result(20), one.result(20)) == (2, 1)
