@@ -123,11 +123,13 @@ class WorkerWatch:
         self.session = device.session()
         self.process = self.session.submit(lambda _: Process.this()).result()
         self._before = self._census()
+        # The back end keeps some for itself.
+        self._own_storages = self.session.submit(_count_storages).result()
 
     def held_tensors(self) -> list[str]:
         """The app's statistics say only what it has told the worker to free."""
-        count = self.session.submit(_count_storages).result()
-        return [f"{self._name} still holds {count} tensors"] if count else []
+        count = self.session.submit(_count_storages).result() - self._own_storages
+        return [f"{self._name} still holds {count} tensors"] if count > 0 else []
 
     def growth(self) -> list[str]:
         found = self._census().beyond(self._before, self._placement)
@@ -145,8 +147,7 @@ class WorkerWatch:
 
 def _count_storages(_: object) -> int:
     gc.collect()
-    storages = (each for each in gc.get_objects() if type(each) is Storage)
-    return sum(each.data is not None or each.failure is not None for each in storages)
+    return sum(type(each) is Storage for each in gc.get_objects())
 
 
 def _identity(pid: int) -> tuple[str, str] | None:
