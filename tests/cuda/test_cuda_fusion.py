@@ -146,8 +146,9 @@ def test_another_streams_buffer_is_held_and_never_overwritten(double, spawn, ori
     del source
     t.sync(WAIT)
     scribbles = [t.full(X.shape, 7, np.float32) for _ in range(3)]
-    assert home not in map(address, scribbles)
+    reused = home in map(address, scribbles)
     double.release()
+    assert not reused
     expected = chain(np, X, Y, Z) if reader == "chain" else np.maximum(X, 0)
     np.testing.assert_array_equal(x.get(WAIT), expected)
     assert address(x) != home
@@ -164,3 +165,12 @@ def test_a_result_is_not_left_in_a_dead_inputs_pinned_or_frozen_buffer(cuda, spa
         frozen, pinned = chain(s, frozen, y, z), chain(s, pinned, y, z)
     assert not homes & {address(frozen), address(pinned)}
     np.testing.assert_array_equal(shared.get(WAIT), X)
+
+
+def test_ops_around_a_kernel_fold_into_its_launch(double, spawn):
+    s = spawn("cuda:0").session()
+    x, y = s.tensor(X), s.tensor(Y)
+    with sent_together(s):
+        result = s.call("relu", x * y) + x
+    np.testing.assert_array_equal(result.get(WAIT), np.maximum(X * Y, 0) + X)
+    assert double.launches.total() == loops(double) == 1
