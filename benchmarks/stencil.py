@@ -46,8 +46,8 @@ def _direct_loop(out: Any, u: Any) -> None:
 
 def _with_numba(u: Any) -> Any:
     out = np.empty_like(u)
-    out[[0, -1]] = out[:, [0, -1]] = 0
     _direct_loop(out, u)
+    out[0] = out[-1] = out[:, 0] = out[:, -1] = 0
     return out
 
 
@@ -65,7 +65,7 @@ def figures() -> Iterator[Figure]:
                 "Numba": partial(_with_numba, u),
             }
             for name, run in runs.items():
-                require(np.array_equal(run(), expected), f"{name}'s stencil differs from NumPy's")
+                require(np.array_equal(np.asarray(run()), expected), f"{name}'s stencil is wrong")
             contenders = {name: lambda run=run: float(run()[7, 9]) for name, run in runs.items()}
             times = medians(contenders, lambda value: value == expected[7, 9], ROUNDS)
             work, detail = f"Stencil {kernel.__name__.replace('_', ' ')}", listing(times)

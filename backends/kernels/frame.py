@@ -1,13 +1,15 @@
 """One run of a kernel: its arguments' state, and the loops that it runs on an executor."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tensact.backends.cpu.backend import CpuSession
+from tensact.backends.cpu.executor import CpuExecutor
 from tensact.backends.cuda.allocation import as_cupy
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.executor import Executor
@@ -15,13 +17,14 @@ from tensact.backends.executors import loans_for
 from tensact.backends.kernel_session import KernelSession, native_of
 from tensact.backends.kernels.expression import LoopCall
 from tensact.backends.kernels.interpreter import interpret
-from tensact.backends.kernels.lowering import Lowering, Write, out_of_range
+from tensact.backends.kernels.lowering import Write
+from tensact.backends.kernels.recipes import lower
 from tensact.backends.kernels.traced import Axis, Element, Place, Traced
 from tensact.backends.lending import Loans
-from tensact.tensors.errors import InvalidArgument, Unsupported
+from tensact.tensors.errors import IndexOutOfRange, InvalidArgument, Unsupported
 from tensact.tensors.layout import Layout
 from tensact.tensors.spec import Shape
-from tensact.tensors.storage import Ref, Storage, View
+from tensact.tensors.storage import Ref, Storage, View, strided_view
 
 # A CPU loop over fewer elements runs op by op, and so never waits for a compiler.
 COMPILE_FROM = 1 << 15
@@ -52,8 +55,8 @@ class Trace:
         # Its values refer to this and not to the trace: a cycle would delay freeing tensors.
         self.owner = object()
         self.writes: list[Write] = []
-        # For each write to an argument: the elements of the slice, and the indices into them.
-        self.covered: list[tuple[Argument, Place, Sequence[Traced]]] = []
+        # The writes as the kernel made them, before any fold.
+        self.covered: list[Write] = []
 
     def read(self, place: Place, indices: Sequence[Traced]) -> Traced:
         """A loop reads before it writes, so a value that was written already is passed on."""
@@ -102,7 +105,10 @@ class Frame:
             loan.end()
 
     def window(self, storage: Storage, layout: Layout) -> Any:
-        return self.executor.session.view(self.executor.read(storage), *layout)
+        executor = self.executor
+        if isinstance(executor, CpuExecutor):  # NumPy checks the bounds, and far more quickly.
+            return strided_view(executor.read(storage), layout)
+        return executor.session.view(executor.read(storage), *layout)
 
     def lend(self, place: Place, writable: bool) -> Any:
         """A NumPy or CuPy view. One that is kept ends up with memory that is nobody else's."""
@@ -130,33 +136,42 @@ class Frame:
             self.trace = None
         if not all(shape):
             return
-        lowering = Lowering(trace.owner, shape, trace.writes)
-        loops = lowering.loops(self.window)
-        for argument, place, indices in trace.covered:
-            self.prepare(argument, lowering.visited(place, indices))
-        for call, checked in loops:
-            failed = _run(session, call)
-            if failed is not None:
-                raise out_of_range(checked[failed])
-        for argument, _, _ in trace.covered:
-            self.wrote(argument)
+        loops, layouts = lower(trace.owner, shape, trace.writes, trace.covered, self.window)
+        written = [self.arguments[write.place.argument] for write in trace.covered]
+        with self.writing(list(zip(written, layouts, strict=True))):
+            for call, faults in loops:
+                failed = _run(session, call)
+                if failed is not None:
+                    raise IndexOutOfRange(faults[failed])
 
-    def prepare(self, argument: Argument, layout: Layout | None) -> None:
-        """Before the first write to a blank output, zero what that write will not cover."""
-        zero = self.blank.get(argument)
-        if zero is None or (layout is not None and layout.size == argument.layout.size):
-            return
-        del self.blank[argument]
-        self.padded.add(argument)
+    @contextmanager
+    def writing(self, parts: Sequence[tuple[Argument, Layout | None]]) -> Iterator[None]:
+        """Around writes to those parts. A blank output gets zeros wherever they do not reach.
+
+        A rim gets them last, so that it is the loop that first touches new pages, in its order.
+        """
+        arguments = [argument for argument, _ in parts]
+        rims, taken = [], {}
+        for argument, layout in parts:
+            if argument not in self.blank:
+                continue
+            zero = taken[argument] = self.blank.pop(argument)
+            if layout is None or layout.size < argument.layout.size:
+                self.padded.add(argument)
+                keys = _rim(argument.layout, layout) if arguments.count(argument) == 1 else None
+                rims.append((zero, keys))
         try:
-            for key in _around(argument.layout, layout):
-                zero(key)
-        finally:
-            self.blank[argument] = zero  # Until the write has succeeded.
-
-    def wrote(self, argument: Argument) -> None:
-        self.blank.pop(argument, None)
-        self.written.add(argument.name)
+            for zero, keys in rims:
+                if keys is None:
+                    zero(())
+            yield
+            for zero, keys in rims:
+                for key in keys or ():
+                    zero(key)
+        except BaseException:
+            self.blank.update(taken)  # The kernel may catch this and go on.
+            raise
+        self.written.update(argument.name for argument in arguments)
 
 
 def _run(session: Any, call: LoopCall) -> int | None:
@@ -171,17 +186,17 @@ def _run(session: Any, call: LoopCall) -> int | None:
     return interpret(session, call)
 
 
-def _around(whole: Layout, part: Layout | None) -> list[tuple[slice, ...]]:
-    """Subscripts of `whole` that cover its rim, if `part` is a box in it, or else all of it."""
+def _rim(whole: Layout, part: Layout | None) -> list[tuple[slice, ...]] | None:
+    """Subscripts of `whole` that cover what `part` does not, if that is a box in it."""
     if part is None or len(part.shape) != len(whole.shape) or not whole.is_compact:
-        return [()]
+        return None
     starts = map(int, np.unravel_index(part.offset - whole.offset, whole.shape))
     box = [slice(start, start + n) for start, n in zip(starts, part.shape, strict=True)]
     keys = []
     for axis, (span, length) in enumerate(zip(box, whole.shape, strict=True)):
         steps_alike = part.shape[axis] == 1 or part.strides[axis] == whole.strides[axis]
         if span.stop > length or not steps_alike:
-            return [()]
+            return None
         sides = slice(0, span.start), slice(span.stop, length)
         keys += [(*box[:axis], side) for side in sides if side.start < side.stop]
     return keys

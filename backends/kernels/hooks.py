@@ -4,6 +4,7 @@ Hooks are traced, as `foreach`'s function is, so indices and values are traced v
 """
 
 import inspect
+from types import FunctionType
 from typing import Any, Protocol, TypeAlias
 
 from tensact.tensors.errors import InvalidArgument
@@ -49,6 +50,10 @@ def protocol_of(hook: Any) -> type:
 
 def required_arguments(function: Any) -> int | None:
     """How many positional arguments it needs, or None if it takes any number."""
+    if type(function) is FunctionType and not vars(function):  # Far quicker than `inspect`.
+        code = function.__code__
+        count = code.co_argcount - len(function.__defaults__ or ())
+        return None if code.co_flags & inspect.CO_VARARGS else count
     try:
         parameters = inspect.signature(function).parameters.values()
     except ValueError:  # A built-in function.

@@ -145,8 +145,10 @@ def _opened(kernel: str, executor: Executor | None) -> Iterator[Frame]:
     try:
         yield frame
     except TensactError as error:
-        error.args = (f"kernel {kernel!r}: {error}",)
-        raise
+        error.__traceback__ = None  # Its closures would pin tensors, and callers never see it.
+        named = Failure(error).copy()
+        named.args = (f"kernel {kernel!r}: {error}",)
+        raise named from error.__cause__
     finally:
         frame.close()
 

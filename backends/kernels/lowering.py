@@ -22,12 +22,12 @@ from tensact.tensors.layout import Layout, row_major
 from tensact.tensors.spec import Shape
 from tensact.tensors.storage import Storage
 
-MAX_TRACED_VALUES = 4096
 # Below this many elements, a loop is quicker whole than as an interior and a rim.
 SPLIT_FROM = 1 << 16
 
-# Gives the back end's array for some of a storage's elements.
-Window: TypeAlias = Callable[[Storage, Layout], Any]
+# What stands in a LoopCall for some of a storage's elements, and for a constant.
+ArrayFor: TypeAlias = Callable[[Storage, Layout], Any]
+ScalarFor: TypeAlias = Callable[[Constant], Any]
 
 
 class Write(NamedTuple):
@@ -38,30 +38,22 @@ class Write(NamedTuple):
 
 class Lowered(NamedTuple):
     call: LoopCall
-    # What each of the loop's checks guards.
-    checked: Sequence[Place]
+    # What the error says, for each of the loop's checks.
+    faults: Sequence[str]
 
 
 class Lowering:
-    """Checks a trace over a shape that is not empty. `owner` is that of its traced values."""
+    """Checks a trace over a shape that is not empty. Each of `nodes` follows its operands."""
 
-    def __init__(self, owner: object, shape: Shape, writes: Sequence[Write]) -> None:
+    def __init__(self, nodes: Sequence[Traced], shape: Shape, writes: Sequence[Write]) -> None:
+        self._nodes = nodes
         self._writes = writes
-        roots = [x for write in writes for x in (write.value, *write.indices)]
-        self._nodes = _reachable(roots, lambda node: node.operands)
-        if len(self._nodes) > MAX_TRACED_VALUES:
-            raise InvalidArgument(
-                f"foreach: {len(self._nodes)} traced values are over the limit of "
-                f"{MAX_TRACED_VALUES}; a Python loop in the function is unrolled"
-            )
-        if any(isinstance(x, Axis | Element) and x.owner is not owner for x in self._nodes):
-            raise InvalidArgument("foreach: a traced value was kept from another foreach")
         self._ranges = Ranges(self._nodes, tuple(map(range, shape)))
         self._reads = [node for node in self._nodes if isinstance(node, Element)]
         self._written = [self._destination(write) for write in writes]
         self._refuse_races()
 
-    def loops(self, window: Window) -> list[Lowered]:
+    def loops(self, array_for: ArrayFor, scalar_for: ScalarFor) -> list[Lowered]:
         whole = self._ranges
         # A list, because looking at every read is what finds the cuts.
         plain = all([_walk(whole, x.place, x.operands) for x in self._reads])  # noqa: C419
@@ -69,8 +61,10 @@ class Lowering:
         if not plain and _size(whole.box) >= SPLIT_FROM:
             inner = interior(whole)
             if _size(whole.box) > _size(inner) >= _size(whole.box) // 4:
-                parts = [Ranges(self._nodes, box) for box in (*rim(whole.box, inner), inner)]
-        return [_Part(ranges, window, not plain).lower(self._writes) for ranges in parts]
+                parts = [Ranges(self._nodes, box) for box in (inner, *rim(whole.box, inner))]
+        return [
+            _Part(ranges, array_for, scalar_for, not plain).lower(self._writes) for ranges in parts
+        ]
 
     def visited(self, place: Place, indices: Sequence[Traced]) -> Layout | None:
         """The elements that a write covers."""
@@ -114,9 +108,12 @@ class Lowering:
 class _Part:
     """The loop over one box. With `prunes`, a `where` that the box decides keeps one branch."""
 
-    def __init__(self, ranges: Ranges, window: Window, prunes: bool) -> None:
+    def __init__(
+        self, ranges: Ranges, array_for: ArrayFor, scalar_for: ScalarFor, prunes: bool
+    ) -> None:
         self._ranges = ranges
-        self._window = window
+        self._array_for = array_for
+        self._scalar_for = scalar_for
         self._prunes = prunes
         self._builder = LoopBuilder(tuple(map(len, ranges.box)))
         self._values: dict[int, Value] = {}
@@ -126,13 +123,13 @@ class _Part:
 
     def lower(self, writes: Sequence[Write]) -> Lowered:
         roots = [write.value for write in writes]
-        nodes = _reachable(roots, self._needs)
+        nodes = reachable(roots, self._needs)
         for node in nodes:
             self._values[node.serial] = self._value(node)
         for place, indices, value in writes:
             layout = self._ranges.layout(place, indices)
             assert layout is not None
-            array = self._window(place.storage, layout)
+            array = self._array_for(place.storage, layout)
             self._builder.store(array, self._values[value.serial], (place.storage, layout))
         checked = self._add_checks(roots, nodes) if self._faults else []
         return Lowered(self._builder.finish(), checked)
@@ -149,13 +146,13 @@ class _Part:
 
     def _may_fault(self, condition: Traced) -> bool:
         """A condition that is decided may still read out of range, which must be reported."""
-        reads = [x for x in _reachable([condition], lambda x: x.operands) if isinstance(x, Element)]
+        reads = [x for x in reachable([condition], lambda x: x.operands) if isinstance(x, Element)]
         return not all(_is_within(self._ranges, x.place, x.operands) for x in reads)
 
     def _value(self, node: Traced) -> Value:
         builder = self._builder
         if isinstance(node, Constant):
-            return builder.scalar(node.number, node.dtype)
+            return builder.scalar(self._scalar_for(node), node.dtype)
         if isinstance(node, Axis):
             index, start = builder.index(node.axis), self._ranges.box[node.axis].start
             return builder.apply(ops.ADD, [index, start]) if start else index
@@ -173,7 +170,7 @@ class _Part:
         if walk is not None:
             axes = zip(walk.shape, walk.strides, strict=True)
             walk = walk._replace(shape=tuple([n if stride else 1 for n, stride in axes]))
-            return builder.load(self._window(storage, walk), node.dtype, (storage, walk))
+            return builder.load(self._array_for(storage, walk), node.dtype, (storage, walk))
         if not layout.size:
             self._faults[node.serial] = builder.scalar(True, BOOL)
             return builder.scalar(node.dtype.type(0).item(), node.dtype)
@@ -190,13 +187,13 @@ class _Part:
             position = builder.apply(ops.ADD, [position, step])
         if outside:
             self._faults[node.serial] = reduce(partial(self._join, ops.LOGICAL_OR), outside)
-        table = self._window(storage, span)
+        table = self._array_for(storage, span)
         return builder.lookup(table, position, node.dtype, (storage, span, "table"))
 
     def _join(self, op: ops.Op, x: Value, y: Value) -> Value:
         return self._builder.apply(op, [x, y])
 
-    def _add_checks(self, roots: Sequence[Traced], nodes: Sequence[Traced]) -> list[Place]:
+    def _add_checks(self, roots: Sequence[Traced], nodes: Sequence[Traced]) -> list[str]:
         """Work out, from the stores back, where each value is used. None stands for everywhere."""
         builder = self._builder
         used: dict[int, Value | None] = dict.fromkeys(root.serial for root in roots)
@@ -225,10 +222,10 @@ class _Part:
                 faults[node.place.argument] = node.place, fault
         for _, fault in faults.values():
             builder.check(fault)
-        return [place for place, _ in faults.values()]
+        return [str(out_of_range(place)) for place, _ in faults.values()]
 
 
-def _reachable(
+def reachable(
     roots: Iterable[Traced], operands: Callable[[Traced], Sequence[Traced]]
 ) -> list[Traced]:
     """Each after its operands."""

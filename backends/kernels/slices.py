@@ -258,7 +258,7 @@ class ManagedTensorSlice:
             trace.writes.append(Write(self._place(other), indices, stored))
 
         value = as_dtype(what, value, self._dtype)
-        trace.covered.append((argument, self._place(), indices))
+        trace.covered.append(Write(self._place(), indices, value))
         if argument.fold is None:
             write(None, value)
         else:

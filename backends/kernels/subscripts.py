@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 def element(name: str, shape: Shape, key: Any) -> tuple[Any, ...] | None:
     """One integer, plain or traced, for each axis; or None if the key selects a slice."""
+    if type(key) is tuple and len(key) == len(shape) and all(map(_is_traced_integer, key)):
+        return key
     parts = key if isinstance(key, tuple | list) else (key,)
     indices = tuple(x for part in parts for x in (part if isinstance(part, tuple) else (part,)))
     is_traced = any(isinstance(x, Traced) for x in indices)
@@ -33,13 +35,17 @@ def element(name: str, shape: Shape, key: Any) -> tuple[Any, ...] | None:
             f"argument {name!r} of shape {shape} takes {len(shape)} integer indices, not {indices}"
         )
     for x in indices:
-        if isinstance(x, Traced) and KINDS[x.dtype] in "iu":
+        if _is_traced_integer(x):
             continue
         if isinstance(x, bool) or not isinstance(x, int | np.integer):
             raise DTypeMismatch(f"argument {name!r} takes integer indices, not {x!r}")
         if abs(int(x)) >> 63:
             raise IndexOutOfRange(f"an index is out of range for argument {name!r}")
     return indices
+
+
+def _is_traced_integer(x: Any) -> bool:
+    return isinstance(x, Traced) and KINDS[x.dtype] in "iu"
 
 
 def traced(indices: Sequence[Any]) -> tuple[Traced, ...]:
@@ -159,9 +165,8 @@ def _put(
     data = session.upload(values)
     if _is_plain(x):
         layout = x._layout if first is None else indexing.sliced(x._layout, _run_key(first, shape))
-        frame.prepare(argument, layout)
-        session.assign(frame.window(argument.storage, layout), data)
-        frame.wrote(argument)
+        with frame.writing([(argument, layout)]):
+            session.assign(frame.window(argument.storage, layout), data)
         return
     scratch = _scratch(x._name, data, values.shape, x.dtype)
     scratch = scratch._replace(layout=broadcast(scratch.layout, shape))

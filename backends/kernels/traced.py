@@ -21,7 +21,7 @@ _serials = itertools.count()
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., "Traced"]:
-    def method(*operands: Any) -> "Traced":
+    def method(*operands: Any) -> Any:
         return _ufunc(name, operands[::-1] if reflected else operands)
 
     return method

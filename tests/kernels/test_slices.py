@@ -1,6 +1,7 @@
 """What a kernel may do with its slices and their hooks, and what it may not."""
 
 import gc
+import traceback
 
 import numpy as np
 import pytest
@@ -172,8 +173,9 @@ def test_calls_free_their_tensors_without_the_collector(cpu, eventually):
     gc.disable()
     try:
         run(cpu, lambda out, x: kept.extend([out, x]) or ta.foreach(lambda i: x[i], out[1:]))
-        with pytest.raises(IndexError):
+        with pytest.raises(IndexError) as caught:
             run(cpu, lambda out, x: ta.foreach(lambda r, c: x[r, c + 1], out))
+        traceback.clear_frames(caught.tb)  # The caller's frames hold handles.
         eventually(lambda: not cpu._mailbox.memory.own.nbytes)
     finally:
         gc.enable()

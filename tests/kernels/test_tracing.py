@@ -8,7 +8,7 @@ import pytest
 
 import tensact as ta
 from tensact.backends.cpu.backend import CpuSession
-from tensact.backends.kernels import lowering
+from tensact.backends.kernels import lowering, recipes
 from tensact.backends.kernels.expression import Lookup
 
 GRID = np.arange(35, dtype=np.float32).reshape(5, 7) ** 2 % 23
@@ -137,6 +137,7 @@ def random_index(rng, length, depth=2):
 @pytest.mark.parametrize("split_from", [0, math.inf], ids=["split", "whole"])
 def test_random_reads_agree_with_python_or_raise(rt, evaluate, monkeypatch, split_from):
     monkeypatch.setattr(lowering, "SPLIT_FROM", split_from)
+    monkeypatch.setattr(recipes, "_recipes", {})
     session, rng, outcomes = rt.spawn("cpu").session(), random.Random(0), []
     table = np.arange(110).reshape(11, 10)
     for _ in range(250):
@@ -186,6 +187,14 @@ def test_a_new_scalar_or_size_is_the_same_loop_and_a_small_one_is_not_compiled(c
         result = cpu.call(ramp, cpu.tensor(x), a=a).get()
         np.testing.assert_array_equal(result, np.maximum(a * x, 0) + 1)
     assert (len(loops), len({call.loop for call in loops})) == (3, 1)
+
+
+def test_a_repeated_trace_takes_the_new_numbers_and_tensors(cpu, evaluate):
+    for step, scale, x in [(1, 2.0, ROW), (1, -3.0, ROW + 1), (2, 2.0, ROW), (1, 2.0, ROW[::-1])]:
+        result = evaluate(cpu, lambda i, x, k=step, a=scale: a * x[i + k], (4,), ROW.dtype, x)
+        np.testing.assert_array_equal(result, scale * x[step : step + 4])
+    with pytest.raises(IndexError):
+        evaluate(cpu, lambda i, x: 2.0 * x[i + 1], (4,), ROW.dtype, ROW[:4])
 
 
 def test_a_large_lookup_reports_its_one_bad_index(cpu, evaluate):
