@@ -116,11 +116,15 @@ class Trial:
             f"selector: {config or 'measured costs'}",
             f"fusion: from {fusion.min_bytes} bytes{', at once' * fusion.eager}",
         ]
+        # Starting and closing are much the same in every case, and preempting them is slow.
+        scheduler.preempts = thorough = rng.random() < 0.1
         rt = Runtime(selector=config)
         rt._fusion = fusion
         devices = spawn_devices(rt, device, count)
         rig = Rig(rt, devices, queues)
+        scheduler.preempts = True
         self._run_clients(rig)
+        scheduler.preempts = thorough
         findings += held_memory(rt)
         for session in rt.stats().sessions:
             self.ops += session.completed_ops

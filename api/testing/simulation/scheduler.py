@@ -95,6 +95,7 @@ class Scheduler:
         self.strategy = choose_strategy(rng)
         self._hurry = rng.choice([0.0, 0.02, 0.3])
         self._preemption = rng.choice([0.0, 0.05, 0.3, 0.8])
+        self.preempts = True
         self._random = rng.random
         self.hub = greenlet.getcurrent()
         self.now = 0.0
@@ -235,7 +236,7 @@ class Scheduler:
                 self.hub.switch(chosen)
             finally:
                 thread_role.is_actor, caller.ident = is_actor, task.number
-        if self._preemption and self._random() < self._preemption:
+        if self.preempts and self._random() < self._preemption:
             # The hook slows every call, so it is set for a short stretch only.
             self._calls_left = 1 + int(self._random() * _MAX_CALLS_TO_PREEMPTION)
             sys.setprofile(self._on_call)
