@@ -4,10 +4,10 @@ Pickles are attachments of their own, and pass only between an app and the worke
 """
 
 import contextlib
-import importlib
 import io
 import os
 import pickle
+import sys
 import threading
 import traceback
 from collections import OrderedDict
@@ -21,6 +21,8 @@ from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.failure import Failure
 
 _MAX_REMEMBERED = 4096
+# A larger pickle is data rather than code, and is read where it lies.
+_MAX_COPIED = 1 << 20
 _SUBIMPORT = ("cloudpickle.cloudpickle", "subimport")
 
 
@@ -39,7 +41,7 @@ def dumps(what: str, value: Any) -> bytes:
 
 
 class _OrderlyUnpickler(pickle.Unpickler):
-    """Imports packages before their modules. It copies the pickle, so it is only a second try.
+    """Imports packages before their modules.
 
     Python locks a module before its package. So two sessions that ask at once for two modules of a
     package which imports both can deadlock, and one then gets a half-made module or an error.
@@ -54,18 +56,18 @@ class _OrderlyUnpickler(pickle.Unpickler):
 
 def _import_outside_in(name: str) -> Any:
     package = name.rpartition(".")[0]
-    if package:
+    if package and (package in sys.modules or name not in sys.modules):
         _import_outside_in(package)
-    return importlib.import_module(name)
+    __import__(name)
+    return sys.modules[name]
 
 
 def loads(what: str, attachment: Attachment) -> Any:
     data = opened(attachment).data
     try:
-        try:
+        if len(data) > _MAX_COPIED:
             return pickle.loads(data)
-        except (AttributeError, ImportError, RuntimeError):  # Perhaps from a race to import.
-            return _OrderlyUnpickler(io.BytesIO(data)).load()
+        return _OrderlyUnpickler(io.BytesIO(data)).load()
     except (Exception, SystemExit) as error:
         raise InvalidArgument(f"{what} cannot be rebuilt where it was sent: {error!r}") from error
 
