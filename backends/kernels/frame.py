@@ -110,6 +110,12 @@ class Frame:
             return strided_view(executor.read(storage), layout)
         return executor.session.view(executor.read(storage), *layout)
 
+    def zero(self, storage: Storage, layout: Layout) -> None:
+        if isinstance(self.executor, CpuExecutor):
+            self.window(storage, layout)[...] = 0
+        else:
+            self.executor.session.assign(self.window(storage, layout), False)
+
     def lend(self, place: Place, writable: bool) -> Any:
         """A NumPy or CuPy view. One that is kept ends up with memory that is nobody else's."""
         loan = loans_for(self.executor, [View(place.storage, place.layout)], [writable])

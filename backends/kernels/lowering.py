@@ -23,7 +23,7 @@ from tensact.tensors.spec import Shape
 from tensact.tensors.storage import Storage
 
 # Below this many elements, a loop is quicker whole than as an interior and a rim.
-SPLIT_FROM = 1 << 16
+SPLIT_FROM = 1 << 15
 
 # What stands in a LoopCall for some of a storage's elements, and for a constant.
 ArrayFor: TypeAlias = Callable[[Storage, Layout], Any]

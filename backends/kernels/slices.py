@@ -266,6 +266,10 @@ class ManagedTensorSlice:
 
     def _zero(self, key: tuple[slice, ...]) -> None:
         """Give zeros to a part that the kernel leaves unwritten, whatever its author's hook."""
+        argument = self._argument()
+        if argument.fold is None:
+            self._frame.zero(argument.storage, indexing.sliced(self._layout, key))
+            return
         plain = copy.copy(self)
         plain._hook = None
         plain._viewed(indexing.sliced, key)[...] = np.zeros((), self._dtype)[()]

@@ -124,6 +124,12 @@ class StaticTensorSpec:
             fusion=fusion,
         )
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, StaticTensorSpec):
+            return NotImplemented
+        # NumPy takes None for float64.
+        return (self.dtype is None) == (other.dtype is None) and vars(self) == vars(other)
+
     def _require_fit(self, what: str, dtype: DType, layout: Layout) -> None:
         shape, strides, offset = layout
         if self.dtype is not None and dtype != self.dtype:

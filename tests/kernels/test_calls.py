@@ -172,6 +172,7 @@ def test_wrong_definitions_and_specs_are_refused():
     ]:
         with pytest.raises(ta.InvalidArgument):
             make()
+    assert ta.StaticTensorSpec(np.float64) != ta.StaticTensorSpec()
     assert ta.get_row_major_tensor_spec_static("int8", (2, None, 4)).strides == (None, 4, 1)
 
 

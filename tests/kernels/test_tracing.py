@@ -10,6 +10,7 @@ import tensact as ta
 from tensact.backends.cpu.backend import CpuSession
 from tensact.backends.kernels import lowering, recipes
 from tensact.backends.kernels.expression import Lookup
+from tensact.tensors.dtypes import ALL_NAMES
 
 GRID = np.arange(35, dtype=np.float32).reshape(5, 7) ** 2 % 23
 ROW = np.array([-2.5, -1, -0.0, 0.5, 3, 7.25], np.float32)
@@ -82,6 +83,21 @@ def test_index_patterns(any_backend, evaluate):
 
 def test_index_patterns_on_cuda(cuda, rt, evaluate):
     check_index_patterns(rt.spawn(cuda).session(), evaluate)
+
+
+def test_a_split_stencil_on_cuda(cuda, rt, evaluate):
+    u = np.random.default_rng(0).random((190, 180), np.float32)
+    result = evaluate(rt.spawn(cuda).session(), masked, u.shape, u.dtype, u)
+    np.testing.assert_array_equal(result, masked_in_numpy(u))
+
+
+def test_every_dtype_can_be_moved(any_backend):
+    def shift(out: ta.OutputTensor, x: ta.InputTensor):
+        ta.foreach(lambda i: x[(i + 1) % 3], out[1:])
+
+    for name in ALL_NAMES:
+        x = any_backend.tensor([2, 1, 0], name)
+        np.testing.assert_array_equal(any_backend.call(shift, x), x.get()[[2, 1, 2]])
 
 
 def test_values_and_dtypes_follow_numpy(cpu, evaluate):
