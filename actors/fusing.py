@@ -8,7 +8,7 @@ from tensact.actors.fusible import joins_run, shape_of
 from tensact.actors.mailbox import Mailbox
 from tensact.actors.messages import Call
 from tensact.actors.scheduling import scheduling
-from tensact.backends.fusion.fuser import Fuser
+from tensact.backends.fusion.fuser import Fuser, Host
 from tensact.backends.fusion.groups import group_lengths
 from tensact.backends.fusion.payoff import PROCESS_PAYOFFS, Payoffs
 from tensact.backends.fusion.settings import MAX_RUN_OPS
@@ -44,13 +44,11 @@ class Runs:
     def __init__(self, actor: "SessionActor") -> None:
         self._mailbox = mailbox = actor.mailbox
         self._flush, self._run_kernel = actor._completion.flush, actor._run_kernel
-        self.retire, self.failure, self.now = actor._retire, actor._failure, scheduling.monotonic
+        self._is_stopped = lambda: mailbox.dead is not None
+        host = Host(actor._retire, actor._failure, self._is_stopped, scheduling.monotonic)
         # A simulation must not depend on what else its process has run.
         payoffs = Payoffs() if scheduling.is_simulated else PROCESS_PAYOFFS
-        self._fuser = Fuser(actor.executor, mailbox.tally, self, payoffs, mailbox.fusion.eager)
-
-    def is_stopped(self) -> bool:
-        return self._mailbox.dead is not None
+        self._fuser = Fuser(actor.executor, mailbox.tally, host, payoffs, mailbox.fusion.eager)
 
     def run_next(self) -> None:
         """Run the op at the head of the backlog, with its successors there and in the inbox.
@@ -66,7 +64,7 @@ class Runs:
         elif len(run) == MAX_RUN_OPS and (last := group_lengths(run)[-1]) < MAX_RUN_OPS:
             for _ in range(last):  # That group may not be whole yet, so it opens the next run.
                 self._mailbox.backlog.appendleft(run.pop())
-        if not self.is_stopped():
+        if not self._is_stopped():
             self._fuser.run_ops(run, len(run))
 
     def _run_kernels(self, run: deque[Any]) -> None:
@@ -75,7 +73,7 @@ class Runs:
 
         self._flush()  # A kernel may take long.
         fuser = KernelFuser(self._fuser, self._run_kernel)
-        while not self.is_stopped() and Call in (kinds := [type(message) for message in run]):
+        while not self._is_stopped() and Call in (kinds := [type(message) for message in run]):
             fuser.run_through(run, kinds.index(Call))
 
     def _gather(self) -> tuple[deque[Any], bool]:

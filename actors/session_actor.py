@@ -27,11 +27,12 @@ from tensact.actors.messages import (
     Submit,
     Sync,
 )
+from tensact.actors.submitting import run_submit
 from tensact.actors.transfer import TransferMessage
 from tensact.backends.backend import ProvidesSessions
 from tensact.backends.cuda.executor import CudaExecutor, StreamExecutor
 from tensact.backends.executor import Executor
-from tensact.backends.executors import executor_for, loans_for
+from tensact.backends.executors import executor_for
 from tensact.backends.fusion.fuser import loop_runner
 from tensact.backends.fusion.settings import NEVER
 from tensact.backends.session import BackendSession
@@ -53,6 +54,7 @@ from tensact.tensors.storage import Storage, storage_of
 class SessionActor(Actor):
     executor: Executor
     _completion: Completion
+    _runs: Runs | None = None
 
     def __init__(
         self, mailbox: Mailbox, device: Address, backend: ProvidesSessions, board: PolicyBoard
@@ -96,6 +98,7 @@ class SessionActor(Actor):
             release_frames(error)
             raise
         finally:
+            self._runs = None  # It refers back to this actor.
             self._completion.finish()
 
     def _handle_messages(self) -> None:
@@ -147,7 +150,7 @@ class SessionActor(Actor):
             if isinstance(message, Receive) and _must_park(message):
                 backlog.appendleft(message)
                 return
-            if opens_run(message, self.mailbox.fuses_from):
+            if self._runs is not None and opens_run(message, self.mailbox.fuses_from):
                 backlog.appendleft(message)
                 del message
                 self._runs.run_next()
@@ -254,42 +257,6 @@ class SessionActor(Actor):
             self.mailbox.memory.reserve("to", target)
             self.executor.receive(message.payload, target)
 
-    def _submit(self, message: Submit) -> None:
-        self._completion.flush()  # The function may take long.
-        result, failure, raised = self._call(message)
-        if failure is not None:
-            pairs = zip(message.tensors, message.writable, strict=True)
-            for storage in [storage_of(ref) for ref, writable in pairs if writable]:
-                self.executor.fail(storage, failure)
-        message.tensors = ()  # So that a caller who is woken can free them at once.
-        self._retire(0)
-        if failure is None:
-            self._completion.settle(message.reply, result)
-        else:
-            self._completion.fail(message.reply, failure, raised)
-
-    def _call(self, message: Submit) -> tuple[Any, Failure | None, Exception | None]:
-        """The function's result; or a failure, with the function's own exception if it had one."""
-        what = f"submit({getattr(message.fn, '__name__', type(message.fn).__name__)})"
-        if not message.reply.begin():
-            return None, cancellation(what), None
-        try:
-            loans = loans_for(self.executor, message.tensors, message.writable)
-            try:
-                return loans.call(message.fn), None, None
-            except BaseException as error:
-                self._release(error)
-                failure = self._record(Failure(as_tensact_error(what, error)))
-                # SystemExit and its like would stop the caller, so they arrive as BackendError.
-                return None, failure, error if isinstance(error, Exception) else None
-            finally:
-                loans.end()
-                if isinstance(self.executor, StreamExecutor):  # A kept loan moves its storage.
-                    for ref in message.tensors:
-                        self.executor.restore_memory(storage_of(ref))
-        except BaseException as error:
-            return None, self._failure(what, error), None
-
     def _fetch(self, message: Fetch) -> None:
         if not message.reply.begin():
             return
@@ -372,7 +339,7 @@ _HANDLERS: dict[type, Callable[[SessionActor, Any], None]] = {
     Revive: SessionActor._revive,
     Send: SessionActor._send,
     Receive: SessionActor._receive,
-    Submit: SessionActor._submit,
+    Submit: run_submit,
     Fetch: SessionActor._fetch,
     FetchOnDevice: SessionActor._fetch,
     Inspect: SessionActor._inspect,

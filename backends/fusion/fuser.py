@@ -1,9 +1,9 @@
 """Runs each group of a run as one loop, or else op by op with its dead buffers reused."""
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from itertools import islice
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,16 +31,13 @@ _GPU_LAUNCH_SECONDS = 10e-6
 _GPU_BYTES_A_SECOND = 1e12
 
 
-class Host(Protocol):
-    """The session that a fuser works for."""
+class Host(NamedTuple):
+    """What a fuser asks of the session that it works for."""
 
-    def retire(self, cost: int) -> None: ...
-
-    def failure(self, what: str, error: BaseException) -> Failure: ...
-
-    def is_stopped(self) -> bool: ...
-
-    def now(self) -> float: ...
+    retire: Callable[[int], None]
+    failure: Callable[[str, BaseException], Failure]
+    is_stopped: Callable[[], bool]
+    now: Callable[[], float]
 
 
 class _Known(NamedTuple):
@@ -228,6 +225,7 @@ class Fuser:
             return False
         scalars = [described.numbers[number] for number in recipe.scalars]
         call, compilation = LoopCall(recipe.loop, recipe.shape, arrays, scalars), payoff.compilation
+        compiles = True
         try:
             compiles = not self._builtin._has_compiled(call)
             if compiles and not (self.is_eager or compilation.is_paid_for):
@@ -235,7 +233,8 @@ class Fuser:
             self._runner.run_loop(call)
         except BaseException as error:
             compilation.is_declined = True
-            if isinstance(error, Unsupported) or not recipe.overwrites:
+            # A refusal and a compiler's failure both come before the first write.
+            if isinstance(error, Unsupported) or compiles or not recipe.overwrites:
                 return False
             failure = self.host.failure(repr(group[0].plan), error)
             for op in group:
