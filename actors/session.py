@@ -272,7 +272,7 @@ class Session(Operations[Tensor], Closable):
         scalar = arguments.as_scalar(what, operand)
         if scalar is not None:
             return scalar
-        if not isinstance(operand, np.ndarray | list | tuple):
+        if not isinstance(operand, np.ndarray | list | tuple | range):
             raise InvalidArgument(
                 f"{what}: expected a Tensor, a number or an array, not {type(operand).__name__}"
             )

@@ -1,10 +1,13 @@
 """The message in which a tensor crosses from one session to another."""
 
+import itertools
 from typing import Any, NamedTuple
 
 from tensact.actors.address import WAKE, Address
 from tensact.tensors.failure import Failure
 from tensact.tensors.spec import Spec
+
+_numbers = itertools.count()
 
 
 class TransferMessage(NamedTuple):
@@ -17,9 +20,11 @@ class TransferMessage(NamedTuple):
 class Transfer:
     """What a Send and its Receive share. The source delivers, and never waits for the target."""
 
-    __slots__ = ("arrived", "cost", "shares", "spec", "target")
+    __slots__ = ("arrived", "cost", "number", "shares", "source", "spec", "target")
 
     def __init__(self, spec: Spec, target: Address, shares: bool) -> None:
+        # A worker's stand-in takes the app's, or None if it stands for a cancelled op.
+        self.number: int | None = next(_numbers)
         self.spec = spec
         self.target = target
         # Whether the payload is the frozen buffer itself.
