@@ -4,7 +4,7 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from pykka import ActorDeadError
 
@@ -75,8 +75,18 @@ def raise_first(failures: list[Failure]) -> None:
         raise failures[0].copy()
 
 
+class Watcher(Protocol):
+    """Hears of actors' lives, while a trace records."""
+
+    def adopted(self, parent: "Address", child: "Address") -> None: ...
+
+    def ended(self, address: "Address", failure: Failure) -> None: ...
+
+
 class Address:
     """Posting never loses a message: each is either handled or refused, exactly once."""
+
+    watcher: Watcher | None = None
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -121,6 +131,8 @@ class Address:
         if self.inherited:
             return
         doomed = []
+        # The first cause stands, also for those that its killer has not reached yet.
+        failure = self.dead or failure
         # All are marked before any caller is told, so that nobody sees a half-dead tree.
         for address in self.tree():
             address.mark_dead(failure)
@@ -136,6 +148,8 @@ class Address:
 
     def mark_dead(self, failure: Failure) -> None:
         self.dead = self.dead or failure
+        if (watcher := self.watcher) is not None:
+            watcher.ended(self, self.dead)
 
     def sweep(self) -> None:
         """Refuse all that waits for a dead actor."""

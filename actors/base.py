@@ -145,6 +145,8 @@ class Parent(Actor):
     def adopt(self, child: Address, kind: type[Actor], *arguments: Any) -> None:
         """Start a child. If no thread can be had, the child's address says so."""
         self.address.children += (child,)
+        if (watcher := self.address.watcher) is not None:
+            watcher.adopted(self.address, child)
         try:
             kind.start(child, self.address, *arguments)
         except RuntimeError as error:

@@ -45,7 +45,13 @@ class Runs:
         self._mailbox = mailbox = actor.mailbox
         self._flush, self._run_kernel = actor._completion.flush, actor._run_kernel
         self._is_stopped = lambda: mailbox.dead is not None
-        host = Host(actor._retire, actor._failure, self._is_stopped, scheduling.monotonic)
+        host = Host(
+            actor._retire,
+            actor._failure,
+            self._is_stopped,
+            scheduling.monotonic,
+            lambda group: actor._span(group),  # A trace swaps it.
+        )
         # A simulation must not depend on what else its process has run.
         payoffs = Payoffs() if scheduling.is_simulated else PROCESS_PAYOFFS
         self._fuser = Fuser(actor.executor, mailbox.tally, host, payoffs, mailbox.fusion.eager)

@@ -13,7 +13,9 @@ import numpy as np
 
 from tensact.actors.address import WAKE, Address, Message, refuse
 from tensact.actors.fusible import fusible_bytes, storages_read
+from tensact.actors.latency import Stopwatch
 from tensact.actors.scheduling import scheduling
+from tensact.actors.tracing.switch import LaneSwitch
 from tensact.actors.waiting import Future, refuse_on_actor_thread
 from tensact.backends.executor import Tally
 from tensact.backends.fusion.settings import FUSION_ON, MAX_RUN_OPS, FusionSettings
@@ -77,6 +79,9 @@ class Mailbox(Address):
         self.tally = Tally()
         self.put = self.inbox.put
         self.sent_ops = self.sent_bytes = self.done_ops = self.done_bytes = 0
+        # The counts of sent and of complete ops at which the stopwatch is next due.
+        self.stopwatch, self.start_due, self._stop_due = Stopwatch(), 0, 0
+        self.lane_switch = LaneSwitch()
         # The largest cost since the queue was last empty, which `ready` makes room for.
         self.largest = 0
         # Blocked senders in order of arrival, so that small ops cannot starve a large one.
@@ -97,6 +102,8 @@ class Mailbox(Address):
 
     def send(self, message: Message, cost: int, in_turn: bool = False) -> int:
         """Queue work once there is room, and give its place in the order."""
+        if self.sent_ops >= self.start_due:
+            self.start_due = self.stopwatch.start(self.sent_ops + 1)
         if self.dead is not None:
             raise self.dead.report()
         pending = self.sent_ops - self.done_ops
@@ -136,6 +143,8 @@ class Mailbox(Address):
 
     def retire(self, cost: int, ops: int = 1) -> None:
         """Give back the room of work that is now complete."""
+        if self.done_ops + ops >= self._stop_due:
+            self._stop_due = self.stopwatch.stop(self.done_ops + ops)
         self.done_bytes += cost
         self.done_ops += ops
         if self.blocked:
@@ -266,6 +275,9 @@ def send_pair(source: Mailbox, send: Message, target: Mailbox, receive: Message,
         """True once there is no more to wait for on `side`."""
         other.require_open()
         side.largest, other.largest = max(side.largest, cost), max(other.largest, cost)
+        for each in (source, target):
+            if each.sent_ops >= each.start_due:
+                each.start_due = each.stopwatch.start(each.sent_ops + 1)
         both_puts = map(operator.call, (source.put, target.put), (send, receive))
         while True:
             sent = source.sent_ops + target.sent_ops

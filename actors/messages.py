@@ -90,6 +90,8 @@ class Fetch(Request):
 
     source: Ref
     into: HostArray | None = None
+    # In a worker, the number of the transfer that this is the send of.
+    transfer: int | None = None
 
 
 class FetchOnDevice(Fetch):

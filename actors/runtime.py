@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from tensact.actors.address import Address
 from tensact.actors.closing import Closable, abort
@@ -29,6 +29,9 @@ from tensact.tensors.errors import InvalidArgument, RuntimeStateError, Unsupport
 from tensact.tensors.failure import Failure
 from tensact.tensors.policy import Policy, PolicyBoard
 from tensact.tensors.selection import TensorConfig
+
+if TYPE_CHECKING:
+    from tensact.actors.tracing.trace import Trace
 
 START_SECONDS = 120.0
 
@@ -83,6 +86,7 @@ class Runtime(Closable):
         self._selector = Selector(selector_address, board)
         self._hooks: dict[str, Callable[[], object]] = {}
         self._device_numbers = itertools.count()
+        self._trace: Trace | None = None
         self._supervisor = SupervisorAddress("runtime")
         self._supervisor.drain_when_dropped(self)
         _supervisors.add(self._supervisor)
@@ -187,8 +191,19 @@ class Runtime(Closable):
             raise
 
     def stats(self) -> RuntimeStats:
-        """A snapshot of every open device and session."""
+        """A snapshot of every open device and session, which prints as a table. It never waits."""
         return collect(self._supervisor.slots if self._supervisor.dead is None else ())
+
+    def trace(self, path: str | os.PathLike[str], *, max_events: int = 250_000) -> "Trace":
+        """Record what every session does, as a Chrome trace that Perfetto opens.
+
+        The file is written when the returned object is closed, its `with` block ends, or the
+        runtime closes. Only the newest `max_events` are kept.
+        """
+        from tensact.actors.tracing.trace import Trace
+
+        self._trace = trace = Trace(self._supervisor, path, max_events)
+        return trace
 
     def _begin_close(self) -> Address:
         return self._supervisor
@@ -196,3 +211,6 @@ class Runtime(Closable):
     def _end_close(self) -> None:
         if self._blas_limit is not None:
             self._blas_limit.release()
+        trace, self._trace = self._trace, None
+        if trace is not None and (error := trace._close_with_runtime()) is not None:
+            self._supervisor.unseen.add(Failure(error))

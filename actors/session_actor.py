@@ -2,8 +2,10 @@
 
 import inspect
 import traceback
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from tensact.actors.address import WAKE, Address, Drain, HandleDropped, Message
 from tensact.actors.base import Actor
@@ -50,6 +52,9 @@ from tensact.tensors.policy import PolicyBoard
 from tensact.tensors.spec import WEAK_SPECS
 from tensact.tensors.storage import Storage, storage_of
 
+if TYPE_CHECKING:
+    from tensact.actors.tracing.lanes import Lane
+
 
 class SessionActor(Actor):
     executor: Executor
@@ -66,6 +71,8 @@ class SessionActor(Actor):
         self._board = board
         self._entered = False
         self._backlog = mailbox.backlog
+        self._handlers: Mapping[type, Callable[[SessionActor, Any], None]] = _HANDLERS
+        self._span: Callable[[Sequence[Any]], AbstractContextManager[Any]] = nullcontext
 
     def run(self) -> None:
         self._backend.with_backend_session(self._serve)
@@ -91,6 +98,7 @@ class SessionActor(Actor):
         else:
             self._runs = Runs(self)
         self._entered = True
+        mailbox.lane_switch.listen(partial(self._record_in, self._run))
         try:
             self._handle_messages()
         except BaseException as error:
@@ -98,8 +106,19 @@ class SessionActor(Actor):
             release_frames(error)
             raise
         finally:
+            mailbox.lane_switch.listen(None)
             self._runs = None  # It refers back to this actor.
             self._completion.finish()
+
+    def _record_in(self, run: Callable[..., None], lane: "Lane | None") -> None:
+        """Runs on any thread. Swapping the handlers leaves no check for a small op to pay."""
+        if lane is None:
+            self._run, self._handlers, self._span = run, _HANDLERS, nullcontext
+        else:
+            from tensact.actors.tracing.tap import Tap
+
+            tap = Tap(lane, run, _HANDLERS)
+            self._run, self._handlers, self._span = tap.run, tap.handlers, tap.span
 
     def _handle_messages(self) -> None:
         mailbox = self.mailbox
@@ -148,7 +167,7 @@ class SessionActor(Actor):
             except IndexError:
                 return
             if isinstance(message, Receive) and _must_park(message):
-                backlog.appendleft(message)
+                self._park(message)
                 return
             if self._runs is not None and opens_run(message, self.mailbox.fuses_from):
                 backlog.appendleft(message)
@@ -159,7 +178,7 @@ class SessionActor(Actor):
                 del message
 
     def on_receive(self, message: Any) -> None:
-        handler = _HANDLERS.get(type(message))
+        handler = self._handlers.get(type(message))
         if handler is None:
             return
         mailbox = self.mailbox
@@ -185,7 +204,8 @@ class SessionActor(Actor):
     def _run_kernel(self, message: Call) -> None:
         from tensact.actors.kernel_calls import run_call
 
-        run_call(self, message)
+        with self._span([message]):
+            run_call(self, message)
 
     def _load_blob(self, message: LoadBlob) -> None:
         self._completion.flush()  # The load may take long.
@@ -232,7 +252,7 @@ class SessionActor(Actor):
 
     def _receive(self, message: Receive) -> None:
         if _must_park(message):
-            self._backlog.appendleft(message)
+            self._park(message)
             return
         transfer, target = message.transfer, message.target
         outcome = transfer.arrived[0] if target.claim() else cancellation("to")
@@ -246,6 +266,10 @@ class SessionActor(Actor):
             except BaseException as error:
                 self.executor.fail(target, self._failure("to", error))
         self._retire(transfer.cost)
+
+    def _park(self, message: Receive) -> None:
+        self._backlog.appendleft(message)
+        self.mailbox.lane_switch.parked(message.transfer.number)
 
     def _unpack(self, message: TransferMessage, shares: bool, target: Storage) -> None:
         spec = frames.unpack_header(message.header)
@@ -315,6 +339,7 @@ class SessionActor(Actor):
     def _record(self, failure: Failure) -> Failure:
         if self.mailbox.dead is None:
             self.mailbox.unseen.add(failure)
+            self.mailbox.lane_switch.failed(failure.error)
         return failure
 
     def _lose_device(self, reason: str, cause: BaseException) -> None:

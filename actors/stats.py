@@ -1,14 +1,18 @@
 """Frozen snapshots of what the runtime is doing. Taking one never waits for a session."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
+from tensact.actors.latency import Latency, percentiles
 from tensact.actors.mailbox import Mailbox
+from tensact.actors.stats_table import as_html, as_text
 from tensact.actors.supervisor import DeviceSlot
 
 
 @dataclass(frozen=True)
-class SessionStats:
+class _Work:
+    """What a session reports, and a device for its open sessions together."""
+
     name: str
     pending_ops: int
     pending_bytes: int
@@ -24,26 +28,43 @@ class SessionStats:
     # Loops that each stood for several ops, and the ops that ran in them.
     fused_loops: int
     fused_ops: int
+    # None until an op is complete.
+    latency: Latency | None
+
+
+_SUMMED = [field.name for field in fields(_Work) if field.type is int]
 
 
 @dataclass(frozen=True)
-class DeviceStats:
-    name: str
+class SessionStats(_Work):
+    pass
+
+
+@dataclass(frozen=True)
+class DeviceStats(_Work):
+    """Its `live_bytes` count once each the frozen buffers that its sessions share."""
+
     alive: bool
     restarts: int
-    # Its sessions' bytes, and once each the frozen buffers that they share.
-    live_bytes: int
     sessions: tuple[SessionStats, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class RuntimeStats:
+    """Prints as a table, also in a notebook."""
+
     devices: tuple[DeviceStats, ...]
 
     @property
     def sessions(self) -> tuple[SessionStats, ...]:
         """The open sessions of all devices."""
         return tuple(session for device in self.devices for session in device.sessions)
+
+    def __repr__(self) -> str:
+        return as_text(self.devices)
+
+    def _repr_html_(self) -> str:
+        return as_html(self.devices)
 
 
 def collect(slots: Iterable[DeviceSlot]) -> RuntimeStats:
@@ -53,8 +74,17 @@ def collect(slots: Iterable[DeviceSlot]) -> RuntimeStats:
 def _of_device(slot: DeviceSlot) -> DeviceStats:
     address = slot.address
     mailboxes = [child for child in address.children if isinstance(child, Mailbox)]
-    sessions = tuple(_of_session(mailbox) for mailbox in mailboxes if mailbox.dead is None)
-    return DeviceStats(slot.name, address.dead is None, slot.restarts, slot.memory.nbytes, sessions)
+    mailboxes = [mailbox for mailbox in mailboxes if mailbox.dead is None]
+    sessions = tuple(map(_of_session, mailboxes))
+    totals = {name: sum(getattr(session, name) for session in sessions) for name in _SUMMED}
+    return DeviceStats(
+        name=slot.name,
+        **totals | {"live_bytes": slot.memory.nbytes},
+        latency=percentiles(x for mailbox in mailboxes for x in mailbox.stopwatch.samples()),
+        alive=address.dead is None,
+        restarts=slot.restarts,
+        sessions=sessions,
+    )
 
 
 def _of_session(mailbox: Mailbox) -> SessionStats:
@@ -75,4 +105,5 @@ def _of_session(mailbox: Mailbox) -> SessionStats:
         contraction_plan_misses=misses,
         fused_loops=tally.fused_loops,
         fused_ops=tally.fused_ops,
+        latency=percentiles(mailbox.stopwatch.samples()),
     )

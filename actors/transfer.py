@@ -22,10 +22,11 @@ class Transfer:
 
     __slots__ = ("arrived", "cost", "number", "shares", "source", "spec", "target")
 
-    def __init__(self, spec: Spec, target: Address, shares: bool) -> None:
+    def __init__(self, spec: Spec, target: Address, shares: bool, source: str = "") -> None:
         # A worker's stand-in takes the app's, or None if it stands for a cancelled op.
         self.number: int | None = next(_numbers)
         self.spec = spec
+        self.source = source  # A name, for the account of a hang.
         self.target = target
         # Whether the payload is the frozen buffer itself.
         self.shares = shares

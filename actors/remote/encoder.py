@@ -178,11 +178,12 @@ class Encoder:
         self.records.append((wire.PLAN, defined[0], wire.describe_plan(plan)))
         return defined
 
-    def _fail(self, target: Storage, failure: Failure) -> None:
+    def _fail(self, target: Storage, failure: Failure, transfer: int | None = None) -> None:
         described = pickling.describe_failure(failure, self._attachments)
         self._failures.remember(failure)
         header = frames.pack_header(target.spec)
-        self.records.append((wire.RECEIVE, self._register(target), header, None, None, described))
+        number = self._register(target)
+        self.records.append((wire.RECEIVE, number, header, None, None, described, transfer))
         self._mailbox.memory.own.record(target, 0)
 
     def fetch(self, message: Fetch) -> None:
@@ -194,7 +195,8 @@ class Encoder:
         place = None if staged is None else wire.attach(self._attachments, staged)
         dtype = None if spec is source.spec else spec.dtype
         request = self.request(message, spec, staged)
-        self.records.append((wire.FETCH, request, _described(source), dtype, place))
+        transfer = message.transfer.number if isinstance(message, Send) else None
+        self.records.append((wire.FETCH, request, _described(source), dtype, place, transfer))
 
     def send(self, message: Send) -> None:
         transfer, target = message.transfer, message.transfer.target
@@ -206,7 +208,8 @@ class Encoder:
         storage, header = storage_of(message.source), frames.pack_header(transfer.spec)
         if transfer.shares:
             self._mailbox.memory.share(storage)
-        key = next(_transfer_keys)
+        key = transfer.number
+        assert key is not None
         source = _described(message.source)
         self.records.append((wire.SEND, key, source, target.number, header, transfer.shares))
         sent = TransferMessage(header, InWorker(key, storage.shared if transfer.shares else None))
@@ -217,13 +220,13 @@ class Encoder:
         transfer, target = message.transfer, message.target
         self._count(transfer.cost, 0)
         if not target.claim():
-            self._fail(target, cancellation("to"))
+            self._fail(target, cancellation("to"), transfer.number)
             return False
         outcome = transfer.arrived[0]
         transfer.arrived.clear()
         if isinstance(outcome, Failure):
             self._mailbox.unseen.add(outcome)
-            self._fail(target, outcome)
+            self._fail(target, outcome, transfer.number)
             return True
         header, payload = outcome
         number, key, place = self._register(target), None, None
@@ -233,7 +236,7 @@ class Encoder:
                 self._mailbox.memory.share(target)
         else:
             place = wire.attach(self._attachments, payload)
-        self.records.append((wire.RECEIVE, number, header, key, place, None))
+        self.records.append((wire.RECEIVE, number, header, key, place, None, transfer.number))
         return True
 
     def discard(self, transfer: Transfer) -> None:
@@ -312,9 +315,6 @@ class Encoder:
     def convert(self, message: Convert) -> None:
         storage = message.storage
         self.records.append((wire.CONVERT, storage.data, bool(storage.views), message.strided))
-
-
-_transfer_keys = itertools.count()
 
 
 def _described(ref: Ref) -> Any:

@@ -110,12 +110,20 @@ class HostedSession:
     def _revive(self, number: int) -> None:
         self.mailbox.post(Revive(self._storages[number]))
 
-    def _fetch(self, request: int, described: Any, dtype: DType | None, staged: int | None) -> None:
+    def _fetch(
+        self,
+        request: int,
+        described: Any,
+        dtype: DType | None,
+        staged: int | None,
+        transfer: int | None,
+    ) -> None:
         source, into = self._ref(described), None
         spec = source.spec if dtype is None else spec_of(source.spec.shape, dtype)
         if staged is not None:
             into = wire.as_array(self._attachments[staged], spec)
-        self.mailbox.post(Fetch(ArrayAnswer(self._outbox, request, spec.dtype, into), source, into))
+        answer = ArrayAnswer(self._outbox, request, spec.dtype, into)
+        self.mailbox.post(Fetch(answer, source, into, transfer))
 
     def _sync(self, request: int) -> None:
         self.mailbox.post(Sync(Answer(self._outbox, request)))
@@ -175,11 +183,17 @@ class HostedSession:
         target = self._peers.get(peer)
         if target is not None:
             transfer = Transfer(_spec_in(header), target.mailbox, shares)
-            target._incoming[key] = transfer
+            target._incoming[key], transfer.number = transfer, key
             self._queue(Send(self._ref(described), transfer), transfer.cost)
 
     def _receive(
-        self, number: int, header: bytes, key: int | None, place: int | None, failure: Any
+        self,
+        number: int,
+        header: bytes,
+        key: int | None,
+        place: int | None,
+        failure: Any,
+        transfer_number: int | None,
     ) -> None:
         """From a session here, from an attachment, or as the failure that came instead."""
         spec = _spec_in(header)
@@ -187,6 +201,7 @@ class HostedSession:
             transfer = self._incoming.pop(key)
         else:
             transfer = Transfer(spec, self.mailbox, shares=False)
+            transfer.number = transfer_number
             if place is None:
                 transfer.arrived.append(pickling.rebuild_failure(failure, self._attachments))
             elif isinstance(parcel := self._attachments[place], Parcel):

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tensact.actors.address import WAKE, Address, Drain, HandleDropped, Message
@@ -69,6 +70,8 @@ class SessionProxy(Actor):
         # Answers that the link's thread has left to this one, and how many of those are settled.
         self._answers_posted = self._answers_settled = 0
         connection.proxies[mailbox.number] = self
+        switch = partial(connection.feeds.switch, connection.tell_device, mailbox.number)
+        mailbox.lane_switch.listen(switch)
 
     def run(self) -> None:
         mailbox, encoder = self.mailbox, self._encoder
@@ -185,6 +188,7 @@ class SessionProxy(Actor):
             return True
         if kind is Receive:
             if not message.transfer.arrived and not message.target.cancelled:
+                mailbox.lane_switch.parked(message.transfer.number)
                 return False
             if not encoder.receive(message):
                 self._abandoned.append(message.transfer)
@@ -214,6 +218,7 @@ class SessionProxy(Actor):
         assert self.mailbox.dead is not None
         for transfer, _ in self._encoder.unannounced:
             transfer.deliver(self.mailbox.dead)
+        self.mailbox.lane_switch.listen(None)
         del self._connection.proxies[self.mailbox.number]
         self._connection.tell_device(wire.CLOSE, self.mailbox.number, str(self.mailbox.dead.error))
 

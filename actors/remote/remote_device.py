@@ -13,6 +13,7 @@ from tensact.actors.remote.answers import Trouble
 from tensact.actors.remote.link import Attachment, Connect, Link
 from tensact.actors.remote.proxy import SessionProxy
 from tensact.actors.remote.remote_mailbox import RemoteMailbox
+from tensact.actors.remote.slices import Feeds
 from tensact.actors.remote.snapshots import SnapshotMemory
 from tensact.tensors.errors import DeviceLost, as_tensact_error
 from tensact.tensors.failure import Failure
@@ -43,6 +44,7 @@ class Connection:
         self.failures = pickling.KnownFailures()
         self.snapshots = SnapshotMemory()
         self.proxies: dict[int, SessionProxy] = {}
+        self.feeds = Feeds()
         self._device = device
         self._board = board
         self._policy: Policy | None = None
@@ -69,6 +71,8 @@ class Connection:
             proxy.on_answer(request, value, trouble, attachments)
         elif number == wire.DEVICE:
             self._device.post(Greeted(value, trouble, attachments))
+        elif number == wire.SLICES:
+            self.feeds.receive(request, value)
 
     def _on_lost(self, reason: str) -> None:
         self._device.kill(Failure(DeviceLost(f"{self._device.name} was lost: {reason}")))

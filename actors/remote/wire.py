@@ -42,10 +42,13 @@ from tensact.tensors.spec import Role, Spec, spec_of
     REVIVE,
     KERNEL,
     CALL,
-) = range(19)
+    TRACE,
+) = range(20)
 
 # The session number of records for the device itself, and of the answer to HELLO.
 DEVICE = 0
+# In a session number's place, on a packet that brings a trace's slices to the app.
+SLICES = -1
 
 _COMPLEX, _DTYPE, _LONG_INTEGER = range(3)
 _TWO_DOUBLES = struct.Struct("<dd")

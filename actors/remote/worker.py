@@ -10,6 +10,7 @@ from tensact.actors.mailbox import Limits, Mailbox
 from tensact.actors.remote import pickling, wire
 from tensact.actors.remote.answers import Answer, Outbox, SendPacket
 from tensact.actors.remote.hosted_session import HostedSession, Keep
+from tensact.actors.remote.slices import WorkerLane
 from tensact.backends.blas import BlasLimit
 from tensact.backends.devices import resolve_device
 from tensact.backends.fusion.settings import FusionSettings
@@ -47,6 +48,7 @@ class Worker:
             wire.POLICY: self._policy,
             wire.OPEN: self._open,
             wire.CLOSE: self._close,
+            wire.TRACE: self._trace,
         }
 
     def receive(self, body: bytes, attachments: Attachments) -> None:
@@ -105,6 +107,11 @@ class Worker:
         outbox = Outbox(self._send, number, mailbox, self._device)
         self._sessions[number] = HostedSession(mailbox, outbox, self._sessions, self._keep)
         self._device.post(OpenSession(mailbox, threads))
+
+    def _trace(self, _: Attachments, number: int, feed: int | None, asked_at: int) -> None:
+        if (session := self._sessions.get(number)) is not None:
+            lane = None if feed is None else WorkerLane(self._send, feed, asked_at)
+            session.mailbox.lane_switch.set(lane)
 
     def _close(self, _: Attachments, number: int, reason: str) -> None:
         self._sessions.pop(number).mailbox.kill(Failure(RuntimeStateError(reason)))

@@ -27,7 +27,7 @@ def write(
 ) -> None:
     """Asks `values` for one tensor at a time. `pause` runs between writes, and may raise."""
     header, order = safetensors.pack_header(specs)
-    with naming_errors("save", path), _replacing(path, pause) as stream:
+    with naming_errors("save", path), replacing("save", path, pause) as stream:
         stream.write(header)
         for name in order:
             _write_array(stream, values(name), pause)
@@ -41,15 +41,27 @@ def _write_array(stream: BinaryIO, array: HostArray, pause: Callable[[], None]) 
         pause()
 
 
+class _Rehearsed(Exception):
+    pass
+
+
+def require_replaceable(what: str, path: Path) -> None:
+    """Raise now what `replacing` would as it began, and change nothing."""
+    with contextlib.suppress(_Rehearsed), replacing(what, path):
+        raise _Rehearsed
+
+
 @contextlib.contextmanager
-def _replacing(path: Path, pause: Callable[[], None]) -> Iterator[BinaryIO]:
+def replacing(
+    what: str, path: Path, pause: Callable[[], None] = lambda: None
+) -> Iterator[BinaryIO]:
     target = Path(os.path.realpath(path))
     try:
         old = target.stat()
     except FileNotFoundError:
         old = None
     if old is not None and not stat.S_ISREG(old.st_mode):
-        raise InvalidArgument(f"save: {path} is not a regular file")
+        raise InvalidArgument(f"{what}: {path} is not a regular file")
     if old is not None and not os.access(target, os.W_OK):  # A rename would not mind.
         raise PermissionError(errno.EACCES, "it is read-only")
     # It is never more open than the file that it replaces, not even while it is written.

@@ -1,7 +1,8 @@
 """Runs each group of a run as one loop, or else op by op with its dead buffers reused."""
 
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -38,6 +39,8 @@ class Host(NamedTuple):
     failure: Callable[[str, BaseException], Failure]
     is_stopped: Callable[[], bool]
     now: Callable[[], float]
+    # For a trace: what runs inside it stands for these messages.
+    span: Callable[[Sequence[Any]], AbstractContextManager[Any]]
 
 
 class _Known(NamedTuple):
@@ -135,10 +138,11 @@ class Fuser:
             spare = self._spare_operand(op)
             if executor.memory.is_limited:
                 executor.reserve(plan, op.operands, op.target)
-            if spare is None:
-                executor.run(plan, op.operands, op.target)
-            else:
-                executor.run_over(spare, plan, op.operands, op.target)
+            with self.host.span((op,)):
+                if spare is None:
+                    executor.run(plan, op.operands, op.target)
+                else:
+                    executor.run_over(spare, plan, op.operands, op.target)
         except BaseException as error:
             executor.fail(op.target, self.host.failure(repr(plan), error))
             return False
@@ -230,7 +234,8 @@ class Fuser:
             compiles = not self._builtin._has_compiled(call)
             if compiles and not (self.is_eager or compilation.is_paid_for):
                 return False
-            self._runner.run_loop(call)
+            with self.host.span(group):
+                self._runner.run_loop(call)
         except BaseException as error:
             compilation.is_declined = True
             # A refusal and a compiler's failure both come before the first write.

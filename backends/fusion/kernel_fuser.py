@@ -71,7 +71,8 @@ class KernelFuser:
             return trial, False
         start = fuser.host.now()
         try:
-            fold.run(fuser.executor)
+            with fuser.host.span([*islice(run, before + 1 + after)]):
+                fold.run(fuser.executor)
         except BaseException as error:
             failure = fuser.host.failure(fold.name, error)
             for storage in fold.written():

@@ -1,0 +1,1 @@
+"""`rt.trace`. Only `switch` is imported before a trace starts."""
