@@ -1,41 +1,22 @@
-"""The same values under each layout that a view can have."""
+"""Tensors under each of the conformance suite's layouts."""
 
-import numpy as np
 import pytest
+
+from tensact.testing.conformance import layouts
 
 # The whole matrix of dtypes and layouts runs in this process. Workers run the same kernels.
 on_threads = pytest.mark.parametrize("placement", ["thread"])
 
 
-def compact(s, array):
-    return s.tensor(array)
+def _on_a_session(lay_out):
+    def arrange(s, array):
+        placed = lay_out(array)
+        return placed.within(s.tensor(placed.whole))
+
+    return arrange
 
 
-def transposed(s, array):
-    return s.permute_dims(s.tensor(array.T), tuple(reversed(range(array.ndim))))
-
-
-def reversed_(s, array):
-    return s.flip(s.tensor(np.flip(array)))
-
-
-def _inside(s, array, key, shape):
-    whole = np.ones(shape, array.dtype)
-    whole[key] = array
-    return s.tensor(whole)[key]
-
-
-def spaced(s, array):
-    key = (*[slice(1, None, 2)] * array.ndim, ...)
-    return _inside(s, array, key, [2 * n + 1 for n in array.shape])
-
-
-def framed(s, array):
-    key = (*(slice(1, n + 1) for n in array.shape), ...)
-    return _inside(s, array, key, [n + 2 for n in array.shape])
-
-
-LAYOUTS = [compact, transposed, reversed_, spaced, framed]
+LAYOUTS = [_on_a_session(lay_out) for lay_out in layouts.LAYOUTS]
 
 
 def layout(turn):

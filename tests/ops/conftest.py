@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-pytest.register_assert_rewrite("op_samples", "elementwise_oracle", "reduction_oracle")
+pytest.register_assert_rewrite("op_samples")
 
 
 @pytest.fixture(autouse=True)

@@ -7,14 +7,14 @@ import lax_oracle
 import numpy as np
 import pytest
 from arrangements import layout, mixed, on_threads
-from op_samples import (
+from op_samples import assert_same, assert_within
+
+from tensact.testing.conformance.samples import (
     ALL,
     ARITHMETIC,
     BOOL,
     COMPLEXES,
     INEXACT,
-    assert_same,
-    assert_within,
     epsilon,
     sample,
     wide,

@@ -5,15 +5,10 @@ import operator
 
 import numpy as np
 import pytest
-from op_samples import (
-    BFLOAT16,
-    COMPLEXES,
-    assert_same,
-    refused,
-    sample,
-)
+from op_samples import assert_same, refused
 
 import tensact as ta
+from tensact.testing.conformance.samples import BFLOAT16, COMPLEXES, sample
 
 BINARY = ["add", "subtract", "multiply", "divide"]
 OPERATORS = [operator.add, operator.sub, operator.mul, operator.truediv]

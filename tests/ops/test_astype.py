@@ -2,7 +2,10 @@ import itertools
 import math
 
 import numpy as np
-from op_samples import (
+from op_samples import assert_same, refused
+
+import tensact as ta
+from tensact.testing.conformance.samples import (
     ALL,
     BFLOAT16,
     BOOL,
@@ -11,14 +14,10 @@ from op_samples import (
     E5M2,
     FLOATS,
     INTEGERS,
-    assert_same,
     edges,
-    refused,
     sample,
     wide,
 )
-
-import tensact as ta
 
 NARROW = [np.dtype("float16"), BFLOAT16, E4M3, E5M2]
 ALL_FLOATS = [*FLOATS, E4M3, E5M2]

@@ -1,7 +1,8 @@
 import numpy as np
-from op_samples import ALL, STANDARD, assert_same, refused, sample
+from op_samples import STANDARD, assert_same, refused
 
 import tensact as ta
+from tensact.testing.conformance.samples import ALL, sample
 
 
 def arrangements(array):

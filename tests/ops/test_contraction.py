@@ -8,7 +8,7 @@ import weakref
 import numpy as np
 import pytest
 from arrangements import LAYOUTS, layout, mixed, on_threads
-from op_samples import ARITHMETIC, BOOL, COMPLEXES, E4M3, FLOATS, assert_same, refused, sample
+from op_samples import assert_same, refused
 
 import tensact as ta
 from tensact.tensors import ops
@@ -17,6 +17,7 @@ from tensact.tensors.costs import work_of
 from tensact.tensors.errors import IndexOutOfRange
 from tensact.tensors.plan import plan_for
 from tensact.tensors.spec import spec_of
+from tensact.testing.conformance.samples import ARITHMETIC, BOOL, COMPLEXES, E4M3, FLOATS, sample
 
 MATRICES = ((1, 0), ((), ()))
 BATCHES = ((2, 1), (0, 0))

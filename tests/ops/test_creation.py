@@ -1,7 +1,8 @@
 import numpy as np
-from op_samples import ALL, BFLOAT16, E4M3, INEXACT, INTEGERS, assert_same, refused, sample
+from op_samples import assert_same, refused
 
 import tensact as ta
+from tensact.testing.conformance.samples import ALL, BFLOAT16, E4M3, INEXACT, INTEGERS, sample
 
 SHAPES = [(), (0,), (1,), (5,), (2, 0, 3), (2, 3, 4), (40, 30)]
 

@@ -4,19 +4,23 @@ import itertools
 
 import numpy as np
 import pytest
-from elementwise_oracle import (
+from op_samples import assert_result, assert_same, is_double, refused
+
+import tensact as ta
+from tensact.tensors import ops
+from tensact.tensors.rules import elementwise as rules
+from tensact.testing.conformance.elementwise_oracle import (
     ANALYTIC,
     ARITY,
     BINARY,
     COMPARISONS,
     LOGICAL,
-    assert_result,
-    check,
     expected,
     is_defined,
     operand_dtype,
 )
-from op_samples import (
+from tensact.testing.conformance.elementwise_trials import edge_operands, every_combination, samples
+from tensact.testing.conformance.samples import (
     ARITHMETIC,
     BFLOAT16,
     BOOL,
@@ -25,16 +29,8 @@ from op_samples import (
     E5M2,
     FLOATS,
     INTEGERS,
-    assert_same,
-    edges,
-    is_double,
-    refused,
     sample,
 )
-
-import tensact as ta
-from tensact.tensors import ops
-from tensact.tensors.rules import elementwise as rules
 
 FLOAT32 = np.dtype("float32")
 # Each gives a view of shape (3, 4), of an array or a tensor of shape (6, 8).
@@ -73,14 +69,10 @@ def cases(request):
     return [(name, dtype) for name in ARITY for dtype in ARITHMETIC if is_defined(name, dtype)]
 
 
-def samples(name, dtype, *shapes):
-    kinds = [BOOL if name == "where" else dtype, dtype, dtype][: ARITY[name]]
-    return [sample(shapes[at % len(shapes)], kind, at) for at, kind in enumerate(kinds)]
-
-
-def every_combination(name, values):
-    first = np.array([False, True]) if name == "where" else values
-    return np.meshgrid(*[first, values, values][: ARITY[name]])
+def check(s, name, *operands):
+    """Runs the op with each array as a tensor."""
+    given = [s.tensor(x) if isinstance(x, np.ndarray) else x for x in operands]
+    assert_result(getattr(s, name)(*given), name, *operands)
 
 
 def test_the_suite_knows_every_op_of_these_families():
@@ -96,10 +88,7 @@ def test_ordinary_values(s, cases):
 def test_every_combination_of_edge_values(s, cases):
     for name, dtype in cases:
         if dtype not in COMPLEXES:
-            values = edges(dtype)[:: 2 if ARITY[name] == 3 else 1]
-            if dtype in INTEGERS[:4]:
-                values = np.append(values, np.array([-1, -2, -7, 2], dtype))
-            check(s, name, *every_combination(name, values))
+            check(s, name, *edge_operands(name, dtype))
 
 
 def test_views_as_operands_and_as_out(s, cases):
@@ -125,14 +114,14 @@ def test_broadcasting_rank_zero_and_empty(s, cases):
             for some in shapes:
                 arrays = samples(name, dtype, *some)
                 check(s, name, *arrays)
-                out = s.tensor(np.zeros_like(expected(name, *arrays)[0]))
+                out = s.tensor(np.zeros_like(expected(name, *arrays).values))
                 assert_result(getattr(s, name)(*map(s.tensor, arrays), out=out), name, *arrays)
 
 
 def test_out_may_be_any_operand(s, cases):
     for name, dtype in cases:
         arrays = samples(name, dtype, (9,))
-        result = expected(name, *arrays)[0].dtype
+        result = expected(name, *arrays).values.dtype
         for at in [at for at, a in enumerate(arrays) if a.dtype == result]:
             given = [s.tensor(a) for a in arrays]
             assert_result(getattr(s, name)(*given, out=given[at]), name, *arrays)
@@ -248,7 +237,7 @@ def test_complex_infinities_and_nan_follow_c99(s, cases):
             # C99 leaves signs open here, and libraries differ between infinity and NaN.
             operands = every_combination(name, values.astype(dtype))
             result = getattr(s, name)(*map(s.tensor, operands)).get()
-            wanted = expected(name, *operands)[0]
+            wanted = expected(name, *operands).values
             settled = np.logical_and.reduce([np.isfinite(x) for x in operands])
             settled |= name in ("exp", "sin", "cos", "tanh", "sign", "add", "equal")
             assert np.array_equal(np.isfinite(result)[settled], np.isfinite(wanted)[settled]), name

@@ -4,10 +4,11 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from op_samples import BFLOAT16, refused
+from op_samples import refused
 
 import tensact as ta
 from tensact.tensors.errors import IndexOutOfRange
+from tensact.testing.conformance.samples import BFLOAT16
 
 DTYPES = ["int32", BFLOAT16, "complex128"]
 MATRICES = ((1, 0), ((), ()))

@@ -4,13 +4,14 @@ import itertools
 
 import numpy as np
 import pytest
-from elementwise_oracle import ARITY, assert_result, is_defined
-from op_samples import BFLOAT16, BOOL, assert_same, edges, sample
-from reduction_oracle import REDUCTIONS, assert_reduced
+from op_samples import assert_reduced, assert_result, assert_same
 
 import tensact as ta
 from tensact.backends import threads
 from tensact.backends.cpu import elementwise, reduction, slabs
+from tensact.testing.conformance.elementwise_oracle import ARITY, is_defined
+from tensact.testing.conformance.reduction_oracle import REDUCTIONS
+from tensact.testing.conformance.samples import BFLOAT16, BOOL, edges, sample
 
 FLOAT32 = np.dtype("float32")
 

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 from arrangements import LAYOUTS, layout, mixed, on_threads
-from op_samples import ALL, E4M3, FLOATS, INTEGERS, assert_same, edges, refused, sample
+from op_samples import assert_same, refused
 
 import tensact as ta
 from tensact.tensors.errors import IndexOutOfRange
+from tensact.testing.conformance.samples import ALL, E4M3, FLOATS, INTEGERS, edges, sample
 
 pytestmark = on_threads
 

@@ -1,20 +1,18 @@
 import itertools
 
 import numpy as np
-from op_samples import (
+from op_samples import assert_same, assert_within, refused
+
+import tensact as ta
+from tensact.testing.conformance.samples import (
     ARITHMETIC,
     BFLOAT16,
     FLOATS,
     INEXACT,
-    assert_same,
-    assert_within,
     epsilon,
-    refused,
     sample,
     wide,
 )
-
-import tensact as ta
 
 MATMUL_SHAPES = [
     ((3,), (3,)),

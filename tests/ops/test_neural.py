@@ -11,6 +11,7 @@ from scipy import special
 
 import tensact as ta
 from tensact.backends.cpu.neural import COMPILED_FROM
+from tensact.testing.conformance.neural_oracle import true_layer_norm, true_softmax
 
 FLOATS = [np.float32, np.float64, np.float16, ml_dtypes.bfloat16]
 INF, NAN = np.inf, np.nan
@@ -18,19 +19,6 @@ INF, NAN = np.inf, np.nan
 
 def normal(shape, dtype, scale=2.0):
     return (np.random.default_rng(3).standard_normal(shape) * scale).astype(dtype)
-
-
-def true_softmax(x, axis=-1):
-    wide = x.astype(np.float64).astype(np.longdouble)
-    powers = np.exp(wide - wide.max(axis, keepdims=True))
-    return powers / powers.sum(axis, keepdims=True)
-
-
-def true_layer_norm(x, weight=1.0, bias=0.0, eps=1e-5):
-    wide, weight, bias = (np.asarray(term).astype(np.float64) for term in (x, weight, bias))
-    wide = wide.astype(np.longdouble) - wide[..., :1]
-    centred = wide - wide.mean(-1, keepdims=True)
-    return centred / np.sqrt(wide.var(-1, keepdims=True) + eps) * weight + bias
 
 
 def true_gelu(x, approximate="none"):

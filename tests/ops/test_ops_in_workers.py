@@ -2,9 +2,11 @@
 
 import itertools
 
-from elementwise_oracle import ARITY, assert_result, is_defined
-from op_samples import BFLOAT16, BOOL, COMPLEXES, INTEGERS, sample
-from reduction_oracle import PICKING, REDUCTIONS, assert_reduced
+from op_samples import assert_reduced, assert_result
+
+from tensact.testing.conformance.elementwise_oracle import ARITY, is_defined
+from tensact.testing.conformance.reduction_oracle import PICKING, REDUCTIONS
+from tensact.testing.conformance.samples import BFLOAT16, BOOL, COMPLEXES, INTEGERS, sample
 
 
 def test_every_op_on_a_few_dtypes(session):

@@ -4,24 +4,22 @@ import itertools
 
 import numpy as np
 import pytest
-from op_samples import (
+from op_samples import assert_reduced, assert_same, is_double, refused
+
+import tensact as ta
+from tensact.tensors import ops
+from tensact.tensors.rules import reduction as rules
+from tensact.testing.conformance.reduction_oracle import PICKING, REDUCTIONS
+from tensact.testing.conformance.reduction_trials import edge_pairs
+from tensact.testing.conformance.samples import (
     ARITHMETIC,
     BFLOAT16,
     COMPLEXES,
     E4M3,
     FLOATS,
     INTEGERS,
-    assert_same,
-    edges,
-    is_double,
-    refused,
     sample,
 )
-from reduction_oracle import PICKING, REDUCTIONS, assert_reduced
-
-import tensact as ta
-from tensact.tensors import ops
-from tensact.tensors.rules import reduction as rules
 
 # On the double, every op runs in float32, and these too.
 MORE_ON_THE_DOUBLE = [
@@ -90,10 +88,7 @@ def test_rank_zero_and_empty(s, cases):
 def test_every_pair_of_edge_values(s, cases):
     for name, dtype in cases:
         if dtype not in COMPLEXES:
-            values = edges(dtype)
-            if name not in PICKING and dtype in FLOATS:  # Whether a sum overflows is left open.
-                values = np.array([0, 1, -2.5, np.inf, -np.inf, np.nan], dtype)
-            pairs = np.array(list(itertools.product(values, repeat=2)), dtype)
+            pairs = edge_pairs(name, dtype)
             check(s, name, pairs, 1)
             check(s, name, pairs.T.copy(), 0)
 

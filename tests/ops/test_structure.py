@@ -2,9 +2,10 @@
 
 import numpy as np
 from arrangements import LAYOUTS, layout, mixed, on_threads
-from op_samples import ALL, COMPLEXES, E4M3, assert_same, edges, refused, sample
+from op_samples import assert_same, refused
 
 import tensact as ta
+from tensact.testing.conformance.samples import ALL, COMPLEXES, E4M3, edges, sample
 
 pytestmark = on_threads
 

@@ -3,7 +3,10 @@
 import itertools
 
 import numpy as np
-from op_samples import (
+from op_samples import assert_same, assert_within, refused
+
+import tensact as ta
+from tensact.testing.conformance.samples import (
     BOOL,
     COMPLEXES,
     E4M3,
@@ -11,15 +14,10 @@ from op_samples import (
     FLOATS,
     INEXACT,
     INTEGERS,
-    assert_same,
-    assert_within,
     epsilon,
-    refused,
     sample,
     wide,
 )
-
-import tensact as ta
 
 SHAPES = [(), (0,), (2, 0), (1,), (7,), (3, 4, 5), (600,)]
 VIEWS = [lambda m: m.T, lambda m: m[::-1, ::-1], lambda m: m[1::2, :4], lambda m: m[:, 2]]

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
-from op_samples import ALL, assert_same, refused, sample
+from op_samples import assert_same, refused
 
 import tensact as ta
+from tensact.testing.conformance.samples import ALL, sample
 
 SHAPES = hnp.array_shapes(min_dims=0, max_dims=4, min_side=1, max_side=5) | st.sampled_from(
     [(0,), (3, 0), (2, 0, 2), (4, 6), (2, 4, 6)]

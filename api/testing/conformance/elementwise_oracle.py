@@ -1,8 +1,13 @@
 """What each elementwise and analytic op must give, worked out by NumPy in higher precision."""
 
-import ml_dtypes
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import numpy as np
-from op_samples import BFLOAT16, BOOL, COMPLEXES, FLOATS, assert_same, epsilon
+
+from tensact.tensors.dtypes import DType
+from tensact.testing.conformance.expected import Expected
+from tensact.testing.conformance.samples import BFLOAT16, BOOL, COMPLEXES, FLOATS, epsilon, tiny
 
 ARITHMETIC_OPS = ["add", "subtract", "multiply", "divide"]
 COMPARISONS = ["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"]
@@ -21,13 +26,13 @@ _ROUNDED = {*ANALYTIC, "pow"} - {"sqrt"}
 _EXACT_FOR_COMPLEX = {"negative", "conj", "real", "imag", "where", "equal", "not_equal"}
 
 
-def is_defined(name, dtype):
+def is_defined(name: str, dtype: DType) -> bool:
     return name not in (
         _REAL_ONLY if dtype in COMPLEXES else _NOT_FOR_BOOL if dtype == BOOL else ()
     )
 
 
-def _erf(x):
+def erf(x: Any) -> Any:
     """A series of positive terms, which shares nothing with any back end."""
     x = np.clip(x, -7, 7)
     term = total = x
@@ -37,36 +42,36 @@ def _erf(x):
     return total * np.exp(-x * x) / np.sqrt(np.arctan(np.longdouble(1)))
 
 
-def _log1p(x):
+def _log1p(x: Any) -> Any:
     if x.dtype.kind != "c":
         return np.log1p(x)
     series = -sum((-x) ** k / k for k in range(12, 0, -1))
     return np.where(np.abs(x) < 0.01, series, np.log1p(x))
 
 
-def _pow(x, y):
+def _pow(x: Any, y: Any) -> Any:
     if x.dtype.kind in "fc":
         return np.power(x, y)
     low, modulus = np.iinfo(x.dtype).min, 256**x.itemsize
 
-    def whole(base, exponent):
+    def whole(base: int, exponent: int) -> int:
         if exponent < 0:
             return {1: 1, -1: -1 if exponent % 2 else 1}.get(base, 0)
-        return (pow(base, exponent, modulus) - low) % modulus + low
+        return int((pow(base, exponent, modulus) - low) % modulus + low)
 
     return np.array(np.frompyfunc(whole, 2, 1)(x.astype(object), y.astype(object)), x.dtype)
 
 
-_FUNCTIONS = {
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
-    "erf": _erf,
+    "erf": erf,
     "log1p": _log1p,
     "pow": _pow,
     "clip": lambda x, low, high: np.minimum(np.maximum(x, low), high),
 }
 
 
-def operand_dtype(name, operands):
+def operand_dtype(name: str, operands: Sequence[Any]) -> DType:
     """What NumPy converts the operands to. bfloat16 stands where float16 does."""
     values = operands[1:] if name == "where" else operands
     is_brain = [getattr(x, "dtype", None) == BFLOAT16 for x in values]
@@ -78,8 +83,8 @@ def operand_dtype(name, operands):
     return BFLOAT16 if dtype == np.float16 and any(is_brain) else dtype
 
 
-def expected(name, *operands):
-    """The result, and for an op that may round its own way, that result before rounding."""
+def expected(name: str, *operands: Any) -> Expected:
+    """What the op gives for these arrays and numbers."""
     dtype = operand_dtype(name, operands)
     arrays = [np.asarray(x).astype(dtype) for x in operands]
     is_complex = dtype in COMPLEXES
@@ -96,45 +101,9 @@ def expected(name, *operands):
     if name in COMPARISONS + LOGICAL:
         dtype = BOOL
     rounded = exact.astype(np.float32) if dtype in FLOATS[:2] else exact
-    return rounded.astype(dtype), exact if is_loose else None
-
-
-def _assert_close(actual, rounded, exact, note):
-    dtype, is_complex = rounded.dtype, rounded.dtype in COMPLEXES
-    actual, rounded = (x.astype(complex if is_complex else float) for x in (actual, rounded))
+    if not is_loose:
+        return Expected(rounded.astype(dtype), signed_zeros=name not in PICKING)
     # Two back ends that are each within 4 epsilons are within 8 of one another.
-    epsilons = 8 if is_complex else 1 if dtype.itemsize == 2 else 4
-    bound = epsilons * epsilon(dtype) * np.abs(exact) + float(ml_dtypes.finfo(dtype).tiny)
-    good = np.isfinite(exact) & (np.abs(actual - exact) <= bound)
-    same = [(a == b) | (np.isnan(a) & np.isnan(b)) for a, b in _parts(actual, rounded)]
-    good |= same[0] & same[1]
-    if not is_complex:
-        good &= (exact != 0) | (np.signbit(actual) == np.signbit(rounded))
-    assert good.all(), (note, np.argwhere(~good)[:6], actual[~good][:6], rounded[~good][:6])
-
-
-def _parts(a, b):
-    return (a.real, b.real), (a.imag, b.imag)
-
-
-def assert_result(tensor, name, *operands):
-    """`tensor` holds what the op gives for these arrays and numbers."""
-    note = (name, *(getattr(x, "dtype", x) for x in operands), tensor.shape)
-    rounded, exact = expected(name, *operands)
-    if exact is None and name not in PICKING:
-        assert_same(tensor, rounded, note)
-        return
-    actual = tensor.get(timeout=30)
-    assert tensor.shape == actual.shape == rounded.shape, note
-    assert tensor.dtype == actual.dtype == rounded.dtype, note
-    if exact is not None:
-        _assert_close(actual, rounded, exact, note)
-    else:
-        good = (actual == rounded) | ((actual != actual) & (rounded != rounded))
-        assert good.all(), (note, actual, rounded)
-
-
-def check(s, name, *operands):
-    """Runs the op with each array as a tensor."""
-    given = [s.tensor(x) if isinstance(x, np.ndarray) else x for x in operands]
-    assert_result(getattr(s, name)(*given), name, *operands)
+    epsilons = 8 if dtype in COMPLEXES else 1 if dtype.itemsize == 2 else 4
+    bound = epsilons * epsilon(dtype) * np.abs(exact) + tiny(dtype)
+    return Expected(rounded.astype(dtype), exact, bound)
