@@ -320,7 +320,7 @@ class Session(Operations[Tensor], Closable):
         storage.frozen = frozen
         if shares:
             storage.memory = storage_of(source).memory
-        transfer = Transfer(storage.spec, target._mailbox, shares)
+        transfer = Transfer(storage.spec, target._mailbox, shares, self._mailbox.name)
         storage.ticket = send_pair(
             self._mailbox,
             Send(source, transfer),

@@ -9,9 +9,9 @@ from typing import Any
 
 from tensact.actors.address import WAKE, Address
 from tensact.actors.mailbox import Mailbox
-from tensact.actors.messages import Receive, Send
+from tensact.actors.messages import Receive
 from tensact.actors.runtime import Runtime
-from tensact.actors.transfer import Transfer
+from tensact.tensors.plan import Plan
 
 _STACK_DEPTH = 3
 
@@ -40,20 +40,16 @@ def _facts(address: Address, everyone: list[Address]) -> Iterator[str]:
 
 
 def _session_facts(mailbox: Mailbox, everyone: list[Address]) -> Iterator[str]:
-    if (running := mailbox.running or _computing(mailbox)) is not None:
-        yield f"running {_named(running)}"
+    if (running := _running(mailbox)) is not None:
+        yield f"running {running}"
     backlog = list(mailbox.backlog)
     if backlog and isinstance(backlog[0], Receive):
         transfer = backlog[0].transfer
-        state = (
-            "which has arrived, so a wake-up is due"
-            if transfer.arrived
-            else f"from {_source(transfer, everyone)}"
-        )
+        state = f"from {transfer.source}" + ", which has arrived" * bool(transfer.arrived)
         yield f"parked on a transfer of {transfer.spec} {state}, with {len(backlog) - 1} behind it"
     elif backlog:
         yield f"holds back {_tally(backlog)}"
-    if awaited := _awaited(mailbox):
+    if awaited := [each.message for each in list(getattr(mailbox, "awaited", {}).values())]:
         pid = next((getattr(a, "pid", None) for a in everyone if mailbox in a.children), None)
         yield f"awaits answers to {_tally(awaited)} from its worker, process {pid}"
     if mailbox.owed:
@@ -67,25 +63,16 @@ def _session_facts(mailbox: Mailbox, everyone: list[Address]) -> Iterator[str]:
         yield f"{len(mailbox._room_signals)} coroutines wait in ready()"
 
 
-def _awaited(mailbox: Mailbox) -> list[Any]:
-    return [each.message for each in list(getattr(mailbox, "awaited", {}).values())]
-
-
-def _source(transfer: Transfer, everyone: list[Address]) -> str:
-    """A transfer does not name its source, so look for the other half of the pair."""
-    for mailbox in (address for address in everyone if isinstance(address, Mailbox)):
-        for message in (mailbox.running, *list(mailbox.backlog), *_awaited(mailbox)):
-            if isinstance(message, Send) and message.transfer is transfer:
-                return mailbox.name
-    return getattr(transfer, "source", None) or "a session that has not reached the send"
-
-
-def _computing(mailbox: Mailbox) -> Any:
+def _running(mailbox: Mailbox) -> str | None:
     """Ordinary ops are too quick to be noted as running, so ask the actor's stack."""
+    if (message := mailbox.running) is not None:
+        return _named(message)
     frame = _frame(mailbox)
     for each, _ in traceback.walk_stack(frame) if frame is not None else ():
-        if each.f_code.co_name == "_compute" and "message" in each.f_code.co_varnames:
-            return each.f_locals.get("message")
+        if "plan" in each.f_code.co_varnames and isinstance(
+            plan := each.f_locals.get("plan"), Plan
+        ):
+            return repr(plan)
     return None
 
 
