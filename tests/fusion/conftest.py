@@ -19,9 +19,9 @@ SETTINGS = {
 }
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def devices():
-    """`devices(mode, placement)`. Workers are slow to start, so all these tests share them."""
+    """`devices(mode, placement)`. Workers are slow to start, so a module's tests share them."""
     with contextlib.ExitStack() as runtimes:
 
         @functools.cache

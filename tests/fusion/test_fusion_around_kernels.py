@@ -92,3 +92,13 @@ def test_failures_and_cancellations_reach_what_depends_on_them(eager, queued):
     with pytest.raises(ta.Cancelled):
         last.get()
     np.testing.assert_array_equal(out.get(), in_numpy(X + 1))
+
+
+def test_a_fold_waits_until_it_has_paid_for_its_compiling(devices, counts):
+    with devices("default").session() as s:
+        x = s.ones(1 << 22, np.float64)
+        loops = []
+        while len(loops) < 2000 and not any(loops):
+            assert (s.call("relu", x - 3) + x)[-1].item() == 1
+            loops.append(counts(s).fused_loops)
+        assert loops[0] == 0 < loops[-1]
