@@ -72,23 +72,30 @@ def test_a_missing_ray_is_explained(capsys, monkeypatch):
 
 
 @pytest.mark.parametrize("where", ["thread", "process"])
-def test_ctrl_c_ends_the_run_with_a_report(where):
-    command = [*COMMAND, "stress", "--seconds=60", f"--placement={where}"]
+def test_ctrl_c_ends_the_run_with_a_report(where, tmp_path):
+    page = tmp_path / "report.html"
+    flags = ["--faults", "--seconds=60", f"--placement={where}", f"--report={page}"]
+    command = [*COMMAND, "stress", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stderr.readline()
         process.send_signal(signal.SIGINT)
         out, _ = process.communicate(timeout=90)
     assert process.returncode == 130
     assert b"interrupted" in out
+    assert "tensact stress: interrupted" in page.read_text()
+    assert "tensact stress --faults --seconds 60 --seed 0" in page.read_text()
 
 
-def test_a_hang_exits_non_zero():
+def test_a_hang_exits_non_zero_and_says_who_waits(tmp_path):
+    page = tmp_path / "report.html"
     script = (
         "import threading; from tensact import cli; from tensact.testing import steps\n"
         "def stall(p, x): x.tensor.session.submit(lambda _: threading.Event().wait())\n"
         "steps.STEPS[stall] = 100\n"
-        "cli.main(['stress', '--hang-seconds=0.5', '--json'])"
+        f"cli.main(['stress', '--hang-seconds=1', '--json', '--report={page}'])"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=30)
     assert done.returncode == 1
-    assert json.loads(done.stdout)["hangs"] > 0
+    (hang,) = json.loads(done.stdout)["faults"]
+    assert "running submit(<lambda>)" in "\n".join(hang["waits"])
+    assert "running submit(&lt;lambda&gt;)" in page.read_text()

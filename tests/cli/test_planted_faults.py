@@ -42,7 +42,7 @@ def test_one_wrong_bit_is_caught_with_its_seed_and_program():
     fault = summary["faults"][0]
     assert "but NumPy gives" in fault["message"]
     assert fault["seed"][0] == 7
-    assert any("mul(" in line or " * " in line for line in fault["program"])
+    assert any("mul" in line or " * " in line for line in fault["program"])
 
 
 def test_leaked_tensors_threads_and_descriptors_are_caught(monkeypatch):

@@ -1,0 +1,116 @@
+"""The random programs: what they reach, and that their model of failure tells right from wrong."""
+
+import random
+from collections import Counter
+
+import pytest
+
+import tensact as ta
+from tensact.actors import session_actor
+from tensact.actors.mailbox import Mailbox
+from tensact.backends.executor import Executor
+from tensact.tensors import ops
+from tensact.tensors.failure import Failure
+from tensact.testing.program import Program
+from tensact.testing.rig import Rig, is_planted
+from tensact.testing.steps import send_steps, step_seeds
+
+
+@pytest.fixture
+def rig():
+    rt = ta.Runtime()
+    yield Rig(rt, [rt.spawn("cpu"), rt.spawn("cpu")])
+    try:
+        rt.close()
+    except ta.TensactError as error:
+        if not is_planted(error) and "wrong cause" not in str(error):
+            raise
+
+
+def run(rig, seeds):
+    p = Program(rig.sessions, rig.damage, large_share=0)
+    for _ in send_steps(p, seeds):
+        pass
+    for check in p.checks:
+        check.future.exception(20)
+    return p
+
+
+def first_complaint(rig):
+    verdicts = (run(rig, step_seeds(seed, faults=True)).verdict() for seed in range(300))
+    return next(filter(None, verdicts), "none")
+
+
+def test_every_op_in_the_table_is_reached_and_right(rig, monkeypatch):
+    reached, send, view = set(), Mailbox.send, ta.Session._view
+
+    def noting_send(mailbox, message, *rest):
+        reached.add(message.plan.op if hasattr(message, "plan") else type(message).__name__)
+        return send(mailbox, message, *rest)
+
+    def noting_view(session, op, *rest):
+        reached.add(op)
+        return view(session, op, *rest)
+
+    monkeypatch.setattr(Mailbox, "send", noting_send)
+    monkeypatch.setattr(ta.Session, "_view", noting_view)
+    views = [op for op in vars(ops).values() if isinstance(op, ops.ViewOp)]
+    wanted = {*ops.OPS.values(), *views, "Submit", "Call"}
+    for seed in range(1000):
+        p = run(rig, step_seeds(seed))
+        assert p.verdict() is None, "\n".join(p.lines)
+        if wanted <= reached:
+            break
+    assert [getattr(op, "name", op) for op in wanted - reached] == []
+
+
+def test_any_sublist_of_a_program_with_faults_is_right(rig):
+    planted, rng = Counter(), random.Random(0)
+    for seed in range(80):
+        seeds = step_seeds(seed, faults=True)
+        p = run(rig, [each for each in seeds if rng.random() < 0.6])
+        assert p.verdict() is None, "\n".join(p.lines)
+        planted += p.faults
+    assert {"failing_op", "failing_kernel", "failing_submit"} <= set(planted)
+
+
+def test_the_same_seeds_give_the_same_program(rig):
+    assert run(rig, step_seeds(1)).lines == run(rig, step_seeds(1)).lines
+    assert run(rig, step_seeds(1)).lines != run(rig, step_seeds(2)).lines
+
+
+def test_a_stale_value_after_a_failed_update_is_caught(rig, monkeypatch):
+    fail = Executor.fail
+
+    def spare_old_values(executor, storage, failure):
+        if storage.data is None:
+            fail(executor, storage, failure)
+
+    monkeypatch.setattr(Executor, "fail", spare_old_values)
+    assert "has a value, but should have failed" in first_complaint(rig)
+
+
+def test_an_error_that_is_not_the_first_cause_is_caught(rig, monkeypatch):
+    original = session_actor.SessionActor._failure
+
+    def forget_the_cause(actor, what, error):
+        if isinstance(error, session_actor.Upstream):
+            return Failure(ta.BackendError("wrong cause"))
+        return original(actor, what, error)
+
+    monkeypatch.setattr(session_actor.SessionActor, "_failure", forget_the_cause)
+    assert "BackendError: wrong cause; but only" in first_complaint(rig)
+
+
+@pytest.mark.parametrize("noted", [True, False])
+def test_running_out_of_memory_is_right_only_under_a_known_quota(rig, noted):
+    for index in range(len(rig.sessions)):
+        if noted:
+            rig.replace(index, memory_limit=64)
+        else:
+            rig.sessions[index] = rig.devices[0].session(memory_limit=64)
+    programs = [run(rig, step_seeds(seed)) for seed in range(10)]
+    assert any(isinstance(c.future.exception(), ta.OutOfMemory) for p in programs for c in p.checks)
+    complaints = [verdict for p in programs if (verdict := p.verdict())]
+    assert bool(complaints) != noted
+    assert all("no fault touched it" in complaint for complaint in complaints)

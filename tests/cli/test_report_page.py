@@ -1,0 +1,90 @@
+"""`--report`, and the timeline behind its plots and behind the judgement of memory."""
+
+import re
+from html.parser import HTMLParser
+
+import pytest
+
+from tensact.cli import main
+from tensact.testing import page, timeline
+from tensact.testing.report import Report
+
+MIB = 1 << 20
+
+
+class Parsed(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+    def count(self, tag, style=None):
+        return sum(name == tag and style in (None, a.get("class")) for name, a in self.tags)
+
+
+def report_of(memory_at, seconds=1200):
+    report = Report(0)
+    for now in range(1, seconds + 1):
+        report.count(ops=100)
+        report.add_program(1, 0.01, {})
+        report.advance(now, {"the app": int(memory_at(now) * MIB)})
+    report.judge_memory(["the app"])
+    return report
+
+
+@pytest.mark.parametrize(
+    ("memory_at", "is_flat"),
+    [
+        (lambda t: 200 + t % 50, True),
+        (lambda t: 100 + min(t, 350), True),
+        (lambda t: 200 + 150 * (t > 800), True),
+        (lambda t: 200 + t / 20 + t % 7, False),
+    ],
+    ids=["noise", "warm-up", "one step", "3 MiB a minute"],
+)
+def test_only_steady_growth_is_a_leak(memory_at, is_flat):
+    assert report_of(memory_at).summary()["ok"] == is_flat
+
+
+def test_a_long_run_keeps_few_samples_and_loses_nothing():
+    samples = report_of(lambda _: 1, 5000).summary(timeline=True)["timeline"]
+    assert timeline.MAX_SAMPLES // 2 <= len(samples) < timeline.MAX_SAMPLES
+    assert [each["start"] for each in samples[1:]] == [each["end"] for each in samples[:-1]]
+    assert {each["ops_per_second"] for each in samples} == {100}
+
+
+def test_the_page_marks_faults_escapes_text_and_needs_nothing_else():
+    report, hostile = report_of(lambda _: 50, 20), '<script src="x">&amp;</script>'
+    report.add_injected("kill_worker")
+    report.advance(21, {hostile: MIB})
+    report.add_fault("hangs", hostile, waits=[hostile], seed=[0], program=[hostile])
+    html = page.render(report.summary(timeline=True), f"tensact stress --device {hostile}")
+    parsed = Parsed(html)
+    assert "tensact stress: FAILED" in parsed.text
+    assert f"hang: {hostile}" in parsed.text
+    assert [parsed.count(tag) for tag in ("svg", "circle", "script", "link")] == [4, 1, 0, 0]
+    assert parsed.count("path", "loss") == parsed.count("path", "found") == 4
+    assert not any({"src", "href"} & set(attributes) for _, attributes in parsed.tags)
+    assert not re.search(r"url\(|@import", html)
+
+
+def test_a_run_that_never_began_has_a_page_too():
+    assert "Nothing was measured" in page.render(Report(0).summary(timeline=True), "")
+
+
+def test_a_bad_path_is_refused_before_the_run_and_a_bad_run_leaves_files_alone(capsys, tmp_path):
+    for path in (tmp_path, tmp_path / "missing" / "a.html", tmp_path / ("x" * 300)):
+        with pytest.raises(SystemExit, match="2"):
+            main(["stress", "--seconds=600", f"--report={path}"])
+        assert f"--report: cannot write '{path}'" in capsys.readouterr().err
+    old = tmp_path / "old.html"
+    old.write_text("kept")
+    for path in (old, tmp_path / "new.html"):
+        assert main(["stress", "--device=abacus", f"--report={path}"]) == 2
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("old.html", "kept")]
