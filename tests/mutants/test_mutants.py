@@ -2,8 +2,8 @@ import pytest
 from mutants import MUTANTS
 from run_mutants import ROOT, copy_package, hunt, mutated
 
-# One of each kind of finding. `make mutants` runs them all.
-QUICK = ("lost-wake-up", "transfer-aliases-source", "idle-session-pins-tensor")
+# `make mutants` runs them all.
+QUICK = ("wake-before-delivery", "transfer-aliases-source")
 
 
 def test_every_edit_still_applies():

@@ -1,5 +1,6 @@
 """`simulate`: a user's scenario, under many schedules."""
 
+from contextlib import suppress
 from functools import partial
 from random import Random
 
@@ -9,7 +10,7 @@ from tensact.actors.scheduling import scheduling
 from tensact.backends.backend import ProvidesSessions
 from tensact.backends.fusion.settings import FusionSettings
 from tensact.tensors.arguments import at_least
-from tensact.tensors.errors import DeviceLost, InvalidArgument, TensactError, Unsupported
+from tensact.tensors.errors import DeviceLost, InvalidArgument, RuntimeStateError, TensactError, Unsupported
 from tensact.tensors.failure import Failure
 from tensact.testing.faults import CONFIGS
 from tensact.testing.scenario import Scenario, Scene, play, require_scenario
@@ -138,4 +139,5 @@ class _Performance:
             else:
                 config = rng.choice(CONFIGS)
                 self.struck.append(f"the selector took {config} at turn {scheduler.steps}")
-                rt.selector.configure(config)
+                with suppress(RuntimeStateError):  # The scenario has closed the runtime.
+                    rt.selector.configure(config)
