@@ -2,6 +2,7 @@
 
 import queue
 from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tensact.actors.fusible import joins_run, shape_of
@@ -44,7 +45,7 @@ class Runs:
     def __init__(self, actor: "SessionActor") -> None:
         self._mailbox = mailbox = actor.mailbox
         self._flush, self._run_kernel = actor._completion.flush, actor._run_kernel
-        self._is_stopped = lambda: mailbox.dead is not None
+        self._is_stopped: Callable[[], bool] = lambda: mailbox.dead is not None
         host = Host(
             actor._retire,
             actor._failure,
