@@ -14,6 +14,9 @@ import numpy as np
 from tensact.tensors import arguments, dtypes, ops
 from tensact.tensors.dtypes import KINDS
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch, Unsupported
+from tensact.tensors.host import Handle, host_array
+from tensact.tensors.layout import broadcasts_to
+from tensact.tensors.spec import Spec
 
 if TYPE_CHECKING:
     from tensact.actors.session import Session
@@ -33,6 +36,7 @@ _BITWISE = {
     "bitwise_xor": "logical_xor",
     "invert": "logical_not",
 }
+_KIND_ORDER = "buifc"
 _REDUCERS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
 
 
@@ -41,27 +45,54 @@ def _refuse(what: str) -> NoReturn:
 
 
 def into(out: "Tensor", name: str, *operands: Any) -> "Tensor":
-    """An op into `out`. As in NumPy, its result may narrow within its kind, but not across."""
+    """An op into `out`. As in NumPy, its result broadcasts, and converts to no lower kind."""
     session, method = out._session, getattr(out._session, name)
     if name != "matmul":
         try:
             method(*operands, out=out)
-        except DTypeMismatch:
+        except (DTypeMismatch, ShapeMismatch):
             pass
         else:
             return out
-    result = session._result_of(ops.OPS[name], operands)
-    if result.shape != out.shape:
-        raise ShapeMismatch(f"{name}: out has shape {out.shape}, the result {result.shape}")
-    if KINDS[result.dtype] not in (KINDS[out.dtype], "b"):
-        raise DTypeMismatch(f"{name}: out has dtype {out.dtype}, the result {result.dtype}")
-    session._check_writable(name, out._ref)
+    _require_room(name, session._result_of(ops.OPS[name], operands), out)
     return session._apply(ops.ASSIGN, (out, method(*operands)))
+
+
+def _require_room(name: str, result: "Spec | Tensor", out: "Tensor") -> None:
+    """`out` can take `result`."""
+    if result.shape != out.shape and (
+        name == "matmul" or not broadcasts_to(result.shape, out.shape)
+    ):
+        raise ShapeMismatch(f"{name}: out has shape {out.shape}, the result {result.shape}")
+    if _KIND_ORDER.index(KINDS[result.dtype]) > _KIND_ORDER.index(KINDS[out.dtype]):
+        raise DTypeMismatch(f"{name}: out has dtype {out.dtype}, the result {result.dtype}")
+    out._session._check_writable(name, out._ref)
+
+
+def _require_tensor_out(name: str, out: object) -> None:
+    if not isinstance(out, Handle):
+        raise Unsupported(
+            f"numpy.{name}: writing into a NumPy array would download the Tensor; "
+            "use tensor.get(), or leave the result on the session"
+        )
+
+
+def _written(name: str, result: "Tensor", out: "Tensor | None") -> "Tensor":
+    if out is None:
+        return result
+    _require_tensor_out(name, out)
+    _require_room(name, result, out)
+    return result._session._apply(ops.ASSIGN, (out, result))
+
+
+def _shaped(what: str, operand: Any) -> Any:
+    """Whatever has a shape and a dtype, as it is, and anything else as an array."""
+    return operand if isinstance(operand, Handle) else host_array(what, operand)
 
 
 def _logical_form(name: str, operands: Sequence[Any]) -> str:
     for operand in operands:
-        dtype = operand.dtype if hasattr(operand, "dtype") else np.asarray(operand).dtype
+        dtype = _shaped(name, operand).dtype
         if dtype != dtypes.BOOL:
             raise Unsupported(f"{name}: takes bool operands only, not {dtype}")
     return _BITWISE[name]
@@ -73,30 +104,29 @@ def call_ufunc(
     session = x._session
     if method == "reduce" and name in _REDUCERS:
         reduce = _FUNCTIONS[_REDUCERS[name]]
-        return _call(f"{name}.reduce", reduce, session, operands, {"axis": 0, **options})
+        options = {"axis": 0, **options, "out": options.get("out", (None,))[0]}
+        reduced: Tensor = _call(f"{name}.reduce", reduce, session, operands, options)
+        return reduced
     if method != "__call__":
         _refuse(f"{name}.{method}")
     (out, *_) = options.pop("out", (None,))
     if options:
         _refuse(f"{name} with {', '.join(options)}=")
     if name == "square":
-        op, operands = "multiply", [*operands, *operands]
+        is_bool = _shaped(name, *operands).dtype == dtypes.BOOL  # Which gives int8.
+        op, operands = "multiply", [*operands, np.int8(1) if is_bool else operands[0]]
     elif name == "isnan":
         op, operands = "not_equal", [*operands, *operands]
     else:
         op = _logical_form(name, operands) if name in _BITWISE else _UFUNC_OPS.get(name, "")
-    if out is None and name in _UFUNC_FORMULAS:
-        return _UFUNC_FORMULAS[name](session, *operands)
+    if name in _UFUNC_FORMULAS:
+        return _written(name, _UFUNC_FORMULAS[name](session, _shaped(name, *operands)), out)
     if not op:
-        _refuse(name if out is None else f"{name} with out=")
+        _refuse(name)
     if out is None:
         result: Tensor = getattr(session, op)(*operands)
         return result
-    if not isinstance(out, type(x)):
-        raise Unsupported(
-            f"numpy.{name}: writing into a NumPy array would download the Tensor; "
-            "use tensor.get(), or leave the result on the session"
-        )
+    _require_tensor_out(name, out)
     return into(out, op, *operands)
 
 
@@ -125,12 +155,13 @@ def call_function(
 def _call(
     name: str, form: Any, session: "Session", given: Sequence[Any], options: Mapping[str, Any]
 ) -> Any:
-    options = {key: value for key, value in options.items() if key != "out" or value is not None}
+    options = dict(options)
+    out = options.pop("out", None)
     try:
         _signature(form).bind(session, *given, **options)
     except TypeError as error:
         _refuse(f"{name} in this form ({error})")
-    return form(session, *given, **options)
+    return _written(name, form(session, *given, **options), out)
 
 
 _signature = cache(inspect.signature)
@@ -151,8 +182,7 @@ def _truth(name: str, s: "Session", a: Any, axis: Any = None, *, keepdims: bool 
 
 
 def _as_bool(s: "Session", a: Any) -> Any:
-    if not hasattr(a, "_session"):
-        return np.asarray(a, bool)
+    a = _shaped("where", a)
     return a if a.dtype == dtypes.BOOL else s.not_equal(a, 0)
 
 
@@ -182,7 +212,8 @@ def _axes(what: str, axis: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _dot(s: "Session", a: Any, b: Any) -> "Tensor":
-    left, right = np.ndim(a), np.ndim(b)
+    a, b = _shaped("dot", a), _shaped("dot", b)
+    left, right = a.ndim, b.ndim
     if not left or not right:
         return s.multiply(a, b)
     return s.dot_general(a, b, (((left - 1,), (max(right - 2, 0),)), ((), ())))

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensact.tensors import dtypes, ops
 from tensact.tensors.errors import InvalidArgument
-from tensact.tensors.host import host_array
+from tensact.tensors.host import Handle, host_array
 from tensact.tensors.indexing import element_position, lookup_in
 from tensact.tensors.storage import Ref, layout_of, storage_of
 
@@ -14,24 +14,41 @@ if TYPE_CHECKING:
     from tensact.actors.tensor import Tensor
 
 
+# What NumPy takes for an array of indices. A tuple is one only within the tuple of a key.
+_ARRAYS = (Handle, np.ndarray, list, range, tuple)
+
+
+def _holds_array(key: Any) -> bool:
+    if type(key) is tuple:
+        return any(isinstance(index, _ARRAYS) for index in key)
+    return isinstance(key, _ARRAYS)
+
+
+def _plain(key: Any) -> tuple[Any, ...]:
+    """With rank-0 NumPy arrays as the numbers that they hold."""
+    indices = key if isinstance(key, tuple) else (key,)
+    return tuple(i[()] if type(i) is np.ndarray and not i.ndim else i for i in indices)
+
+
 def read(x: "Tensor", key: Any) -> "Tensor":
     session = x._session
-    arrays = (type(x), np.ndarray, list)
-    if isinstance(key, arrays) or (type(key) is tuple and any(isinstance(k, arrays) for k in key)):
-        return _looked_up(x, key if type(key) is tuple else (key,), arrays)
+    if _holds_array(key):
+        if _holds_array(plain := _plain(key)):
+            return _looked_up(x, plain)
+        return session.copy(read(x, plain))  # An array in the key makes a copy, as in NumPy.
     position = element_position(x.shape, key)
     if position is None:
         return session._view(ops.SLICE, x, key)
     return session._apply(ops.GET_ELEMENT, (x, position))
 
 
-def _looked_up(x: "Tensor", key: tuple[Any, ...], arrays: tuple[type, ...]) -> "Tensor":
+def _looked_up(x: "Tensor", key: tuple[Any, ...]) -> "Tensor":
     """One array of integers among basic indices is a `take` from a view."""
-    places = [at for at, index in enumerate(key) if isinstance(index, arrays)]
+    places = [at for at, index in enumerate(key) if isinstance(index, _ARRAYS)]
     if len(places) > 1:
         raise InvalidArgument("index: only one array can index at a time; use gather for more")
     session, indices = x._session, key[places[0]]
-    if isinstance(indices, list) and indices:
+    if isinstance(indices, list | range | tuple) and indices:
         indices = host_array("index", indices)
     if getattr(indices, "dtype", dtypes.INT64) == dtypes.BOOL:
         raise InvalidArgument("index: a mask's values would decide the shape; use where instead")
@@ -44,6 +61,11 @@ def _looked_up(x: "Tensor", key: tuple[Any, ...], arrays: tuple[type, ...]) -> "
 
 
 def write(x: "Tensor", key: Any, value: Any) -> None:
+    if _holds_array(key) and _holds_array(key := _plain(key)):
+        raise InvalidArgument(
+            "index: a list, an array or a tensor can index only for reading; to write, use where "
+            "for a mask, and scatter_add or dynamic_update_slice for positions"
+        )
     session, position = x._session, element_position(x.shape, key)
     if position is not None:
         session._apply(ops.SET_ELEMENT, (x, position, value))

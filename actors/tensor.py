@@ -15,6 +15,7 @@ from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import InvalidArgument, ShapeMismatch, Unsupported
 from tensact.tensors.failure import cancellation
+from tensact.tensors.host import Handle
 from tensact.tensors.operations import ShapeLike, Value
 from tensact.tensors.policy import Held
 from tensact.tensors.spec import Shape
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from tensact.actors.session import Session
 
 
-class Tensor:
+class Tensor(Handle):
     """Made by a Session, at once. Its shape and dtype are known; its values come when asked for."""
 
     __slots__ = ("__weakref__", "_ref", "_session")
@@ -149,9 +150,15 @@ class Tensor:
         dimensions: Any = (shape, *more) if more else shape
         return self._session.reshape(self, dimensions)
 
-    def sum(self, axis: ShapeLike | None = None, *, keepdims: bool = False) -> "Tensor":
+    def sum(
+        self,
+        axis: ShapeLike | None = None,
+        *,
+        dtype: DTypeLike | None = None,
+        keepdims: bool = False,
+    ) -> "Tensor":
         """The sum over `axis`, or over all axes."""
-        return self._session.sum(self, axis, keepdims=keepdims)
+        return self._session.sum(self, axis, dtype=dtype, keepdims=keepdims)
 
     def mean(self, axis: ShapeLike | None = None, *, keepdims: bool = False) -> "Tensor":
         """The mean over `axis`, or over all axes."""
@@ -367,7 +374,17 @@ class Tensor:
     __hash__ = object.__hash__
 
 
-_OPERANDS = (Tensor, int, float, complex, np.generic, np.ndarray, list, tuple)
+_OPERANDS: Any = (
+    Tensor,
+    int,
+    float,
+    complex,
+    np.generic,
+    np.ndarray,
+    list,
+    tuple,
+    range,
+)
 
 
 def require_tensor(what: str, value: object) -> None:

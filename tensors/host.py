@@ -1,6 +1,7 @@
 """Checks on the data that users bring."""
 
 import sys
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,12 @@ from tensact.tensors import dtypes
 from tensact.tensors.dtypes import KINDS, DType, HostArray
 from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.spec import MAX_RANK
+
+
+class Handle:
+    """A value that has to be waited for, which NumPy would do silently through `__array__`."""
+
+    __slots__ = ()
 
 
 def host_array(what: str, data: Any, dtype: DType | None = None) -> HostArray:
@@ -23,7 +30,13 @@ def host_array(what: str, data: Any, dtype: DType | None = None) -> HostArray:
 
 
 def _from_array_like(what: str, data: Any, dtype: DType | None) -> HostArray:
-    if _is_masked(data):
+    masked = sys.modules.get("numpy.ma")  # With the module not loaded, none can exist.
+    refused = _first_of((Handle,) if masked is None else (Handle, masked.MaskedArray), data)
+    if isinstance(refused, Handle):
+        raise InvalidArgument(
+            f"{what}: this would download {refused!r}; pass its get(), or join tensors with stack"
+        )
+    if refused is not None:
         raise InvalidArgument(
             f"{what}: a masked array would lose its mask; pass its .filled(value) instead"
         )
@@ -42,18 +55,18 @@ def _from_array_like(what: str, data: Any, dtype: DType | None) -> HostArray:
     return array
 
 
-def _is_masked(data: Any, depth: int = 0) -> bool:
-    masked = sys.modules.get("numpy.ma")  # With the module not loaded, none can exist.
-    if masked is None:
-        return False
+def _first_of(kinds: tuple[type, ...], data: Any, depth: int = 0) -> object | None:
+    """`data`, or an item of its nested lists, if it is of one of these kinds."""
     if not isinstance(data, list | tuple):
-        return isinstance(data, masked.MaskedArray)
-    nested = (masked.MaskedArray, list, tuple)
-    return (
-        depth < MAX_RANK
-        and any(issubclass(kind, nested) for kind in set(map(type, data)))
-        and any(_is_masked(item, depth + 1) for item in data)
-    )
+        return data if isinstance(data, kinds) else None
+    types = set(map(type, data))
+    if types <= {list, tuple}:  # A table's many short rows then need no call each.
+        types = set(map(type, chain.from_iterable(data)))
+    if depth < MAX_RANK and any(issubclass(kind, (*kinds, list, tuple)) for kind in types):
+        for item in data:
+            if (found := _first_of(kinds, item, depth + 1)) is not None:
+                return found
+    return None
 
 
 def _holds_long_integers(array: HostArray, data: Any) -> bool:

@@ -126,6 +126,9 @@ class Elementwise(Dispatch[T]):
         out: T | None = None,
     ) -> T:
         """minimum(maximum(x, min), max). A bound of None is left out."""
+        # As in NumPy, a Python integer beyond the dtype's range on its own side limits nothing.
+        min = None if _is_beyond(min, x, -np.inf) else min
+        max = None if _is_beyond(max, x, np.inf) else max
         if max is None:
             return self.maximum(x, x if min is None else min, out=out)
         if min is None:
@@ -188,3 +191,7 @@ def _comparable(value: Any, other: Any) -> Any:
         return value
     low, high = dtypes.integer_range(dtype)
     return value if low <= value <= high else np.inf if value > high else -np.inf
+
+
+def _is_beyond(bound: Any, x: Any, infinity: float) -> bool:
+    return type(bound) is int and _comparable(bound, x) == infinity

@@ -6,6 +6,7 @@ import numpy as np
 
 from tensact.tensors import arguments, ops
 from tensact.tensors.dtypes import HostArray
+from tensact.tensors.host import host_array
 from tensact.tensors.operations.base import Dispatch, Scalar, ShapeLike, T
 
 
@@ -54,6 +55,7 @@ class Structure(Dispatch[T]):
         """The tensors joined along an axis that they have. With `axis=None`, flattened first."""
         parts = arguments.sequence("concat", "arrays", arrays)
         if axis is None:
+            parts = [host_array("concat", x) if isinstance(x, list | tuple) else x for x in parts]
             parts = [x.ravel() if type(x) is np.ndarray else self.reshape(x, -1) for x in parts]
             axis = 0
         return self._apply(ops.CONCAT, parts, (arguments.integer("concat", "axis", axis),))

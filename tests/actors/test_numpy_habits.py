@@ -31,10 +31,17 @@ EXPRESSIONS = """
     np.broadcast_to(y, (2, 3)); np.flip(x, 1); np.diagonal(x, 1); np.tril(x); np.triu(x, 1)
     np.concatenate([X, x], 1); np.stack((y, Y), -1); np.take(x, [4, 0]); np.dot(x, y)
     np.dot(x.T, x); np.vdot(y, y); np.zeros_like(x); np.ones_like(x, "i1"); np.full_like(y, 7)
+    np.square(x > 0); np.dot(x.astype("f4"), 2); x.sum(dtype="f4"); y == range(3); range(3) + y
+    np.clip(y.astype("i1"), -200, 2); np.clip(y.astype("i1"), 0, 200); np.dot(x, [1, 2, 3])
+    np.concatenate([x, [7.0]], None)
+"""
+WITH_OUT = """
+    np.add(x, y, out=out); np.negative(y, out); np.add(1, 2, out=out); np.isinf(e, out=out)
+    np.clip(x, 0, 1, out=out); np.positive(Y, out=out); np.add.reduce(np.stack([x, x]), out=out)
 """
 KEYS = """
     [1, 0, 1]; []; i; I; :, i; ..., i; i, 1; 1, i; 0, :, i; i, None, 0; None, i, ::-1; 1, ..., i
-    1:, None, i; I[0, 0, ...]
+    1:, None, i; I[0, 0, ...]; :, (2, 0); range(2); (), 1; I[0, 0, ...], I[0, 1, ...], 2
 """
 
 
@@ -92,6 +99,22 @@ def test_a_ufunc_writes_into_a_tensor(session):
     assert np.add(X, Y, out=out) is out
     assert_like(session, out, (X + Y).astype("float32"), "narrowed")
     assert_like(session, np.less(x, 0, out=out), (X < 0).astype("float32"), "widened")
+    arrays = {"x": X, "y": Y, "e": EDGES[2:]}
+    tensors = {name: session.tensor(array) for name, array in arrays.items()}
+    for source in each(WITH_OUT):
+        out, expected = session.zeros((2, 3), "complex64"), np.zeros((2, 3), "complex64")
+        assert eval(source, {"np": np, "Y": Y, "out": out}, tensors) is out
+        eval(source, {"np": np, "Y": Y, "out": expected}, arrays)
+        assert_like(session, out, expected, source)
+
+
+def test_a_rank_zero_array_indexes_as_an_integer_that_copies(session):
+    x, one = session.tensor(X), np.array(1)
+    row = x[one]
+    x[one, one] = 7
+    x[one, ::2] = 0
+    assert_like(session, row, X[1], "read")
+    assert_like(session, x[1], [0.0, 7, 0], "written")
 
 
 def test_one_array_of_integers_indexes_as_in_numpy(session):
@@ -121,6 +144,17 @@ REFUSED = {
     "np.where(x)": (ta.Unsupported, "numpy.where"),
     "X.copy().__iadd__(x)": (ta.Unsupported, "would download"),
     "x + np.ma.array(X)": (ta.InvalidArgument, "masked"),
+    "x + [x[0], x[1]]": (ta.InvalidArgument, "would download"),
+    "x.session.tensor([[x[0, 0]]])": (ta.InvalidArgument, "would download"),
+    "x.__setitem__(0, [1, 2, x[0, 0]])": (ta.InvalidArgument, "would download"),
+    "x[[x.argmax()]]": (ta.InvalidArgument, "would download"),
+    "np.dot(x, [x[0, 0]] * 3)": (ta.InvalidArgument, "would download"),
+    "np.where([x > 0], x, 0)": (ta.InvalidArgument, "would download"),
+    "(x > 0) & [x > 0]": (ta.InvalidArgument, "would download"),
+    "ta.encode_frame(x)": (ta.InvalidArgument, "would download"),
+    "np.clip(x, 0, 1, out=X)": (ta.Unsupported, "would download"),
+    "np.add(x, 1, out=x[0])": (ta.ShapeMismatch, "out has shape"),
+    "np.clip(x, 0, 1, out=x > 0)": (ta.DTypeMismatch, "out has dtype"),
     "x & x": (ta.Unsupported, "bool operands only"),
     "1 in x": (ta.Unsupported, "np.any"),
     "x[X > 0]": (ta.InvalidArgument, "mask"),
@@ -139,7 +173,7 @@ def test_nothing_downloads_silently_and_repr_never_waits(rt):
     def refuse_all(_):  # Here any wait for a session raises, so a download would show.
         for source, (error, words) in REFUSED.items():
             with pytest.raises(error, match=words):
-                eval(source, {"np": np, "x": x, "X": X})
+                eval(source, {"np": np, "ta": ta, "x": x, "X": X})
         return repr(x + 1), x == None, x != "x"  # noqa: E711
 
     text, *comparisons = session.submit(refuse_all).result(20)
