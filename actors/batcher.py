@@ -1,6 +1,7 @@
 """Batcher: gathers requests from many threads or coroutines into one call on a session."""
 
 import copy
+import inspect
 import math
 from typing import Any
 
@@ -41,6 +42,8 @@ class Batcher(Closable):
             raise InvalidArgument(f"Batcher: expected a Session, not {type(session).__name__}")
         if not callable(fn):
             raise InvalidArgument(f"Batcher: {type(fn).__name__} is not callable")
+        if inspect.iscoroutinefunction(fn):
+            raise InvalidArgument("Batcher: fn runs on a thread, so it cannot be `async def`")
         self._max_pending = at_least("Batcher", "max_pending", max_pending, 1)
         size = min(at_least("Batcher", "max_batch_size", max_batch_size, 1), self._max_pending)
         if not isinstance(max_delay, int | float | np.integer | np.floating) or not max_delay >= 0:

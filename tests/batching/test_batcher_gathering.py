@@ -176,6 +176,8 @@ def test_bad_arguments_are_named(local, doubler):
         ta.Batcher(local.device, fn)
     with pytest.raises(ta.InvalidArgument, match="not callable"):
         ta.Batcher(local, None)
+    with pytest.raises(ta.InvalidArgument, match="async def"):
+        ta.Batcher(local, asyncio.sleep)
     with ta.Batcher(local, fn) as batcher:
         with pytest.raises(ta.InvalidArgument, match="timeout"):
             batcher.submit(1, timeout="soon")
