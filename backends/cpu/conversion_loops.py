@@ -1,8 +1,7 @@
 """Compiled conversion loops. Importing this module imports Numba.
 
 They work on raw addresses, so one loop serves any alignment, strides and writability. Dtypes that
-Numba lacks arrive as integers, where int16 is bfloat16 and uint16 float16. As in loops.py,
-everything that the loops call is in this file.
+Numba lacks arrive as integers, where int16 is bfloat16 and uint16 float16.
 """
 
 from collections.abc import Callable
@@ -12,7 +11,8 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic, register_jitable
 
-from tensact.backends.cpu.loops import _by_type, _compiled
+from tensact.backends.cpu import loops
+from tensact.backends.cpu.loops import _address, _by_type, _compiled
 
 _intrinsic: Callable[[Any], Any] = intrinsic
 _jitable: Callable[[Any], Any] = register_jitable
@@ -198,23 +198,15 @@ def _converted(x: Any, like: Any, rule: Any) -> Any:
     return bodies[rule.instance_class]
 
 
-@_jitable
-def _row_start(index: int, shape: Any, strides: Any, address: int) -> int:
-    for axis in range(shape.size - 1, -1, -1):
-        address += index % shape[axis] * strides[axis]
-        index //= shape[axis]
-    return address
-
-
-@_compiled(error_model="numpy")
+@_compiled(loops.__file__, error_model="numpy")
 def convert(source: Any, target: Any, shape: Any, rule: Any, start: int, stop: int) -> None:
     """Over row-major indices [start, stop). Each side is (address, byte strides, a scalar)."""
     (source_address, source_strides, x), (target_address, target_strides, y) = source, target
     source_step, target_step = source_strides[-1], target_strides[-1]
     while start < stop:
         count = min(shape[-1] - start % shape[-1], stop - start)
-        reads = _row_start(start, shape, source_strides, source_address)
-        writes = _row_start(start, shape, target_strides, target_address)
+        reads = _address(start, shape, source_strides, source_address)
+        writes = _address(start, shape, target_strides, target_address)
         if source_step == _size(x) and target_step == _size(y):  # Constant steps vectorise.
             for i in range(count):
                 _write(writes, i * _size(y), _converted(_read(reads, i * _size(x), x), y, rule))
