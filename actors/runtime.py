@@ -212,5 +212,5 @@ class Runtime(Closable):
         if self._blas_limit is not None:
             self._blas_limit.release()
         trace, self._trace = self._trace, None
-        if trace is not None and (error := trace._close_with_runtime()) is not None:
-            self._supervisor.unseen.add(Failure(error))
+        if trace is not None and (failure := trace._close_with_runtime()) is not None:
+            self._supervisor.unseen.add(failure)

@@ -76,7 +76,7 @@ def _tracks(recording: Recording) -> list[_Track]:
     for lane, start, end, what, transfer in map(Event._make, recording.events):
         track, shift = tracks[lane.name], shifts[lane]
         if end is None:
-            points = track.parks if what is PARKED else track.marks
+            points = track.parks if what == PARKED else track.marks
             points.append(_Slice(start + shift, start + shift, what, transfer))
             continue
         track.slices.append(_Slice(start + shift, end + shift, what, transfer))

@@ -21,7 +21,13 @@ from tensact.actors.waiting import Future, refuse_on_actor_thread, seconds
 from tensact.backends.checkpoints.files import naming_errors, path_argument
 from tensact.backends.checkpoints.writing import replacing, require_replaceable
 from tensact.tensors.arguments import at_least
-from tensact.tensors.errors import DeviceLost, InvalidArgument, RuntimeStateError, TensactError
+from tensact.tensors.errors import (
+    BackendError,
+    DeviceLost,
+    InvalidArgument,
+    RuntimeStateError,
+    TensactError,
+)
 from tensact.tensors.failure import Failure
 
 _MAX_EVENTS = 1 << 30
@@ -187,9 +193,14 @@ class Trace:
             return error
         return None
 
-    def _close_with_runtime(self) -> TensactError | None:
+    def _close_with_runtime(self) -> Failure | None:
         """Whoever closed it before has heard how that went."""
-        return self._close_quietly() if self._recorder is not None else None
+        cause = None if self._recorder is None else self._close_quietly()
+        if cause is None:
+            return None
+        error = BackendError(str(cause))
+        error.__cause__ = cause
+        return Failure(error)
 
     def __enter__(self) -> Self:
         return self

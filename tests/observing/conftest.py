@@ -1,0 +1,110 @@
+"""A reader that holds a file to the Trace Event format's rules, and a way to stall a session."""
+
+import collections
+import contextlib
+import json
+import os
+import select
+from decimal import Decimal
+
+import pytest
+
+
+class TraceFile:
+    """`lanes` maps a session's or a device's name to its events, in order of time."""
+
+    def __init__(self, path):
+        content = json.loads(path.read_text("ascii"), parse_float=Decimal)
+        self.about, events = content["otherData"], content["traceEvents"]
+        self.notes = [e["name"] for e in events if e.get("s") == "g"]
+        devices = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
+        names = {}
+        for e in events:
+            if e["name"] == "thread_name":
+                name, device = e["args"]["name"], devices[e["pid"]]
+                assert name == "device" or name.startswith(f"{device}/")
+                names[e["pid"], e["tid"]] = device if name == "device" else name
+        assert len({tid for _, tid in names}) == len(set(names.values())) == len(names)
+        self.lanes = {name: [] for name in names.values()}
+        flows = collections.defaultdict(list)
+        for e in sorted(events, key=lambda e: e.get("ts", 0)):
+            assert e["ph"] in ("M", "X", "i", "s", "f")
+            if e["ph"] != "M" and e.get("s") != "g":
+                assert e["ts"] >= 0
+                e["lane"] = names[e["pid"], e["tid"]]
+                (flows[e["id"]] if e["ph"] in "sf" else self.lanes[e["lane"]]).append(e)
+        for name in self.lanes:
+            _require_nesting(self.slices(name))
+        self.arrows = [self._arrow(*ends) for ends in flows.values()]
+
+    def slices(self, lane):
+        return [e for e in self.lanes[lane] if e["ph"] == "X"]
+
+    def names(self, lane):
+        return [e["name"] for e in self.slices(lane) if e["name"] != "parked"]
+
+    def marks(self, lane):
+        return {e["name"]: e["args"] for e in self.lanes[lane] if e["ph"] == "i"}
+
+    def _arrow(self, start, finish):
+        assert (start["ph"], finish["ph"], finish["bp"]) == ("s", "f", "e")
+        assert (start["name"], start["cat"]) == (finish["name"], finish["cat"])
+        for end, name in ((start, "send"), (finish, "receive")):
+            around = [e for e in self.slices(end["lane"]) if e["ts"] < end["ts"] < _end(e)]
+            assert [e["name"] for e in around] == [name]
+        return start["lane"], finish["lane"]
+
+
+def _end(event):
+    return event["ts"] + event["dur"]
+
+
+def _require_nesting(slices):
+    enclosing = []
+    for each in slices:
+        assert each["dur"] >= 0
+        while enclosing and _end(enclosing[-1]) <= each["ts"]:
+            enclosing.pop()
+        assert not enclosing or _end(each) <= _end(enclosing[-1])
+        enclosing.append(each)
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "traces").mkdir()
+    return tmp_path / "traces" / "trace.json"
+
+
+@pytest.fixture
+def read(path):
+    return lambda: TraceFile(path)
+
+
+@pytest.fixture
+def stalled(tmp_path):
+    """In `with stalled(session):` the session is stuck in a submit, in whatever process."""
+    paths = [os.fspath(tmp_path / name) for name in ("entered", "opened")]
+    for each in paths:
+        os.mkfifo(each)
+    entered, opened = (os.open(each, os.O_RDWR) for each in paths)
+
+    def stall(_):
+        with open(paths[1], "r+b", 0) as gate, open(paths[0], "wb", 0) as signal:
+            signal.write(b"!")
+            if select.select([gate], [], [], 60)[0]:
+                gate.read(1)
+
+    @contextlib.contextmanager
+    def hold(session):
+        future = session.submit(stall)
+        assert select.select([entered], [], [], 20)[0]
+        os.read(entered, 1)
+        try:
+            yield
+        finally:
+            os.write(opened, b"!")
+            future.exception(20)
+
+    yield hold
+    os.close(entered)
+    os.close(opened)
