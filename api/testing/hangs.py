@@ -14,6 +14,8 @@ from tensact.actors.runtime import Runtime
 from tensact.tensors.plan import Plan
 
 _STACK_DEPTH = 3
+# Where an actor waits for its next message.
+_IDLE = ("Actor.run", "SessionActor._handle_messages", "SessionProxy.run")
 
 
 def describe_waits(rt: Runtime) -> list[str]:
@@ -82,7 +84,7 @@ def _frame(address: Address) -> Any:
 
 def _whereabouts(address: Address) -> list[str]:
     frame = _frame(address)
-    if frame is None:
+    if frame is None or frame.f_code.co_qualname in _IDLE:
         return []
     calls = traceback.extract_stack(frame, _STACK_DEPTH)[::-1]
     places = (f"{call.name} ({Path(call.filename).name}:{call.lineno})" for call in calls)

@@ -1,9 +1,11 @@
 """Looks for tensors, threads, descriptors, segments and workers that outlive their use."""
 
 import contextlib
+import ctypes
 import gc
 import mmap
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -14,6 +16,7 @@ from typing import NamedTuple
 from tensact.actors.device import Device
 from tensact.actors.runtime import Runtime
 from tensact.actors.session import Session
+from tensact.tensors.errors import DeviceLost
 from tensact.tensors.storage import Storage
 
 SEGMENT_NAME = "/memfd:tensact"
@@ -60,6 +63,12 @@ def worker_of(device: Device) -> Process:
     """As the worker itself tells it, so that no other process is ever taken for it."""
     with device.session() as session:
         return session.submit(lambda _: Process.this()).result()
+
+
+def trim_heap(*_: object) -> None:
+    """glibc keeps each thread's heap at its largest, which would hide a leak or mimic one."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def private_bytes(pid: int) -> int | None:
@@ -125,6 +134,13 @@ class WorkerWatch:
         self._before = self._census()
         # The back end keeps some for itself.
         self._own_storages = self.session.submit(_count_storages).result()
+
+    def trim_heap(self) -> None:
+        """It does not wait, because the worker may be frozen."""
+        mailbox = self.session._mailbox
+        if not mailbox.is_busy():
+            with contextlib.suppress(DeviceLost):
+                self.session.submit(trim_heap)
 
     def held_tensors(self) -> list[str]:
         """The app's statistics say only what it has told the worker to free."""

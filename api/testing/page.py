@@ -25,6 +25,7 @@ h1 { font-size: 1.6rem; margin: 0 } h2 { font-size: 1rem; margin: 1.4rem 0 .3rem
 .quiet, dt { color: var(--quiet) }
 pre, summary { white-space: pre-wrap; overflow-wrap: anywhere }
 pre { background: var(--panel); padding: .6rem .8rem; border-radius: 6px; font-size: 13px }
+details pre { max-height: 20rem; overflow-y: auto }
 summary { color: var(--bad); cursor: pointer }
 dl { display: grid; grid-template-columns: repeat(auto-fill, minmax(9rem, 1fr)); gap: .6rem 1rem }
 dt { font-size: 13px } dd { margin: 0; font-size: 1.15rem; font-variant-numeric: tabular-nums }

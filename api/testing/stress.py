@@ -26,7 +26,8 @@ from tensact.testing.workers import Player, Worker, run_coroutines
 OnProgress = Callable[[dict[str, Any]], None]
 
 # By device. Most tensors are small, so two hold small ops too, and one compiles every run of them.
-FUSIONS = (FUSION_ON, FusionSettings(256), FusionSettings(256, eager=True))
+FUSIONS = (FUSION_ON, FusionSettings(1), FusionSettings(32, eager=True))
+_TRIM_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -165,12 +166,16 @@ class Run:
         threads = [threading.Thread(target=job, daemon=True) for job in self._jobs(rig)]
         measured = [watch.session.device for watch in watches if watch.process.is_here()]
         self._begin("running", options.seconds)
-        start = time.monotonic()
+        start = trimmed = time.monotonic()
         for thread in threads:
             thread.start()
         while threads:
             threads[0].join(0.05)
             threads = [thread for thread in threads if thread.is_alive()]
+            if time.monotonic() - trimmed > _TRIM_SECONDS:
+                trimmed = time.monotonic()
+                for trim in (leaks.trim_heap, *(watch.trim_heap for watch in watches)):
+                    trim()
             self._count_ops(rig.rt)
             report.advance(time.monotonic() - start, _memory(measured))
             if report.seconds >= options.seconds:

@@ -27,15 +27,18 @@ def quick_faults(monkeypatch):
 
 def test_a_run_with_every_fault_is_clean(placement, monkeypatch):
     kinds = injector.Injector._kinds
+    wanted = IN_APP if placement == "thread" else IN_APP | IN_WORKERS
+    if placement == "ray":  # Each restart takes seconds there.
+        wanted -= {"crash_session", "kill_worker"}
 
     def each_once(self):
-        yield from itertools.islice(kinds(self), len(self._faults))
+        yield from filter(wanted.__contains__, itertools.islice(kinds(self), len(self._faults)))
         self._stop.set()
 
     monkeypatch.setattr(injector.Injector, "_kinds", each_once)
     summary = stress(Options(120, threads=2, placement=placement, faults=True, devices=2))
     assert summary["faults"] == []
-    assert set(summary["injected"]) >= IN_APP | (set() if placement == "thread" else IN_WORKERS)
+    assert set(summary["injected"]) >= wanted
     assert 0 < summary["errors"] < summary["checks"]
 
 

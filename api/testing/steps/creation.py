@@ -24,7 +24,7 @@ def fill(p: Program, _: Variable) -> None:
     s, shape, dtype = p.choose_session(), _shape(p), p.choose(DTYPES)
     name = p.choose(["zeros", "ones", "full", "arange"])
     given: Any = {"full": (shape, 7), "arange": (1, p.choose(LENGTHS), 2)}.get(name, (shape,))
-    text = f"{s.name}.{name}(*{given}, {dtype})"
+    text = f"{s.name}.{name}({', '.join(map(str, given))}, {dtype})"
     p.define(text, getattr(s, name)(*given, dtype=dtype), getattr(np, name)(*given, dtype=dtype))
 
 
