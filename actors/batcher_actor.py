@@ -77,7 +77,11 @@ class BatcherAddress(Address):
     def begin(self, request: Request) -> bool:
         """Whether it is still wanted. If so, it can no longer be cancelled."""
         future = request.future
-        return future in self.unanswered and (future.running() or future.begin())
+        if future in self.unanswered and (future.running() or future.begin()):
+            return True
+        # Its canceller may not have got to `on_done`, and the runner would spin until it had.
+        self.unanswered.pop(future, None)
+        return False
 
     def settle(self, request: Request, part: Any) -> None:
         # Room is given back first, because the caller may submit again as soon as it hears.
