@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+JOBS ?= 2
 BIN := $(VENV)/bin
 
 # A strict editable install links each source file, so it is redone when their list changes.
@@ -18,7 +19,7 @@ run: env
 	$(BIN)/python examples/conjugate_gradient.py $(ARGS)
 
 test: env
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --dist loadgroup $(ARGS)
 
 mutants: env
 	$(BIN)/python tests/mutants/run_mutants.py $(ARGS)

@@ -44,6 +44,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if not find_spec("xdist"):
+        config.addinivalue_line("markers", "xdist_group: ignored without pytest-xdist")
     if not find_spec("pytest_timeout"):
         config.addinivalue_line("markers", "timeout: ignored without pytest-timeout")
 
@@ -51,6 +53,9 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     if "gpu" in _providers(item):
         item.add_marker("gpu")
+    # When tests run in parallel, one process keeps the Ray cluster and one each module's workers.
+    on_ray = _params(item).get("placement") == "ray" or "ray_cluster" in item.fixturenames
+    item.add_marker(pytest.mark.xdist_group("ray" if on_ray else item.path.stem))
 
 
 def pytest_collection_modifyitems(items):
