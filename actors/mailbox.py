@@ -67,6 +67,23 @@ class Mailbox(Address):
     runs of plain statements that check for room, count the work and put it are atomic.
     """
 
+    # What every op reads. The rest are too many for CPython's quick layout of an object's dict.
+    __slots__ = (
+        "_room_signals",
+        "_stop_due",
+        "blocked",
+        "dead",
+        "done_bytes",
+        "done_ops",
+        "largest",
+        "max_bytes",
+        "max_ops",
+        "put",
+        "sent_bytes",
+        "sent_ops",
+        "start_due",
+    )
+
     def __init__(
         self, name: str, limits: Limits, memory: SessionMemory, fusion: FusionSettings = FUSION_ON
     ) -> None:
@@ -143,10 +160,10 @@ class Mailbox(Address):
 
     def retire(self, cost: int, ops: int = 1) -> None:
         """Give back the room of work that is now complete."""
-        if self.done_ops + ops >= self._stop_due:
-            self._stop_due = self.stopwatch.stop(self.done_ops + ops)
         self.done_bytes += cost
         self.done_ops += ops
+        if self.done_ops >= self._stop_due:
+            self._stop_due = self.stopwatch.stop(self.done_ops)
         if self.blocked:
             self._wake_first()
         if self._room_signals and self.has_room(self.largest):

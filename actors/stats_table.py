@@ -22,7 +22,7 @@ _HEADINGS = (
 
 
 def as_text(devices: Iterable["DeviceStats"]) -> str:
-    rows = [_HEADINGS]
+    rows: list[tuple[str, ...]] = [_HEADINGS]
     for is_device, (name, *cells) in _rows(devices):
         shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in name)
         rows.append((shown if is_device else f"  {shown}", *cells))

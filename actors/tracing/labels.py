@@ -2,6 +2,7 @@
 
 import string
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from tensact.actors.messages import Call, Fetch, LoadBlob, Receive, Send, Submit
@@ -46,8 +47,9 @@ def _of_kernel(call: KernelCall, has_run: bool) -> Label:
     tensors = _lettered([ref.spec for ref in call.refs])
     try:
         if has_run:
-            named = zip(members(call.kernel._loaded()._signature, call.counts), call.refs)  # noqa: B905
-            tensors = [trace_slice_arg(name, ref.spec) for (_, name, _), ref in named]
+            named = members(call.kernel._loaded()._signature, call.counts)
+            pairs = zip(named, call.refs, strict=True)
+            tensors = [trace_slice_arg(name, ref.spec) for (_, name, _), ref in pairs]
     except TensactError:
         pass
     return label(call.kernel.name, "kernel", tensors=", ".join(tensors))
@@ -57,18 +59,19 @@ def of_message(message: Any) -> tuple[Label, int | None] | None:
     """A label, with the number of any transfer; or None for what is not shown."""
     if isinstance(message, Submit):
         name = getattr(message.fn, "__name__", type(message.fn).__name__)
-        return _on(f"submit: {name}", "submit", [ref.spec for ref in message.tensors]), None
+        return _on(f"submit: {name}", "submit", *[ref.spec for ref in message.tensors]), None
     if isinstance(message, Fetch):
         kind = "fetch" if message.transfer is None else "send"
-        return _on(kind, kind, [message.source.spec]), message.transfer
+        return _on(kind, kind, message.source.spec), message.transfer
     if isinstance(message, Send):
-        return _on("send", "send", [message.source.spec]), message.transfer.number
+        return _on("send", "send", message.source.spec), message.transfer.number
     if isinstance(message, Receive) and message.transfer.number is not None:
-        return _on("receive", "receive", [message.target.spec]), message.transfer.number
+        return _on("receive", "receive", message.target.spec), message.transfer.number
     if isinstance(message, LoadBlob):
-        return _on("copy_from_blob", "op", [message.destination.spec]), None
+        return _on("copy_from_blob", "op", message.destination.spec), None
     return None
 
 
-def _on(name: str, category: str, specs: Sequence[Spec]) -> Label:
+@lru_cache(maxsize=1024)
+def _on(name: str, category: str, *specs: Spec) -> Label:
     return label(name, category, tensors=", ".join(_lettered(specs)))
