@@ -1,8 +1,9 @@
 """How a session is told to record, from any thread and without a message that could end a run."""
 
-import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
+
+from tensact.actors.scheduling import scheduling
 
 if TYPE_CHECKING:
     from tensact.actors.tracing.lanes import Lane
@@ -14,7 +15,7 @@ class LaneSwitch:
     def __init__(self) -> None:
         self.lane: Lane | None = None
         self._listener: Callable[[Lane | None], None] | None = None
-        self._lock = threading.Lock()
+        self._lock = scheduling.Lock()
 
     def set(self, lane: "Lane | None") -> None:
         with self._lock:

@@ -48,7 +48,7 @@ class Recorder:
         self._lanes: dict[Address, Lane] = {}
         self._start = time.perf_counter_ns()
         self._is_on = True
-        self._lock = threading.RLock()
+        self._lock = scheduling.RLock()
 
     def start(self) -> None:
         self._follow(self._supervisor, self._supervisor)
@@ -113,7 +113,7 @@ class Recorder:
     def stop(self) -> chrome.Recording:
         with self._lock:
             self._is_on = False
-            addresses = {*self._lanes.copy(), *self._supervisor.tree()}
+            addresses = dict.fromkeys([*self._lanes.copy(), *self._supervisor.tree()])
             with _switching:
                 lanes = [lane for lane in map(self._release, addresses) if lane is not None]
                 for address in addresses:

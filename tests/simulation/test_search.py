@@ -1,6 +1,7 @@
 import json
 import os
 import shlex
+import signal
 import subprocess
 import sys
 
@@ -63,3 +64,13 @@ def test_bad_flags_are_refused(capsys):
     ):
         assert main([*SIMULATE, flag]) == 2
         assert message in capsys.readouterr().err
+
+
+def test_ctrl_c_is_no_failure():
+    def interrupt(summary):
+        if summary["schedules"] == 32:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    summary = search(Search(10**6), interrupt)
+    assert (summary["interrupted"], summary["faults"]) == (True, [])
+    assert 0 < summary["schedules"] < 10**6

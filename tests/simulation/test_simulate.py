@@ -97,6 +97,18 @@ def test_a_batcher_runs_on_the_virtual_clock():
     simulate(scenario, schedules=30, faults=True)
 
 
+def test_files_and_traces_repeat_too(tmp_path):
+    def scenario(scene):
+        s, t = (device.session(max_pending_ops=4) for device in scene.devices)
+        with scene.runtime.trace(tmp_path / "trace.json"):
+            other = scene.start(lambda: scene.devices[0].session().ones(1).to(t).get())
+            ta.save(tmp_path / "saved.safetensors", {"x": s.ones(3)})
+            assert t.load(tmp_path / "saved.safetensors")["x"].sum().item() == 3
+        other.result()
+
+    assert simulate(scenario, schedules=15) == simulate(scenario, schedules=15)
+
+
 def test_a_hang_says_who_waits_for_what_and_leaves_nothing_behind(caplog):
     def scenario(scene):
         s, clients = scene.devices[0].session(), []

@@ -10,7 +10,13 @@ from tensact.actors.scheduling import scheduling
 from tensact.backends.backend import ProvidesSessions
 from tensact.backends.fusion.settings import FusionSettings
 from tensact.tensors.arguments import at_least
-from tensact.tensors.errors import DeviceLost, InvalidArgument, RuntimeStateError, TensactError, Unsupported
+from tensact.tensors.errors import (
+    DeviceLost,
+    InvalidArgument,
+    RuntimeStateError,
+    TensactError,
+    Unsupported,
+)
 from tensact.tensors.failure import Failure
 from tensact.testing.faults import CONFIGS
 from tensact.testing.scenario import Scenario, Scene, play, require_scenario

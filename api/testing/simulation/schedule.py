@@ -1,9 +1,12 @@
 """One schedule: a new Runtime from start to close, and what went wrong in it."""
 
 import gc
+import logging
+import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -23,7 +26,7 @@ from tensact.testing import leaks
 from tensact.testing.rig import MAX_RESTARTS
 from tensact.testing.simulation import primitives
 from tensact.testing.simulation.scheduler import Scheduler, Task
-from tensact.testing.simulation.watchdog import Watchdog
+from tensact.testing.simulation.watchdog import Abandoned, Watchdog
 
 # Virtual seconds that are enough for every actor to run out of work.
 _SETTLE_SECONDS = 1.0
@@ -62,9 +65,11 @@ def run_schedule(
     scheduler = Scheduler(seed)
     findings: list[Finding] = []
     watchdog.begin(scheduler)
-    with primitives.installed(scheduler):
+    with primitives.installed(scheduler), _own_crashes_unlogged(scheduler):
         try:
             scheduler.run(lambda: main(scheduler, findings))
+            if scheduler.is_abandoned:
+                raise Abandoned
             if is_users:
                 _require_isolated(scheduler)
             found = [*findings, *map(Finding.of, scheduler.escaped), *_unfinished(scheduler)]
@@ -72,6 +77,22 @@ def run_schedule(
         finally:
             _unwind(scheduler)
             watchdog.end()
+
+
+@contextmanager
+def _own_crashes_unlogged(scheduler: Scheduler) -> Iterator[None]:
+    """Those that a fault plants, and those of actors that are being unwound."""
+    thread, logger = threading.get_ident(), logging.getLogger("tensact")
+
+    def is_news(record: logging.LogRecord) -> bool:
+        is_ending = scheduler.is_over or scheduler.is_abandoned
+        return record.thread != thread or not (is_ending or "planted crash" in str(record.exc_info))
+
+    logger.addFilter(is_news)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)
 
 
 def _require_isolated(scheduler: Scheduler) -> None:
@@ -123,7 +144,7 @@ def _unwind(scheduler: Scheduler) -> None:
         ended = Failure(RuntimeStateError("the simulation has ended"), seen=True)
         for supervisor in _open_supervisors():
             if _scheduler_of(supervisor) is scheduler:
-                supervisor.kill(ended)  # Or its actors would log their end as a crash.
+                supervisor.kill(ended)
         scheduler.unwind()
 
 

@@ -106,6 +106,8 @@ class Scheduler:
         # The name of a real thread that has used a simulated object.
         self.intruder: str | None = None
         self.is_over = False
+        # Any thread may set it, and no more turns are given.
+        self.is_abandoned = False
         self.events: list[int | str] = []
         self._thread = threading.get_ident()
         self._started = 0
@@ -133,10 +135,6 @@ class Scheduler:
             if self.current.greenlet.dead:
                 chosen = self._pick()
         self.is_over = True
-
-    def stop(self) -> None:
-        """From any thread: give no more turns."""
-        self.steps += MAX_STEPS
 
     def unwind(self) -> None:
         """End the tasks that are left. From here on, nothing waits."""
@@ -221,7 +219,7 @@ class Scheduler:
                 self.now = max(self.now, deadlines[first])
                 self._make_ready(first)
         self.steps += 1
-        if not ready or self.steps > MAX_STEPS:
+        if not ready or self.steps > MAX_STEPS or self.is_abandoned:
             return None
         number = ready[0] if len(ready) == 1 else self.strategy.pick(ready, self.current.number)
         self.events.append(number)

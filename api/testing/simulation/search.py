@@ -1,10 +1,8 @@
 """`tensact stress --simulate`: runs cases until one fails, then shrinks it."""
 
-import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -56,8 +54,7 @@ class _Searcher:
 
     def run(self) -> dict[str, Any]:
         try:
-            with _planted_crashes_unlogged():
-                self._watchdog.run(self._search)
+            self._watchdog.run(self._search)
         except KeyboardInterrupt:
             return self._summary(interrupted=True)
         return self._summary()
@@ -144,16 +141,3 @@ class _Searcher:
             "digest": self._digest,
             "faults": self._faults,
         }
-
-
-@contextmanager
-def _planted_crashes_unlogged() -> Iterator[None]:
-    def is_news(record: logging.LogRecord) -> bool:
-        return record.threadName != "simulation" or "planted" not in str(record.exc_info)
-
-    logger = logging.getLogger("tensact")
-    logger.addFilter(is_news)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_news)

@@ -18,6 +18,7 @@ R = TypeVar("R")
 ASLEEP_SECONDS = 5.0
 BUSY_SECONDS = 120.0
 _POLL_SECONDS = 0.05
+_GRACE_SECONDS = 0.25
 
 
 class Abandoned(KeyboardInterrupt):
@@ -97,12 +98,13 @@ class Watchdog:
     def _abandon(self, thread: threading.Thread) -> None:
         self._abandoned = True
         if self._scheduler is not None:
-            self._scheduler.stop()
+            self._scheduler.is_abandoned = True
+        thread.join(_GRACE_SECONDS)
         if thread.is_alive() and thread.ident is not None:
             # Ends a loop that never gives up its turn. A thread that is asleep stays, as a daemon.
             interrupt = ctypes.pythonapi.PyThreadState_SetAsyncExc
             interrupt(ctypes.c_ulong(thread.ident), ctypes.py_object(Abandoned))
-            thread.join(0.5)
+            thread.join(_GRACE_SECONDS)
 
 
 def _stuck(scheduler: Scheduler, thread: threading.Thread, what: str) -> Unsupported:
