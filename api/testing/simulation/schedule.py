@@ -132,9 +132,10 @@ def held_memory(rt: runtime.Runtime) -> list[Finding]:
     """What the sessions still hold. Cycles are collected only if need be, youngest first."""
     settle()
     for generation in (0, 2):
-        if leaks.held_memory(rt):
-            gc.collect(generation)
-            settle()
+        if not leaks.held_memory(rt):
+            return []
+        gc.collect(generation)
+        settle()
     return [Finding("leaks", message) for message in leaks.held_memory(rt)]
 
 

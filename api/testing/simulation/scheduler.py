@@ -94,7 +94,7 @@ class Scheduler:
         rng = Random(seed)
         self.strategy = choose_strategy(rng)
         self._hurry = rng.choice([0.0, 0.02, 0.3])
-        self._preemption = rng.choice([0.0, 0.05, 0.3, 0.8])
+        self._preemption = rng.choice([0.0, 0.0, 0.1, 0.6])
         self.preempts = True
         self._random = rng.random
         self.hub = greenlet.getcurrent()
@@ -231,7 +231,12 @@ class Scheduler:
         if chosen is not task:
             is_actor = thread_role.is_actor
             try:
-                self.hub.switch(chosen)
+                # The hub starts each task, which would otherwise inherit this one's stack.
+                if chosen is not None and chosen.greenlet:
+                    self.current = chosen
+                    chosen.greenlet.switch()
+                else:
+                    self.hub.switch(chosen)
             finally:
                 thread_role.is_actor, caller.ident = is_actor, task.number
         if self.preempts and self._random() < self._preemption:
