@@ -10,7 +10,6 @@ from tensact.actors.messages import Convert, Request
 from tensact.actors.tensor import Tensor, require_tensor
 from tensact.actors.waiting import Waiter
 from tensact.tensors import ops
-from tensact.tensors.costs import CostTable
 from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.examples import example_plan
 from tensact.tensors.ops import OperationType
@@ -48,7 +47,7 @@ class SelectorActor(Actor):
             from tensact.backends.calibration import calibrate
 
             board.policy = dataclasses.replace(board.policy, costs=calibrate())
-            message.reply.settle(board.policy.costs)
+            message.reply.settle(None)
 
 
 def check_config(config: object) -> None:
@@ -75,11 +74,11 @@ class Selector:
         self._address.post(Configure(waiter, config))
         waiter.wait()
 
-    def calibrate(self) -> CostTable:
-        """Measure the costs again on this machine, and give them. Best done while idle."""
-        waiter: Waiter[CostTable] = Waiter("calibrate")
+    def calibrate(self) -> None:
+        """Measure the costs again on this machine. Best done while idle."""
+        waiter: Waiter[None] = Waiter("calibrate")
         self._address.post(Calibrate(waiter))
-        return waiter.wait()
+        waiter.wait()
 
     def explain(self, op: OperationType | str, tensor: Tensor) -> Explanation:
         """What would be picked for an op, by name or class, on `tensor` as it is held in turn."""

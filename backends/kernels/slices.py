@@ -73,9 +73,11 @@ class ManagedTensorSlice:
         return math.prod(self.shape)
 
     def bytecount(self) -> int:
+        """Its elements times its item size."""
         return self.size * self._dtype.itemsize
 
     def dim_size(self, axis: int) -> int:
+        """The length of one axis."""
         what = f"dim_size of {self._name!r}"
         (axis,) = arguments.normalize_axes(what, arguments.integers(what, "axis", axis), self.shape)
         return self.shape[axis]
@@ -159,6 +161,7 @@ class ManagedTensorSlice:
         return self.permute_dims(range(self.rank)[::-1])
 
     def permute_dims(self, axes: Sequence[int]) -> Self:
+        """A slice with the axes in this order."""
         return self._viewed(layout.permuted, arguments.integers("permute_dims", "axes", axes))
 
     def reshape(self, shape: int | Sequence[int], *more: int) -> Self:
@@ -194,8 +197,11 @@ class ManagedTensorSlice:
         argument = self._argument()
         if not self.io_spec.readable:
             self._refuse("is an output, and cannot be read")
-        for twin in self._frame.written.intersection(argument.twins):
-            self._refuse(f"is read after the same tensor was written as {twin!r}")
+        if argument.twins:
+            pending = self._frame.trace.covered if self._frame.trace else ()
+            written = self._frame.written.union(write.place.argument for write in pending)
+            for twin in written.intersection(argument.twins):
+                self._refuse(f"is read after the same tensor was written as {twin!r}")
         return argument
 
     def _writable(self) -> Argument:
@@ -233,8 +239,12 @@ class ManagedTensorSlice:
             method = hook.load if hooks.protocol_of(hook) is hooks.InputFusion else hook.compute
             value = method(subscripts.as_index(indices))
             return subscripts.as_traced(f"the fusion of {self._name!r}", value, self._dtype)
-        read = partial(self._read_at, indices)
-        return read(None) if argument.fold is None else argument.fold(read)
+        if argument.fold is None:
+            return self._read_at(indices, None)
+        folded: Traced = argument.fold(partial(self._read_at, indices))
+        assert self._frame.trace is not None
+        self._frame.trace.folded[folded.serial] = indices
+        return folded
 
     def _read_at(self, indices: Sequence[Traced], other: Ref | None) -> Traced:
         assert self._frame.trace is not None

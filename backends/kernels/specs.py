@@ -71,6 +71,7 @@ class RuntimeTensorSpec:
         return len(self.shape)
 
     def bytecount(self) -> int:
+        """The elements times the item size."""
         return math.prod(self.shape) * self.dtype.itemsize
 
 
@@ -134,6 +135,8 @@ class StaticTensorSpec:
         shape, strides, offset = layout
         if self.dtype is not None and dtype != self.dtype:
             raise DTypeMismatch(f"{what} must be {self.dtype}, but is {dtype}")
+        if self.rank is None and self.alignment == 1:
+            return
         if self.rank not in (None, len(shape)):
             raise ShapeMismatch(f"{what} must have rank {self.rank}, but has shape {shape}")
         if any(want not in (None, n) for want, n in zip(self.shape or (), shape, strict=False)):

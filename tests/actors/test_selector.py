@@ -147,7 +147,8 @@ def test_calibrate_publishes_new_costs_and_keeps_the_config(rt, session):
     x = session.ones(4096)
     reason = rt.selector.explain("matmul", x).reason
     rt.selector.configure(LISTS)
-    table = rt.selector.calibrate()
+    assert rt.selector.calibrate() is None  # The table is private.
+    table = rt.selector._board.policy.costs
     assert rt.selector.config == LISTS
     assert all(min(price) >= 0 < max(price) for price in table.prices.values())
     rt.selector.configure(None)

@@ -5,6 +5,7 @@ import itertools
 from op_samples import refused
 
 import tensact as ta
+from tensact.backends.calibration import calibrate
 from tensact.tensors import ops
 
 
@@ -27,7 +28,7 @@ def test_an_op_that_the_dtype_lacks_is_refused_as_the_op_would_be(rt):
         rt.selector.explain("argmax", x)
 
 
-def test_calibration_fills_every_row_that_an_op_is_priced_by(rt):
+def test_calibration_fills_every_row_that_an_op_is_priced_by():
     rows = {op.priced_as for op in ops.OPS.values()} - {None, "upload"}
-    measured = {row for group, row in rt.selector.calibrate().prices if group == "float64"}
+    measured = {row for group, row in calibrate().prices if group == "float64"}
     assert measured == rows | {"convert"}
