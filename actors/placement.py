@@ -1,6 +1,6 @@
 """From the arguments of `spawn` to the actor that will run the device."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,7 +24,7 @@ class Placed(NamedTuple):
     kind: str
     actor: type[DeviceOwner]
     settings: Any
-    mailbox: type[Mailbox]
+    mailbox: Callable[..., Mailbox]
 
 
 def place(

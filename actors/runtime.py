@@ -8,13 +8,12 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from tensact.actors.address import Address
 from tensact.actors.closing import Closable, abort
 from tensact.actors.device import Device
 from tensact.actors.device_actor import DeviceAddress
-from tensact.actors.mailbox import Mailbox
 from tensact.actors.placement import place
 from tensact.actors.selector import Selector, check_config
 from tensact.actors.stats import RuntimeStats, collect
@@ -167,8 +166,7 @@ class Runtime(Closable):
             raise InvalidArgument(f"spawn: on_restart must be callable, not {on_restart!r}")
         placed = place(device, placement, threads, memory_limit, ray_options, self._supervisor.pool)
         # Each session's mailbox carries the setting, so it reaches workers and outlives restarts.
-        mailbox = cast(type[Mailbox], partial(placed.mailbox, fusion=self._fusion))
-        placed = placed._replace(mailbox=mailbox)
+        placed = placed._replace(mailbox=partial(placed.mailbox, fusion=self._fusion))
         name = f"{placed.kind}#{next(self._device_numbers)}"
         memory = DeviceMemory(name, memory_limit)
         slot = DeviceSlot(name, placed, DeviceAddress(name), memory, max_restarts)
