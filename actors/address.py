@@ -1,5 +1,6 @@
 """An address is the part of an actor that other threads may touch."""
 
+import contextlib
 import queue
 import threading
 import weakref
@@ -47,6 +48,10 @@ class UnseenFailures:
                 kept[:] = [failure for failure in kept if not failure.seen][: _MAX_UNSEEN // 2]
             for failure in failures:
                 if not failure.seen and failure not in kept:
+                    # Each restart hands it to a new list, so those that are gone are dropped.
+                    for gone in [each for each in failure.keepers if each() is None]:
+                        with contextlib.suppress(ValueError):
+                            failure.keepers.remove(gone)
                     # Noted before the second look, so that `hand_over` cannot slip between.
                     failure.keepers.append(weakref.WeakMethod(self._forget))
                     kept += [] if failure.seen else [failure]

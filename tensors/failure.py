@@ -34,7 +34,7 @@ class Failure:
     def hand_over(self) -> None:
         """A caller may now raise its cause, whose traceback would pin that caller's tensors."""
         self.seen = True
-        for keeper in self.keepers:
+        for keeper in tuple(self.keepers):
             if (forget := keeper()) is not None:
                 forget(self)
 

@@ -106,7 +106,7 @@ def describe_fault(fault: Mapping[str, Any]) -> list[str]:
 def describe_memory(summary: Mapping[str, Any]) -> str:
     growth = summary["memory_growth_bytes"]
     gains = ", ".join(f"{name} {nbytes / 2**20:+.1f} MiB" for name, nbytes in growth.items())
-    return f"memory since warm-up: {gains}" if gains else "memory was not judged"
+    return f"memory since warm-up: {gains}" if gains else "too short a run to judge memory"
 
 
 def describe(summary: Mapping[str, Any]) -> str:

@@ -41,8 +41,8 @@ class Options:
     leak_seconds: float = 10.0
     faults: bool = False
     devices: int = 3
-    # A shorter run is all warm-up, so its memory is not judged.
-    memory_seconds: float = 300.0
+    # Caches of plans and compiled loops are still filling in a run of fewer ops.
+    memory_ops: int = 500_000
 
 
 def warm_up(devices: list[Device]) -> None:
@@ -130,7 +130,10 @@ class Run:
                 devices = self._spawn(rt, options.devices)
                 watches = [] if in_app else self._watch_workers(devices)
                 rig = Rig(rt, devices)
-                self._load(rig, watches)
+                try:
+                    self._load(rig, watches)
+                finally:
+                    self._stop.set()  # Before an error closes the runtime under the workers.
                 lost = [watch for watch in watches if watch.session._mailbox.dead is not None]
                 watches = [watch for watch in watches if watch not in lost]
                 watches += self._watch_workers([watch.session.device for watch in lost])
@@ -182,7 +185,7 @@ class Run:
                 self._stop.set()
             if self._stop.is_set() and any(each.current for each in self._busy):
                 self._begin("stopping")
-        if report.seconds >= options.memory_seconds:
+        if report.summary()["ops"] >= options.memory_ops:
             report.judge_memory(_memory([each for each in measured if not each._slot.restarts]))
 
     def _jobs(self, rig: Rig) -> list[Callable[[], None]]:
