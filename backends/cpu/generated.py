@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tensact.backends.cpu.loop_rules import JOINS, length_of, require_supported, total_dtype
-from tensact.backends.cpu.loop_walk import ArrayLayout, Form, cursors_of, plan_walk
+from tensact.backends.cpu.loop_walk import Form, cursors_of, plan_walk
 from tensact.backends.cpu.slabs import outlasts_waking, slab_axis
+from tensact.backends.kernels.array_checks import ArrayLayout
 from tensact.backends.kernels.expression import Lookup, Loop, LoopCall, Reduce, Scalar
 from tensact.backends.threads import ThreadPolicy
 from tensact.tensors import ops

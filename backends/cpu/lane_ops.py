@@ -193,14 +193,10 @@ _FLOAT: Formulas = {
     ops.POW: _float_pow,
     ops.SQRT: lambda x: x.call("sqrt"),
     ops.RSQRT: lambda x: x.like(1) / x.call("sqrt"),
-    ops.EXP: vector_math._exp,
-    ops.EXPM1: vector_math._expm1,
-    ops.LOG: vector_math._log,
-    ops.LOG1P: vector_math._log1p,
-    ops.SIN: vector_math._sin,
-    ops.COS: vector_math._cos,
-    ops.TANH: vector_math._tanh,
-    ops.ERF: vector_math._erf,
+    **{
+        op: vector_math.FORMULAS[op.name]
+        for op in (ops.EXP, ops.EXPM1, ops.LOG, ops.LOG1P, ops.SIN, ops.COS, ops.TANH, ops.ERF)
+    },
 }
 _REAL = {
     kind: _real_formulas(kind) | own

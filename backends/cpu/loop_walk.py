@@ -6,15 +6,12 @@ Whatever moves with the index is a cursor: each array that is loaded or stored, 
 
 import enum
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from tensact.backends.kernels.expression import Index, Load, Lookup, Loop
-from tensact.tensors.dtypes import DType
-from tensact.tensors.errors import InvalidArgument, Unsupported
+from tensact.backends.kernels.array_checks import ArrayLayout, check_arrays
+from tensact.backends.kernels.expression import Index, Load, Loop
+from tensact.tensors.errors import Unsupported
 from tensact.tensors.spec import Shape
-
-# An array's shape, strides in bytes, and dtype.
-ArrayLayout: TypeAlias = tuple[Shape, tuple[int, ...], DType]
 
 # How much of a row is done before the next, where an array lies across the rows.
 _TILE = 256
@@ -66,7 +63,7 @@ def cursors_of(loop: Loop) -> Cursors:
 
 
 def plan_walk(loop: Loop, shape: Shape, layouts: Sequence[ArrayLayout]) -> Walk:
-    _check_arrays(loop, shape, layouts)
+    check_arrays(loop, shape, layouts, strides_in_bytes=True)
     cursors, every = cursors_of(loop), range(len(shape))
     columns = [_broadcast_strides(layouts[slot], shape) for slot in cursors.arrays]
     columns += [[int(axis == read) for axis in every] for read in cursors.axes]
@@ -90,38 +87,9 @@ def plan_walk(loop: Loop, shape: Shape, layouts: Sequence[ArrayLayout]) -> Walk:
     return Walk(Form(loop, paces, len(outer) + len(inner), len(outer)), (*outer, *inner), tile)
 
 
-def _check_arrays(loop: Loop, shape: Shape, layouts: Sequence[ArrayLayout]) -> None:
-    """The code reads raw memory, so an array that does not fit must not reach it."""
-    uses = [(step.array, step.dtype) for step in loop.steps if isinstance(step, Load | Lookup)]
-    uses += [(store.array, loop.steps[store.value].dtype) for store in loop.stores]
-    if loop.reduction:
-        uses.append((loop.reduction.array, loop.reduction.dtype))
-    for slot, dtype in uses:
-        if layouts[slot][2] != dtype:
-            raise InvalidArgument(f"run_loop: array {slot} is {layouts[slot][2]}, not {dtype}")
-    for slot, _ in loop.stores:
-        if layouts[slot][0] != shape:
-            raise InvalidArgument(f"run_loop: array {slot} is {layouts[slot][0]}, not {shape}")
-    for step in loop.steps:
-        if isinstance(step, Lookup) and not _is_compact(layouts[step.array]):
-            raise InvalidArgument(f"run_loop: array {step.array} is a table, but is not compact")
-
-
-def _is_compact(layout: ArrayLayout) -> bool:
-    shape, strides, dtype = layout
-    size = dtype.itemsize
-    for length, stride in zip(reversed(shape), reversed(strides), strict=True):
-        if length > 1 and stride != size:
-            return 0 in shape
-        size *= length
-    return True
-
-
 def _broadcast_strides(layout: ArrayLayout, shape: Shape) -> list[int]:
     own, strides, _ = layout
     missing = len(shape) - len(own)
-    if missing < 0 or any(n not in (1, m) for n, m in zip(own, shape[missing:], strict=True)):
-        raise InvalidArgument(f"run_loop: an array of shape {own} does not broadcast to {shape}")
     return [0] * missing + [0 if n == 1 else step for n, step in zip(own, strides, strict=True)]
 
 
@@ -135,10 +103,7 @@ def _kept_axes(reduced: tuple[int, ...], shape: Shape) -> int:
 
 
 def _result_strides(shape: Shape, kept: int, result: ArrayLayout) -> list[int]:
-    own, strides, _ = result
-    if own not in (shape[:kept], shape[:kept] + (1,) * (len(shape) - kept)):
-        raise InvalidArgument(f"run_loop: reducing {shape} does not give shape {own}")
-    return [*strides[:kept], *[0] * (len(shape) - kept)]
+    return [*result[1][:kept], *[0] * (len(shape) - kept)]
 
 
 def _merged(axes: list[Axis], arrays: int) -> list[Axis]:

@@ -207,11 +207,12 @@ def _cos(x: Lanes) -> Lanes:
     return x.call("cos") if x.itemsize == 8 else _single_sine(x, 1)
 
 
-# By the name of the op.
-FUNCTIONS: dict[str, Any] = {
-    formula.__name__.lstrip("_"): scalar_function(formula)
+# By the name of the op: for a generated loop to write out, and for a Numba loop to call.
+FORMULAS = {
+    formula.__name__.lstrip("_"): formula
     for formula in (_exp, _expm1, _log, _log1p, _tanh, _erf, _sin, _cos)
 }
+FUNCTIONS: dict[str, Any] = {name: scalar_function(each) for name, each in FORMULAS.items()}
 gelu = scalar_function(_gelu)
 gelu_tanh = scalar_function(_gelu_tanh)
 lifted_exp = scalar_function(_lifted_exp)

@@ -10,11 +10,12 @@ import numpy as np
 from tensact.backends.cuda import launch, reduction, sources
 from tensact.backends.cuda.allocation import empty
 from tensact.backends.cuda.flag import Flag
-from tensact.backends.cuda.launch import Axis, Program, Strides, ceil_div
+from tensact.backends.cuda.launch import Axis, Program, ceil_div
 from tensact.backends.cuda.loop_sources import Closing, LoopWriter
 from tensact.backends.cuda.prelude import BLOCK, PACK_BYTES
-from tensact.backends.kernels.expression import Load, Lookup, Loop, LoopCall
-from tensact.tensors.dtypes import NAMES, DType
+from tensact.backends.kernels.array_checks import ArrayLayout, check_arrays
+from tensact.backends.kernels.expression import Loop, LoopCall
+from tensact.tensors.dtypes import NAMES
 from tensact.tensors.errors import InvalidArgument, Unsupported
 from tensact.tensors.layout import Layout, broadcast
 from tensact.tensors.spec import Shape, spec_of
@@ -31,7 +32,6 @@ _MAX_PACKED_STEPS = 2048
 _LEAST_RANK = 4
 _MAX_LAUNCHES = 1024
 
-ArrayLayout: TypeAlias = tuple[Shape, Strides, DType]
 # A loop, and how many axes its walks have room for: None if it is packed.
 _Form: TypeAlias = tuple[Loop, int | None]
 
@@ -53,7 +53,7 @@ class _Launch:
     def __init__(self, loop: Loop, shape: Shape, layouts: tuple[ArrayLayout, ...]) -> None:
         if len(loop.steps) > MAX_STEPS:
             raise Unsupported(f"run_loop: {len(loop.steps)} steps are more than {MAX_STEPS}")
-        _check_arrays(loop, shape, layouts)
+        check_arrays(loop, shape, layouts, strides_in_bytes=False)
         self._loop = loop
         self._writer = writer = LoopWriter(loop)
         self._written = [store.array for store in loop.stores]
@@ -172,40 +172,6 @@ def _finishing(closing: Closing, outputs: int, splits: int, terms: int) -> reduc
     fold, total, carried, result = closing
     program = sources.finishing_reduction(fold, carried, result)
     return reduction.finishing_pass(program, total, outputs, splits, terms)
-
-
-def _check_arrays(loop: Loop, shape: Shape, layouts: tuple[ArrayLayout, ...]) -> None:
-    """A stray access would ruin the device, so an array that does not fit must not get there."""
-
-    def require(slot: int, dtype: DType, fits: bool, wanted: str) -> None:
-        own, _, found = layouts[slot]
-        if found != dtype or not fits:
-            raise InvalidArgument(
-                f"run_loop: array {slot} is {found} of shape {own}, not {dtype} {wanted}"
-            )
-
-    def is_compact(slot: int) -> bool:
-        return Layout(*layouts[slot][:2], 0).is_compact
-
-    for step in loop.steps:
-        if isinstance(step, Load):
-            own = layouts[step.array][0]
-            pairs = zip(reversed(own), reversed(shape), strict=False)
-            fits = len(own) <= len(shape) and all(n in (1, m) for n, m in pairs)
-            require(step.array, step.dtype, fits, f"that broadcasts to {shape}")
-        elif isinstance(step, Lookup):
-            require(step.array, step.dtype, is_compact(step.array), "in a compact table")
-    for slot, value in loop.stores:
-        own, strides, _ = layouts[slot]
-        repeats = all(own) and any(n > 1 and not x for n, x in zip(own, strides, strict=True))
-        fits = own == shape and not repeats
-        require(slot, loop.steps[value].dtype, fits, f"of shape {shape} with no broadcast axis")
-    if loop.reduction:
-        slot, _, _, axes, dtype = loop.reduction
-        kept = tuple(n for axis, n in enumerate(shape) if axis not in axes)
-        with_ones = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
-        fits = layouts[slot][0] in (kept, with_ones) and is_compact(slot)
-        require(slot, dtype, fits, f"in a compact array of shape {kept}")
 
 
 _launch = lru_cache(_MAX_LAUNCHES)(_Launch)

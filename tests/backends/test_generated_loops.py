@@ -233,15 +233,16 @@ def test_arrays_that_do_not_fit_are_refused(session):
     case, out = scaled(x := np.ones(8), 2.0)
     frozen = np.broadcast_to(np.zeros(8), (8,))
     misfits = {
-        "does not broadcast": [x[:4], out],
-        "is float32, not float64": [x.astype(dtypes.FLOAT32), out],
-        r"is \(4,\), not \(8,\)": [x, out[:4]],
+        "that broadcasts to": [x[:4], out],
+        "is float32 .* not float64": [x.astype(dtypes.FLOAT32), out],
+        r"\(4,\), not float64 of shape \(8,\)": [x, out[:4]],
+        "no broadcast axis": [x, np.lib.stride_tricks.as_strided(out, (8,), (0,))],
         "read-only": [x, frozen],
     }
     for reason, arrays in misfits.items():
         with pytest.raises(InvalidArgument, match=reason):
             session.run_loop(case.call(arrays))
     case.store(case.step(Lookup(case.slot(np.ones(8)[::-1]), case.step(Index(0, INT64)), FLOAT64)))
-    with pytest.raises(InvalidArgument, match="not compact"):
+    with pytest.raises(InvalidArgument, match="compact table"):
         session.run_loop(case.call())
     assert not out.any()
