@@ -77,7 +77,8 @@ class KernelSession(BackendSession, abc.ABC):
         values = list(operands) if out is None else [*operands, out]
         specs = []
         for index, value in enumerate(values):
-            scalar = arguments.as_scalar(op.name, value)
+            is_array = isinstance(value, self._array_type)
+            scalar = None if is_array else arguments.as_scalar(op.name, value)
             spec, values[index] = scalar or (self._reach(op.name, value), value)
             specs.append(spec)
         plan = plan_for(op, attributes, out is not None, *specs)

@@ -1,6 +1,7 @@
 """The CPU back end: NumPy arrays, under a thread policy."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -24,6 +25,8 @@ from tensact.tensors.storage import flat_span, strided_view
 
 R = TypeVar("R")
 
+_MAX_KERNELS = 1024
+
 
 class CpuSession(KernelSession):
     _array_type = np.ndarray
@@ -31,6 +34,7 @@ class CpuSession(KernelSession):
     def __init__(self, thread_policy: ThreadPolicy) -> None:
         super().__init__()
         self._thread_policy = thread_policy
+        self._kernels: dict[Plan, Kernel] = {}
 
     def native_session(self) -> NativeToken:
         return NativeToken(self)
@@ -52,7 +56,7 @@ class CpuSession(KernelSession):
 
     def _reach(self, what: str, x: Any) -> Spec:
         spec = super()._reach(what, x)
-        regular = x.flags.aligned and not any(stride % x.itemsize for stride in x.strides)
+        regular = x.flags.aligned and not math.gcd(*x.strides) % x.itemsize
         if type(x) is not np.ndarray or not x.dtype.isnative or not regular:
             raise RuntimeStateError(
                 f"{what}: only plain, aligned, native-order arrays are read in place; upload it"
@@ -60,7 +64,14 @@ class CpuSession(KernelSession):
         return spec
 
     def _bind(self, plan: Plan) -> Kernel:
-        return kernels.bind(plan, self._thread_policy, self._contractions)
+        kernel = self._kernels.get(plan)
+        if kernel is None:
+            if len(self._kernels) >= _MAX_KERNELS:
+                self._kernels.clear()
+            kernel = self._kernels[plan] = kernels.bind(
+                plan, self._thread_policy, self._contractions
+            )
+        return kernel
 
     def _locate(self, x: HostArray) -> tuple[HostArray, Layout]:
         return flat_span(x)

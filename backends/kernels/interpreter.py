@@ -35,14 +35,15 @@ def interpret(session: BackendSession, call: LoopCall) -> int | None:
 def _evaluate(session: BackendSession, call: LoopCall) -> list[Any]:
     """The values that outlast the steps. Each other is dropped after its last use."""
     loop = call.loop
-    last_use = {x: place for place, step in enumerate(loop.steps) for x in operands_of(step)}
+    operands = list(map(operands_of, loop.steps))
+    last_use = {x: place for place, used in enumerate(operands) for x in used}
     results = [store.value for store in loop.stores] + list(loop.checks)
     for place in results + ([loop.reduction.value] if loop.reduction else []):
         last_use[place] = len(loop.steps)
     values: list[Any] = []
     for place, step in enumerate(loop.steps):
-        values.append(_value(session, call, step, [values[x] for x in operands_of(step)]))
-        for operand in operands_of(step):
+        values.append(_value(session, call, step, [values[x] for x in operands[place]]))
+        for operand in operands[place]:
             if last_use[operand] == place:
                 values[operand] = None
     return values

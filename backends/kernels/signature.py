@@ -22,15 +22,8 @@ class TensorParameter(NamedTuple):
     # The class of what the kernel gets.
     kind: Any
     declared: StaticTensorSpec | StaticTensorSpecList
-
-    @property
-    def io_spec(self) -> IOSpec:
-        io_spec: IOSpec = self.kind.io_spec
-        return io_spec
-
-    @property
-    def is_variadic(self) -> bool:
-        return issubclass(self.kind, VariadicTensors)
+    io_spec: IOSpec
+    is_variadic: bool
 
     def member(self, at: int) -> tuple[str, StaticTensorSpec]:
         """The name and the spec of one of its tensors."""
@@ -97,4 +90,4 @@ def _tensor(about: str, name: str, annotation: Any) -> TensorParameter:
     for spec in declared if isinstance(declared, StaticTensorSpecList) else [declared]:
         if spec.fusion is not None:
             require_fusible(about, kind.io_spec, spec.fusion)
-    return TensorParameter(name, kind, declared)
+    return TensorParameter(name, kind, declared, kind.io_spec, issubclass(kind, VariadicTensors))
