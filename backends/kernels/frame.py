@@ -17,7 +17,7 @@ from tensact.backends.executors import loans_for
 from tensact.backends.kernel_session import KernelSession, native_of
 from tensact.backends.kernels.expression import LoopCall
 from tensact.backends.kernels.interpreter import interpret
-from tensact.backends.kernels.lowering import Write
+from tensact.backends.kernels.lowering import Write, reachable, value_written
 from tensact.backends.kernels.recipes import lower
 from tensact.backends.kernels.traced import Axis, Element, Place, Traced
 from tensact.backends.lending import Loans
@@ -28,6 +28,7 @@ from tensact.tensors.storage import Ref, Storage, View, strided_view
 
 # A CPU loop over fewer elements runs op by op, and so never waits for a compiler.
 COMPILE_FROM = 1 << 15
+MAX_TRACED_VALUES = 4096
 
 # The seam for fusion, which `invocation` describes.
 ReadAt: TypeAlias = Callable[[Ref], Traced]
@@ -51,23 +52,32 @@ class Argument:
 class Trace:
     """What one `foreach` has recorded so far."""
 
-    def __init__(self) -> None:
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
         # Its values refer to this and not to the trace: a cycle would delay freeing tensors.
         self.owner = object()
         self.writes: list[Write] = []
         # The writes as the kernel made them, before any fold.
         self.covered: list[Write] = []
+        # By serial, the values that a fold gave in place of a read, and that read's indices.
+        self.folded: dict[int, Sequence[Traced]] = {}
 
     def read(self, place: Place, indices: Sequence[Traced]) -> Traced:
         """A loop reads before it writes, so a value that was written already is passed on."""
-        for earlier in reversed(self.writes):
-            if earlier.place[1:] == place[1:]:
-                if any(a is not b for a, b in zip(earlier.indices, indices, strict=True)):
-                    raise InvalidArgument(
-                        f"argument {place.argument!r} is written and then read at another index"
-                    )
-                return earlier.value
-        return Element(self.owner, place, indices)
+        element = Element(self.owner, place, indices)
+        earlier = [write for write in self.writes if write.place.storage is place.storage]
+        written = value_written(self.shape, element, earlier) if earlier else None
+        return element if written is None else written
+
+    def require_within_limit(self) -> None:
+        """Only the kernel's own values count, so that a fold cannot make it fail."""
+        roots = [x for write in self.covered for x in (write.value, *write.indices)]
+        count = len(reachable(roots, lambda x: self.folded.get(x.serial, x.operands)))
+        if count > MAX_TRACED_VALUES:
+            raise InvalidArgument(
+                f"foreach: {count} traced values are over the limit of {MAX_TRACED_VALUES}; a "
+                "Python loop in the function is unrolled"
+            )
 
 
 class Frame:
@@ -86,6 +96,8 @@ class Frame:
         # Those of them that a write has covered only in part.
         self.padded: set[Argument] = set()
         self.written: set[str] = set()
+        # A failed check's error, if its loop may have overwritten values. It cannot be caught.
+        self.fault: str | None = None
         self._executor = executor
         self._loans: list[Loans] = []
 
@@ -135,19 +147,23 @@ class Frame:
         session = self.executor.session
         if self.trace is not None:
             raise InvalidArgument("foreach cannot be called inside another foreach")
-        self.trace = trace = Trace()
+        self.trace = trace = Trace(shape)
         try:
             body(tuple([Axis(trace.owner, axis) for axis in range(len(shape))]))
         finally:
             self.trace = None
         if not all(shape):
             return
+        trace.require_within_limit()
         loops, layouts = lower(trace.owner, shape, trace.writes, trace.covered, self.window)
         written = [self.arguments[write.place.argument] for write in trace.covered]
+        overwrites = any(argument not in self.blank for argument in written)
         with self.writing(list(zip(written, layouts, strict=True))):
             for call, faults in loops:
                 failed = _run(session, call)
                 if failed is not None:
+                    if overwrites:
+                        self.fault = self.fault or faults[failed]
                     raise IndexOutOfRange(faults[failed])
 
     @contextmanager

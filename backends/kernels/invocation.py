@@ -31,7 +31,7 @@ from tensact.backends.kernels.signature import Signature, TensorParameter
 from tensact.backends.kernels.slices import ManagedTensorSlice
 from tensact.backends.kernels.specs import IOSpec, StaticTensorSpec, trace_slice_arg
 from tensact.tensors import ops
-from tensact.tensors.errors import InvalidArgument, TensactError
+from tensact.tensors.errors import IndexOutOfRange, InvalidArgument, TensactError
 from tensact.tensors.failure import Failure, Upstream
 from tensact.tensors.plan import plan_for
 from tensact.tensors.storage import Ref, Storage, View, layout_of, storage_of
@@ -115,6 +115,8 @@ def run_kernel(
                 frame.blank[slices[at]._argument()] = slices[at]._zero
         if _call(kernel, call, slices) is not None:
             raise InvalidArgument("it returned a value; write to an output, or mark a view_kernel")
+        if frame.fault is not None:
+            raise IndexOutOfRange(frame.fault)
         for at, failure in failed.items():
             if {slices[at]._argument()} & {*frame.blank, *frame.padded}:
                 raise Upstream(failure)

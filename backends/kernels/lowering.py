@@ -43,9 +43,19 @@ class Lowered(NamedTuple):
 
 
 class Lowering:
-    """Checks a trace over a shape that is not empty. Each of `nodes` follows its operands."""
+    """Checks a trace over a shape that is not empty. Each of `nodes` follows its operands.
 
-    def __init__(self, nodes: Sequence[Traced], shape: Shape, writes: Sequence[Write]) -> None:
+    `covers` are the writes before any fold. Their reads are checked, whatever a fold selects.
+    """
+
+    def __init__(
+        self,
+        nodes: Sequence[Traced],
+        shape: Shape,
+        writes: Sequence[Write],
+        covers: Sequence[Write],
+    ) -> None:
+        self._roots = [write.value for write in (*writes, *covers)]
         self._nodes = nodes
         self._writes = writes
         self._ranges = Ranges(self._nodes, tuple(map(range, shape)))
@@ -63,7 +73,8 @@ class Lowering:
             if _size(whole.box) > _size(inner) >= _size(whole.box) // 4:
                 parts = [Ranges(self._nodes, box) for box in (inner, *rim(whole.box, inner))]
         return [
-            _Part(ranges, array_for, scalar_for, not plain).lower(self._writes) for ranges in parts
+            _Part(ranges, array_for, scalar_for, not plain).lower(self._writes, self._roots)
+            for ranges in parts
         ]
 
     def visited(self, place: Place, indices: Sequence[Traced]) -> Layout | None:
@@ -121,8 +132,7 @@ class _Part:
         # For each read that may be out of range, where it is.
         self._faults: dict[int, Value] = {}
 
-    def lower(self, writes: Sequence[Write]) -> Lowered:
-        roots = [write.value for write in writes]
+    def lower(self, writes: Sequence[Write], roots: Sequence[Traced]) -> Lowered:
         nodes = reachable(roots, self._needs)
         for node in nodes:
             self._values[node.serial] = self._value(node)
@@ -223,6 +233,24 @@ class _Part:
         for _, fault in faults.values():
             builder.check(fault)
         return [str(out_of_range(place)) for place, _ in faults.values()]
+
+
+def value_written(shape: Shape, read: Element, writes: Sequence[Write]) -> Traced | None:
+    """What the last of `writes` to the element that is read gave it, through whichever slice.
+
+    A write that reaches it only at another index of the loop is left for `Lowering` to refuse.
+    """
+    if not all(shape):
+        return None
+    indices = [*read.operands, *(x for write in writes for x in write.indices)]
+    ranges = Ranges(reachable(indices, lambda x: x.operands), tuple(map(range, shape)))
+    layout = ranges.layout(read.place, read.operands)
+    for write in reversed(writes):
+        written = ranges.layout(write.place, write.indices)
+        if layout is not None and written is not None and is_same_view(layout, written):
+            _require_within(ranges, read.place, read.operands)
+            return write.value
+    return None
 
 
 def reachable(

@@ -12,7 +12,6 @@ from tensact.tensors.layout import Layout
 from tensact.tensors.spec import Shape
 from tensact.tensors.storage import Storage
 
-MAX_TRACED_VALUES = 4096
 _MAX_RECIPES = 256
 
 
@@ -44,11 +43,6 @@ def lower(
     """
     roots = [x for write in (*writes, *covers) for x in (write.value, *write.indices)]
     nodes = reachable(roots, lambda node: node.operands)
-    if len(nodes) > MAX_TRACED_VALUES:
-        raise InvalidArgument(
-            f"foreach: {len(nodes)} traced values are over the limit of {MAX_TRACED_VALUES}; a "
-            "Python loop in the function is unrolled"
-        )
     places = {node.serial: at for at, node in enumerate(nodes)}
     numbers: dict[Storage, int] = {}
 
@@ -77,7 +71,7 @@ def lower(
     key = shape, tuple(map(form, nodes)), stores(writes), stores(covers)
     recipe = _recipes.get(key)
     if recipe is None:
-        lowering = Lowering(nodes, shape, writes)
+        lowering = Lowering(nodes, shape, writes, covers)
         loops = lowering.loops(
             lambda storage, layout: (numbers[storage], layout),
             lambda constant: _NumberOf(places[constant.serial]),

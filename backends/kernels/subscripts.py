@@ -135,12 +135,18 @@ def assign(x: "ManagedTensorSlice", key: Any, first: tuple[Any, ...] | None, val
     if not hasattr(value, "io_spec"):
         _put(part, None, part.shape, _host_values(x, value))
         return
-    if value.shape != part.shape:
+    if not broadcasts_to(value.shape, part.shape):
         raise ShapeMismatch(
             f"argument {value._name!r} of shape {value.shape} cannot be assigned to shape "
             f"{part.shape} of {x._name!r}"
         )
-    x._frame.loop(part.shape, lambda index: part._write(index, value._read(index)))
+
+    def body(index: tuple[Traced, ...]) -> None:
+        axes = zip(index[part.rank - value.rank :], value.shape, strict=True)
+        source = traced([0 if length == 1 else at for at, length in axes])
+        part._write(index, value._read(source))
+
+    x._frame.loop(part.shape, body)
 
 
 def _host_values(x: "ManagedTensorSlice", values: Any) -> HostArray:

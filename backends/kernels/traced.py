@@ -1,15 +1,15 @@
 """Traced values: what a kernel's function computes with. They record, and hold no data."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tensact.backends.kernels.composed import COMPOSED
 from tensact.tensors import arguments, dtypes, ops
-from tensact.tensors.dtypes import BOOL, INT64, KINDS, DType, Number
+from tensact.tensors.dtypes import BOOL, INT64, DType, Number
 from tensact.tensors.errors import InvalidArgument, Unsupported
 from tensact.tensors.layout import Layout
 from tensact.tensors.operations.elementwise import Elementwise
@@ -49,6 +49,8 @@ class Traced:
     __and__, __rand__ = _both_ways("bitwise_and")
     __or__, __ror__ = _both_ways("bitwise_or")
     __xor__, __rxor__ = _both_ways("bitwise_xor")
+    __lshift__, __rlshift__ = _both_ways("left_shift")
+    __rshift__, __rrshift__ = _both_ways("right_shift")
     __divmod__, __rdivmod__ = _both_ways("divmod")
     __lt__, __gt__ = _operator("less"), _operator("greater")
     __le__, __ge__ = _operator("less_equal"), _operator("greater_equal")
@@ -195,7 +197,10 @@ _OPS = _Recorder()
 def _ufunc(name: str, operands: Sequence[Any]) -> Any:
     if name in _BITWISE:
         if not all(np.result_type(getattr(x, "dtype", type(x))) == BOOL for x in operands):
-            raise Unsupported(f"{name}: takes bool operands only; put comparisons in parentheses")
+            raise Unsupported(
+                f"{name}: takes bool operands only; put comparisons in parentheses, and take an "
+                "integer's bits with % and //"
+            )
         name = _BITWISE[name]
     function = _COMPOSED.get(name) or getattr(_OPS, _RENAMED.get(name, name), None)
     if function is None:
@@ -211,33 +216,15 @@ def _clip(x: Any, a_min: Any = None, a_max: Any = None, **bounds: Any) -> Traced
     return _OPS.clip(x, **{"min": a_min, "max": a_max, **bounds})
 
 
+def _round(x: Any, decimals: int = 0) -> Any:
+    if decimals:
+        raise Unsupported("numpy.round is traced only without decimals; scale the value instead")
+    return x if dtypes.KINDS[x.dtype] in "iu" else np.rint(x)
+
+
 def _power(x: Any, exponent: Any) -> Traced:
     squares = type(exponent) is int and exponent == 2 and x.dtype != BOOL
     return _OPS.multiply(x, x) if squares else _OPS.pow(x, exponent)
-
-
-def _floor(x: Traced) -> Traced:
-    if KINDS[x.dtype] in "biu":
-        return x
-    return _where(_is_finite(x), x // 1, x)  # Floor division makes NaN of an infinity.
-
-
-def _ceil(x: Traced) -> Traced:
-    return x if KINDS[x.dtype] in "biu" else -_floor(-x)
-
-
-def _is_finite(x: Traced) -> Traced:
-    if KINDS[x.dtype] == "c":
-        return _is_finite(x.real) & _is_finite(x.imag)
-    return abs(x) < math.inf
-
-
-def _is_infinite(x: Traced) -> Any:
-    return (abs(x.real) == math.inf) | (abs(x.imag) == math.inf)
-
-
-def _sinh(x: Traced) -> Traced:
-    return (_OPS.expm1(x) - _OPS.expm1(-x)) * 0.5
 
 
 _RENAMED = {"absolute": "abs", "fabs": "abs", "conjugate": "conj"}
@@ -247,31 +234,11 @@ _BITWISE = {
     "bitwise_xor": "logical_xor",
     "invert": "logical_not",
 }
-# The ufuncs that have no op of their own.
-_COMPOSED: dict[str, Callable[..., Any]] = {
-    "positive": lambda x: x,
-    "power": _power,
-    "square": lambda x: _power(x, 2),
-    "reciprocal": lambda x: (1 / x).astype(x.dtype),
-    "divmod": lambda x, y: (_OPS.floor_divide(x, y), _OPS.remainder(x, y)),
-    "floor": _floor,
-    "ceil": _ceil,
-    "trunc": lambda x: _where(x < 0, _ceil(x), _floor(x)),
-    "isnan": lambda x: x != x,
-    "isinf": _is_infinite,
-    "isfinite": _is_finite,
-    "fmax": lambda x, y: _where(_OPS.greater_equal(x, y) | (y != y), x, y),
-    "fmin": lambda x, y: _where(_OPS.less_equal(x, y) | (y != y), x, y),
-    "exp2": lambda x: _OPS.pow(2.0, x),
-    "log2": lambda x: _OPS.log(x) / math.log(2),
-    "log10": lambda x: _OPS.log(x) / math.log(10),
-    "tan": lambda x: _OPS.sin(x) / _OPS.cos(x),
-    "sinh": _sinh,
-    "cosh": lambda x: (_OPS.exp(x) + _OPS.exp(-x)) * 0.5,
-}
+_COMPOSED = {**COMPOSED, "power": _power}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "where": _where,
     "clip": _clip,
+    "round": _round,
     "real": _OPS.real,
     "imag": _OPS.imag,
     "astype": _OPS.astype,

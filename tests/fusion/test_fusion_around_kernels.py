@@ -102,3 +102,29 @@ def test_a_fold_waits_until_it_has_paid_for_its_compiling(devices, counts):
             assert (s.call("relu", x - 3) + x)[-1].item() == 1
             loops.append(counts(s).fused_loops)
         assert loops[0] == 0 < loops[-1]
+
+
+def test_a_folded_where_does_not_hide_a_read_out_of_range(devices, queued):
+    def gather(out: ta.FusedOutputTensor, x: ta.InputTensor, ids: ta.InputTensor):
+        ta.foreach(lambda i: x[ids[i]], out)
+
+    for mode in ("off", "eager"):
+        with devices(mode).session() as s:
+            x, ids, mask = s.ones(3), s.tensor([0, 1, 3]), s.tensor([True, True, False])
+            with queued(s):
+                result = s.where(mask, s.call(gather, x, ids), 0.0)
+            with pytest.raises(IndexError, match="argument 'x'"):
+                result.get()
+
+
+def test_folded_ops_do_not_count_towards_a_kernels_limit(devices, counts, queued):
+    def window(out: ta.OutputTensor, x: ta.FusedInputTensor):
+        ta.foreach(lambda i: sum(x[i + tap] for tap in range(300)), out[:5])
+
+    with devices("eager").session() as s:
+        x = s.arange(304.0)
+        with queued(s):
+            result = s.call(window, ((((x + 1) * 2 + 3) * 4 + 5) * 6) + 7)
+        terms = ((((np.arange(304.0) + 1) * 2 + 3) * 4 + 5) * 6) + 7
+        np.testing.assert_array_equal(result.get()[:5], np.convolve(terms, np.ones(300), "valid"))
+        assert counts(s).fused_ops == 8

@@ -1,0 +1,106 @@
+"""The NumPy ufuncs that have no op of their own, written with those that do."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tensact.tensors import dtypes
+from tensact.tensors.dtypes import KINDS
+
+
+def _is_whole(x: Any) -> bool:
+    return KINDS[x.dtype] in "biu"
+
+
+def _rounded_once(formula: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """The formula in the dtype that `exp` gives, with float32 steps for a 16-bit float."""
+
+    def function(x: Any) -> Any:
+        dtype = np.exp(x).dtype
+        return _as(formula(_as(x, dtypes.working_dtype(dtype))), dtype)
+
+    return function
+
+
+def _as(x: Any, dtype: dtypes.DType) -> Any:
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
+def _floor(x: Any) -> Any:
+    # Floor division makes NaN of an infinity.
+    return x if _is_whole(x) else np.where(_is_finite(x), x // 1, x)
+
+
+def _ceil(x: Any) -> Any:
+    return x if _is_whole(x) else -_floor(-x)
+
+
+def _is_finite(x: Any) -> Any:
+    if KINDS[x.dtype] == "c":
+        return _is_finite(x.real) & _is_finite(x.imag)
+    return abs(x) < math.inf
+
+
+def _with_sign_of(x: Any, magnitude: Any) -> Any:
+    """For a magnitude that is zero where `x` is."""
+    return np.where(x > 0, magnitude, np.where(x < 0, -magnitude, x))
+
+
+def _rint(x: Any) -> Any:
+    if KINDS[x.dtype] == "c":
+        return _rint(x.real) + 1j * _rint(x.imag)
+    whole = 1 / float(np.finfo(x.dtype).eps)  # From here up, a float has no fraction.
+    return np.where(abs(x) < whole, _with_sign_of(x, abs(x) + whole - whole), x)
+
+
+def _logarithm(base: int, x: Any) -> Any:
+    """A power of the base gives a whole number, which the division alone can miss."""
+    ratio = np.log(x) / math.log(base)
+    if KINDS[x.dtype] == "c":
+        return ratio
+    nearest = _rint(ratio)
+    slack = abs(nearest) * (2 * np.finfo(x.dtype).eps)
+    return np.where(abs(ratio - nearest) <= slack, nearest, ratio)
+
+
+def _cosh(x: Any) -> Any:
+    """By way of half the argument, because `exp` overflows before the result does."""
+    if KINDS[x.dtype] == "c":
+        return (np.exp(x) + np.exp(-x)) * 0.5
+    root = np.exp(abs(x) * 0.5)
+    return root * 0.5 * root + 0.5 / (root * root)
+
+
+def _sinh(x: Any) -> Any:
+    if KINDS[x.dtype] == "c":
+        return (np.expm1(x) - np.expm1(-x)) * 0.5
+    growth = np.expm1(abs(x) * 0.5)
+    root = growth + 1
+    doubled = growth * (1 + 1 / root) * ((root + 1 / root) * 0.5)  # 2 sinh(x/2) cosh(x/2)
+    return np.where(abs(x) < 2.0**-30, x, _with_sign_of(x, doubled))
+
+
+COMPOSED: dict[str, Callable[..., Any]] = {
+    "positive": lambda x: x,
+    "square": lambda x: x**2,
+    "reciprocal": lambda x: (1 / x).astype(x.dtype),
+    "divmod": lambda x, y: (np.floor_divide(x, y), np.remainder(x, y)),
+    "floor": _floor,
+    "ceil": _ceil,
+    "trunc": lambda x: np.where(x < 0, _ceil(x), _floor(x)),
+    "rint": _rounded_once(_rint),
+    "isnan": lambda x: x != x,
+    "isinf": lambda x: (abs(x.real) == math.inf) | (abs(x.imag) == math.inf),
+    "isfinite": _is_finite,
+    "fmax": lambda x, y: np.where(np.greater_equal(x, y) | (y != y), x, y),
+    "fmin": lambda x, y: np.where(np.less_equal(x, y) | (y != y), x, y),
+    "exp2": lambda x: 2.0**x,
+    "log2": _rounded_once(partial(_logarithm, 2)),
+    "log10": _rounded_once(partial(_logarithm, 10)),
+    "tan": _rounded_once(lambda x: np.sin(x) / np.cos(x)),
+    "sinh": _rounded_once(_sinh),
+    "cosh": _rounded_once(_cosh),
+}
