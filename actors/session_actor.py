@@ -140,6 +140,9 @@ class SessionActor(Actor):
         self._completion.finish()
         super().on_drain()
 
+    def on_exit(self) -> None:
+        self.mailbox.running = None  # A crash leaves it set, and it may hold tensors.
+
     def on_crash(self, error: BaseException) -> None:
         if not self._entered:
             self.mailbox.kill(Failure(as_tensact_error("session", error)))

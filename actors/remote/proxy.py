@@ -218,6 +218,9 @@ class SessionProxy(Actor):
         assert self.mailbox.dead is not None
         for transfer, _ in self._encoder.unannounced:
             transfer.deliver(self.mailbox.dead)
+        # A crash's traceback keeps this actor, and these hold frozen buffers.
+        self._encoder.unannounced.clear()
+        self._abandoned.clear()
         self.mailbox.lane_switch.listen(None)
         del self._connection.proxies[self.mailbox.number]
         self._connection.tell_device(wire.CLOSE, self.mailbox.number, str(self.mailbox.dead.error))

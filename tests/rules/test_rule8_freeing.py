@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tensact as ta
+from tensact.actors.messages import Sync
 
 
 @pytest.fixture
@@ -158,3 +159,20 @@ def test_a_caught_error_of_a_submit_does_not_pin_its_callers_tensors(s):
     s.ones(1).get(20)  # Not `sync`, which forgets every error.
     gc.collect()
     assert handle() is None
+
+
+def test_the_error_of_a_crashed_session_pins_nothing_that_it_was_handling(session, eventually):
+    class Crashing:
+        def settle(self, value):
+            raise RuntimeError("crash")
+
+        def fail(self, failure, error=None):
+            pass
+
+    reply = Crashing()
+    watched = weakref.ref(reply)
+    session._mailbox.post(Sync(reply))
+    del reply
+    with pytest.raises(ta.DeviceLost):
+        session.sync(20)
+    eventually(lambda: gc.collect() >= 0 and watched() is None)
