@@ -259,3 +259,18 @@ def test_ctrl_c_at_any_call_of_a_future_leaves_its_session_working(rt, gate):
         held.open()
         session.sync(20)
     assert stop_at > 1
+
+
+@pytest.mark.parametrize("builtin", [FileNotFoundError, KeyError, UnicodeError])
+def test_a_failure_keeps_an_error_that_is_also_a_built_in_one(rt, builtin):
+    class Both(ta.InvalidArgument, builtin):
+        def __init__(self, *, name):
+            super().__init__(f"no {name}")
+
+    def update(*_):
+        raise Both(name="weights")
+
+    x = rt.spawn("cpu").session().ones(1)
+    x.session.submit(update, x, writes=[x])
+    with pytest.raises(Both, match="no weights"):
+        x.get(20)
