@@ -82,7 +82,7 @@ def test_a_short_timeout_races_with_the_answer():
         except TimeoutError:
             outcomes.add("late")
 
-    simulate(scenario, schedules=40)
+    simulate(scenario, schedules=60, devices=1)
     assert outcomes == {1, "late"}
 
 

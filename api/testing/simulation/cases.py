@@ -14,7 +14,7 @@ from tensact.tensors.selection import TensorConfig
 from tensact.testing.faults import CONFIGS, FAULTS
 from tensact.testing.program import Program
 from tensact.testing.rig import Rig, is_planted
-from tensact.testing.simulation.interpreter import Interpreter
+from tensact.testing.simulation.backend import Cpu
 from tensact.testing.simulation.schedule import (
     Finding,
     Outcome,
@@ -107,10 +107,9 @@ class Trial:
         rng = Random(f"rig {self.case.seed}")
         count, sessions = rng.choice(SHAPES)
         queues = [rng.choice(QUEUES) for _ in range(sessions)]
-        config, fusion, device = rng.choice(CONFIGS), rng.choice(FUSIONS), self._device
+        config, fusion = rng.choice(CONFIGS), rng.choice(FUSIONS)
         if fusion is not FUSION_ON:
             config = TensorConfig(force_strided=True)  # Lists are never fused.
-            device = Interpreter() if device == "cpu" else device
         self._listings["setup"] = [
             f"devices: {count}, each with sessions of (pending ops, pending bytes) {queues}",
             f"selector: {config or 'measured costs'}",
@@ -120,7 +119,7 @@ class Trial:
         scheduler.preempts = thorough = rng.random() < 0.1
         rt = Runtime(selector=config)
         rt._fusion = fusion
-        devices = spawn_devices(rt, device, count)
+        devices = spawn_devices(rt, Cpu() if self._device == "cpu" else self._device, count)
         rig = Rig(rt, devices, queues)
         scheduler.preempts = True
         self._run_clients(rig)

@@ -54,6 +54,8 @@ class Task:
     ) -> None:
         self.name = name
         self.number = -1
+        # The last line that it waited in, unless that wait timed out.
+        self.line: list[Task] = []
         self.greenlet = type(scheduler.hub)(self._run, scheduler.hub)
         self._scheduler = scheduler
         self._target: Callable[[], object] | None = partial(target, *args)
@@ -94,7 +96,7 @@ class Scheduler:
         rng = Random(seed)
         self.strategy = choose_strategy(rng)
         self._hurry = rng.choice([0.0, 0.02, 0.3])
-        self._preemption = rng.choice([0.0, 0.0, 0.1, 0.6])
+        self._preemption = rng.choice([0.0, 0.05, 0.3, 0.7])
         self.preempts = True
         self._random = rng.random
         self.hub = greenlet.getcurrent()
@@ -174,11 +176,9 @@ class Scheduler:
         self._ready.remove(task.number)
         if deadline is not None:
             self._deadlines[task.number] = deadline
+        task.line = line
         self._switch()
-        if task in line:
-            line.remove(task)
-            return False
-        return True
+        return task.line is line
 
     def pause(self, turns: int) -> None:
         """Wait until the others have had that many turns, or have nothing more to do."""
@@ -208,6 +208,11 @@ class Scheduler:
         if number not in self._ready:
             self._ready.append(number)
 
+    def _time_out(self, task: Task) -> None:
+        task.line.remove(task)
+        task.line = []
+        self._make_ready(task.number)
+
     def _pick(self) -> Task | None:
         ready, deadlines = self._ready, self._deadlines
         if self._paused and (not ready or self._paused[-1][0] <= self.steps):
@@ -217,7 +222,7 @@ class Scheduler:
             left = deadlines[first] - self.now
             if not ready or left <= 0 or (left <= _RACING_SECONDS and self._random() < self._hurry):
                 self.now = max(self.now, deadlines[first])
-                self._make_ready(first)
+                self._time_out(self.tasks[first])
         self.steps += 1
         if not ready or self.steps > MAX_STEPS or self.is_abandoned:
             return None

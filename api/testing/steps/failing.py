@@ -25,6 +25,13 @@ def cancel(p: Program, x: Variable) -> None:
     if cancelled:
         x.cell.first.planted = CANCELLED
         p.faults["cancelled_op"] += 1
+        # Its own handle says Cancelled without asking, so only a dependant shows if the op ran.
+        p.define(f"{x}.copy()", x.tensor.copy(), x.twin, x)
+
+
+def cancel_at_once(p: Program, x: Variable) -> None:
+    """This races with the op's start."""
+    cancel(p, p.define(f"{x}.copy()", x.tensor.copy(), x.twin, x))
 
 
 def cancel_transfer(p: Program, x: Variable) -> None:
@@ -104,6 +111,6 @@ def _fail(text: str, *_: Any) -> NoReturn:
 
 
 STEPS = {
-    cancel: 5, cancel_transfer: 2, cancel_submit: 2, cancel_fetch: 1, failing_submit: 3,
-    failing_op: 2, failing_kernel: 3,
+    cancel: 3, cancel_at_once: 3, cancel_transfer: 2, cancel_submit: 2, cancel_fetch: 1,
+    failing_submit: 3, failing_op: 2, failing_kernel: 3,
 }  # fmt: skip
