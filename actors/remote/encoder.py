@@ -82,6 +82,10 @@ class Encoder:
         self._pieces: Iterator[tuple[Plan, Ref, HostArray]] | None = None
 
     def flush(self) -> None:
+        if self._mailbox.dead is not None:
+            # A kill takes the storages' numbers, and a record without one would end the worker.
+            self.records, self._attachments = [], []
+            return
         self._cover()
         packet = wire.pack((self._mailbox.number, self.records))
         attachments, self._attachments, self.records = self._attachments, [], []

@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import traceback
+from functools import partial
 
 import msgpack
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 
 import tensact as ta
 from tensact.actors.remote import wire
+from tensact.tensors.failure import Failure
 
 
 def test_ops_that_queue_up_cross_together_as_msgpack(worker, far, traffic, stop):
@@ -181,3 +183,20 @@ def test_two_sessions_may_import_one_package_at_once(worker, tmp_path, monkeypat
     one = a.submit(first.one)
     eventually((package / "began").exists)
     assert (b.submit(second.two).result(20), one.result(20)) == (2, 1)
+
+
+def test_a_session_killed_as_it_hands_over_a_submit_spares_its_worker(worker, far):
+    session, pid = worker.session(), worker.pid
+
+    class KillsWhenPickled:
+        def __reduce__(self):
+            session._mailbox.kill(Failure(ta.RuntimeStateError("killed"), seen=True))
+            return partial, (print,)
+
+        def __call__(self, *_):
+            pass
+
+    with pytest.raises(ta.RuntimeStateError, match="killed"):
+        session.submit(KillsWhenPickled(), session.ones(2)).result(20)
+    session._mailbox.thread.join(20)
+    assert (far.ones(1).item(), worker.pid) == (1, pid)
