@@ -97,6 +97,10 @@ class Program:
     def choose(self, options: Sequence[T]) -> T:
         return options[int(self.rng.random() * len(options))]
 
+    def touch(self, session: Session) -> None:
+        """The step sends to this session too, which may refuse it."""
+        self._touched.append(session)
+
     def choose_session(self) -> Session:
         self._touched.append(self.choose(self.sessions))
         return self._touched[-1]

@@ -20,6 +20,7 @@ class PlantedError(Exception):
 def cancel(p: Program, x: Variable) -> None:
     """The newest op is the likeliest to be still queued."""
     x = p.choose([x, p.variables[-1], p.variables[-1]])
+    p.touch(x.session)
     cancelled = x.tensor.cancel()
     p.lines.append(f"{x}.cancel()  # {cancelled}")
     if cancelled:
