@@ -6,8 +6,11 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from types import FrameType
+from typing import Any, TypeVar
 
 from tensact.tensors.errors import Cancelled, TensactError
+
+E = TypeVar("E", bound=BaseException)
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -26,7 +29,7 @@ class Failure:
 
     def copy(self) -> TensactError:
         """A new exception for each caller: a shared one would collect all their tracebacks."""
-        error = type(self.error).__new__(type(self.error), *self.error.args)
+        error = bare_exception(type(self.error), self.error.args)
         error.__dict__.update(self.error.__dict__)
         error.__cause__ = self.error.__cause__
         return error
@@ -41,6 +44,19 @@ class Failure:
     def report(self) -> TensactError:
         self.seen = True
         return self.copy()
+
+
+def bare_exception(kind: type[E], args: tuple[Any, ...]) -> E:
+    """An exception made without its own `__init__`, which need not take `args`.
+
+    The built-in base that gives it its layout is initialised, since that may keep other state.
+    """
+    base: Any = kind
+    while base.__module__ != "builtins":
+        base = base.__base__
+    error: E = base.__new__(kind, *args)
+    base.__init__(error, *args)
+    return error
 
 
 def cancellation(what: str) -> Failure:

@@ -18,7 +18,7 @@ from tensact.actors.remote import wire
 from tensact.actors.remote.link import Attachment, opened
 from tensact.tensors import errors
 from tensact.tensors.errors import InvalidArgument
-from tensact.tensors.failure import Failure
+from tensact.tensors.failure import Failure, bare_exception
 
 _MAX_REMEMBERED = 4096
 # A larger pickle is data rather than code, and is read where it lies.
@@ -102,15 +102,7 @@ class _WithoutInit:
         self._error = error
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _bare_exception, (type(self._error), self._error.args), vars(self._error)
-
-
-def _bare_exception(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
-    """Only the built-in base is initialised, since it may keep state outside `args`."""
-    base: Any = next(each for each in kind.__mro__ if each.__module__ == "builtins")
-    error: BaseException = base.__new__(kind, *args)
-    base.__init__(error, *args)
-    return error
+        return bare_exception, (type(self._error), self._error.args), vars(self._error)
 
 
 def rebuild_exception(described: Sequence[Any], attachments: Sequence[Attachment]) -> BaseException:
