@@ -74,7 +74,9 @@ def loads(what: str, attachment: Attachment) -> Any:
 
 def describe_failure(failure: Failure, attachments: list[Any]) -> tuple[Any, ...]:
     error, cause = failure.error, failure.error.__cause__
-    failure.key = failure.key or os.urandom(8)
+    # Drawn first: it lets other threads run, and two sessions may be describing one failure.
+    fresh = os.urandom(8)
+    failure.key = failure.key or fresh
     kind = next(k for k in type(error).__mro__ if k.__module__ == errors.__name__)
     carried = None if cause is None else describe_exception(cause, attachments)
     return failure.key, failure.seen, kind.__name__, str(error), carried

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import tensact as ta
-from tensact.actors.remote import wire
+from tensact.actors.remote import pickling, wire
 from tensact.tensors.failure import Failure
 
 
@@ -200,3 +200,16 @@ def test_a_session_killed_as_it_hands_over_a_submit_spares_its_worker(worker, fa
         session.submit(KillsWhenPickled(), session.ones(2)).result(20)
     session._mailbox.thread.join(20)
     assert (far.ones(1).item(), worker.pid) == (1, pid)
+
+
+def test_two_sessions_that_report_one_failure_at_once_give_it_one_name(monkeypatch):
+    failure, draw, keys = Failure(ta.OutOfMemory("both")), os.urandom, []
+
+    def overtaken(size):
+        monkeypatch.undo()
+        keys.append(pickling.describe_failure(failure, [])[0])
+        return draw(size)
+
+    monkeypatch.setattr(os, "urandom", overtaken)
+    keys.append(pickling.describe_failure(failure, [])[0])
+    assert keys[0] == keys[1]
