@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tensact.backends.backend import Backend
-from tensact.backends.cpu import generated, kernels
+from tensact.backends.cpu import kernels
+from tensact.backends.cpu.generator import generated
 from tensact.backends.kernel_session import KernelSession, NativeToken, require_native
 from tensact.backends.kernels.expression import LoopCall
 from tensact.backends.session import BackendSession

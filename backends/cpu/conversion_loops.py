@@ -11,8 +11,8 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic, register_jitable
 
-from tensact.backends.cpu import loops
-from tensact.backends.cpu.loops import _address, _by_type, _compiled
+from tensact.backends.cpu import jit
+from tensact.backends.cpu.jit import address_of, by_type, compiled
 
 _intrinsic: Callable[[Any], Any] = intrinsic
 _jitable: Callable[[Any], Any] = register_jitable
@@ -85,19 +85,19 @@ def _pointer(context: Any, builder: Any, arguments: Any, like: Any) -> Any:
     return builder.bitcast(at, context.get_value_type(like).as_pointer())
 
 
-@_by_type
+@by_type
 def _size(like: Any) -> Any:
     size = like.bitwidth // 8
     return lambda like: size
 
 
-@_by_type
+@by_type
 def _cast(x: Any, like: Any) -> Any:
     scalar = np.dtype(like.name).type
     return lambda x, like: scalar(x)
 
 
-@_by_type
+@by_type
 def _float32(x: Any) -> Any:
     if x == types.int16:
         return lambda x: np.uint32(np.uint32(x) << 16).view(np.float32)
@@ -186,7 +186,7 @@ def _float8_bits(typing: Any, x: Any, rule: Any) -> Any:
     return types.uint8(types.int16, rule), generate
 
 
-@_by_type
+@by_type
 def _converted(x: Any, like: Any, rule: Any) -> Any:
     bodies = {
         Lookup: _looked_up,
@@ -198,15 +198,15 @@ def _converted(x: Any, like: Any, rule: Any) -> Any:
     return bodies[rule.instance_class]
 
 
-@_compiled(loops.__file__, error_model="numpy")
+@compiled(jit.__file__, error_model="numpy")
 def convert(source: Any, target: Any, shape: Any, rule: Any, start: int, stop: int) -> None:
     """Over row-major indices [start, stop). Each side is (address, byte strides, a scalar)."""
     (source_address, source_strides, x), (target_address, target_strides, y) = source, target
     source_step, target_step = source_strides[-1], target_strides[-1]
     while start < stop:
         count = min(shape[-1] - start % shape[-1], stop - start)
-        reads = _address(start, shape, source_strides, source_address)
-        writes = _address(start, shape, target_strides, target_address)
+        reads = address_of(start, shape, source_strides, source_address)
+        writes = address_of(start, shape, target_strides, target_address)
         if source_step == _size(x) and target_step == _size(y):  # Constant steps vectorise.
             for i in range(count):
                 _write(writes, i * _size(y), _converted(_read(reads, i * _size(x), x), y, rule))
@@ -217,7 +217,7 @@ def convert(source: Any, target: Any, shape: Any, rule: Any, start: int, stop: i
         start += count
 
 
-@_compiled()
+@compiled()
 def finite_peak(source: int, like: Any, start: int, stop: int) -> Any:
     """The largest finite magnitude. Magnitudes order as their bits do, and integers vectorise."""
     peak, source = np.int32(0), source + start * _size(like)
@@ -228,13 +228,13 @@ def finite_peak(source: int, like: Any, start: int, stop: int) -> Any:
     return np.int32(peak).view(np.float32)
 
 
-@_compiled(error_model="numpy")
+@compiled(error_model="numpy")
 def scale_for(peak: Any) -> Any:
     scale = np.float32(peak / np.float32(448))
     return scale if scale > 0 else np.float32(1)
 
 
-@_compiled(error_model="numpy")
+@compiled(error_model="numpy")
 def quantize_run(
     source: int, like: Any, target: int, scale: Any, rule: Any, start: int, stop: int
 ) -> None:
@@ -244,7 +244,7 @@ def quantize_run(
         _write(target, i, _converted(scaled, np.uint8(0), rule))
 
 
-@_compiled()
+@compiled()
 def quantize_rows(
     source: int, like: Any, target: int, scales: Any, width: int, rule: Any, first: int, last: int
 ) -> None:

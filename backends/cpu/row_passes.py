@@ -11,7 +11,7 @@ from typing import Any
 from numba import types
 from numba.extending import intrinsic
 
-from tensact.backends.cpu.lanes import Lanes, Place, Variable, sweep
+from tensact.backends.cpu.generator.lanes import Lanes, Place, Variable, sweep
 
 _LANES = 8
 

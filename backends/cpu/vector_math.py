@@ -3,7 +3,7 @@
 Each function in `FUNCTIONS` takes a float32 or a float64 and gives the same type, within 4
 epsilons of the true value, and the same bits in a vector lane as in a scalar. The exceptions are
 float64's sin and cos, which call the C library: reducing a huge argument takes a table.
-A loop that is cached on disk must pass `SOURCES` to `_compiled`.
+A loop that is cached on disk must pass `SOURCES` to `jit.compiled`.
 """
 
 import math
@@ -11,8 +11,9 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from tensact.backends import scalar_math
-from tensact.backends.cpu import lanes, polynomials
-from tensact.backends.cpu.lanes import Lanes, polynomial, scalar_function
+from tensact.backends.cpu import polynomials
+from tensact.backends.cpu.generator import lanes
+from tensact.backends.cpu.generator.lanes import Lanes, polynomial, scalar_function
 from tensact.backends.cpu.polynomials import FITS, SIN_FIT
 
 SOURCES = (__file__, lanes.__file__, polynomials.__file__, scalar_math.__file__)

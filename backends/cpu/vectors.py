@@ -53,7 +53,7 @@ def _walks(*arrays: HostArray) -> tuple[Any, ...]:
 
 
 def _large_vdot(threads: ThreadPolicy, x: HostArray, y: HostArray) -> Any:
-    from tensact.backends.cpu import loops
+    from tensact.backends.cpu import vector_loops as loops
 
     zero = _double(x.dtype).type(0)
     # A sum may take its terms in any order, so take them in x's memory order.
@@ -69,7 +69,7 @@ def _large_vdot(threads: ThreadPolicy, x: HostArray, y: HostArray) -> Any:
 
 
 def _large_norm_squared(threads: ThreadPolicy, x: HostArray) -> Any:
-    from tensact.backends.cpu import loops
+    from tensact.backends.cpu import vector_loops as loops
 
     if not x.flags.c_contiguous:
         return _large_vdot(threads, x, x).real
@@ -78,7 +78,7 @@ def _large_norm_squared(threads: ThreadPolicy, x: HostArray) -> Any:
 
 
 def _large_axpby(threads: ThreadPolicy, alpha: Any, x: HostArray, beta: Any, y: HostArray) -> None:
-    from tensact.backends.cpu import loops
+    from tensact.backends.cpu import vector_loops as loops
 
     scalar = dtypes.working_dtype(y.dtype).type
     alpha, beta, out = scalar(alpha), scalar(beta), _flat(y, reading=False)

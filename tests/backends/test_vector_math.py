@@ -112,9 +112,9 @@ def test_a_cached_loop_is_compiled_again_when_a_file_that_it_calls_changes(tmp_p
     callee, caller = tmp_path / "callee.py", tmp_path / "caller.py"
     caller.write_text(
         "import runpy\n"
-        "from tensact.backends.cpu.loops import _compiled\n"
+        "from tensact.backends.cpu.jit import compiled\n"
         f"VALUE = runpy.run_path({str(callee)!r})['VALUE']\n"
-        f"@_compiled({str(callee)!r})\n"
+        f"@compiled({str(callee)!r})\n"
         "def loop():\n"
         "    return VALUE\n"
     )

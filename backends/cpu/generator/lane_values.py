@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 
 from tensact.backends.cpu.conversion import narrow_rule
-from tensact.backends.cpu.lanes import Lanes, Operand
-from tensact.backends.cpu.loop_rules import is_narrow_float
-from tensact.backends.cpu.machine_code import CONVERTS_FLOAT16
+from tensact.backends.cpu.generator.lanes import Lanes, Operand
+from tensact.backends.cpu.generator.loop_rules import is_narrow_float
+from tensact.backends.cpu.generator.machine_code import CONVERTS_FLOAT16
 from tensact.tensors import dtypes
 from tensact.tensors.dtypes import KINDS, NAMES, DType
 

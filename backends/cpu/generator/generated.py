@@ -10,8 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tensact.backends.cpu.loop_rules import JOINS, length_of, require_supported, total_dtype
-from tensact.backends.cpu.loop_walk import Form, cursors_of, plan_walk
+from tensact.backends.cpu.generator.loop_rules import (
+    JOINS,
+    length_of,
+    require_supported,
+    total_dtype,
+)
+from tensact.backends.cpu.generator.loop_walk import Form, cursors_of, plan_walk
 from tensact.backends.cpu.slabs import outlasts_waking, slab_axis
 from tensact.backends.kernels.array_checks import ArrayLayout
 from tensact.backends.kernels.expression import Lookup, Loop, LoopCall, Reduce, Scalar
@@ -23,7 +28,7 @@ from tensact.tensors.errors import InvalidArgument, Unsupported
 from tensact.tensors.spec import Shape
 
 if TYPE_CHECKING:
-    from tensact.backends.cpu.machine_code import MachineCode
+    from tensact.backends.cpu.generator.machine_code import MachineCode
 
 # The process keeps the most recently used. Dropping one frees its code.
 MAX_COMPILED_LOOPS = 256
@@ -147,8 +152,8 @@ def _cached(form: Form) -> "MachineCode | None":
 def _code_for(form: Form) -> "MachineCode":
     if code := _cached(form):
         return code
-    from tensact.backends.cpu.loop_code import write_loop
-    from tensact.backends.cpu.machine_code import MachineCode
+    from tensact.backends.cpu.generator.loop_code import write_loop
+    from tensact.backends.cpu.generator.machine_code import MachineCode
 
     with _compile_lock:  # Sessions that want the same loop compile it once.
         if code := _cached(form):

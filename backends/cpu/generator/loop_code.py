@@ -12,15 +12,15 @@ from typing import Any
 
 from llvmlite import ir
 
-from tensact.backends.cpu import lane_memory as memory
-from tensact.backends.cpu.lane_flow import Carried
-from tensact.backends.cpu.lane_ops import applied
-from tensact.backends.cpu.lane_totals import Totals
-from tensact.backends.cpu.lane_values import INT32, INT64, Value, converted
-from tensact.backends.cpu.lanes import Lanes
-from tensact.backends.cpu.loop_rules import total_dtype
-from tensact.backends.cpu.loop_walk import Form, Pace, cursors_of
-from tensact.backends.cpu.machine_code import new_function
+from tensact.backends.cpu.generator import lane_memory as memory
+from tensact.backends.cpu.generator.lane_flow import Carried
+from tensact.backends.cpu.generator.lane_ops import applied
+from tensact.backends.cpu.generator.lane_totals import Totals
+from tensact.backends.cpu.generator.lane_values import INT32, INT64, Value, converted
+from tensact.backends.cpu.generator.lanes import Lanes
+from tensact.backends.cpu.generator.loop_rules import total_dtype
+from tensact.backends.cpu.generator.loop_walk import Form, Pace, cursors_of
+from tensact.backends.cpu.generator.machine_code import new_function
 from tensact.backends.kernels.expression import Apply, Index, Load, Lookup, Scalar, Step
 from tensact.tensors import dtypes
 from tensact.tensors.dtypes import KINDS, DType

@@ -2,12 +2,12 @@
 
 import math
 
-from tensact.backends.cpu import lane_memory as memory
-from tensact.backends.cpu.lane_flow import Carried
-from tensact.backends.cpu.lane_ops import applied
-from tensact.backends.cpu.lane_values import BIT, Value, converted, stored_type
-from tensact.backends.cpu.lanes import Lanes
-from tensact.backends.cpu.loop_rules import JOINS, total_dtype
+from tensact.backends.cpu.generator import lane_memory as memory
+from tensact.backends.cpu.generator.lane_flow import Carried
+from tensact.backends.cpu.generator.lane_ops import applied
+from tensact.backends.cpu.generator.lane_values import BIT, Value, converted, stored_type
+from tensact.backends.cpu.generator.lanes import Lanes
+from tensact.backends.cpu.generator.loop_rules import JOINS, total_dtype
 from tensact.backends.kernels.expression import Reduce
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS, DType

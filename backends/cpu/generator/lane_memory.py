@@ -8,8 +8,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from tensact.backends.cpu.lane_values import INT32, Value, cast, compare, stored_type
-from tensact.backends.cpu.lanes import Lanes
+from tensact.backends.cpu.generator.lane_values import INT32, Value, cast, compare, stored_type
+from tensact.backends.cpu.generator.lanes import Lanes
 from tensact.tensors.dtypes import KINDS, DType
 
 

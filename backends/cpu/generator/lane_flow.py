@@ -9,8 +9,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from tensact.backends.cpu.lane_values import INT64, compare
-from tensact.backends.cpu.lanes import Lanes, Operand
+from tensact.backends.cpu.generator.lane_values import INT64, compare
+from tensact.backends.cpu.generator.lanes import Lanes, Operand
 
 
 class Carried(dict[str, Lanes]):

@@ -12,8 +12,8 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from tensact.backends.cpu import vector_math
-from tensact.backends.cpu.lane_flow import Carried, any_lane, chosen, each_lane
-from tensact.backends.cpu.lane_values import (
+from tensact.backends.cpu.generator.lane_flow import Carried, any_lane, chosen, each_lane
+from tensact.backends.cpu.generator.lane_values import (
     DOUBLE,
     Value,
     cast,
@@ -22,7 +22,7 @@ from tensact.backends.cpu.lane_values import (
     either,
     for_arithmetic,
 )
-from tensact.backends.cpu.lanes import Lanes
+from tensact.backends.cpu.generator.lanes import Lanes
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS, DType
 from tensact.tensors.errors import Unsupported
