@@ -17,25 +17,19 @@ from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch
 from tensact.tensors.host import Handle, host_array
 from tensact.tensors.layout import broadcasts_to
 from tensact.tensors.spec import Spec
+from tensact.tensors.ufuncs import BITWISE, RENAMED
 
 if TYPE_CHECKING:
     from tensact.actors.session import Session
     from tensact.actors.tensor import Tensor
 
-# The ufuncs that are one op of another name. SciPy's `erf` is found by its own.
-_RENAMED = {"absolute": "abs", "conjugate": "conj", "power": "pow"}
+# SciPy's `erf` is found by its name too.
 _SAME_NAME = """
     add subtract multiply divide floor_divide remainder negative sign maximum minimum clip matmul
     equal not_equal less less_equal greater greater_equal logical_and logical_or logical_xor
     logical_not exp log sin cos tanh sqrt expm1 log1p erf
 """
-_UFUNC_OPS = {**{name: name for name in _SAME_NAME.split()}, **_RENAMED}
-_BITWISE = {
-    "bitwise_and": "logical_and",
-    "bitwise_or": "logical_or",
-    "bitwise_xor": "logical_xor",
-    "invert": "logical_not",
-}
+_UFUNC_OPS = {**{name: name for name in _SAME_NAME.split()}, **RENAMED}
 _KIND_ORDER = "buifc"
 _REDUCERS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
 
@@ -95,7 +89,7 @@ def _logical_form(name: str, operands: Sequence[Any]) -> str:
         dtype = _shaped(name, operand).dtype
         if dtype != dtypes.BOOL:
             raise Unsupported(f"{name}: takes bool operands only, not {dtype}")
-    return _BITWISE[name]
+    return BITWISE[name]
 
 
 def call_ufunc(
@@ -118,7 +112,7 @@ def call_ufunc(
     elif name == "isnan":
         op, operands = "not_equal", [*operands, *operands]
     else:
-        op = _logical_form(name, operands) if name in _BITWISE else _UFUNC_OPS.get(name, "")
+        op = _logical_form(name, operands) if name in BITWISE else _UFUNC_OPS.get(name, "")
     if name in _UFUNC_FORMULAS:
         return _written(name, _UFUNC_FORMULAS[name](session, _shaped(name, *operands)), out)
     if not op:

@@ -16,6 +16,7 @@ from tensact.tensors.operations.elementwise import Elementwise
 from tensact.tensors.plan import Attributes, Plan, plan_for
 from tensact.tensors.spec import spec_of
 from tensact.tensors.storage import Storage
+from tensact.tensors.ufuncs import BITWISE, RENAMED
 
 _serials = itertools.count()
 
@@ -195,13 +196,13 @@ _OPS = _Recorder()
 
 
 def _ufunc(name: str, operands: Sequence[Any]) -> Any:
-    if name in _BITWISE:
+    if name in BITWISE:
         if not all(np.result_type(getattr(x, "dtype", type(x))) == BOOL for x in operands):
             raise Unsupported(
                 f"{name}: takes bool operands only; put comparisons in parentheses, and take an "
                 "integer's bits with % and //"
             )
-        name = _BITWISE[name]
+        name = BITWISE[name]
     function = _COMPOSED.get(name) or getattr(_OPS, _RENAMED.get(name, name), None)
     if function is None:
         raise Unsupported(f"numpy.{name} cannot be traced")
@@ -227,13 +228,7 @@ def _power(x: Any, exponent: Any) -> Traced:
     return _OPS.multiply(x, x) if squares else _OPS.pow(x, exponent)
 
 
-_RENAMED = {"absolute": "abs", "fabs": "abs", "conjugate": "conj"}
-_BITWISE = {
-    "bitwise_and": "logical_and",
-    "bitwise_or": "logical_or",
-    "bitwise_xor": "logical_xor",
-    "invert": "logical_not",
-}
+_RENAMED = {**RENAMED, "fabs": "abs"}
 _COMPOSED = {**COMPOSED, "power": _power}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "where": _where,
