@@ -34,8 +34,49 @@ def abort(address: Address, reason: str) -> None:
         _join(tree, _GRACE_SECONDS)
 
 
-class Closable:
-    """A handle to an actor, which closes it at the end of a `with` or `async with` block."""
+class ClosedOnExit:
+    """Closes at the end of a `with` or `async with` block, or aborts if the block raised."""
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    async def aclose(self) -> None:
+        raise NotImplementedError
+
+    def _abort(self) -> None:
+        """Must not mask the block's error with one of its own."""
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self._abort()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        import asyncio
+
+        await (self.aclose() if kind is None else asyncio.to_thread(self._abort))
+
+
+class Closable(ClosedOnExit):
+    """A handle to an actor, which closes it and all under it."""
 
     def _begin_close(self) -> Address:
         raise NotImplementedError
@@ -82,30 +123,3 @@ class Closable:
         for node in tree:
             for failure in node.unseen.take():
                 failure.seen = True
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if kind is None:
-            self.close()
-        else:
-            self._abort()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        import asyncio
-
-        await (self.aclose() if kind is None else asyncio.to_thread(self._abort))

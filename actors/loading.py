@@ -19,11 +19,12 @@ from tensact.actors.quantization import QUANTIZED, Per, check_per, floating_dtyp
 from tensact.actors.tensor import Tensor
 from tensact.actors.waiting import Future, refuse_on_actor_thread
 from tensact.backends.checkpoints import catalogue
-from tensact.backends.checkpoints.files import brief, path_argument, refusal
+from tensact.backends.checkpoints.files import brief, refusal
 from tensact.backends.checkpoints.pages import prefer_huge_pages
 from tensact.backends.checkpoints.stored import Stored
 from tensact.backends.cpu.quantization import quantize_into
 from tensact.backends.executor import upload_plan
+from tensact.backends.paths import path_argument
 from tensact.backends.threads import ThreadPolicy, available_cores
 from tensact.tensors import dtypes
 from tensact.tensors.dtypes import KINDS, NAMES, DType, HostArray

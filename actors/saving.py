@@ -49,8 +49,8 @@ def _checked(tensors: Any) -> dict[str, Tensor | HostArray]:
 
 def _save(path: Any, tensors: dict[str, Tensor | HostArray], interrupt: Interrupt) -> None:
     # Here, so that `import tensact` does not pay for the file formats.
-    from tensact.backends.checkpoints.files import path_argument
     from tensact.backends.checkpoints.writing import write
+    from tensact.backends.paths import path_argument
 
     def values(name: str) -> HostArray:
         value = tensors[name]

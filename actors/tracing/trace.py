@@ -6,10 +6,10 @@ import os
 import threading
 import time
 from pathlib import Path
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 from tensact.actors.address import Address
+from tensact.actors.closing import ClosedOnExit
 from tensact.actors.device_actor import DeviceAddress
 from tensact.actors.mailbox import Mailbox
 from tensact.actors.messages import Receive, Sync
@@ -18,8 +18,8 @@ from tensact.actors.supervisor import SupervisorAddress
 from tensact.actors.tracing import chrome
 from tensact.actors.tracing.lanes import Lane, Ring
 from tensact.actors.waiting import Future, refuse_on_actor_thread, seconds
-from tensact.backends.checkpoints.files import naming_errors, path_argument
-from tensact.backends.checkpoints.writing import replacing, require_replaceable
+from tensact.backends.paths import naming_errors, path_argument
+from tensact.backends.replacing import replacing, require_replaceable
 from tensact.tensors.arguments import at_least
 from tensact.tensors.errors import (
     BackendError,
@@ -129,7 +129,7 @@ class Recorder:
         return chrome.Recording(self._start, time.perf_counter_ns(), events, running, dropped)
 
 
-class Trace:
+class Trace(ClosedOnExit):
     """A recording, made by `Runtime.trace`. Closing it, or its runtime, writes the file."""
 
     def __init__(self, supervisor: SupervisorAddress, path: Any, max_events: int) -> None:
@@ -202,29 +202,5 @@ class Trace:
         error.__cause__ = cause
         return Failure(error)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if kind is None:
-            self.close()
-        else:
-            self._close_quietly()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        import asyncio
-
-        await (self.aclose() if kind is None else asyncio.to_thread(self._close_quietly))
+    def _abort(self) -> None:
+        self._close_quietly()

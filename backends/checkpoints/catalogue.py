@@ -5,14 +5,9 @@ from contextlib import ExitStack
 from pathlib import Path, PureWindowsPath
 
 from tensact.backends.checkpoints import numpy_files, safetensors
-from tensact.backends.checkpoints.files import (
-    MissingFile,
-    SourceFile,
-    brief,
-    naming_errors,
-    refusal,
-)
+from tensact.backends.checkpoints.files import SourceFile, brief, refusal
 from tensact.backends.checkpoints.stored import Stored
+from tensact.backends.paths import MissingFile, naming_errors
 
 _HEAD_BYTES = 256
 _INDEX = ".safetensors.index.json"

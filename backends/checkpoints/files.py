@@ -1,29 +1,20 @@
-"""Opening a checkpoint's files, and the errors that name them."""
+"""Reading a checkpoint's files, and refusing what is wrong in them."""
 
 import contextlib
 import mmap
 import os
 import stat
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from tensact.backends.paths import naming_errors
 from tensact.tensors.dtypes import HostArray
-from tensact.tensors.errors import BackendError, InvalidArgument, TensactError
+from tensact.tensors.errors import InvalidArgument
 
 # Neighbouring tensors share a mapping of this size: its place in the file, and its pages.
 _WINDOW_BYTES = 32 << 20
 _NO_WINDOW: tuple[int, mmap.mmap | bytes] = (0, b"")
-
-
-class MissingFile(InvalidArgument, FileNotFoundError):
-    """An InvalidArgument that can be caught as a FileNotFoundError."""
-
-
-class FileFailure(BackendError, OSError):
-    """The system refused to read or write. It can be caught as an OSError, and has its errno."""
 
 
 def refusal(where: object, cause: str) -> InvalidArgument:
@@ -34,32 +25,6 @@ def brief(value: object) -> str:
     """A value from a file, cut to a length that suits a message."""
     text = repr(value)
     return text if len(text) <= 200 else f"{text[:197]}..."
-
-
-def path_argument(what: str, path: Any) -> Path:
-    try:
-        text = os.fsdecode(path)
-    except TypeError:
-        raise InvalidArgument(f"{what}: expected a path, not {type(path).__name__}") from None
-    if not text or "\0" in text:
-        raise InvalidArgument(f"{what}: {text!r} is not a path")
-    return Path(os.path.expanduser(text))
-
-
-@contextlib.contextmanager
-def naming_errors(what: str, path: Path) -> Iterator[None]:
-    """Raises the system's errors as ours."""
-    try:
-        yield
-    except OSError as error:
-        if isinstance(error, TensactError) or error.errno is None:
-            raise
-        message = f"{what}: {path}: {error.strerror}"
-        if isinstance(error, FileNotFoundError | NotADirectoryError):
-            raise MissingFile(message) from error
-        failure = FileFailure(message)
-        failure.errno = error.errno
-        raise failure from error
 
 
 class SourceFile:

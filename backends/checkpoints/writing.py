@@ -1,21 +1,17 @@
 """Writes a safetensors file, which takes the old one's place only once it is whole."""
 
-import contextlib
-import errno
-import os
-import stat
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
 from tensact.backends.checkpoints import safetensors
-from tensact.backends.checkpoints.files import naming_errors
 from tensact.backends.checkpoints.stored import COPIED_PIECE_BYTES, pieces
+from tensact.backends.paths import naming_errors
+from tensact.backends.replacing import replacing
 from tensact.tensors.conversion import as_bytes
 from tensact.tensors.dtypes import HostArray
-from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.spec import Spec
 
 
@@ -39,64 +35,3 @@ def _write_array(stream: BinaryIO, array: HostArray, pause: Callable[[], None]) 
         is_big = array.dtype.str.startswith(">")
         stream.write(as_bytes(compact.byteswap() if is_big else compact).data)
         pause()
-
-
-class _Rehearsed(Exception):
-    pass
-
-
-def require_replaceable(what: str, path: Path) -> None:
-    """Raise now what `replacing` would as it began, and change nothing."""
-    with contextlib.suppress(_Rehearsed), replacing(what, path):
-        raise _Rehearsed
-
-
-@contextlib.contextmanager
-def replacing(
-    what: str, path: Path, pause: Callable[[], None] = lambda: None
-) -> Iterator[BinaryIO]:
-    target = Path(os.path.realpath(path))
-    try:
-        old = target.stat()
-    except FileNotFoundError:
-        old = None
-    if old is not None and not stat.S_ISREG(old.st_mode):
-        raise InvalidArgument(f"{what}: {path} is not a regular file")
-    if old is not None and not os.access(target, os.W_OK):  # A rename would not mind.
-        raise PermissionError(errno.EACCES, "it is read-only")
-    # It is never more open than the file that it replaces, not even while it is written.
-    mode = 0o666 if old is None else stat.S_IMODE(old.st_mode)
-    draft = target.with_name(f".{target.name[:48]}.{os.urandom(8).hex()}.tmp")
-    try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
-            yield stream
-            stream.flush()
-            if old is not None:
-                _inherit(draft, old)
-            os.fsync(stream.fileno())
-        pause()
-        draft.replace(target)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        raise
-    _sync_folder(target.parent)
-
-
-def _inherit(draft: Path, old: os.stat_result) -> None:
-    """Only root may give a file away, and some file systems have neither owners nor modes."""
-    with contextlib.suppress(OSError, AttributeError):
-        os.chown(draft, -1, old.st_gid)
-        os.chown(draft, old.st_uid, -1)
-    with contextlib.suppress(OSError):
-        draft.chmod(stat.S_IMODE(old.st_mode))
-
-
-def _sync_folder(folder: Path) -> None:
-    """Makes the rename durable where the system can. The save has succeeded either way."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
