@@ -171,6 +171,12 @@ def session(device):
     return device.session()
 
 
+@pytest.fixture
+def local(rt):
+    """A CPU session on a thread, for what no placement changes."""
+    return rt.spawn("cpu").session()
+
+
 @pytest.fixture(scope="module")
 def _shared_device():
     """Workers are slow to start, so a module's tests share one for each back end."""

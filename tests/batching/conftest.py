@@ -33,12 +33,6 @@ def session(rt, placement, _shared_device):
 
 
 @pytest.fixture
-def local(rt):
-    """A session for what no placement can change."""
-    return rt.spawn("cpu").session()
-
-
-@pytest.fixture
 def doubler(rt):
     made = []
 

@@ -18,11 +18,6 @@ ONES = np.ones(4, np.float32)
 
 
 @pytest.fixture
-def local(rt):
-    return rt.spawn("cpu").session()
-
-
-@pytest.fixture
 def refused(local):
     def check(path, cause, name=None):
         calls = []

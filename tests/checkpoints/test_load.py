@@ -18,11 +18,6 @@ PATIENCE = 20
 
 
 @pytest.fixture
-def local(rt):
-    return rt.spawn("cpu").session()
-
-
-@pytest.fixture
 def layers(tmp_path):
     """Eight tensors of 256 KiB, as a path and as arrays."""
     arrays = {f"layer{n}": np.full((256, 256), n, np.float32) for n in range(8)}

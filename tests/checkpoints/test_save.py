@@ -18,11 +18,6 @@ PATIENCE = 20
 
 
 @pytest.fixture
-def local(rt):
-    return rt.spawn("cpu").session()
-
-
-@pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.safetensors"
 

@@ -4,12 +4,6 @@ import tensact as ta
 
 
 @pytest.fixture
-def cpu(rt):
-    """A session on a thread, for what no placement changes."""
-    return rt.spawn("cpu").session()
-
-
-@pytest.fixture
 def anywhere(placement, _shared_device):
     """A session on each placement. Its device is shared."""
     with _shared_device("measured", placement).session() as session:

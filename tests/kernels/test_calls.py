@@ -113,7 +113,7 @@ def test_a_call_takes_room_and_memory(rt):
     np.testing.assert_array_equal(s.call(scale_add, x, x, alpha=1), 2 * X)
 
 
-def test_wrong_calls_raise_at_the_call_and_queue_nothing(cpu):
+def test_wrong_calls_raise_at_the_call_and_queue_nothing(local):
     def strict(
         out: ta.OutputTensor[np.int32],
         x: ta.InputTensor[np.float32, (None, 3)],
@@ -121,10 +121,14 @@ def test_wrong_calls_raise_at_the_call_and_queue_nothing(cpu):
     ):
         pass
 
-    x, other = cpu.tensor(X), cpu.device.session().tensor(X)
-    frozen, wide, spread = cpu.tensor(X).freeze(), x.astype(float), cpu.broadcast_to(x[0], (2, 3))
-    assert cpu.call(strict, x, x[0]).dtype == np.int32
-    sent, one = cpu._mailbox.sent_ops, {"alpha": 1}
+    x, other = local.tensor(X), local.device.session().tensor(X)
+    frozen, wide, spread = (
+        local.tensor(X).freeze(),
+        x.astype(float),
+        local.broadcast_to(x[0], (2, 3)),
+    )
+    assert local.call(strict, x, x[0]).dtype == np.int32
+    sent, one = local._mailbox.sent_ops, {"alpha": 1}
     for kernel, tensors, options, error, message in [
         (strict, (wide, x[0]), {}, ta.DTypeMismatch, "'x' must be float32"),
         (strict, (x[0], x[0]), {}, ta.ShapeMismatch, "'x' must have rank 2"),
@@ -149,10 +153,10 @@ def test_wrong_calls_raise_at_the_call_and_queue_nothing(cpu):
         (running_sums, ([],), {}, ta.InvalidArgument, "'xs' needs at least one"),
     ]:
         with pytest.raises(error, match=f"kernel '{kernel.__name__}'.*{message}"):
-            cpu.call(kernel, *tensors, **options)
+            local.call(kernel, *tensors, **options)
     with pytest.raises(ta.InvalidArgument, match="no kernel is registered as 'absent'"):
-        cpu.call("absent", x)
-    assert cpu._mailbox.sent_ops == sent
+        local.call("absent", x)
+    assert local._mailbox.sent_ops == sent
 
 
 def test_wrong_definitions_and_specs_are_refused():

@@ -10,7 +10,7 @@ import tensact as ta
 SIZES = (6, 40_000)  # Op by op, and compiled.
 
 
-def test_a_read_sees_an_earlier_write_through_any_slice(cpu):
+def test_a_read_sees_an_earlier_write_through_any_slice(local):
     def transposed(y: ta.MutableInputTensor):
         def body(r, c):
             y[r, c] = y[r, c] + 1
@@ -27,15 +27,15 @@ def test_a_read_sees_an_earlier_write_through_any_slice(cpu):
 
     for size in SIZES:
         x = np.arange(float(size))
-        got = cpu.call(transposed, cpu.tensor(x.reshape(2, -1))).get()
+        got = local.call(transposed, local.tensor(x.reshape(2, -1))).get()
         np.testing.assert_array_equal(got.ravel(), (x + 1) * 2)
-        got = cpu.call(pairs, cpu.tensor(x)).get()
+        got = local.call(pairs, local.tensor(x)).get()
         x[::2] += 1
         x[1::2] += x[::2]
         np.testing.assert_array_equal(got, x)
 
 
-def test_reads_after_writes_that_are_refused(cpu):
+def test_reads_after_writes_that_are_refused(local):
     def shifted(y: ta.MutableInputTensor):
         ta.foreach(lambda i: y.store(i, 0.0) or y[i + 1], y[:-1])
 
@@ -45,41 +45,41 @@ def test_reads_after_writes_that_are_refused(cpu):
     def as_another(first: ta.OutputTensor, second: ta.OutputTensor, x: ta.InputTensor):
         ta.foreach(lambda i: first.store(i, x[i] + 1) or x[i], second)
 
-    x = cpu.ones(4)
+    x = local.ones(4)
     refused = {
-        "'y' is written and read at another index": cpu.call(shifted, cpu.ones(4)),
-        "out of range for argument 'y'": cpu.call(past_its_slice, cpu.ones(4)),
-        "'x' is read after .* as 'first'": cpu.call(as_another, x, out=[x, cpu.ones(4)])[1],
+        "'y' is written and read at another index": local.call(shifted, local.ones(4)),
+        "out of range for argument 'y'": local.call(past_its_slice, local.ones(4)),
+        "'x' is read after .* as 'first'": local.call(as_another, x, out=[x, local.ones(4)])[1],
     }
     for message, result in refused.items():
         with pytest.raises(ta.InvalidArgument, match=message):
             result.get()
 
 
-def test_catching_a_failed_lookup_does_not_pass_off_what_it_stored(cpu):
+def test_catching_a_failed_lookup_does_not_pass_off_what_it_stored(local):
     def gather(y: ta.MutableInputTensor, x: ta.InputTensor, ids: ta.InputTensor):
         with contextlib.suppress(IndexError):
             ta.foreach(lambda i: y[i] + x[ids[i]], y)
 
     for size in SIZES:
-        result = cpu.call(gather, cpu.zeros(size), cpu.ones(size), cpu.arange(1, size + 1))
+        result = local.call(gather, local.zeros(size), local.ones(size), local.arange(1, size + 1))
         with pytest.raises(IndexError, match=r"kernel 'gather'.*argument 'x'"):
             result.get()
 
 
-def test_an_assigned_slice_is_broadcast(cpu):
+def test_an_assigned_slice_is_broadcast(local):
     def spread(out: ta.OutputTensor, x: ta.InputTensor):
         out[:2] = x[0]
         out[2:] = x[2:, :1]
 
     x = np.arange(12.0).reshape(4, 3)
     want = [x[0], x[0], [6, 6, 6], [9, 9, 9]]
-    np.testing.assert_array_equal(cpu.call(spread, cpu.tensor(x)).get(), want)
+    np.testing.assert_array_equal(local.call(spread, local.tensor(x)).get(), want)
 
 
-def test_composed_functions_over_their_whole_range(cpu, evaluate):
+def test_composed_functions_over_their_whole_range(local, evaluate):
     def traced(function, x):
-        return evaluate(cpu, lambda i, a: function(a[i]), x.shape, x.dtype, x)
+        return evaluate(local, lambda i, a: function(a[i]), x.shape, x.dtype, x)
 
     for dtype in (np.float16, np.float32, np.float64):
         info = np.finfo(dtype)

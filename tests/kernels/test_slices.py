@@ -57,14 +57,14 @@ class Column:
         return index[1]
 
 
-def test_a_slice_describes_its_argument(cpu):
+def test_a_slice_describes_its_argument(local):
     seen = []
 
     def body(out, x):
         seen.extend([x.shape, x.strides, x.dim_size(-1), x.size, x.bytecount(), x.io_spec])
         seen.extend([x.runtime_spec, x.static_spec, ta.trace_slice_arg("a", x), out.io_spec.io])
 
-    run(cpu, body, cpu.tensor(GRID).T)
+    run(local, body, local.tensor(GRID).T)
     assert seen == [
         *((5, 4), (1, 5), 4, 20, 80, ta.Input),
         *(ta.RuntimeTensorSpec("float32", (5, 4)), ta.StaticTensorSpec(np.float32, 2)),
@@ -104,7 +104,7 @@ def test_cuda_slices_give_cupy_views(cuda, rt):
     assert seen == [(True, (5, 4), (4, 20)), -4]
 
 
-def test_what_is_left_unwritten_is_zero(cpu, monkeypatch):
+def test_what_is_left_unwritten_is_zero(local, monkeypatch):
     allocate = invocation._allocate
 
     def dirty(executor, storage):
@@ -115,7 +115,7 @@ def test_what_is_left_unwritten_is_zero(cpu, monkeypatch):
     for key in [np.s_[1:-1, 1:-1], np.s_[:0], np.s_[::2], np.s_[2], np.s_[2:0:-1], np.s_[3:, 2:]]:
         expected = np.zeros_like(GRID)
         expected[key] = 1
-        result = run(cpu, lambda out, x, key=key: ta.foreach(lambda i: 1, out[key]))
+        result = run(local, lambda out, x, key=key: ta.foreach(lambda i: 1, out[key]))
         np.testing.assert_array_equal(result, expected)
 
     def swallows_an_error(out, x):
@@ -123,12 +123,12 @@ def test_what_is_left_unwritten_is_zero(cpu, monkeypatch):
             ta.foreach(lambda r, c: x[r, x[r, c].astype(int)], out)
 
     for body in (swallows_an_error, lambda out, x: None, lambda out, x: out.raw):
-        assert not run(cpu, body).any()
-    kept = run(cpu, lambda out, x: out.store((0, 0), [5]), out=cpu.ones((1, 2)))
+        assert not run(local, body).any()
+    kept = run(local, lambda out, x: out.store((0, 0), [5]), out=local.ones((1, 2)))
     np.testing.assert_array_equal(kept, [[5, 1]])
 
 
-def test_io_specs_are_enforced(cpu):
+def test_io_specs_are_enforced(local):
     for body, error, message in [
         (lambda out, x: x.__setitem__((0, 0), 1), ta.InvalidArgument, "'x' is an input"),
         (lambda out, x: x[1:].store((0, 0), [1]), ta.InvalidArgument, "'x' is an input"),
@@ -144,11 +144,11 @@ def test_io_specs_are_enforced(cpu):
         (lambda out, x: x.raw.fill(0), ta.BackendError, "x=4x5xfloat32.*read-only"),
     ]:
         with pytest.raises(error, match=f"kernel 'kernel'.*{message}"):
-            run(cpu, body)
-    cpu.sync()
+            run(local, body)
+    local.sync()
 
 
-def test_nothing_that_a_kernel_keeps_reaches_a_tensor(cpu):
+def test_nothing_that_a_kernel_keeps_reaches_a_tensor(local):
     kept = []
 
     def kernel(out: ta.OutputTensor, x: ta.InputTensor):
@@ -156,8 +156,8 @@ def test_nothing_that_a_kernel_keeps_reaches_a_tensor(cpu):
         ta.foreach(lambda i: kept.append(x[i]) or 0, out[:0])
         kept.extend([x, out.raw])
 
-    result = cpu.call(kernel, cpu.tensor(GRID))
-    cpu.sync()
+    result = local.call(kernel, local.tensor(GRID))
+    local.sync()
     value, x, raw = kept
     raw[:] = 0
     np.testing.assert_array_equal(result.get(), GRID)
@@ -165,23 +165,23 @@ def test_nothing_that_a_kernel_keeps_reaches_a_tensor(cpu):
         with pytest.raises(ta.RuntimeStateError, match="argument 'x' of kernel 'kernel'"):
             use()
     with pytest.raises(ta.InvalidArgument, match="kept from another foreach"):
-        run(cpu, lambda out, x: ta.foreach(lambda i: value, out))
+        run(local, lambda out, x: ta.foreach(lambda i: value, out))
 
 
-def test_calls_free_their_tensors_without_the_collector(cpu, eventually):
+def test_calls_free_their_tensors_without_the_collector(local, eventually):
     kept = []
     gc.disable()
     try:
-        run(cpu, lambda out, x: kept.extend([out, x]) or ta.foreach(lambda i: x[i], out[1:]))
+        run(local, lambda out, x: kept.extend([out, x]) or ta.foreach(lambda i: x[i], out[1:]))
         with pytest.raises(IndexError) as caught:
-            run(cpu, lambda out, x: ta.foreach(lambda r, c: x[r, c + 1], out))
+            run(local, lambda out, x: ta.foreach(lambda r, c: x[r, c + 1], out))
         traceback.clear_frames(caught.tb)  # The caller's frames hold handles.
-        eventually(lambda: not cpu._mailbox.memory.own.nbytes)
+        eventually(lambda: not local._mailbox.memory.own.nbytes)
     finally:
         gc.enable()
 
 
-def test_races_are_refused(cpu):
+def test_races_are_refused(local):
     def twice(out, x):
         ta.foreach(lambda i: x[i] + 1, out)
         ta.foreach(lambda i: x[i] + 1, out)
@@ -193,21 +193,23 @@ def test_races_are_refused(cpu):
         (lambda out, x: x.raw, "'x' is the same tensor as 'out'"),
         (twice, "'x' is read after"),
     ]:
-        same = cpu.tensor(GRID)
+        same = local.tensor(GRID)
         with pytest.raises(ta.InvalidArgument, match=f"kernel 'kernel': .*{message}"):
-            run(cpu, body, same, out=same)
+            run(local, body, same, out=same)
 
     def add_one(out, x):
         ta.foreach(lambda i: x[i] + 1, out)
 
-    t = cpu.tensor(GRID)
+    t = local.tensor(GRID)
     with pytest.raises(ta.InvalidArgument, match="'out' is written and overlaps argument 'x'"):
-        run(cpu, add_one, t[1:], out=t[:-1])
-    np.testing.assert_array_equal(run(cpu, add_one, t, out=t), GRID + 1)
-    np.testing.assert_array_equal(run(cpu, add_one, t[:, :4:2], out=t[:, 1::2]), GRID[:, :4:2] + 2)
+        run(local, add_one, t[1:], out=t[:-1])
+    np.testing.assert_array_equal(run(local, add_one, t, out=t), GRID + 1)
+    np.testing.assert_array_equal(
+        run(local, add_one, t[:, :4:2], out=t[:, 1::2]), GRID[:, :4:2] + 2
+    )
 
 
-def test_a_mutable_input_reads_its_own_element_or_ones_that_are_not_written(cpu):
+def test_a_mutable_input_reads_its_own_element_or_ones_that_are_not_written(local):
     def red_black(x: ta.MutableInputTensor):
         ta.foreach(lambda i: x[2 * i] + x[2 * i + 1] + x[2 * i + 2], x[1:-1:2])
 
@@ -221,15 +223,15 @@ def test_a_mutable_input_reads_its_own_element_or_ones_that_are_not_written(cpu)
 
         ta.foreach(body, x)
 
-    x = cpu.arange(5)
-    assert cpu.call(red_black, x) is x
+    x = local.arange(5)
+    assert local.call(red_black, x) is x
     assert x.get().tolist() == [0, 3, 2, 9, 4]
-    assert cpu.call(write_then_read, x).get().tolist() == [2, 8, 6, 20, 10]
+    assert local.call(write_then_read, x).get().tolist() == [2, 8, 6, 20, 10]
     with pytest.raises(ta.InvalidArgument, match="'shift': argument 'x' is written and read"):
-        cpu.call(shift, x).get()
+        local.call(shift, x).get()
 
 
-def test_hooks(cpu):
+def test_hooks(local):
     def copy(source, out):
         ta.foreach(lambda i: source[i], out)
 
@@ -251,7 +253,7 @@ def test_hooks(cpu):
         (lambda out, x: ta.foreach(Column(), out), columns),
         (outside_foreach, 2 * columns * (np.arange(4) == 1)[:, None]),
     ]:
-        np.testing.assert_array_equal(run_fused(cpu, body), expected)
+        np.testing.assert_array_equal(run_fused(local, body), expected)
     for body, message in [
         (lambda out, x: x.with_fusion(Doubled()), "'x' is a FusedInput, which takes no Compute"),
         (lambda out, x: out.with_fusion(Doubled()).with_fusion(Doubled()), "'out' has a fusion"),
@@ -259,17 +261,17 @@ def test_hooks(cpu):
         (lambda out, x: x.raw, "'x' is fused"),
     ]:
         with pytest.raises(ta.InvalidArgument, match=message):
-            run_fused(cpu, body)
+            run_fused(local, body)
 
     def declared(out: ta.FusedOutputTensor[ta.StaticTensorSpec(fusion=Doubled())]):
         ta.foreach(lambda i: i, out)
 
-    assert cpu.call(declared, out=cpu.zeros(3)).get().tolist() == [0, 2, 4]
+    assert local.call(declared, out=local.zeros(3)).get().tolist() == [0, 2, 4]
 
 
-def test_folds_stand_in_for_storage(cpu, monkeypatch):
+def test_folds_stand_in_for_storage(local, monkeypatch):
     """The kernel reads `row + 1` in place of x, and its output is stored with 1 added."""
-    row, run_kernel = cpu.tensor(GRID[0]), invocation.run_kernel
+    row, run_kernel = local.tensor(GRID[0]), invocation.run_kernel
     plus = plan_for(ops.ADD, (), False, row._ref.spec, WEAK_SPECS[float])
 
     def folding(executor, call):
@@ -281,5 +283,5 @@ def test_folds_stand_in_for_storage(cpu, monkeypatch):
         run_kernel(executor, call, folds, [target])
 
     monkeypatch.setattr("tensact.actors.kernel_calls.run_kernel", folding)
-    result = run_fused(cpu, lambda out, x: ta.foreach(lambda i: x[1:, ::-1][i], out[:3]))
+    result = run_fused(local, lambda out, x: ta.foreach(lambda i: x[1:, ::-1][i], out[:3]))
     np.testing.assert_array_equal(result, [*[GRID[0, ::-1] + 2] * 3, [1] * 5])

@@ -100,7 +100,7 @@ def test_every_dtype_can_be_moved(any_backend):
         np.testing.assert_array_equal(any_backend.call(shift, x), x.get()[[2, 1, 2]])
 
 
-def test_values_and_dtypes_follow_numpy(cpu, evaluate):
+def test_values_and_dtypes_follow_numpy(local, evaluate):
     x = np.append(ROW, np.array([np.inf, -np.inf, np.nan], np.float32))
     unary = """exp log sin cos tan sinh cosh tanh sqrt square reciprocal exp2 log2 log10 expm1 log1p
         floor ceil trunc isnan isinf isfinite abs sign negative positive logical_not"""
@@ -124,7 +124,7 @@ def test_values_and_dtypes_follow_numpy(cpu, evaluate):
 
         with np.errstate(all="ignore"):
             expected = function(x)
-        result = evaluate(cpu, body, x.shape, expected.dtype, x)
+        result = evaluate(local, body, x.shape, expected.dtype, x)
         assert dtypes == [expected.dtype]
         np.testing.assert_allclose(result, expected, rtol=1e-6)
 
@@ -179,7 +179,7 @@ def test_random_reads_agree_with_python_or_raise(rt, evaluate, monkeypatch, spli
     assert 50 < sum(outcomes) < 200
 
 
-def test_large_stencils_compile_only_a_plain_interior(cpu, evaluate, loops):
+def test_large_stencils_compile_only_a_plain_interior(local, evaluate, loops):
     u = np.random.default_rng(0).random((300, 260), np.float32)
     edged = np.pad(u, 1, "edge")
     for body, expected in [
@@ -187,43 +187,43 @@ def test_large_stencils_compile_only_a_plain_interior(cpu, evaluate, loops):
         (clamped, edged[:-2, 1:-1] + edged[1:-1, 2:]),
         (periodic, np.roll(u, 1, 0) + np.roll(u, -1, 1)),
     ]:
-        np.testing.assert_array_equal(evaluate(cpu, body, u.shape, u.dtype, u), expected)
+        np.testing.assert_array_equal(evaluate(local, body, u.shape, u.dtype, u), expected)
     assert [call.shape for call in loops] == [(298, 258), (299, 259), (299, 259)]
     for call in loops:
         assert not call.loop.checks
         assert not any(isinstance(step, Lookup) for step in call.loop.steps)
 
 
-def test_a_new_scalar_or_size_is_the_same_loop_and_a_small_one_is_not_compiled(cpu, loops):
+def test_a_new_scalar_or_size_is_the_same_loop_and_a_small_one_is_not_compiled(local, loops):
     def ramp(out: ta.OutputTensor, x: ta.InputTensor, *, a: float):
         ta.foreach(lambda i: np.maximum(a * x[i], 0) + 1, out)
 
     for size, a in [(40_000, 0), (50_000, 1), (60_000, 2.5), (100, 3)]:
         x = np.linspace(-1, 1, size, dtype=np.float32)
-        result = cpu.call(ramp, cpu.tensor(x), a=a).get()
+        result = local.call(ramp, local.tensor(x), a=a).get()
         np.testing.assert_array_equal(result, np.maximum(a * x, 0) + 1)
     assert (len(loops), len({call.loop for call in loops})) == (3, 1)
 
 
-def test_a_repeated_trace_takes_the_new_numbers_and_tensors(cpu, evaluate):
+def test_a_repeated_trace_takes_the_new_numbers_and_tensors(local, evaluate):
     for step, scale, x in [(1, 2.0, ROW), (1, -3.0, ROW + 1), (2, 2.0, ROW), (1, 2.0, ROW[::-1])]:
-        result = evaluate(cpu, lambda i, x, k=step, a=scale: a * x[i + k], (4,), ROW.dtype, x)
+        result = evaluate(local, lambda i, x, k=step, a=scale: a * x[i + k], (4,), ROW.dtype, x)
         np.testing.assert_array_equal(result, scale * x[step : step + 4])
     with pytest.raises(IndexError):
-        evaluate(cpu, lambda i, x: 2.0 * x[i + 1], (4,), ROW.dtype, ROW[:4])
+        evaluate(local, lambda i, x: 2.0 * x[i + 1], (4,), ROW.dtype, ROW[:4])
 
 
-def test_a_large_lookup_reports_its_one_bad_index(cpu, evaluate):
+def test_a_large_lookup_reports_its_one_bad_index(local, evaluate):
     picks = np.arange(40_000) % 6
-    result = evaluate(cpu, lambda i, x, y: x[y[i]], picks.shape, ROW.dtype, ROW, picks)
+    result = evaluate(local, lambda i, x, y: x[y[i]], picks.shape, ROW.dtype, ROW, picks)
     np.testing.assert_array_equal(result, ROW[picks])
     for bad in (-1, 6, 1 << 62):
         picks[31_111] = bad
         with pytest.raises(IndexError, match="argument 'x'"):
-            evaluate(cpu, lambda i, x, y: x[y[i]], picks.shape, ROW.dtype, ROW, picks)
+            evaluate(local, lambda i, x, y: x[y[i]], picks.shape, ROW.dtype, ROW, picks)
 
 
-def test_what_cannot_be_traced_says_what_to_use(cpu, evaluate):
+def test_what_cannot_be_traced_says_what_to_use(local, evaluate):
     for body, error, message in [
         (lambda i, x: x[i] if x[i] > 0 else 0, ta.InvalidArgument, "np.where"),
         (lambda i, x: max(x[i], 0), ta.InvalidArgument, "np.maximum"),
@@ -243,4 +243,4 @@ def test_what_cannot_be_traced_says_what_to_use(cpu, evaluate):
         (lambda i, x: sum(x[i] for _ in range(3000)), ta.InvalidArgument, "limit of 4096"),
     ]:
         with pytest.raises(error, match=f"kernel 'kernel': .*{message}"):
-            evaluate(cpu, body, ROW.shape, ROW.dtype, ROW)
+            evaluate(local, body, ROW.shape, ROW.dtype, ROW)

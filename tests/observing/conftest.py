@@ -3,11 +3,11 @@
 import collections
 import contextlib
 import json
-import os
-import select
+import tempfile
 from decimal import Decimal
 
 import pytest
+from held_session import PATIENCE, Held
 
 
 class TraceFile:
@@ -83,28 +83,14 @@ def read(path):
 @pytest.fixture
 def stalled(tmp_path):
     """In `with stalled(session):` the session is stuck in a submit, in whatever process."""
-    paths = [os.fspath(tmp_path / name) for name in ("entered", "opened")]
-    for each in paths:
-        os.mkfifo(each)
-    entered, opened = (os.open(each, os.O_RDWR) for each in paths)
-
-    def stall(_):
-        with open(paths[1], "r+b", 0) as gate, open(paths[0], "wb", 0) as signal:
-            signal.write(b"!")
-            if select.select([gate], [], [], 60)[0]:
-                gate.read(1)
 
     @contextlib.contextmanager
     def hold(session):
-        future = session.submit(stall)
-        assert select.select([entered], [], [], 20)[0]
-        os.read(entered, 1)
-        try:
-            yield
-        finally:
-            os.write(opened, b"!")
-            future.exception(20)
+        with contextlib.closing(Held(session, tempfile.mkdtemp(dir=tmp_path))) as held:
+            try:
+                yield
+            finally:
+                held.open()
+                held.future.exception(PATIENCE)
 
-    yield hold
-    os.close(entered)
-    os.close(opened)
+    return hold

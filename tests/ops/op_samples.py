@@ -8,7 +8,7 @@ import pytest
 from tensact.testing.conformance.elementwise_oracle import expected
 from tensact.testing.conformance.expected import exactly
 from tensact.testing.conformance.reduction_oracle import reduced
-from tensact.testing.conformance.samples import ARITHMETIC, BFLOAT16, COMPLEXES, epsilon, wide
+from tensact.testing.conformance.samples import ARITHMETIC, BFLOAT16, wide
 
 # Those whose promotion NumPy itself defines.
 STANDARD = [dtype for dtype in ARITHMETIC if dtype != BFLOAT16]
@@ -41,16 +41,6 @@ def assert_within(tensor, exact, dtype, bound, note=""):
     assert tensor.shape == actual.shape == np.shape(exact), note
     assert tensor.dtype == actual.dtype == dtype, note
     assert np.all(np.abs(wide(actual) - exact) <= bound), (note, actual, exact)
-
-
-def assert_like_numpy(tensor, expected, note=""):
-    """Real results are exact. Complex ones are within 8 epsilons."""
-    if expected.dtype in COMPLEXES:
-        exact = wide(expected)
-        bound = 8 * epsilon(expected.dtype) * np.abs(exact)
-        assert_within(tensor, exact, expected.dtype, bound, note)
-    else:
-        assert_same(tensor, expected, note)
 
 
 @contextmanager
