@@ -14,7 +14,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from itertools import starmap
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -28,20 +29,20 @@ INLINE, IN_SEGMENT, TO_KEEP, MAP, UNMAP, RELEASE = range(6)
 
 _PREFIX = struct.Struct("<QI")
 _ENTRY = struct.Struct("<BQQ")
+_BYTE = np.dtype(np.uint8)
 _READ_BYTES = 1 << 16
 _ANCILLARY_BYTES = socket.CMSG_SPACE(64 * 4)
-_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+# Plain integers, because the socket module's flags are combined by Python code.
+_NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
+_NO_WAIT = int(socket.MSG_DONTWAIT)
 # How long a reader polls before it sleeps, if its last wait was about as short. On one core
 # that would only delay the thread that it waits for.
 _POLL_SECONDS = 300e-6 if available_cores() > 1 else 0.0
 # Before Python 3.12, os.sched_yield keeps the GIL from the very threads that it gives way to.
 _give_way = ctypes.CDLL(None).sched_yield
 
-
-class Entry(NamedTuple):
-    kind: int
-    segment: int
-    nbytes: int
+# Its kind, its segment and its bytes.
+Entry: TypeAlias = tuple[int, int, int]
 
 
 class HasDescriptor(Protocol):
@@ -76,16 +77,21 @@ class Channel:
         inline: Sequence[HostArray] = (),
         file: HasDescriptor | None = None,
     ) -> None:
-        head = [_PREFIX.pack(len(body), len(table)), *[_ENTRY.pack(*e) for e in table], body]
+        prefix = _PREFIX.pack(len(body), len(table))
         pieces: list[Any]
-        if inline and sum(piece.nbytes for piece in inline) > _READ_BYTES:
-            pieces = [b"".join(head), *(piece.data for piece in inline)]
+        if not table:
+            pieces = [prefix + body]
         else:
-            pieces = [b"".join([*head, *[piece.data for piece in inline]])]
+            pieces = [prefix, *starmap(_ENTRY.pack, table), body]
+            if sum(map(len, inline)) > _READ_BYTES:
+                pieces = [b"".join(pieces), *(piece.data for piece in inline)]
+            else:
+                pieces += inline
+                pieces = [b"".join(pieces)]
         with self._lock:
             if not self._unsent:
                 try:
-                    sent = self._send(pieces[0], file, socket.MSG_DONTWAIT)
+                    sent = self._send(pieces[0], file, _NO_WAIT)
                 except BlockingIOError:
                     sent = 0
                 except OSError:  # The reader reports the loss.
@@ -129,11 +135,15 @@ class Channel:
         length, entries = _PREFIX.unpack(self._take(_PREFIX.size))
         if not entries:
             return self._take(length), []
-        table = [Entry(*entry) for entry in _ENTRY.iter_unpack(self._take(entries * _ENTRY.size))]
+        table = list(_ENTRY.iter_unpack(self._take(entries * _ENTRY.size)))
         return self._take(length), table
 
     def read_inline(self, nbytes: int) -> HostArray:
-        data = np.empty(nbytes, np.uint8)
+        start = self._at
+        if start + nbytes <= len(self._unread):
+            self._at = start + nbytes
+            return np.frombuffer(self._unread, _BYTE, nbytes, start).copy()
+        data = np.empty(nbytes, _BYTE)
         self._fill(data.data)
         return data
 
@@ -155,7 +165,7 @@ class Channel:
         receive, start = self._socket.recvmsg, time.perf_counter()
         while self._is_brisk:
             try:
-                return receive(_READ_BYTES, _ANCILLARY_BYTES, socket.MSG_DONTWAIT)
+                return receive(_READ_BYTES, _ANCILLARY_BYTES, _NO_WAIT)
             except BlockingIOError:
                 _give_way()
                 self._is_brisk = time.perf_counter() - start < _POLL_SECONDS

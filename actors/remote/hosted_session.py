@@ -63,7 +63,10 @@ class HostedSession:
         for record in records:
             if type(record) is int:
                 del self._storages[record]
-                self._pins.pop(record, None)
+                if self._pins:
+                    self._pins.pop(record, None)
+            elif record[0] == wire.COMPUTE:
+                self._compute(record)
             else:
                 _HANDLERS[record[0]](self, *record[1:])
         self._attachments = ()
@@ -87,9 +90,11 @@ class HostedSession:
         )
         self._plans[number] = plan, tensors, hosts
 
-    def _compute(self, plan_number: int, number: int, *described: Any) -> None:
+    def _compute(self, record: Sequence[Any]) -> None:
+        """The hot path. It takes its record whole, because a call that spreads one is slow."""
+        _, plan_number, number, *operands = record
         plan, tensors, hosts = self._plans[plan_number]
-        storages, operands = self._storages, list(described)
+        storages = self._storages
         for index in tensors:
             ref = operands[index]
             operands[index] = storages[ref] if type(ref) is int else self._ref(ref)
@@ -249,7 +254,6 @@ def _spec_in(header: bytes) -> Spec:
 
 _HANDLERS: dict[int, Callable[..., None]] = {
     wire.PLAN: HostedSession._plan,
-    wire.COMPUTE: HostedSession._compute,
     wire.MEMORY: HostedSession._memory,
     wire.REVIVE: HostedSession._revive,
     wire.FETCH: HostedSession._fetch,

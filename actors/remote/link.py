@@ -4,6 +4,8 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+import numpy as np
+
 from tensact.tensors.dtypes import HostArray
 
 
@@ -48,4 +50,4 @@ Connect: TypeAlias = Callable[[OnPacket, OnLost], Link]
 
 
 def opened(attachment: Attachment) -> HostArray:
-    return attachment.open() if isinstance(attachment, Parcel) else attachment
+    return attachment if isinstance(attachment, np.ndarray) else attachment.open()

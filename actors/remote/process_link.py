@@ -72,6 +72,9 @@ class ProcessLink(Link):
         return self._pool.lease(nbytes)
 
     def send(self, body: bytes, attachments: Sequence[Attachment] = ()) -> None:
+        if not attachments:
+            self._channel.write(body)
+            return
         inline: list[HostArray] = []
         table = [self._place(opened(attachment), inline) for attachment in attachments]
         self._channel.write(body, table, inline)
@@ -82,7 +85,7 @@ class ProcessLink(Link):
             staged = self._pool.lease(data.nbytes)
             if staged is None:
                 inline.append(data)
-                return Entry(INLINE, 0, data.nbytes)
+                return INLINE, 0, data.nbytes
             np.copyto(staged, data)
             return self._place(staged, inline)
         with self._lock:
@@ -90,14 +93,12 @@ class ProcessLink(Link):
                 self._lent.setdefault(segment.number, []).append(data)
                 if self not in segment.unmap:
                     segment.unmap[self] = self._unmap
-                    self._channel.write(
-                        b"", [Entry(MAP, segment.number, len(segment))], (), segment
-                    )
+                    self._channel.write(b"", [(MAP, segment.number, len(segment))], (), segment)
         kind = TO_KEEP if self._pool.can_spare(data.nbytes) else IN_SEGMENT
-        return Entry(kind, segment.number, data.nbytes)
+        return kind, segment.number, data.nbytes
 
     def _unmap(self, segment: Segment) -> None:
-        self._channel.write(b"", [Entry(UNMAP, segment.number, 0)])
+        self._channel.write(b"", [(UNMAP, segment.number, 0)])
 
     def _read(self, on_packet: OnPacket, on_lost: OnLost) -> None:
         thread_role.is_actor = True
@@ -114,13 +115,15 @@ class ProcessLink(Link):
 
     def _read_packet(self, on_packet: OnPacket) -> None:
         body, table = self._channel.read()
-        attachments = [self._channel.read_inline(e.nbytes) for e in table if e.kind == INLINE]
-        for entry in table:
-            if entry.kind == RELEASE:
+        attachments = []
+        for kind, segment, nbytes in table:
+            if kind == INLINE:
+                attachments.append(self._channel.read_inline(nbytes))
+            elif kind == RELEASE:
                 with self._lock:
-                    self._lent[entry.segment].pop()
-                    if not self._lent[entry.segment]:
-                        del self._lent[entry.segment]
+                    self._lent[segment].pop()
+                    if not self._lent[segment]:
+                        del self._lent[segment]
         if body:
             on_packet(body, attachments)
 

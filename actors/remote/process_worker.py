@@ -15,16 +15,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tensact.actors.remote.channel import (
-    IN_SEGMENT,
-    INLINE,
-    MAP,
-    RELEASE,
-    TO_KEEP,
-    UNMAP,
-    Channel,
-    Entry,
-)
+from tensact.actors.remote.channel import IN_SEGMENT, INLINE, MAP, RELEASE, TO_KEEP, UNMAP, Channel
 from tensact.actors.remote.worker import Worker
 from tensact.tensors.dtypes import HostArray
 
@@ -84,13 +75,13 @@ class _WorkerEnd:
 
     def _release(self, borrowed: _Borrowed) -> None:
         del self._borrowed[id(borrowed)]
-        self._channel.write(b"", [Entry(RELEASE, borrowed.segment, 0)])
+        self._channel.write(b"", [(RELEASE, borrowed.segment, 0)])
 
     def _keep(self, data: HostArray) -> HostArray:
         return data if data.flags.owndata or id(data) in self._keepable else data.copy()
 
     def _send(self, body: bytes, attachments: Sequence[HostArray]) -> None:
-        self._channel.write(body, [Entry(INLINE, 0, a.nbytes) for a in attachments], attachments)
+        self._channel.write(body, [(INLINE, 0, a.nbytes) for a in attachments], attachments)
 
 
 def main(descriptor: int) -> NoReturn:

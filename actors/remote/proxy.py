@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tensact.actors.address import WAKE, Address, Drain, HandleDropped, Message
 from tensact.actors.base import Actor
 from tensact.actors.fusible import joins_run, opens_run, shape_of, storages_read, storages_written
@@ -75,15 +77,18 @@ class SessionProxy(Actor):
 
     def run(self) -> None:
         mailbox, encoder = self.mailbox, self._encoder
+        inbox, backlog = mailbox.inbox, mailbox.backlog
         while mailbox.dead is None:
-            self.deliver(mailbox.inbox.get())
+            self.deliver(inbox.get())
             while mailbox.dead is None:
-                self._empty_inbox()
-                if len(encoder.records) >= _MAX_RECORDS or not self._hand_over_next():
-                    if not encoder.records:
-                        break
-                    self._connection.send_policy()
-                    encoder.flush()
+                if not inbox.empty():
+                    self._empty_inbox()
+                if backlog and len(encoder.records) < _MAX_RECORDS and self._hand_over_next():
+                    continue
+                if not encoder.records:
+                    break
+                self._connection.send_policy()
+                encoder.flush()
 
     def _empty_inbox(self) -> None:
         """Done before each op is handed over, so that a storage is freed right after its last."""
@@ -239,7 +244,7 @@ class SessionProxy(Actor):
             and self._answers_posted == self._answers_settled
             and awaited.staged is None
             and (message is None or type(getattr(message, "reply", None)) is Waiter)
-            and not (attachments and isinstance(attachments[0], Parcel))
+            and (not attachments or isinstance(attachments[0], np.ndarray))
         ):
             self._settle(answer)
             if mailbox.backlog:
