@@ -44,13 +44,15 @@ def _product(plan: Plan, threads: ThreadPolicy, cache: ContractionCache) -> Kern
         return lambda *operands: np.zeros(shape, working)
     holds_gil = size <= _MATMUL_KEEPS_GIL_UP_TO and terms >= _LONG_PRODUCT
     multiply: Kernel = _by_dot if holds_gil else np.matmul
-    already_matrices = numbers is None and len(x_shape) == len(y_shape) == 2
+    # Operands that need no arranging: matrices, and for np.matmul also vectors.
+    ranks = {2} if holds_gil else {1, 2}
+    is_direct = numbers is None and {len(x_shape), len(y_shape)} <= ranks
 
     def product(x: HostArray, y: HostArray, out: HostArray | None = None) -> HostArray:
         left, right, merged, _ = planned(numbers, x_shape, x.strides, y_shape, y.strides, width)
         if out is None or not _takes_product(out, merged):
             out = np.empty(shape, working)
-        if already_matrices and not (left.needs_copy or right.needs_copy):
+        if is_direct and not (left.needs_copy or right.needs_copy):
             multiply(x, y, out)
         else:
             multiply(_arranged(x, left, threads), _arranged(y, right, threads), out.reshape(merged))
