@@ -39,6 +39,8 @@ if TYPE_CHECKING:
 
 R = TypeVar("R")
 
+_blank = object.__new__
+
 
 class Session(Operations[Tensor], Closable):
     """Owns tensors, and runs their ops in the order sent. Any thread may use it."""
@@ -208,9 +210,12 @@ class Session(Operations[Tensor], Closable):
             return self._apply(op, (x, y))
         x, y = x._ref, y._ref
         plan = plan_for(op, (), False, x.spec, y.spec)
-        storage = Storage(plan.result)
-        storage.ticket = self._mailbox.send(Compute(plan, (x, y), storage), plan.cost)
-        return Tensor(self, storage)
+        # Filled in here, because calling their __init__ is a tenth of the cost of sending.
+        message, tensor = _blank(Compute), _blank(Tensor)
+        message.plan, message.operands, tensor._session = plan, (x, y), self
+        message.target = tensor._ref = storage = Storage(plan.result)
+        storage.ticket = self._mailbox.send(message, plan.cost)
+        return tensor
 
     def _apply(
         self,
@@ -245,6 +250,18 @@ class Session(Operations[Tensor], Closable):
         return Tensor(self, storage)
 
     def _send_in_place(self, plan: Plan, values: list[Any], index: int) -> None:
+        storage, disjoint = values[index], plan.op.disjoint
+        # A whole tensor that is not frozen can be written, and no other whole tensor overlaps it.
+        if (
+            type(storage) is not Storage
+            or storage.frozen
+            or (disjoint is not None and (type(x := values[disjoint]) is View or x is storage))
+        ):
+            storage = self._check_in_place(plan, values, index)
+        storage.ticket = self._mailbox.send(Compute(plan, values, storage), plan.cost)
+        storage.rewritten = True
+
+    def _check_in_place(self, plan: Plan, values: list[Any], index: int) -> Storage:
         op, destination = plan.op, values[index]
         if plan.operands[index].role is not Role.TENSOR:
             raise InvalidArgument(f"{op.name}: the destination must be a Tensor")
@@ -255,8 +272,7 @@ class Session(Operations[Tensor], Closable):
                 layouts = layout_of(source), layout_of(destination)
                 if overlaps_compact(*layouts):
                     raise overlap_error(op, *layouts)
-        storage.ticket = self._mailbox.send(Compute(plan, values, storage), plan.cost)
-        storage.rewritten = True
+        return storage
 
     def _check_writable(self, what: str, ref: Ref, *, compact: bool = False) -> Storage:
         if isinstance(ref, View):
