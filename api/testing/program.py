@@ -88,11 +88,14 @@ class Program:
             step(self, x)
         except TensactError as error:
             self.lines.append(f"# {step.__name__} was refused: {type(error).__name__}: {error}")
-            refusals = (cause for s in self._touched for cause in self._damage.refusals(s))
-            if not any(cause.explains(error) for cause in refusals):
+            if not self.is_refusal(error):
                 self.complain(f"{step.__name__} raised {type(error).__name__}: {error}")
             elif isinstance(error, Overloaded):
                 self.faults["overloaded_send"] += 1
+
+    def is_refusal(self, error: BaseException) -> bool:
+        """Whether a session that this step uses may raise that at a call."""
+        return any(c.explains(error) for s in self._touched for c in self._damage.refusals(s))
 
     def choose(self, options: Sequence[T]) -> T:
         return options[int(self.rng.random() * len(options))]

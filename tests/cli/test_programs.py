@@ -1,6 +1,7 @@
 """The random programs: what they reach, and that their model of failure tells right from wrong."""
 
 import random
+import threading
 from collections import Counter
 
 import pytest
@@ -11,9 +12,10 @@ from tensact.actors.mailbox import Mailbox
 from tensact.backends.executor import Executor
 from tensact.tensors import ops
 from tensact.tensors.failure import Failure
+from tensact.testing.causes import Cause
 from tensact.testing.program import Program
 from tensact.testing.rig import Rig, is_planted
-from tensact.testing.steps import send_steps, step_seeds
+from tensact.testing.steps import moving, send_steps, step_seeds
 
 
 @pytest.fixture
@@ -114,3 +116,20 @@ def test_running_out_of_memory_is_right_only_under_a_known_quota(rig, noted):
     complaints = [verdict for p in programs if (verdict := p.verdict())]
     assert bool(complaints) != noted
     assert all("no fault touched it" in complaint for complaint in complaints)
+
+
+def test_a_blocking_copy_may_raise_the_end_of_a_session_in_its_past(rig):
+    gone, kept = rig.sessions[:2]
+    rig.damage.note(gone, Cause(ta.RuntimeStateError, gone.name))
+    p = Program([kept], rig.damage)
+    x, entered, release = p.upload(gone, (2,), "float64"), threading.Event(), threading.Event()
+    gone.submit(lambda _: (entered.set(), release.wait(20)))
+    assert entered.wait(20)
+    moved = p.define("moved", x.tensor.to(kept), x.twin, x)
+    with pytest.raises(TimeoutError):
+        gone.close(timeout=0)
+    release.set()
+    p.variables.remove(x)
+    p.attempt(moving.copy_and_wait, moved)
+    assert gone.name in str(p.checks[-1].future.exception())
+    assert p.verdict() is None

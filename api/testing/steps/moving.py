@@ -41,7 +41,8 @@ def copy_and_wait(p: Program, x: Variable) -> None:
     y = _destination(p, x)
     outcome = _outcome(lambda: copying.copy(x.tensor, y.tensor))
     error = outcome.exception()
-    if error is not None and type(error) in (*ENDINGS, Overloaded):
+    # The end of a session in x's past is no refusal, but the result, and is checked as such.
+    if error is not None and type(error) in (*ENDINGS, Overloaded) and p.is_refusal(error):
         if not isinstance(error, Overloaded):  # Nothing says whether the write was queued.
             p.variables = [v for v in p.variables if v.cell is not y.cell]
         raise error
