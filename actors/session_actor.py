@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from tensact.actors.address import WAKE, Address, Drain, HandleDropped, Message
@@ -70,6 +71,8 @@ class SessionActor(Actor):
         self._backend = backend
         self._board = board
         self._entered = False
+        # The stack at the newest failure, whose outer frames return only as the actor ends.
+        self._failed_in: list[FrameType] = []
         self._backlog = mailbox.backlog
         self._handlers: Mapping[type, Callable[[SessionActor, Any], None]] = _HANDLERS
         self._span: Callable[[Sequence[Any]], AbstractContextManager[Any]] = nullcontext
@@ -142,6 +145,11 @@ class SessionActor(Actor):
 
     def on_exit(self) -> None:
         self.mailbox.running = None  # A crash leaves it set, and it may hold tensors.
+        # A kept error's traceback leads to this actor, and must not keep its caches of kernels.
+        clear_frames(self._failed_in)
+        self._failed_in = []
+        if self._entered:
+            del self.executor, self._run
 
     def on_crash(self, error: BaseException) -> None:
         if not self._entered:
@@ -202,7 +210,8 @@ class SessionActor(Actor):
                 self._run(plan, message.operands, target)
             except BaseException as error:
                 self.executor.fail(target, self._failure(repr(plan), error))
-        self._retire(plan.cost)
+        retire = self._retire  # Quicker than a call in the form of a method's.
+        retire(plan.cost)
 
     def _run_kernel(self, message: Call) -> None:
         from tensact.actors.kernel_calls import run_call
@@ -336,8 +345,8 @@ class SessionActor(Actor):
     def _release(self, error: BaseException) -> None:
         """Stop a kept error from pinning tensors, also through the frames that are handling it."""
         release_frames(error)
-        stack = traceback.walk_stack(inspect.currentframe())
-        self.mailbox.put(ClearFrames([frame for frame, _ in stack]))
+        self._failed_in = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+        self.mailbox.put(ClearFrames(self._failed_in))
 
     def _record(self, failure: Failure) -> Failure:
         if self.mailbox.dead is None:

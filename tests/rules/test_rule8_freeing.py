@@ -176,3 +176,14 @@ def test_the_error_of_a_crashed_session_pins_nothing_that_it_was_handling(sessio
     with pytest.raises(ta.DeviceLost):
         session.sync(20)
     eventually(lambda: gc.collect() >= 0 and watched() is None)
+
+
+def test_an_unseen_error_keeps_nothing_of_its_ended_session(rt, eventually):
+    device = rt.spawn("cpu")
+    session = device.session()
+    backend = session.submit(weakref.ref).result(20)
+    session.take(session.ones(2), session.tensor([2]))
+    del session
+    eventually(lambda: not rt.stats().sessions and gc.collect() >= 0 and backend() is None)
+    with pytest.raises(IndexError):
+        device.close()
