@@ -14,6 +14,10 @@ from tensact.tensors.storage import flat_span
 # Smaller tensors never wait for Numba, and their temporaries stay in cache.
 COMPILED_FROM = 1 << 17
 
+# np.vdot releases the GIL at these lengths, though passing it to another thread and back takes
+# longer than the sum. np.vecdot keeps it.
+_BRIEF_SUMS = range(500, 1 << 14)
+
 _AS_INTEGERS = {"float16": np.uint16, "bfloat16": np.int16}
 
 
@@ -90,10 +94,16 @@ def _large_axpby(threads: ThreadPolicy, alpha: Any, x: HostArray, beta: Any, y: 
     threads.split(y.size, lambda a, b: loops.axpby_strided(alpha, walk, beta, out, shape, a, b))
 
 
+def _is_brief_sum(plan: Plan) -> bool:
+    return plan.size in _BRIEF_SUMS and len(plan.inputs[0].shape) == 1
+
+
 def bind_vdot(plan: Plan, threads: ThreadPolicy) -> Kernel:
     dtype, double = plan.dtype, _double(plan.dtype)
     if plan.size >= COMPILED_FROM:
         return lambda x, y: _rank_zero(_large_vdot(threads, x, y), dtype)
+    if dtype == double and _is_brief_sum(plan):
+        return lambda x, y: np.vecdot(x, y, np.empty((), dtype))
     if dtype == double:
         return lambda x, y: np.array(np.vdot(x, y))
     return lambda x, y: _rank_zero(np.vdot(x.astype(double), y.astype(double)), dtype)
@@ -103,6 +113,8 @@ def bind_norm_squared(plan: Plan, threads: ThreadPolicy) -> Kernel:
     dtype, double = plan.result.dtype, _double(plan.dtype)
     if plan.size >= COMPILED_FROM:
         return lambda x: _rank_zero(_large_norm_squared(threads, x), dtype)
+    if plan.dtype == dtypes.FLOAT64 and _is_brief_sum(plan):
+        return lambda x: np.vecdot(x, x, np.empty((), dtype))
     if plan.dtype == dtypes.FLOAT64:
         return lambda x: np.array(np.vdot(x, x))
 
@@ -116,17 +128,22 @@ def bind_norm_squared(plan: Plan, threads: ThreadPolicy) -> Kernel:
 def bind_axpby(plan: Plan, threads: ThreadPolicy) -> Kernel:
     if plan.size >= COMPILED_FROM:
         return lambda alpha, x, beta, y: _large_axpby(threads, alpha, x, beta, y)
-    multiply, add, working = np.multiply, np.add, dtypes.working_dtype(plan.dtype)
+    multiply, add, subtract = np.multiply, np.add, np.subtract
+    working = dtypes.working_dtype(plan.dtype)
 
-    # Multiplying a real by 1 changes nothing. A complex one can turn infinity into NaN.
-    one = 1.0 if KINDS[working] == "f" else None
+    # Multiplying a real by 1 or -1 is exact. A complex one can turn infinity into NaN.
+    one, minus_one = (1.0, -1.0) if KINDS[working] == "f" else (None, None)
 
     def axpby(alpha: Any, x: HostArray, beta: Any, y: HostArray) -> None:
-        if type(alpha) is not float or alpha != one:
+        subtracts = type(alpha) is float and alpha == minus_one
+        if not subtracts and (type(alpha) is not float or alpha != one):
             x = multiply(x, alpha)
         if type(beta) is not float or beta != one:
             multiply(y, beta, y)
-        add(x, y, y)
+        if subtracts:
+            subtract(y, x, y)
+        else:
+            add(x, y, y)
 
     def widened_axpby(alpha: Any, x: HostArray, beta: Any, y: HostArray) -> None:
         wide = y.astype(working)
