@@ -141,7 +141,8 @@ class Mailbox(Address):
             return self._wait_for_room(cost, partial(self.send, message, cost, True))
         self.sent_ops = ticket = self.sent_ops + 1
         self.sent_bytes += cost
-        self.put(message)
+        put = self.put  # CPython is slow to look up an attribute that is called like a method.
+        put(message)
         if self.dead is not None:
             self.sweep()
         return ticket
@@ -161,9 +162,9 @@ class Mailbox(Address):
     def retire(self, cost: int, ops: int = 1) -> None:
         """Give back the room of work that is now complete."""
         self.done_bytes += cost
-        self.done_ops += ops
-        if self.done_ops >= self._stop_due:
-            self._stop_due = self.stopwatch.stop(self.done_ops)
+        self.done_ops = done = self.done_ops + ops
+        if done >= self._stop_due:
+            self._stop_due = self.stopwatch.stop(done)
         if self.blocked:
             self._wake_first()
         if self._room_signals and self.has_room(self.largest):
