@@ -2,6 +2,7 @@
 
 import ast
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -84,3 +85,10 @@ def test_a_test_loads_every_example():
     tests = "".join(file.read_text("utf-8") for file in (ROOT / "tests/examples").glob("*.py"))
     loaded = re.findall(r'"examples" / "(\w+)\.py"|^(?:import|from) (\w+)', tests, re.M)
     assert {file.stem for file in EXAMPLES} - {"".join(names) for names in loaded} == set()
+
+
+def test_the_chart_shows_the_figures_of_its_page():
+    chart = runpy.run_path(str(ROOT / "benchmarks/chart.py"))
+    row = "| Work: time against Peer's | Tensact 1 s, Peer 2 s | 0.5× | ≤ 0.25× | MISSED |"
+    assert chart["bars_in"](row) == [("Work / Peer", 2, 4, False)]
+    assert (ROOT / "docs/performance.svg").read_text("utf-8") == chart["chart"]()
