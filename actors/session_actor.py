@@ -71,8 +71,8 @@ class SessionActor(Actor):
         self._backend = backend
         self._board = board
         self._entered = False
-        # The stack at the newest failure, whose outer frames return only as the actor ends.
-        self._failed_in: list[FrameType] = []
+        # The frames that return only as the actor ends, to which every error's traceback leads.
+        self._outer_frames: list[FrameType] = []
         self._backlog = mailbox.backlog
         self._handlers: Mapping[type, Callable[[SessionActor, Any], None]] = _HANDLERS
         self._span: Callable[[Sequence[Any]], AbstractContextManager[Any]] = nullcontext
@@ -124,6 +124,7 @@ class SessionActor(Actor):
             self._run, self._handlers, self._span = tap.run, tap.handlers, tap.span
 
     def _handle_messages(self) -> None:
+        self._outer_frames = _stack(inspect.currentframe())
         mailbox = self.mailbox
         get, backlog, compute = self._completion.next_message, self._backlog, self._compute
         fuses_from = mailbox.fuses_from
@@ -146,8 +147,8 @@ class SessionActor(Actor):
     def on_exit(self) -> None:
         self.mailbox.running = None  # A crash leaves it set, and it may hold tensors.
         # A kept error's traceback leads to this actor, and must not keep its caches of kernels.
-        clear_frames(self._failed_in)
-        self._failed_in = []
+        clear_frames(self._outer_frames)
+        self._outer_frames = []
         if self._entered:
             del self.executor, self._run
 
@@ -345,8 +346,7 @@ class SessionActor(Actor):
     def _release(self, error: BaseException) -> None:
         """Stop a kept error from pinning tensors, also through the frames that are handling it."""
         release_frames(error)
-        self._failed_in = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
-        self.mailbox.put(ClearFrames(self._failed_in))
+        self.mailbox.put(ClearFrames(_stack(inspect.currentframe())))
 
     def _record(self, failure: Failure) -> Failure:
         if self.mailbox.dead is None:
@@ -358,6 +358,10 @@ class SessionActor(Actor):
         lost = DeviceLost(f"{self._device.name} was lost: {reason}")
         lost.__cause__ = cause
         self._device.kill(Failure(lost))
+
+
+def _stack(innermost: FrameType | None) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(innermost)]
 
 
 def _is_native_cuda(address: Address) -> bool:
