@@ -121,6 +121,12 @@ class Encoder:
         del self._entries[freed]
         self.records.append(freed.number)
 
+    def write_off(self) -> None:
+        """As the session ends: a storage whose `Freed` was never handled is charged no longer."""
+        for entry in self._entries.copy():
+            if type(entry) is Freed:
+                self._entries[entry] = 0
+
     def compute(self, message: Compute) -> None:
         plan, target = message.plan, message.target
         plan_number, work, others = self._plans.get(plan) or self._define(plan)

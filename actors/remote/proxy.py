@@ -226,6 +226,7 @@ class SessionProxy(Actor):
         # A crash's traceback keeps this actor, and these hold frozen buffers.
         self._encoder.unannounced.clear()
         self._abandoned.clear()
+        self._encoder.write_off()
         self.mailbox.lane_switch.listen(None)
         del self._connection.proxies[self.mailbox.number]
         self._connection.tell_device(wire.CLOSE, self.mailbox.number, str(self.mailbox.dead.error))

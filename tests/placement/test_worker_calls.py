@@ -213,3 +213,14 @@ def test_two_sessions_that_report_one_failure_at_once_give_it_one_name(monkeypat
     monkeypatch.setattr(os, "urandom", overtaken)
     keys.append(pickling.describe_failure(failure, [])[0])
     assert keys[0] == keys[1]
+
+
+def test_an_ended_session_is_not_charged_for_frees_that_it_never_handled(
+    rt, worker, far, monkeypatch
+):
+    monkeypatch.setattr("tensact.actors.remote.encoder.Encoder.free", lambda *_: None)
+    far.ones(8).get(20)
+    far.sync(20)
+    assert rt.stats().devices[0].live_bytes == 64
+    far.close()
+    assert rt.stats().devices[0].live_bytes == 0
