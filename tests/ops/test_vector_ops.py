@@ -187,3 +187,4 @@ def test_only_float_and_complex_dtypes_are_supported(s):
             s.norm_squared(x)
         with refused(ta.Unsupported, "axpby", dtype):
             s.axpby(1, x, 1, y)
+    s.sync()  # On a busy machine, the double can compile for longer than closing waits.
