@@ -32,7 +32,7 @@ def bars_in(page: str) -> list[Bar]:
     for work, measure, peer, value, target, verdict in _ROW.findall(page):
         if not peer.startswith(_OWN_BASELINES):
             power = -1 if measure == "time" else 1
-            label = f"{work} / {peer}"
+            label = f"{work.replace('`', '')} / {peer}"
             bars.append(Bar(label, float(value) ** power, float(target) ** power, verdict == "met"))
     return bars
 
