@@ -53,10 +53,10 @@ class UnseenFailures:
                         with contextlib.suppress(ValueError):
                             failure.keepers.remove(gone)
                     # Noted before the second look, so that `hand_over` cannot slip between.
-                    failure.keepers.append(weakref.WeakMethod(self._forget))
+                    failure.keepers.append(weakref.ref(self))
                     kept += [] if failure.seen else [failure]
 
-    def _forget(self, failure: Failure) -> None:
+    def forget(self, failure: Failure) -> None:
         with self._lock:
             if failure in self._failures:
                 self._failures.remove(failure)
@@ -75,7 +75,7 @@ class UnseenFailures:
 
 def raise_first(failures: list[Failure]) -> None:
     for failure in failures:
-        failure.seen = True
+        failure.hand_over()
     if failures:
         raise failures[0].copy()
 

@@ -11,7 +11,8 @@ from tensact.actors.address import Address, Drain, HandleDropped, Message, refus
 from tensact.actors.scheduling import scheduling
 from tensact.actors.waiting import thread_role
 from tensact.tensors.errors import RuntimeStateError, TensactError
-from tensact.tensors.failure import Failure, release_frames
+from tensact.tensors.failure import Failure
+from tensact.tensors.tracebacks import release_frames
 
 _log = logging.getLogger("tensact")
 
@@ -70,7 +71,7 @@ class Actor(pykka.Actor):
         except BaseException as error:
             if self.address.dead is None:
                 self.on_crash(error)
-                release_frames(error)
+            release_frames(error)  # Whoever killed the actor may have kept it as the cause.
         finally:
             self.address.kill(Failure(self.stop_error()))
             pykka.ActorRegistry.unregister(self.actor_ref)

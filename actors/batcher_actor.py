@@ -1,15 +1,12 @@
 """A batcher's two actors: one runs the batches, and one keeps deadlines while that is busy."""
 
 import concurrent.futures
-import inspect
 import math
 import queue
 import threading
-import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import islice
-from types import FrameType
 from typing import Any, TypeAlias
 
 from tensact.actors.address import WAKE, Address
@@ -22,7 +19,8 @@ from tensact.actors.tensor import Tensor
 from tensact.actors.waiting import Future, thread_role
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import InvalidArgument, ShapeMismatch, as_tensact_error
-from tensact.tensors.failure import Failure, clear_frames, release_frames
+from tensact.tensors.failure import Failure
+from tensact.tensors.tracebacks import release_frames
 
 Output: TypeAlias = Tensor | list[Tensor]
 BatchFunction: TypeAlias = Callable[[list[Any]], Output | dict[Any, Output]]
@@ -163,8 +161,6 @@ class Runner(_Sleeper):
         super().__init__(batcher, None)
         self._batcher = batcher
         self._draining = False
-        # Our frames that errors refer to, whose locals would pin a batch.
-        self._frames: list[FrameType] = []
 
     def run(self) -> None:
         while self.address.dead is None:
@@ -172,8 +168,6 @@ class Runner(_Sleeper):
             if due <= scheduling.monotonic():
                 self._batcher.wake_at_count = math.inf
                 self._run_batch()
-                clear_frames(self._frames)
-                self._frames.clear()
             elif self._draining:
                 super().on_drain()
             else:
@@ -235,7 +229,6 @@ class Runner(_Sleeper):
             return self._compute(batch)
         except BaseException as error:
             release_frames(error)
-            self._frames += [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
             return error
 
     def _compute(self, batch: list[Request]) -> list[Any]:

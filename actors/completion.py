@@ -12,7 +12,7 @@ from tensact.actors.waiting import Reply, thread_role
 from tensact.backends.cuda.copies import Handover
 from tensact.backends.cuda.provider import cupy
 from tensact.backends.cuda.stream import Mark, SessionStream
-from tensact.tensors.failure import Failure, release_frames
+from tensact.tensors.failure import Failure
 
 # An event is recorded at least this often, so that room comes back during a flood.
 _BATCH_OPS = 128
@@ -143,6 +143,5 @@ class StreamCompletion(Completion):
     def _give_up(self, error: BaseException) -> None:
         """Nothing can complete on a stream whose events fail."""
         cause = self._stream.failed(self._mailbox.name, error)
-        release_frames(error)
         if self._mailbox.dead is None:
             self._lose(str(cause), cause)

@@ -1,6 +1,5 @@
 """Copies into a destination that exists, from a tensor, a NumPy array or a blob."""
 
-import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
@@ -17,10 +16,11 @@ from tensact.tensors import arguments, dtypes, ops
 from tensact.tensors.blob import Blob, assign_plan, pieces
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch, as_tensact_error
-from tensact.tensors.failure import Failure, clear_frames, release_frames
+from tensact.tensors.failure import Failure
 from tensact.tensors.host import host_array
 from tensact.tensors.plan import plan_for
 from tensact.tensors.storage import storage_of
+from tensact.tensors.tracebacks import clear_locals
 
 Side: TypeAlias = Tensor | HostArray
 
@@ -85,7 +85,7 @@ def _load(what: str, blob: Blob, dst: Side, context: Session | None, converts: b
             _fill_in_pieces(blob._elements(what), np.asarray(dst))
     except BaseException as error:
         # A traceback that held a view of a mapped file would stop that file from closing.
-        clear_frames(frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        clear_locals(error)
         raise
 
 
@@ -222,7 +222,6 @@ class _Filling:
             if value is not self._dst and self.begin():
                 _fill(value, self._dst)
         except Exception as error:
-            release_frames(error)
             self.fail(Failure(as_tensact_error(self._what, error)))
         else:
             self._reply.settle(None)

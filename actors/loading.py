@@ -3,7 +3,6 @@
 The session goes on with its other work meanwhile, and needs no access to the files.
 """
 
-import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -31,6 +30,7 @@ from tensact.tensors.dtypes import KINDS, NAMES, DType, HostArray
 from tensact.tensors.errors import InvalidArgument, OutOfMemory
 from tensact.tensors.spec import Spec, spec_of
 from tensact.tensors.storage import Storage
+from tensact.tensors.tracebacks import clear_locals
 
 if TYPE_CHECKING:
     from tensact.actors.session import Session
@@ -126,7 +126,7 @@ class Load:
             return dict(self._tensors)
         except BaseException as error:
             # The traceback must keep neither tensors nor mappings alive.
-            traceback.clear_frames(error.__traceback__)
+            clear_locals(error)
             self._abandon()
             if isinstance(error, MemoryError):
                 raise OutOfMemory(f"load: {self._path}: {error}") from error

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from tensact.actors.address import Message
@@ -122,10 +121,3 @@ class Freeze(Message):
 class Convert(Message):
     storage: Storage
     strided: bool
-
-
-@dataclass(slots=True)
-class ClearFrames(Message):
-    """From a session to itself: these frames, which an error's traceback holds, have returned."""
-
-    frames: Sequence[FrameType]

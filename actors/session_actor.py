@@ -1,11 +1,8 @@
 """The session actor: runs its ops in order, on its own thread, inside its back end's scope."""
 
-import inspect
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from tensact.actors.address import WAKE, Address, Drain, HandleDropped, Message
@@ -16,7 +13,6 @@ from tensact.actors.fusing import Runs
 from tensact.actors.mailbox import Mailbox
 from tensact.actors.messages import (
     Call,
-    ClearFrames,
     Compute,
     Convert,
     Fetch,
@@ -47,7 +43,7 @@ from tensact.tensors.errors import (
     FrameError,
     as_tensact_error,
 )
-from tensact.tensors.failure import Failure, Upstream, cancellation, clear_frames, release_frames
+from tensact.tensors.failure import Failure, Upstream, cancellation
 from tensact.tensors.plan import plan_for
 from tensact.tensors.policy import PolicyBoard
 from tensact.tensors.spec import WEAK_SPECS
@@ -71,8 +67,6 @@ class SessionActor(Actor):
         self._backend = backend
         self._board = board
         self._entered = False
-        # The frames that return only as the actor ends, to which every error's traceback leads.
-        self._outer_frames: list[FrameType] = []
         self._backlog = mailbox.backlog
         self._handlers: Mapping[type, Callable[[SessionActor, Any], None]] = _HANDLERS
         self._span: Callable[[Sequence[Any]], AbstractContextManager[Any]] = nullcontext
@@ -106,7 +100,6 @@ class SessionActor(Actor):
             self._handle_messages()
         except BaseException as error:
             self.on_crash(error)  # Callers hear first, because finishing waits for the GPU.
-            release_frames(error)
             raise
         finally:
             mailbox.lane_switch.listen(None)
@@ -124,7 +117,6 @@ class SessionActor(Actor):
             self._run, self._handlers, self._span = tap.run, tap.handlers, tap.span
 
     def _handle_messages(self) -> None:
-        self._outer_frames = _stack(inspect.currentframe())
         mailbox = self.mailbox
         get, backlog, compute = self._completion.next_message, self._backlog, self._compute
         fuses_from = mailbox.fuses_from
@@ -146,9 +138,6 @@ class SessionActor(Actor):
 
     def on_exit(self) -> None:
         self.mailbox.running = None  # A crash leaves it set, and it may hold tensors.
-        # A kept error's traceback leads to this actor, and must not keep its caches of kernels.
-        clear_frames(self._outer_frames)
-        self._outer_frames = []
         if self._entered:
             del self.executor, self._run
 
@@ -159,9 +148,7 @@ class SessionActor(Actor):
             self._lose_device(f"{self.mailbox.name} crashed: {error!r}", error)
 
     def deliver(self, message: Any) -> None:
-        if type(message) is ClearFrames:
-            clear_frames(message.frames)
-        elif not self._backlog:
+        if not self._backlog:
             super().deliver(message)
         elif message is WAKE:
             self._resume()
@@ -337,16 +324,10 @@ class SessionActor(Actor):
         """The first cause behind an exception from the back end."""
         if isinstance(error, Upstream):
             return error.failure
-        self._release(error)
         error = self.executor.classify(what, error)
         if isinstance(error, DeviceLost):
             self._lose_device(f"{what}: {error}", error)
         return self.mailbox.dead or self._record(Failure(as_tensact_error(what, error)))
-
-    def _release(self, error: BaseException) -> None:
-        """Stop a kept error from pinning tensors, also through the frames that are handling it."""
-        release_frames(error)
-        self.mailbox.put(ClearFrames(_stack(inspect.currentframe())))
 
     def _record(self, failure: Failure) -> Failure:
         if self.mailbox.dead is None:
@@ -360,10 +341,6 @@ class SessionActor(Actor):
         self._device.kill(Failure(lost))
 
 
-def _stack(innermost: FrameType | None) -> list[FrameType]:
-    return [frame for frame, _ in traceback.walk_stack(innermost)]
-
-
 def _is_native_cuda(address: Address) -> bool:
     return isinstance(address, Mailbox) and address.is_native_cuda
 
@@ -373,7 +350,6 @@ def _must_park(message: Receive) -> bool:
 
 
 _HANDLERS: dict[type, Callable[[SessionActor, Any], None]] = {
-    ClearFrames: SessionActor.deliver,
     Compute: SessionActor._compute,
     Call: SessionActor._run_kernel,
     LoadBlob: SessionActor._load_blob,

@@ -38,7 +38,6 @@ def _call(actor: "SessionActor", message: Submit) -> tuple[Any, Failure | None, 
         try:
             return loans.call(message.fn), None, None
         except BaseException as error:
-            actor._release(error)
             failure = actor._record(Failure(as_tensact_error(what, error)))
             # SystemExit and its like would stop the caller, so they arrive as BackendError.
             return None, failure, error if isinstance(error, Exception) else None

@@ -17,7 +17,7 @@ from tensact.actors.waiting import thread_role
 from tensact.backends.blas import BlasLimit
 from tensact.backends.ledger import DeviceMemory
 from tensact.tensors.errors import DeviceLost, RuntimeStateError, as_tensact_error
-from tensact.tensors.failure import Failure, release_frames
+from tensact.tensors.failure import Failure
 from tensact.tensors.policy import PolicyBoard
 
 MAX_RESTARTS = 5
@@ -92,7 +92,6 @@ class RestartHook(Actor):
             _log.warning("%s was cut short: %s", self.address.name, error)
         except Exception as error:
             _log.exception("%s failed", self.address.name)
-            release_frames(error)
             self.address.unseen.add(Failure(as_tensact_error(self.address.name, error)))
 
 

@@ -113,7 +113,8 @@ class Future(concurrent.futures.Future[T]):
 
     def __init__(self) -> None:
         super().__init__()
-        self._failure: Failure | None = None
+        # Each error offered, with its failure: a session and its killer may both offer one.
+        self._offers: tuple[tuple[BaseException, Failure], ...] = ()
         self._forks = Future.forks
         self._condition = scheduling.Condition() if scheduling.is_simulated else _Condition()
 
@@ -132,9 +133,10 @@ class Future(concurrent.futures.Future[T]):
         self._answer(self.set_result, value)
 
     def fail(self, failure: Failure, error: BaseException | None = None) -> None:
+        error = failure.copy() if error is None else error
         if not self.done():
-            self._failure = failure
-        self._answer(self.set_exception, failure.copy() if error is None else error)
+            self._offers += ((error, failure),)
+        self._answer(self.set_exception, error)
 
     def _answer(self, setter: Any, answer: Any) -> None:
         try:
@@ -166,8 +168,9 @@ class Future(concurrent.futures.Future[T]):
         if not self.done() and timeout != 0:
             self._require_answerable("Future.result")
         error = super().exception(seconds("Future.result", timeout))
-        if error is not None and self._failure is not None:
-            self._failure.hand_over()
+        for offered, failure in self._offers:
+            if offered is error:
+                failure.hand_over()
         return error
 
     def __await__(self) -> Generator[Any, None, T]:

@@ -1,49 +1,54 @@
 """A failure is one error that many tensors and futures can carry."""
 
-import contextlib
-import inspect
-import traceback
 import weakref
-from collections.abc import Callable, Iterable
-from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from tensact.tensors.errors import Cancelled, TensactError
+from tensact.tensors.tracebacks import release_frames
 
 E = TypeVar("E", bound=BaseException)
 
-_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+class Keeper(Protocol):
+    """Holds failures until somebody has seen them."""
+
+    def forget(self, failure: "Failure") -> None: ...
 
 
 class Failure:
     """The first cause of whatever failed after it, and whether a caller has been told."""
 
-    __slots__ = ("error", "keepers", "key", "seen")
+    __slots__ = ("__weakref__", "error", "keepers", "key", "seen")
 
     def __init__(self, error: TensactError, *, seen: bool = False) -> None:
+        release_frames(error)  # It may be kept for long, and must pin nobody's tensors.
         self.error = error
         self.seen = seen
         self.key: bytes | None = None  # Names it in every process, once it has left its own.
-        # Each takes it off one list of unseen failures.
-        self.keepers: list[weakref.WeakMethod[Callable[[Failure], None]]] = []
+        self.keepers: list[weakref.ref[Keeper]] = []
 
     def copy(self) -> TensactError:
         """A new exception for each caller: a shared one would collect all their tracebacks."""
-        error = bare_exception(type(self.error), self.error.args)
-        error.__dict__.update(self.error.__dict__)
-        error.__cause__ = self.error.__cause__
-        return error
+        return copy_of_error(self.error)
 
     def hand_over(self) -> None:
         """A caller may now raise its cause, whose traceback would pin that caller's tensors."""
         self.seen = True
-        for keeper in tuple(self.keepers):
-            if (forget := keeper()) is not None:
-                forget(self)
+        for reference in tuple(self.keepers):
+            if (keeper := reference()) is not None:
+                keeper.forget(self)
 
     def report(self) -> TensactError:
-        self.seen = True
+        self.hand_over()
         return self.copy()
+
+
+def copy_of_error(error: E) -> E:
+    """With its attributes and its cause, but no traceback."""
+    copy = bare_exception(type(error), error.args)
+    copy.__dict__.update(error.__dict__)
+    copy.__cause__ = error.__cause__
+    return copy
 
 
 def bare_exception(kind: type[E], args: tuple[Any, ...]) -> E:
@@ -69,24 +74,3 @@ class Upstream(Exception):
 
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
-
-
-def clear_frames(frames: Iterable[FrameType]) -> None:
-    """Drop the locals of frames that have returned."""
-    for frame in frames:
-        # Clearing a suspended generator's frame would close it under its owner.
-        if not frame.f_code.co_flags & _RESUMABLE:
-            with contextlib.suppress(RuntimeError):  # It is still running.
-                frame.clear()
-
-
-def release_frames(error: BaseException) -> None:
-    """Keep an error's tracebacks printable, but stop their locals from pinning tensors."""
-    pending: list[BaseException | None] = [error]
-    visited = set()
-    while pending:
-        current = pending.pop()
-        if current is not None and id(current) not in visited:
-            visited.add(id(current))
-            clear_frames(frame for frame, _ in traceback.walk_tb(current.__traceback__))
-            pending += [current.__cause__, current.__context__]

@@ -10,6 +10,7 @@ import pickle
 import sys
 import threading
 import traceback
+import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
@@ -132,18 +133,33 @@ class KnownFailures:
     """Gives the app one Failure for one fault, however often it crosses, so it is seen once."""
 
     def __init__(self) -> None:
-        self._recent: OrderedDict[bytes | None, Failure] = OrderedDict()
+        # One that has been seen is held weakly, because its cause may hold a caller's frames.
+        self._recent: OrderedDict[bytes | None, Failure | weakref.ref[Failure]] = OrderedDict()
         self._lock = threading.Lock()
 
     def remember(self, failure: Failure) -> Failure:
+        key = failure.key
         with self._lock:
-            known = self._recent.setdefault(failure.key, failure)
-            self._recent.move_to_end(failure.key)
+            known = self._living(key)
+            if known is None:
+                known = failure
+                if key in self._recent:
+                    failure.seen = True
+                failure.keepers.append(weakref.ref(self))
+                self._recent[key] = weakref.ref(failure) if failure.seen else failure
+            self._recent.move_to_end(key)
             if len(self._recent) > _MAX_REMEMBERED:
                 self._recent.popitem(last=False)
         return known
 
+    def forget(self, failure: Failure) -> None:
+        with self._lock:
+            if self._recent.get(failure.key) is failure:
+                self._recent[failure.key] = weakref.ref(failure)
+
     def rebuild(self, described: Sequence[Any], attachments: Sequence[Attachment]) -> Failure:
-        return self.remember(
-            self._recent.get(described[0]) or rebuild_failure(described, attachments)
-        )
+        return self.remember(self._living(described[0]) or rebuild_failure(described, attachments))
+
+    def _living(self, key: bytes | None) -> Failure | None:
+        entry = self._recent.get(key)
+        return entry() if isinstance(entry, weakref.ref) else entry

@@ -38,7 +38,7 @@ from tensact.backends.fusion.settings import MAX_RUN_OPS
 from tensact.tensors import frames
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import DeviceLost, as_tensact_error
-from tensact.tensors.failure import Failure, release_frames
+from tensact.tensors.failure import Failure
 from tensact.tensors.policy import Held
 
 if TYPE_CHECKING:
@@ -267,7 +267,6 @@ class SessionProxy(Actor):
             try:
                 value = self._value(awaited, answer)
             except Exception as error:
-                release_frames(error)
                 failure = Failure(as_tensact_error(type(message).__name__.lower(), error))
         if failure is not None and isinstance(message, Submit):
             mailbox.unseen.add(failure)

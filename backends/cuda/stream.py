@@ -19,6 +19,7 @@ from tensact.tensors.errors import DeviceLost, TensactError
 from tensact.tensors.layout import row_major
 from tensact.tensors.memory import MemoryKind
 from tensact.tensors.spec import spec_of
+from tensact.tensors.tracebacks import release_frames
 
 _UPLOADS_AHEAD = 3
 
@@ -199,6 +200,7 @@ class SessionStream:
         """Classify an error, and poison the back end if it is one that CUDA keeps."""
         result = classify(what, error)
         if isinstance(result, DeviceLost) and result is not error:
+            release_frames(result)  # The back end keeps it for good.
             self._on_lost(result)
         return result
 

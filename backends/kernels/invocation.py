@@ -32,7 +32,7 @@ from tensact.backends.kernels.slices import ManagedTensorSlice
 from tensact.backends.kernels.specs import IOSpec, StaticTensorSpec, trace_slice_arg
 from tensact.tensors import ops
 from tensact.tensors.errors import IndexOutOfRange, InvalidArgument, TensactError
-from tensact.tensors.failure import Failure, Upstream
+from tensact.tensors.failure import Failure, Upstream, copy_of_error
 from tensact.tensors.plan import plan_for
 from tensact.tensors.storage import Ref, Storage, View, layout_of, storage_of
 
@@ -147,8 +147,8 @@ def _opened(kernel: str, executor: Executor | None) -> Iterator[Frame]:
     try:
         yield frame
     except TensactError as error:
-        error.__traceback__ = None  # Its closures would pin tensors, and callers never see it.
-        named = Failure(error).copy()
+        error.__traceback__ = None  # A view kernel's caller would keep it, and the closures in it.
+        named = copy_of_error(error)
         named.args = (f"kernel {kernel!r}: {error}",)
         raise named from error.__cause__
     finally:

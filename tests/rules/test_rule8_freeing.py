@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import tensact as ta
-from tensact.actors.messages import Sync
 
 
 @pytest.fixture
@@ -143,47 +142,3 @@ def test_ctrl_c_ends_any_wait_and_leaves_no_thread(run_app):
         print([thread.name for thread in set(threading.enumerate()) - before])
     """)
     assert printed == "[]"
-
-
-def test_a_caught_error_of_a_submit_does_not_pin_its_callers_tensors(s):
-    def fail(_):
-        raise ValueError("mine")
-
-    def caller():
-        x = s.ones(3)
-        with pytest.raises(ValueError, match="mine"):
-            s.submit(fail).result(20)
-        return weakref.ref(x)
-
-    handle = caller()
-    s.ones(1).get(20)  # Not `sync`, which forgets every error.
-    gc.collect()
-    assert handle() is None
-
-
-def test_the_error_of_a_crashed_session_pins_nothing_that_it_was_handling(session, eventually):
-    class Crashing:
-        def settle(self, value):
-            raise RuntimeError("crash")
-
-        def fail(self, failure, error=None):
-            pass
-
-    reply = Crashing()
-    watched = weakref.ref(reply)
-    session._mailbox.post(Sync(reply))
-    del reply
-    with pytest.raises(ta.DeviceLost):
-        session.sync(20)
-    eventually(lambda: gc.collect() >= 0 and watched() is None)
-
-
-def test_an_unseen_error_keeps_nothing_of_its_ended_session(rt, eventually):
-    device = rt.spawn("cpu")
-    session = device.session()
-    backend = session.submit(weakref.ref).result(20)
-    session.take(session.ones(2), session.tensor([2]))
-    del session
-    eventually(lambda: not rt.stats().sessions and gc.collect() >= 0 and backend() is None)
-    with pytest.raises(IndexError):
-        device.close()

@@ -1,0 +1,115 @@
+"""Lets an error be kept without keeping all that the code which raised it could reach.
+
+A frame holds its locals, its function's closure and globals, and the frames that called it. Only
+the locals can be cleared, so a kept traceback is rebuilt over frames that have never run.
+"""
+
+import ast
+import contextlib
+import dis
+import functools
+import inspect
+import linecache
+import traceback
+from itertools import islice
+from types import CodeType, FrameType, FunctionType, TracebackType
+from typing import NamedTuple
+
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_NO_COLUMN = -1
+
+
+class _Place(NamedTuple):
+    """What is printed of one entry of a traceback."""
+
+    module: str
+    file: str
+    name: str
+    qualified_name: str
+    first_line: int
+    line: int
+    end_line: int
+    column: int
+    end_column: int
+
+
+def clear_locals(error: BaseException) -> None:
+    """Drop the locals of the frames in its traceback that have returned."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        # Clearing a suspended generator's frame would close it under its owner.
+        if not frame.f_code.co_flags & _RESUMABLE:
+            with contextlib.suppress(RuntimeError):  # It is still running.
+                frame.clear()
+
+
+def release_frames(error: BaseException) -> None:
+    """Make an error, its causes and a group's members print as before, but hold no real frame."""
+    pending: list[BaseException | None] = [error]
+    visited = set()
+    while pending:
+        current = pending.pop()
+        if current is not None and id(current) not in visited:
+            visited.add(id(current))
+            clear_locals(current)  # They may lead back to their frame, and await the collector.
+            BaseException.with_traceback(current, _detached(current.__traceback__))
+            pending += [current.__cause__, current.__context__]
+            if isinstance(current, BaseExceptionGroup):
+                pending += current.exceptions
+
+
+def _detached(entry: TracebackType | None) -> TracebackType | None:
+    places = []
+    while entry is not None:
+        places.append(_place_of(entry))
+        entry = entry.tb_next
+    rebuilt = None
+    for place in reversed(places):
+        rebuilt = TracebackType(rebuilt, *_stand_in(place), place.line)
+    return rebuilt
+
+
+def _place_of(entry: TracebackType) -> _Place:
+    code, names = entry.tb_frame.f_code, entry.tb_frame.f_globals
+    linecache.lazycache(code.co_filename, names)  # Zipped source is found through the globals.
+    line = max(entry.tb_lineno or 0, 0)
+    return _Place(
+        str(names.get("__name__")),
+        code.co_filename,
+        code.co_name,
+        code.co_qualname,
+        code.co_firstlineno,
+        line,
+        *_extent(code, entry.tb_lasti, line),
+    )
+
+
+def _extent(code: CodeType, offset: int, line: int) -> tuple[int, int, int]:
+    """An instruction's last line and its columns. Compiled extensions' frames have none."""
+    positions = islice(code.co_positions(), offset // 2, None) if offset >= 0 else iter(())
+    start, end, column, end_column = next(positions, (None, None, None, None))
+    if start != line or end is None or column is None or end_column is None:
+        return line, _NO_COLUMN, _NO_COLUMN
+    return end, column, end_column
+
+
+@functools.lru_cache(maxsize=1024)
+def _stand_in(place: _Place) -> tuple[FrameType, int]:
+    """An unstarted generator's frame, which has no caller, and its instruction at that place."""
+    pause = ast.Yield(
+        lineno=place.line,
+        end_lineno=place.end_line,
+        col_offset=place.column,
+        end_col_offset=place.end_column,
+    )
+    no_arguments = ast.arguments(
+        posonlyargs=[], args=[], kwonlyargs=[], kw_defaults=[], defaults=[]
+    )
+    first = place.first_line
+    function = ast.Lambda(no_arguments, pause, lineno=first, col_offset=0)
+    outer = compile(ast.Expression(function), place.file, "eval")
+    code = next(each for each in outer.co_consts if isinstance(each, CodeType))
+    code = code.replace(co_name=place.name, co_qualname=place.qualified_name)
+    offset = next(
+        each.offset for each in dis.get_instructions(code) if each.opname == "YIELD_VALUE"
+    )
+    return FunctionType(code, {"__name__": place.module})().gi_frame, offset

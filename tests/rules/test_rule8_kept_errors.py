@@ -1,0 +1,149 @@
+"""An error that the runtime keeps for `sync` or `close` holds nobody's tensors."""
+
+import gc
+import weakref
+
+import pytest
+
+import tensact as ta
+from tensact.actors.address import UnseenFailures
+from tensact.actors.messages import Sync
+from tensact.actors.waiting import Future
+from tensact.tensors.failure import Failure
+
+
+def test_a_caught_error_of_a_submit_does_not_pin_its_callers_tensors(s):
+    def fail(_):
+        raise ValueError("mine")
+
+    def caller():
+        x = s.ones(3)
+        with pytest.raises(ValueError, match="mine"):
+            s.submit(fail).result(20)
+        return weakref.ref(x)
+
+    handle = caller()
+    s.ones(1).get(20)  # Not `sync`, which forgets every error.
+    gc.collect()
+    assert handle() is None
+
+
+def test_the_error_of_a_crashed_session_pins_nothing_that_it_was_handling(session, eventually):
+    class Crashing:
+        def settle(self, value):
+            raise RuntimeError("crash")
+
+        def fail(self, failure, error=None):
+            pass
+
+    reply = Crashing()
+    watched = weakref.ref(reply)
+    session._mailbox.post(Sync(reply))
+    del reply
+    with pytest.raises(ta.DeviceLost):
+        session.sync(20)
+    eventually(lambda: gc.collect() >= 0 and watched() is None)
+
+
+def test_an_unseen_error_keeps_nothing_of_its_ended_session(rt, eventually):
+    device = rt.spawn("cpu")
+    session = device.session()
+    backend = session.submit(weakref.ref).result(20)
+    session.take(session.ones(2), session.tensor([2]))
+    del session
+    eventually(lambda: not rt.stats().sessions and gc.collect() >= 0 and backend() is None)
+    with pytest.raises(IndexError):
+        device.close()
+
+
+def failing_submit(session, x):
+    def fail(_):
+        raise ValueError(x.shape)
+
+    session.submit(fail)
+
+
+def failing_group(session, x):
+    def inner():
+        raise ValueError(x.shape)
+
+    def fail(_):
+        errors = []
+        try:
+            inner()
+        except ValueError as error:
+            errors.append(error)
+        raise ExceptionGroup("several", errors)
+
+    session.submit(fail)
+
+
+@pytest.mark.parametrize("send", [failing_submit, failing_group])
+def test_an_unseen_error_does_not_pin_what_its_function_closed_over(local, send):
+    x = local.ones(3)
+    send(local, x)
+    handle = weakref.ref(x)
+    del x
+    local.ones(1).get(20)
+    gc.collect()
+    assert handle() is None
+    with pytest.raises(ta.BackendError):
+        local.sync(20)
+
+
+def test_a_dropped_session_that_a_failed_function_refers_to_still_closes(rt, eventually):
+    device = rt.spawn("cpu")
+    session = device.session()
+    failing_submit(session, session.ones(3))
+    del session
+    eventually(lambda: not rt.stats().sessions)
+    with pytest.raises(ta.BackendError, match="ValueError"):
+        device.close()
+
+
+def test_raising_an_errors_cause_does_not_pin_the_callers_tensors(s):
+    def fail(_, array):
+        raise KeyError("mine")
+
+    def caller():
+        x = s.ones(3)
+        s.submit(fail, x, writes=x)
+        with pytest.raises(ta.BackendError) as caught:
+            x.get(20)
+        with pytest.raises(KeyError, match="mine"):
+            raise caught.value.__cause__
+        return weakref.ref(x)
+
+    handle = caller()
+    s.ones(1).get(20)
+    gc.collect()
+    assert handle() is None
+
+
+def test_of_two_errors_that_race_to_a_future_the_winner_is_the_one_seen():
+    own, lost = Failure(ta.BackendError("own")), Failure(ta.DeviceLost("lost"))
+    unseen, future = UnseenFailures(), Future()
+    unseen.add(own, lost)
+    set_exception = future.set_exception
+
+    def overtaken_by_a_killer(error):
+        future.set_exception = lambda _: set_exception(error)
+        future.fail(lost)
+
+    future.set_exception = overtaken_by_a_killer
+    future.fail(own, KeyError("mine"))
+    with pytest.raises(KeyError):
+        future.result(0)
+    assert unseen.peek() == [lost]
+
+
+def test_an_error_that_was_seen_and_let_go_is_not_news_when_it_comes_back(device):
+    first, second = device.session(), device.session()
+    failed = first.take(first.ones(2), first.tensor([2]))
+    with pytest.raises(IndexError):
+        failed.get(20)
+    gc.collect()
+    moved = failed.to(second)
+    second.sync(20)
+    with pytest.raises(IndexError):
+        moved.get(20)
