@@ -7,7 +7,8 @@ from typing import NamedTuple, TypeAlias
 
 Points: TypeAlias = Sequence[tuple[float, float | None]]
 
-WIDTH, LEFT, RIGHT, TOP, AXIS_HEIGHT = 960, 136, 20, 10, 28
+# A time is centred on its tick, so RIGHT holds half of the longest: "10,000,000 s".
+WIDTH, LEFT, RIGHT, TOP, AXIS_HEIGHT = 960, 136, 48, 10, 28
 PLOT_HEIGHT, LANE_HEIGHT = 170, 18
 COLOURS = 4
 
