@@ -6,14 +6,17 @@ import os
 import platform
 import shlex
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from tensact.actors.placement import PLACEMENTS
 from tensact.backends.cuda.probe import gpus
+from tensact.backends.paths import path_argument
+from tensact.backends.replacing import replacing, require_replaceable
 from tensact.backends.threads import available_cores
 from tensact.tensors.errors import TensactError
 from tensact.testing import page, ray_cluster
@@ -30,9 +33,13 @@ RUN_FLAGS = ("faults", "seconds", "seed", "threads", "device", "placement", "han
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
-    if args.command == "stress" and _is_simulation(parser, args):
-        return simulation.run(args)
-    return _info() if args.command == "info" else _stress(args)
+    try:
+        if args.command == "info":
+            return 0 if _print("\n".join(_info())) else 2
+        return _simulate(args) if _is_simulation(parser, args) else _stress(args)
+    except TensactError as error:  # Faults under load are in the summary: this is from the start.
+        _note(f"error: {error}")
+        return 2
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -41,14 +48,16 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="list devices and versions")
     add = commands.add_parser("stress", help="check random programs against NumPy").add_argument
-    duration = _number(float, 0.001, 1e7)
+    duration = _number(float, 0.001, 10**7)
+    # These stay None unless given, so that --simulate can refuse them at their defaults too.
     for flag, kind, default, text in (
         ("--seconds", duration, Options.seconds, "how long to run"),
-        ("--seed", _number(int, 0, 2**64 - 1), Options.seed, "seed of the programs"),
         ("--threads", _number(int, 1, 256), Options.threads, "threads, and as many coroutines"),
         ("--hang-seconds", duration, Options.hang_seconds, "a program this slow is a hang"),
     ):
-        add(flag, type=kind, default=default, metavar="N", help=f"{text} (default {default:g})")
+        add(flag, type=kind, metavar="N", help=f"{text} (default {default:g})")
+    seed = _number(int, 0, 2**64 - 1)
+    add("--seed", type=seed, default=0, metavar="N", help="of the programs and faults (default 0)")
     add("--device", default=Options.device, help="cpu (default), cuda:N or auto")
     add(
         "--placement",
@@ -95,55 +104,104 @@ def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[
 
 def _writable(text: str) -> Path:
     """Tried now, so that a long run is not lost. A file that exists is kept until the run ends."""
-    path = Path(text)
     try:
-        existed = path.exists()
-        if existed and not path.is_file():
-            raise argparse.ArgumentTypeError(f"cannot write {text!r}: it is not a file")
-        path.open("a").close()
-        if not existed:
-            path.resolve().unlink()
-    except OSError as error:
-        raise argparse.ArgumentTypeError(f"cannot write {text!r}: {error.strerror}") from None
+        path = path_argument("--report", text).absolute()
+        if text.endswith(("/", os.sep)):
+            raise IsADirectoryError
+        require_replaceable("--report", path)
+    except (OSError, TensactError) as error:
+        raise argparse.ArgumentTypeError(f"cannot write {text!r}: {_reason(error)}") from None
     return path
 
 
-def _info() -> int:
-    print(f"Devices\n  {'cpu':<15}{available_cores()} cores, {platform.machine()}")
+def _reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or "it is not a file"
+
+
+def _info() -> Iterator[str]:
+    yield f"Devices\n  {'cpu':<15}{available_cores()} cores, {platform.machine()}"
     for index, name in enumerate(gpus()):
-        print(f"  {f'cuda:{index}':<15}{name}")
-    print(f"Versions\n  {'tensact':<15}{__version__}\n  {'python':<15}{platform.python_version()}")
+        yield f"  {f'cuda:{index}':<15}{name}"
+    yield f"Versions\n  {'tensact':<15}{__version__}\n  {'python':<15}{platform.python_version()}"
     for name in (*LIBRARIES, "ray"):
         try:
             version = metadata.version(name)
         except metadata.PackageNotFoundError:
             version = "not installed"
-        print(f"  {name:<15}{version}")
+        yield f"  {name:<15}{version}"
     # CuPy's distribution is named after its CUDA version, so ask the module that `gpus` loaded.
-    print(f"  {'cupy':<15}{getattr(sys.modules.get('cupy'), '__version__', 'not available')}")
-    return 0
+    yield f"  {'cupy':<15}{getattr(sys.modules.get('cupy'), '__version__', 'not available')}"
+
+
+def _simulate(args: argparse.Namespace) -> int:
+    summary = simulation.run(args, _note)
+    text = json.dumps(summary, indent=2) if args.json else simulation.describe(summary)
+    return _status(summary, _print(text))
 
 
 def _stress(args: argparse.Namespace) -> int:
-    options = Options(**{name: getattr(args, name) for name in RUN_FLAGS})
+    given = {name: value for name in RUN_FLAGS if (value := getattr(args, name)) is not None}
+    options = Options(**given)
     cluster = ray_cluster.joined() if options.placement == "ray" else nullcontext()
-    try:
-        with cluster, _progress(options.seconds) as on_progress:
-            summary = stress(options, on_progress)
-    except TensactError as error:  # Faults under load are in the summary: this is from the start.
-        print(f"error: {error}", file=sys.stderr)
-        return 2
-    print(json.dumps(summary, indent=2) if args.json else describe(summary), flush=True)
-    status = 1 if not summary["ok"] else 130 if summary["interrupted"] else 0
+    with cluster, _progress(options.seconds) as on_progress:
+        summary = stress(options, on_progress)
+    is_written = _print(json.dumps(summary, indent=2) if args.json else describe(summary))
     if args.report is not None:
-        try:
-            args.report.write_text(page.render(summary, _command(options)), "utf-8", "replace")
-        except OSError as error:
-            print(f"error: cannot write {args.report}: {error.strerror}", file=sys.stderr)
-            status = status or 2
+        is_written &= _write_report(args.report, page.render(summary, _command(options)))
+    status = _status(summary, is_written)
     if summary["hangs"] or summary["interrupted"]:
         os._exit(status)  # A normal exit would wait for any stuck actor.
     return status
+
+
+def _status(summary: dict[str, Any], is_written: bool) -> int:
+    return 1 if not summary["ok"] else 130 if summary["interrupted"] else 0 if is_written else 2
+
+
+def _write_report(path: Path, html: str) -> bool:
+    """A path can go bad during a run. The page then goes to the folder for temporary files."""
+    content = html.encode("utf-8", "replace")
+    try:
+        with replacing("--report", path) as stream:
+            stream.write(content)
+        return True
+    except (OSError, TensactError) as error:
+        _note(f"error: cannot write {path}: {_reason(error)}")
+    try:
+        spare = Path(tempfile.gettempdir(), f"tensact-stress-{os.urandom(8).hex()}.html")
+        with replacing("--report", spare) as stream:
+            stream.write(content)
+        _note(f"the report is in {spare}")
+    except OSError as error:
+        _note(f"error: cannot write it to a temporary file either: {_reason(error)}")
+    return False
+
+
+def _print(text: str) -> bool:
+    """False if the text was lost. A reader may leave early, as `head` does, or `tee` on Ctrl-C."""
+    try:
+        print(text, flush=True)
+    except OSError as error:
+        _silence(sys.stdout)
+        if not isinstance(error, BrokenPipeError):
+            _note(f"error: cannot write to stdout: {_reason(error)}")
+            return False
+    return True
+
+
+def _note(text: str) -> None:
+    """A run goes on when nobody can read its progress."""
+    if sys.stderr is not None:
+        try:
+            print(text, file=sys.stderr, flush=True)
+        except OSError:
+            _silence(sys.stderr)
+
+
+def _silence(stream: TextIO) -> None:
+    """Python would flush it again at exit, and change the status when that fails."""
+    with suppress(OSError), open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def _command(options: Options) -> str:
@@ -158,14 +216,14 @@ def _command(options: Options) -> str:
 @contextmanager
 def _progress(seconds: float) -> Iterator[Callable[[dict[str, Any]], None]]:
     """A bar on a terminal, or else a line now and then; both on stderr."""
-    if not sys.stderr.isatty():
+    if sys.stderr is None or not sys.stderr.isatty():
         due = 0.0
 
         def print_line(summary: dict[str, Any]) -> None:
             nonlocal due
             if summary["seconds"] >= due:
                 due += PROGRESS_LINE_SECONDS
-                print(f"{summary['seconds']:.0f}/{seconds:g} s: {tally(summary)}", file=sys.stderr)
+                _note(f"{summary['seconds']:.0f}/{seconds:g} s: {tally(summary)}")
 
         yield print_line
         return

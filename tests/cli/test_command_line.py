@@ -99,3 +99,35 @@ def test_a_hang_exits_non_zero_and_says_who_waits(tmp_path):
     (hang,) = json.loads(done.stdout)["faults"]
     assert "running submit(<lambda>)" in "\n".join(hang["waits"])
     assert "running submit(&lt;lambda&gt;)" in page.read_text()
+
+
+@pytest.mark.parametrize("flag", ["--seconds=10", "--threads=4", "--hang-seconds=30"])
+def test_a_simulation_refuses_what_it_would_ignore_even_at_the_default(capsys, flag):
+    with pytest.raises(SystemExit, match="2"):
+        main(["stress", "--simulate", flag])
+    assert f"{flag.split('=')[0]} does not go with --simulate" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "words", ["info", "stress --simulate --schedules=1", "stress --seconds=0.3 --report=a.html"]
+)
+def test_a_reader_that_has_left_costs_neither_the_status_nor_the_report(words, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        command = [*COMMAND, *words.split()]
+        done = subprocess.run(command, stdout=pipe, stderr=pipe, cwd=tmp_path, timeout=90)
+    assert done.returncode == 0
+    assert (tmp_path / "a.html").exists() == ("--report" in words)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_stdout_is_an_error_and_the_report_is_still_written(tmp_path):
+    command = [*COMMAND, "stress", "--seconds=0.1", "--report=a.html"]
+    with open("/dev/full", "wb") as full:
+        done = subprocess.run(
+            command, stdout=full, stderr=subprocess.PIPE, cwd=tmp_path, timeout=90
+        )
+    assert done.returncode == 2
+    assert done.stderr.endswith(b"error: cannot write to stdout: No space left on device\n")
+    assert "tensact stress: clean" in (tmp_path / "a.html").read_text()

@@ -1,12 +1,18 @@
 """`--report`, and the timeline behind its plots and behind the judgement of memory."""
 
+import os
 import re
+import subprocess
+import sys
+import tempfile
 from html.parser import HTMLParser
 
 import pytest
 
+from tensact import cli
 from tensact.cli import main
 from tensact.testing import page, timeline
+from tensact.testing.plots import Charts
 from tensact.testing.report import Report
 
 MIB = 1 << 20
@@ -79,7 +85,8 @@ def test_a_run_that_never_began_has_a_page_too():
 
 
 def test_a_bad_path_is_refused_before_the_run_and_a_bad_run_leaves_files_alone(capsys, tmp_path):
-    for path in (tmp_path, tmp_path / "missing" / "a.html", tmp_path / ("x" * 300)):
+    folders = (tmp_path, f"{tmp_path}/new/", "")
+    for path in (*folders, tmp_path / "missing" / "a.html", tmp_path / ("x" * 300)):
         with pytest.raises(SystemExit, match="2"):
             main(["stress", "--seconds=600", f"--report={path}"])
         assert f"--report: cannot write '{path}'" in capsys.readouterr().err
@@ -88,3 +95,75 @@ def test_a_bad_path_is_refused_before_the_run_and_a_bad_run_leaves_files_alone(c
     for path in (old, tmp_path / "new.html"):
         assert main(["stress", "--device=abacus", f"--report={path}"]) == 2
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("old.html", "kept")]
+
+
+@pytest.mark.parametrize("seconds", [0.001, 0.25, 10, 600, 1200, 80_000, 10**7])
+def test_no_label_is_clipped(seconds):
+    charts = Charts(seconds, [])
+    html = charts.lines("", {"ops": [(0, 1), (seconds, 10**9)]})
+    html += charts.lanes("", {"kill_frozen_worker": [seconds]})
+    (width,) = set(re.findall(r'viewBox="0 0 (\d+)', html))
+    labels = re.findall(r'<text x="([\d.]+)"[^>]*text-anchor="(\w+)">([^<]+)', html)
+    assert len(labels) == html.count("<text")
+    for x, anchor, label in labels:
+        # At 12 px in DejaVu Sans, a wide font: a digit is 0.64 em, and these average less.
+        length = 12 * sum(0.64 if c.isdigit() else 0.32 if c in ",. " else 0.58 for c in label)
+        start = float(x) - length * {"middle": 0.5, "end": 1}[anchor]
+        assert 0 <= start <= int(width) - length, label
+
+
+@pytest.fixture
+def run_during_which(monkeypatch, tmp_path):
+    """Gives the status of a run in which something happens. Temporary files go to `spare`."""
+    (tmp_path / "spare").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "spare"))
+
+    def run(happen, path):
+        def stress(*_):
+            happen()
+            return report_of(lambda _: 50, 20).summary(timeline=True)
+
+        monkeypatch.setattr(cli, "stress", stress)
+        return main(["stress", f"--report={path}"])
+
+    return run
+
+
+def test_a_reader_of_the_old_page_never_sees_the_new_one(run_during_which, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    path = tmp_path / "a.html"
+    path.write_text("old")
+    with path.open() as reader:
+        assert run_during_which(lambda: None, "~/a.html") == 0
+        assert reader.read() == "old"
+    assert path.read_text().endswith("</html>\n")
+
+
+@pytest.mark.parametrize("mishap", [lambda path: path.parent.rmdir(), lambda path: path.mkdir()])
+def test_a_path_that_goes_bad_does_not_lose_the_page(run_during_which, capsys, tmp_path, mishap):
+    path = tmp_path / "out" / "a.html"
+    path.parent.mkdir()
+    assert run_during_which(lambda: mishap(path), path) == 2
+    (spare,) = (tmp_path / "spare").iterdir()
+    assert "tensact stress: clean" in spare.read_text()
+    out, err = capsys.readouterr()
+    assert "clean: 2,000 ops" in out
+    assert f"cannot write {path}" in err
+    assert f"the report is in {spare}" in err
+
+
+def test_a_write_that_stops_halfway_keeps_the_old_page(tmp_path):
+    path = tmp_path / "a.html"
+    path.write_text("old")
+    script = (
+        "import resource, sys; from tensact import cli; from tensact.testing.report import Report\n"
+        "cli.stress = lambda *_: Report(0).summary(timeline=True)\n"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))\n"
+        "sys.exit(cli.main(['stress', '--report', sys.argv[1]]))"
+    )
+    env = {**os.environ, "TMPDIR": str(tmp_path)}
+    command = [sys.executable, "-B", "-c", script, path]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr.count("File too large")) == (2, 2)
+    assert "clean" in done.stdout
+    assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("a.html", "old")]
