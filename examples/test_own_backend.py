@@ -1,7 +1,7 @@
 """A small back end of one's own, held to the conformance suite.
 
 pytest examples/test_own_backend.py -rs    # one test a case; what it lacks is skipped
-python examples/test_own_backend.py        # the whole account at once
+python examples/test_own_backend.py        # the whole account at once; it needs pytest too
 """
 
 from contextlib import nullcontext
