@@ -38,46 +38,48 @@ class UnseenFailures:
     """Failures that no caller has been told of, oldest first."""
 
     def __init__(self) -> None:
-        self._failures: list[Failure] = []
+        self._failures: dict[Failure, None] = {}
         self._lock = scheduling.Lock()
 
     def add(self, *failures: Failure) -> None:
         with self._lock:
-            kept = self._failures
-            if len(kept) >= _MAX_UNSEEN:
-                kept[:] = [failure for failure in kept if not failure.seen][: _MAX_UNSEEN // 2]
+            if len(self._failures) >= _MAX_UNSEEN:
+                for failure in list(self._failures)[_MAX_UNSEEN // 2 :]:
+                    self.forget(failure)
             for failure in failures:
-                if not failure.seen and failure not in kept:
+                if not failure.seen and failure not in self._failures:
                     # Each restart hands it to a new list, so those that are gone are dropped.
                     for gone in [each for each in failure.keepers if each() is None]:
                         with contextlib.suppress(ValueError):
                             failure.keepers.remove(gone)
-                    # Noted before the second look, so that `hand_over` cannot slip between.
+                    self._failures[failure] = None
                     failure.keepers.append(weakref.ref(self))
-                    kept += [] if failure.seen else [failure]
+                    if failure.seen:  # Looked at last, so that `hand_over` cannot slip between.
+                        self.forget(failure)
 
     def forget(self, failure: Failure) -> None:
-        with self._lock:
-            if failure in self._failures:
-                self._failures.remove(failure)
+        """Takes no lock, because a signal handler or a forked child may be the one to see it."""
+        self._failures.pop(failure, None)
 
     def peek(self) -> list[Failure]:
         with self._lock:
-            return [failure for failure in self._failures if not failure.seen]
+            return [failure for failure in list(self._failures) if not failure.seen]
 
     def take(self) -> list[Failure]:
         if not self._failures:
             return []
         with self._lock:
-            failures, self._failures = self._failures, []
-        return [failure for failure in failures if not failure.seen]
+            failures, self._failures = self._failures, {}
+        return [failure for failure in list(failures) if not failure.seen]
 
 
 def raise_first(failures: list[Failure]) -> None:
-    for failure in failures:
-        failure.hand_over()
     if failures:
-        raise failures[0].copy()
+        try:
+            raise failures[0].copy()
+        finally:
+            while failures:
+                failures.pop().hand_over()
 
 
 class Watcher(Protocol):

@@ -88,7 +88,7 @@ class BatcherAddress(Address):
 
     def fail(self, request: Request, failure: Failure, error: Exception | None = None) -> None:
         if self.unanswered.pop(request.future, None) is not None:
-            failure.seen = True
+            failure.hand_over()
             request.future.fail(failure, error)
 
     def expire(self, requests: Iterable[Request]) -> None:
@@ -215,7 +215,8 @@ class Runner(_Sleeper):
         if batcher.dead is not None or batcher.mailbox.dead is not None:
             return  # The killer answers every request.
         for failure in unseen.peek():
-            failure.seen |= failure not in earlier
+            if failure not in earlier:
+                failure.hand_over()
         if len(batch) == 1:
             # SystemExit and its like would stop the caller, so they arrive as BackendError.
             own = outcome if isinstance(outcome, Exception) else None

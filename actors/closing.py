@@ -122,4 +122,4 @@ class Closable(ClosedOnExit):
             self._end_close()
         for node in tree:
             for failure in node.unseen.take():
-                failure.seen = True
+                failure.hand_over()

@@ -1,32 +1,36 @@
 """The asynchronous copies that a session is the context of, until they are complete."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from tensact.actors.address import UnseenFailures
 from tensact.actors.scheduling import scheduling
 from tensact.actors.waiting import Future, Reply
-from tensact.tensors.failure import Failure
+from tensact.tensors.errors import TensactError
+from tensact.tensors.failure import Failure, private_copy
 
 
 class _Echo(Failure):
-    """A copy's failure, which its context raises even if the cause has been seen elsewhere."""
+    """A copy's failure, which its context raises even if the cause has been seen elsewhere.
 
-    __slots__ = ("_cause", "_seen")
+    It does not keep the cause alive, because that holds the frames of whoever has raised it.
+    """
+
+    __slots__ = ("_cause",)
 
     def __init__(self, cause: Failure) -> None:
-        self._cause = cause
-        super().__init__(cause.error)
+        super().__init__(private_copy(cause.error))
+        self._cause = weakref.ref(cause)
 
-    @property
-    def seen(self) -> bool:
-        return self._seen
+    def copy(self) -> TensactError:
+        cause = self._cause()
+        return super().copy() if cause is None else cause.copy()
 
-    @seen.setter
-    def seen(self, seen: bool) -> None:
-        self._seen = seen
-        if seen:
-            self._cause.seen = True
+    def hand_over(self) -> None:
+        super().hand_over()
+        if (cause := self._cause()) is not None:
+            cause.hand_over()
 
 
 class _Outcome:

@@ -192,6 +192,14 @@ class Future(concurrent.futures.Future[T]):
                 with contextlib.suppress(RuntimeError):  # The loop has closed.
                     loop.call_soon_threadsafe(finish)
 
-            self.add_done_callback(wake)
-            yield from finished
+            super().add_done_callback(wake)
+            try:
+                yield from finished
+            finally:
+                self._remove_callback(wake)  # Waits that time out must not pile up.
         return self.result()
+
+    def _remove_callback(self, fn: Callable[[Any], None]) -> None:
+        with self._condition:
+            if not self.done():  # Or else another thread may be going through the list.
+                self._done_callbacks.remove(fn)  # type: ignore[attr-defined]

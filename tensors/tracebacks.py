@@ -11,12 +11,16 @@ import functools
 import inspect
 import linecache
 import traceback
+from collections.abc import Iterator
 from itertools import islice
 from types import CodeType, FrameType, FunctionType, TracebackType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _NO_COLUMN = -1
+_MAX_CARRIED = 10_000
+# Among the globals of each frame that is made here.
+_MARK = "__tensact_stand_in__"
 
 
 class _Place(NamedTuple):
@@ -31,6 +35,8 @@ class _Place(NamedTuple):
     end_line: int
     column: int
     end_column: int
+    # Those in scope, where a NameError is raised: Python suggests the nearest.
+    names: tuple[str, ...]
 
 
 def clear_locals(error: BaseException) -> None:
@@ -43,43 +49,61 @@ def clear_locals(error: BaseException) -> None:
 
 
 def release_frames(error: BaseException) -> None:
-    """Make an error, its causes and a group's members print as before, but hold no real frame."""
-    pending: list[BaseException | None] = [error]
-    visited = set()
-    while pending:
-        current = pending.pop()
-        if current is not None and id(current) not in visited:
-            visited.add(id(current))
+    """Make an error, and those that it carries, print as before but hold no real frame.
+
+    It never raises, not even when memory has run out: the error then keeps its own traceback.
+    """
+    with contextlib.suppress(Exception):
+        pending, visited = [error], {id(error)}
+        while pending:
+            current = pending.pop()
             clear_locals(current)  # They may lead back to their frame, and await the collector.
-            BaseException.with_traceback(current, _detached(current.__traceback__))
-            pending += [current.__cause__, current.__context__]
-            if isinstance(current, BaseExceptionGroup):
-                pending += current.exceptions
+            with contextlib.suppress(Exception):
+                BaseException.with_traceback(current, detached_traceback(current))
+            for inner in _carried_by(current):
+                if id(inner) not in visited:
+                    visited.add(id(inner))
+                    pending.append(inner)
 
 
-def _detached(entry: TracebackType | None) -> TracebackType | None:
-    places = []
+def _carried_by(error: BaseException) -> Iterator[BaseException]:
+    """Its cause and context, and errors among its arguments and attributes or in lists there."""
+    value: Any
+    for value in (error.__cause__, error.__context__, *error.args, *vars(error).values()):
+        is_sequence = type(value) is list or type(value) is tuple
+        for item in value[:_MAX_CARRIED] if is_sequence else [value]:
+            if issubclass(type(item), BaseException):
+                yield item
+
+
+def detached_traceback(error: BaseException) -> TracebackType | None:
+    entries, entry = [], error.__traceback__
     while entry is not None:
-        places.append(_place_of(entry))
+        entries.append(entry)
         entry = entry.tb_next
     rebuilt = None
-    for place in reversed(places):
-        rebuilt = TracebackType(rebuilt, *_stand_in(place), place.line)
+    for entry in reversed(entries):
+        if _MARK in entry.tb_frame.f_globals:
+            rebuilt = TracebackType(rebuilt, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+        else:
+            place = _place_of(entry, rebuilt is None and isinstance(error, NameError))
+            rebuilt = TracebackType(rebuilt, *_stand_in(place), place.line)
     return rebuilt
 
 
-def _place_of(entry: TracebackType) -> _Place:
-    code, names = entry.tb_frame.f_code, entry.tb_frame.f_globals
-    linecache.lazycache(code.co_filename, names)  # Zipped source is found through the globals.
+def _place_of(entry: TracebackType, with_names: bool) -> _Place:
+    code, namespace = entry.tb_frame.f_code, entry.tb_frame.f_globals
+    linecache.lazycache(code.co_filename, namespace)  # Zipped source is found through the globals.
     line = max(entry.tb_lineno or 0, 0)
     return _Place(
-        str(names.get("__name__")),
+        str(namespace.get("__name__")),
         code.co_filename,
         code.co_name,
         code.co_qualname,
         code.co_firstlineno,
         line,
         *_extent(code, entry.tb_lasti, line),
+        (*code.co_varnames, *namespace) if with_names else (),
     )
 
 
@@ -106,10 +130,14 @@ def _stand_in(place: _Place) -> tuple[FrameType, int]:
     )
     first = place.first_line
     function = ast.Lambda(no_arguments, pause, lineno=first, col_offset=0)
-    outer = compile(ast.Expression(function), place.file, "eval")
+    outer = compile(ast.Expression(function), "", "eval")
     code = next(each for each in outer.co_consts if isinstance(each, CodeType))
-    code = code.replace(co_name=place.name, co_qualname=place.qualified_name)
+    code = code.replace(
+        co_filename=place.file, co_name=place.name, co_qualname=place.qualified_name
+    )
     offset = next(
         each.offset for each in dis.get_instructions(code) if each.opname == "YIELD_VALUE"
     )
-    return FunctionType(code, {"__name__": place.module})().gi_frame, offset
+    namespace: dict[str, object] = {name: None for name in place.names if name[:2] != "__"}
+    namespace |= {"__name__": place.module, _MARK: True}
+    return FunctionType(code, namespace)().gi_frame, offset

@@ -18,8 +18,8 @@ from typing import Any
 from tensact.actors.remote import wire
 from tensact.actors.remote.link import Attachment, opened
 from tensact.tensors import errors
-from tensact.tensors.errors import InvalidArgument
-from tensact.tensors.failure import Failure, bare_exception
+from tensact.tensors.errors import InvalidArgument, TensactError
+from tensact.tensors.failure import Failure, bare_exception, private_copy, set_cause
 
 _MAX_REMEMBERED = 4096
 # A larger pickle is data rather than code, and is read where it lies.
@@ -87,7 +87,10 @@ def describe_exception(error: BaseException, attachments: list[Any]) -> tuple[An
     place = None
     with contextlib.suppress(InvalidArgument):
         place = wire.attach(attachments, _pickled_exception(error))
-    return "".join(traceback.format_exception(error)), place
+    try:
+        return "".join(traceback.format_exception(error)), place
+    except Exception:  # Reading a frame's source can fail in any way.
+        return f"{type(error).__name__}, whose traceback cannot be printed", place
 
 
 def _pickled_exception(error: BaseException) -> bytes:
@@ -115,7 +118,7 @@ def rebuild_exception(described: Sequence[Any], attachments: Sequence[Attachment
     with contextlib.suppress(InvalidArgument):
         error = None if place is None else loads("an exception", attachments[place])
         if isinstance(error, BaseException):
-            error.__cause__ = remote
+            set_cause(error, remote)
             return error
     return remote
 
@@ -130,36 +133,38 @@ def rebuild_failure(described: Sequence[Any], attachments: Sequence[Attachment])
 
 
 class KnownFailures:
-    """Gives the app one Failure for one fault, however often it crosses, so it is seen once."""
+    """Gives the app one Failure for one fault, however often it crosses, so it is seen once.
+
+    A failure may hold the frames of whoever has raised its cause, so only a copy is kept here.
+    Its session keeps it until it is seen, so one that has gone comes back as seen.
+    """
 
     def __init__(self) -> None:
-        # One that has been seen is held weakly, because its cause may hold a caller's frames.
-        self._recent: OrderedDict[bytes | None, Failure | weakref.ref[Failure]] = OrderedDict()
+        self._recent: OrderedDict[bytes | None, tuple[weakref.ref[Failure], TensactError]]
+        self._recent = OrderedDict()
         self._lock = threading.Lock()
 
     def remember(self, failure: Failure) -> Failure:
-        key = failure.key
+        key, spare = failure.key, private_copy(failure.error)
         with self._lock:
-            known = self._living(key)
-            if known is None:
-                known = failure
-                if key in self._recent:
-                    failure.seen = True
-                failure.keepers.append(weakref.ref(self))
-                self._recent[key] = weakref.ref(failure) if failure.seen else failure
-            self._recent.move_to_end(key)
+            known = self._recall(key) or failure
+            self._recent.setdefault(key, (weakref.ref(failure), spare))
             if len(self._recent) > _MAX_REMEMBERED:
                 self._recent.popitem(last=False)
         return known
 
-    def forget(self, failure: Failure) -> None:
-        with self._lock:
-            if self._recent.get(failure.key) is failure:
-                self._recent[failure.key] = weakref.ref(failure)
-
     def rebuild(self, described: Sequence[Any], attachments: Sequence[Attachment]) -> Failure:
-        return self.remember(self._living(described[0]) or rebuild_failure(described, attachments))
+        with self._lock:
+            known = self._recall(described[0])
+        return known or self.remember(rebuild_failure(described, attachments))
 
-    def _living(self, key: bytes | None) -> Failure | None:
-        entry = self._recent.get(key)
-        return entry() if isinstance(entry, weakref.ref) else entry
+    def _recall(self, key: bytes | None) -> Failure | None:
+        if key not in self._recent:
+            return None
+        self._recent.move_to_end(key)
+        reference, spare = self._recent[key]
+        if (failure := reference()) is None:
+            failure = Failure(private_copy(spare), seen=True)
+            failure.key = key
+            self._recent[key] = weakref.ref(failure), spare
+        return failure

@@ -1,8 +1,13 @@
 """An error that the runtime keeps for `sync` or `close` holds nobody's tensors."""
 
+import asyncio
+import dataclasses
 import gc
+import threading
+import traceback
 import weakref
 
+import numpy as np
 import pytest
 
 import tensact as ta
@@ -147,3 +152,109 @@ def test_an_error_that_was_seen_and_let_go_is_not_news_when_it_comes_back(device
     second.sync(20)
     with pytest.raises(IndexError):
         moved.get(20)
+
+
+@pytest.mark.parametrize("is_seen_first", [False, True])
+def test_a_failed_copys_context_does_not_pin_whoever_raised_the_cause(device, is_seen_first):
+    source, context = device.session(), device.session()
+
+    def fail(_, array):
+        raise FileNotFoundError(2, "gone", "weights.bin")
+
+    def caller():
+        x = source.ones(3)
+        future = source.submit(fail, x, writes=x)
+        if is_seen_first:
+            future.exception(20)
+        ta.copy(x, np.zeros(3, x.dtype), context)
+        source.ones(1).get(20)
+        with pytest.raises(FileNotFoundError):
+            future.result(20)
+        with pytest.raises(FileNotFoundError):
+            raise x.fetch().exception(20).__cause__
+        return weakref.ref(x)
+
+    handle = caller()
+    source.sync(20)
+    gc.collect()
+    assert handle() is None
+    with pytest.raises(ta.BackendError) as caught:
+        context.sync(20)
+    assert type(caught.value.__cause__) is FileNotFoundError
+    assert caught.value.__cause__.filename == "weights.bin"
+    assert ", in fail" in "".join(traceback.format_exception(caught.value))
+
+
+def test_errors_in_an_errors_arguments_do_not_pin_what_was_lent(rt):
+    session = rt.spawn("cpu").session(memory_limit=12_000)
+
+    def retry(_, array):
+        attempts = []
+        for _ in range(2):
+            try:
+                raise OSError("busy")
+            except OSError as error:
+                attempts.append(error)
+        raise RuntimeError("every attempt failed", attempts)
+
+    session.submit(retry, session.ones(1000))
+    assert session.ones(1000).sum().item() == 1000
+    with pytest.raises(ta.BackendError, match="every attempt"):
+        session.sync(20)
+
+
+def test_a_users_error_class_is_raised_each_time_after_its_tensor_moves(local, session):
+    class Mine(ta.BackendError):
+        pass
+
+    def fail(_, array):
+        raise Mine("mine") from KeyError(threading.Lock())
+
+    x = local.ones(2)
+    local.submit(fail, x, writes=x)
+    moved = x.to(session)
+    del x
+    for _ in range(3):
+        error = moved.fetch().exception(20)
+        assert (type(error), type(error.__cause__)) == (Mine, KeyError)
+        local.sync(20)
+        del error
+        gc.collect()
+
+
+def test_an_error_that_refuses_assignment_crosses_like_any_other(session):
+    def fail(_):
+        @dataclasses.dataclass(frozen=True)
+        class Frozen(ValueError):
+            pass
+
+        raise Frozen
+
+    assert isinstance(session.submit(fail).exception(20), ValueError)
+    assert session.ones(2).sum().item() == 2
+
+
+def test_seeing_a_failure_waits_for_no_lock():
+    """A signal handler, or a forked child, may find it held."""
+    failure, unseen = Failure(ta.BackendError("mine")), UnseenFailures()
+    unseen.add(failure)
+    with unseen._lock:
+        seer = threading.Thread(target=failure.report, daemon=True)
+        seer.start()
+        seer.join(20)
+        assert not seer.is_alive()
+    assert unseen.peek() == []
+
+
+def test_awaits_that_time_out_do_not_pile_up_on_their_future():
+    async def poll():
+        for _ in range(5):
+            with pytest.raises(TimeoutError):
+                async with asyncio.timeout(0):
+                    await future
+        return weakref.ref(asyncio.get_running_loop())
+
+    future = Future()
+    loop = asyncio.run(poll())
+    gc.collect()
+    assert loop() is None

@@ -10,6 +10,7 @@ import zipfile
 import numpy as np
 import pytest
 
+from tensact.tensors import tracebacks
 from tensact.tensors.tracebacks import release_frames
 
 
@@ -46,6 +47,10 @@ def without_source():
     exec(compile("\n\n1 / 0", "<made up>", "exec"))
 
 
+def misspelt(weights=1):
+    return weigths  # noqa: F821
+
+
 def in_a_generator():
     return list(1 / x for x in (1, 0))  # noqa: C400
 
@@ -64,7 +69,17 @@ def as_the_interpreter_prints(error, capsys):
 
 
 @pytest.mark.parametrize(
-    "fail", [one_line, several_lines, chained, grouped, recursive, without_source, in_a_generator]
+    "fail",
+    [
+        one_line,
+        several_lines,
+        chained,
+        grouped,
+        recursive,
+        without_source,
+        misspelt,
+        in_a_generator,
+    ],
 )
 def test_it_prints_as_before(fail, capsys):
     error = caught(fail)
@@ -121,3 +136,14 @@ def test_pytest_can_show_it():
     shown = str(pytest.ExceptionInfo.from_exception(error).getrepr(showlocals=True, funcargs=True))
     assert "def chained():" in shown
     assert '>           raise ValueError("outer") from error' in shown
+
+
+def test_with_no_memory_to_rebuild_it_an_error_keeps_its_own_traceback(monkeypatch):
+    def refuse(place):
+        raise MemoryError
+
+    monkeypatch.setattr(tracebacks, "_stand_in", refuse)
+    error = caught(chained)
+    before = traceback.format_exception(error)
+    release_frames(error)
+    assert traceback.format_exception(error) == before
