@@ -1,6 +1,7 @@
 """The `tensact` command."""
 
 import argparse
+import errno
 import json
 import os
 import platform
@@ -49,15 +50,13 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("info", help="list devices and versions")
     add = commands.add_parser("stress", help="check random programs against NumPy").add_argument
     duration = _number(float, 0.001, 10**7)
-    # These stay None unless given, so that --simulate can refuse them at their defaults too.
     for flag, kind, default, text in (
         ("--seconds", duration, Options.seconds, "how long to run"),
+        ("--seed", _number(int, 0, 2**64 - 1), Options.seed, "seed of the programs and faults"),
         ("--threads", _number(int, 1, 256), Options.threads, "threads, and as many coroutines"),
         ("--hang-seconds", duration, Options.hang_seconds, "a program this slow is a hang"),
     ):
-        add(flag, type=kind, metavar="N", help=f"{text} (default {default:g})")
-    seed = _number(int, 0, 2**64 - 1)
-    add("--seed", type=seed, default=0, metavar="N", help="of the programs and faults (default 0)")
+        add(flag, type=kind, default=default, metavar="N", help=f"{text} (default {default:g})")
     add("--device", default=Options.device, help="cpu (default), cuda:N or auto")
     add(
         "--placement",
@@ -108,7 +107,10 @@ def _writable(text: str) -> Path:
         path = path_argument("--report", text).absolute()
         if text.endswith(("/", os.sep)):
             raise IsADirectoryError
-        require_replaceable("--report", path)
+        if path.is_file():
+            path.open("a").close()
+        else:
+            require_replaceable("--report", path)
     except (OSError, TensactError) as error:
         raise argparse.ArgumentTypeError(f"cannot write {text!r}: {_reason(error)}") from None
     return path
@@ -140,8 +142,7 @@ def _simulate(args: argparse.Namespace) -> int:
 
 
 def _stress(args: argparse.Namespace) -> int:
-    given = {name: value for name in RUN_FLAGS if (value := getattr(args, name)) is not None}
-    options = Options(**given)
+    options = Options(**{name: getattr(args, name) for name in RUN_FLAGS})
     cluster = ray_cluster.joined() if options.placement == "ray" else nullcontext()
     with cluster, _progress(options.seconds) as on_progress:
         summary = stress(options, on_progress)
@@ -162,19 +163,28 @@ def _write_report(path: Path, html: str) -> bool:
     """A path can go bad during a run. The page then goes to the folder for temporary files."""
     content = html.encode("utf-8", "replace")
     try:
-        with replacing("--report", path) as stream:
-            stream.write(content)
+        _overwrite(path, content)
         return True
     except (OSError, TensactError) as error:
         _note(f"error: cannot write {path}: {_reason(error)}")
     try:
         spare = Path(tempfile.gettempdir(), f"tensact-stress-{os.urandom(8).hex()}.html")
-        with replacing("--report", spare) as stream:
-            stream.write(content)
+        _overwrite(spare, content)
         _note(f"the report is in {spare}")
     except OSError as error:
         _note(f"error: cannot write it to a temporary file either: {_reason(error)}")
     return False
+
+
+def _overwrite(path: Path, content: bytes) -> None:
+    try:
+        with replacing("--report", path) as stream:
+            stream.write(content)
+    except OSError as error:
+        # A file in a read-only folder, or one that is mounted by itself, cannot be replaced.
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY):
+            raise
+        path.write_bytes(content)
 
 
 def _print(text: str) -> bool:

@@ -1,5 +1,6 @@
 """Runs the workers against several devices. The caller's thread only watches, so cannot hang."""
 
+import contextlib
 import os
 import threading
 import time
@@ -14,7 +15,7 @@ from tensact.actors.runtime import Runtime
 from tensact.actors.session import Session
 from tensact.backends.backend import ProvidesSessions
 from tensact.backends.fusion.settings import FUSION_ON, FusionSettings
-from tensact.tensors.errors import TensactError
+from tensact.tensors.errors import TensactError, Unsupported
 from tensact.testing import leaks
 from tensact.testing.hangs import describe_waits
 from tensact.testing.injector import PAUSE_SECONDS, Injector, faults_for
@@ -51,7 +52,8 @@ def warm_up(devices: list[Device]) -> None:
         with device.session() as first, device.session() as second:
             for session in (first, second):
                 x = session.tensor([[1.0, 2.0], [3.0, 4.0]])
-                (x @ x + x).get()
+                with contextlib.suppress(Unsupported):  # A user's back end may lack ops.
+                    (x @ x + x).get()
 
 
 def stress(options: Options, on_progress: OnProgress | None = None) -> dict[str, Any]:

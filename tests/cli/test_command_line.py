@@ -101,13 +101,6 @@ def test_a_hang_exits_non_zero_and_says_who_waits(tmp_path):
     assert "running submit(&lt;lambda&gt;)" in page.read_text()
 
 
-@pytest.mark.parametrize("flag", ["--seconds=10", "--threads=4", "--hang-seconds=30"])
-def test_a_simulation_refuses_what_it_would_ignore_even_at_the_default(capsys, flag):
-    with pytest.raises(SystemExit, match="2"):
-        main(["stress", "--simulate", flag])
-    assert f"{flag.split('=')[0]} does not go with --simulate" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize(
     "words", ["info", "stress --simulate --schedules=1", "stress --seconds=0.3 --report=a.html"]
 )

@@ -1,5 +1,6 @@
 """Runs with faults in real time, a user's scenario under them, and the account of a hang."""
 
+import contextlib
 import itertools
 import os
 import re
@@ -106,6 +107,24 @@ def test_a_scenario_that_leaks_or_hangs_is_told_so():
             hang_seconds=0.5,
         )
     release.set()
+
+
+def test_a_back_end_with_few_ops_can_be_soaked_in_a_worker():
+    class OnlyCopies(ta.BackendSession):
+        def upload(self, array, /):
+            return np.array(array)
+
+        def download(self, x, /):
+            return np.array(x)
+
+    class Small(ta.Backend):
+        def scope(self):
+            return contextlib.nullcontext(OnlyCopies())
+
+    def scenario(scene):
+        assert scene.devices[0].session().tensor([1, 2]).get().tolist() == [1, 2]
+
+    assert soak(scenario, device=Small(), devices=1, placement="process", load=0, seconds=0.1) > 0
 
 
 def test_soak_refuses_bad_arguments():

@@ -1,5 +1,6 @@
 """`--report`, and the timeline behind its plots and behind the judgement of memory."""
 
+import errno
 import os
 import re
 import subprocess
@@ -167,3 +168,14 @@ def test_a_write_that_stops_halfway_keeps_the_old_page(tmp_path):
     assert (done.returncode, done.stderr.count("File too large")) == (2, 2)
     assert "clean" in done.stdout
     assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("a.html", "old")]
+
+
+def test_a_page_that_cannot_be_replaced_is_overwritten(run_during_which, monkeypatch, tmp_path):
+    def refuse(*_):
+        raise OSError(errno.EBUSY, "it is a mount point")
+
+    path = tmp_path / "a.html"
+    path.write_text("old")
+    monkeypatch.setattr(type(path), "replace", refuse)
+    assert run_during_which(lambda: None, path) == 0
+    assert path.read_text().endswith("</html>\n")
