@@ -7,8 +7,9 @@ from typing import Any
 from tensact.actors.address import UnseenFailures
 from tensact.actors.scheduling import scheduling
 from tensact.actors.waiting import Future, Reply
+from tensact.tensors.error_copies import private_copy
 from tensact.tensors.errors import TensactError
-from tensact.tensors.failure import Failure, private_copy
+from tensact.tensors.failure import Failure
 
 
 class _Echo(Failure):

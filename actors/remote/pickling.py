@@ -18,8 +18,9 @@ from typing import Any
 from tensact.actors.remote import wire
 from tensact.actors.remote.link import Attachment, opened
 from tensact.tensors import errors
+from tensact.tensors.error_copies import bare_exception, private_copy, set_cause
 from tensact.tensors.errors import InvalidArgument, TensactError
-from tensact.tensors.failure import Failure, bare_exception, private_copy, set_cause
+from tensact.tensors.failure import Failure
 
 _MAX_REMEMBERED = 4096
 # A larger pickle is data rather than code, and is read where it lies.

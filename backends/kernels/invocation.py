@@ -31,8 +31,9 @@ from tensact.backends.kernels.signature import Signature, TensorParameter
 from tensact.backends.kernels.slices import ManagedTensorSlice
 from tensact.backends.kernels.specs import IOSpec, StaticTensorSpec, trace_slice_arg
 from tensact.tensors import ops
+from tensact.tensors.error_copies import copy_of_error
 from tensact.tensors.errors import IndexOutOfRange, InvalidArgument, TensactError
-from tensact.tensors.failure import Failure, Upstream, copy_of_error
+from tensact.tensors.failure import Failure, Upstream
 from tensact.tensors.plan import plan_for
 from tensact.tensors.storage import Ref, Storage, View, layout_of, storage_of
 
