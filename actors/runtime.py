@@ -16,7 +16,6 @@ from tensact.actors.device import Device
 from tensact.actors.device_actor import DeviceAddress
 from tensact.actors.placement import place
 from tensact.actors.selector import Selector, check_config
-from tensact.actors.stats import RuntimeStats, collect
 from tensact.actors.supervisor import MAX_RESTARTS, DeviceSlot, Spawn, Supervisor, SupervisorAddress
 from tensact.actors.waiting import Future, Reply, Waiter, seconds
 from tensact.backends.backend import ProvidesSessions
@@ -30,6 +29,7 @@ from tensact.tensors.policy import Policy, PolicyBoard
 from tensact.tensors.selection import TensorConfig
 
 if TYPE_CHECKING:
+    from tensact.actors.stats import RuntimeStats
     from tensact.actors.tracing.trace import Trace
 
 START_SECONDS = 120.0
@@ -188,8 +188,10 @@ class Runtime(Closable):
             handle._begin_close().kill(closed)
             raise
 
-    def stats(self) -> RuntimeStats:
+    def stats(self) -> "RuntimeStats":
         """A snapshot of every open device and session, which prints as a table. It never waits."""
+        from tensact.actors.stats import collect
+
         return collect(self._supervisor.slots if self._supervisor.dead is None else ())
 
     def trace(self, path: str | os.PathLike[str], *, max_events: int = 250_000) -> "Trace":

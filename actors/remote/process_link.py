@@ -28,9 +28,11 @@ from tensact.tensors.dtypes import HostArray
 _log = logging.getLogger("tensact")
 
 # Not multiprocessing, which imports the app's __main__ again; and not a fork, which CUDA forbids.
+# The collector is held off during imports, which leave little garbage, and skips what they made.
 _START = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
-    "from tensact.actors.remote.process_worker import main; main(int(sys.argv[1]))"
+    "import gc, sys; gc.disable(); sys.path[:] = sys.argv[2:]; "
+    "from tensact.actors.remote.process_worker import main; "
+    "gc.freeze(); gc.enable(); main(int(sys.argv[1]))"
 )
 # How long a worker whose socket has closed gets to exit by itself.
 _EXIT_SECONDS = 0.25
