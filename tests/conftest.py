@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import signal
 import sys
 import time
 from importlib.util import find_spec
@@ -44,6 +45,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and so would every process that a test interrupts.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     if not find_spec("xdist"):
         config.addinivalue_line("markers", "xdist_group: ignored without pytest-xdist")
     if not find_spec("pytest_timeout"):

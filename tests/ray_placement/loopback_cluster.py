@@ -110,6 +110,7 @@ def _host_nodes():
                     resources={name: 1},
                     node_ip_address=LOOPBACK,
                     object_store_memory=300 << 20,
+                    include_log_monitor=False,  # It polls the log of every worker that ever ran.
                     **settings,
                 )
             print(cluster.address, file=answers, flush=True)
