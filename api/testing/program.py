@@ -6,7 +6,7 @@ import random
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -48,6 +48,14 @@ class Variable:
 
     def __str__(self) -> str:
         return self.name
+
+
+# What an op reads: a variable, or an op whose result has no name.
+Read: TypeAlias = Variable | Origin
+
+
+def _origins_of(reads: Sequence[Read]) -> list[Origin]:
+    return [read.cell.last if isinstance(read, Variable) else read for read in reads]
 
 
 class Program:
@@ -113,12 +121,12 @@ class Program:
         salt = self.rng.getrandbits(30)
         return max(among, key=lambda variable: hash((variable.key, salt)))
 
-    def origin(self, session: Session, *reads: Variable, planted: Cause | None = None) -> Origin:
-        self._origins.append(Origin(session, [x.cell.last for x in reads], planted))
+    def origin(self, session: Session, *reads: Read, planted: Cause | None = None) -> Origin:
+        self._origins.append(Origin(session, _origins_of(reads), planted))
         return self._origins[-1]
 
     def define(
-        self, text: str, tensor: Tensor, twin: Any, *reads: Variable, planted: Cause | None = None
+        self, text: str, tensor: Tensor, twin: Any, *reads: Read, planted: Cause | None = None
     ) -> Variable:
         """A new storage, computed from `reads`."""
         origin = self.origin(tensor.session, *reads, planted=planted)
@@ -133,15 +141,14 @@ class Program:
         self.lines.append(f"{variable} = {text}")
         return variable
 
-    def write(
-        self, text: str, x: Variable, *reads: Variable | Origin, overwrites: bool = False
-    ) -> None:
+    def write(self, text: str, x: Variable, *reads: Read, overwrites: bool = False) -> None:
         """An in-place op on x. One that `overwrites` does not read what x held."""
         cell = x.cell
         aliased = any(isinstance(read, Variable) and read.cell is cell for read in reads)
-        origins = [read.cell.last if isinstance(read, Variable) else read for read in reads]
         replaces = overwrites and x.twin.size == cell.size and not aliased
-        cell.last = Origin(x.session, origins, None, cell.last, replaces, allocates=False)
+        cell.last = Origin(
+            x.session, _origins_of(reads), None, cell.last, replaces, allocates=False
+        )
         self._origins.append(cell.last)
         self.lines.append(text)
 

@@ -12,10 +12,10 @@ from tensact.actors.mailbox import Mailbox
 from tensact.backends.executor import Executor
 from tensact.tensors import ops
 from tensact.tensors.failure import Failure
-from tensact.testing.causes import Cause
+from tensact.testing.causes import CANCELLED, Cause
 from tensact.testing.program import Program
 from tensact.testing.rig import Rig, is_planted
-from tensact.testing.steps import moving, send_steps, step_seeds
+from tensact.testing.steps import elementwise, moving, send_steps, step_seeds
 
 
 @pytest.fixture
@@ -132,4 +132,23 @@ def test_a_blocking_copy_may_raise_the_end_of_a_session_in_its_past(rig):
     p.variables.remove(x)
     p.attempt(moving.copy_and_wait, moved)
     assert gone.name in str(p.checks[-1].future.exception())
+    assert p.verdict() is None
+
+
+def test_one_term_of_a_chain_may_run_out_of_memory_though_the_other_has_failed(rig, monkeypatch):
+    rig.replace(0, memory_limit=100, max_pending_ops=8)
+    p = Program(rig.sessions[:1], rig.damage)
+    release = threading.Event()
+    rig.sessions[0].submit(lambda _: release.wait(20))
+    revived, failed = (p.upload(rig.sessions[0], (8,), "float64") for _ in range(2))
+    for x in (revived, failed):
+        assert x.tensor.cancel()
+        x.cell.first.planted = CANCELLED
+    release.set()
+    moving.copy_from_host(p, revived)  # So that no quota is in its own past.
+    monkeypatch.setattr(p, "partner", lambda *_, **__: failed)
+    monkeypatch.setattr(p, "choose", lambda options: options[-1])
+    elementwise.chain(p, revived)
+    moving.snapshot(p, p.variables[-1])
+    assert isinstance(p.checks[-1].future.exception(20), ta.OutOfMemory)
     assert p.verdict() is None

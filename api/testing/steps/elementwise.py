@@ -32,7 +32,10 @@ def chain(p: Program, x: Variable) -> None:
     """Nobody holds the values in between, so the session may fuse it into one loop."""
     y = p.partner(x, same_dtype=True)
     text, formula = p.choose(list(CHAINS.items()))
-    p.define(text.format(x, y), formula(x.tensor, y.tensor), formula(x.twin, y.twin), x, y)
+    tensor = formula(x.tensor, y.tensor)
+    # A term of one operand can run out of memory, though the other operand has failed.
+    terms = [p.origin(x.session, operand) for operand in (x, y)]
+    p.define(text.format(x, y), tensor, formula(x.twin, y.twin), *terms)
 
 
 # Few, because each may be compiled for every dtype and layout.
