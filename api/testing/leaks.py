@@ -20,6 +20,7 @@ from tensact.tensors.errors import DeviceLost
 from tensact.tensors.storage import Storage
 
 SEGMENT_NAME = "/memfd:tensact"
+_M_TRIM_THRESHOLD, _FIRST_TRIM_THRESHOLD = -1, 128 << 10
 
 
 def held_memory(rt: Runtime) -> list[str]:
@@ -69,6 +70,16 @@ def trim_heap(*_: object) -> None:
     """glibc keeps each thread's heap at its largest, which would hide a leak or mimic one."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)
+
+
+def fix_heap_thresholds(*_: object) -> None:
+    """Hold glibc to the thresholds that it starts with, for the rest of the process's life.
+
+    It raises them as large arrays are freed, until each thread's heap keeps up to 64 MiB at its
+    top, which `trim_heap` cannot reach.
+    """
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(_M_TRIM_THRESHOLD, _FIRST_TRIM_THRESHOLD)
 
 
 def private_bytes(pid: int) -> int | None:

@@ -29,6 +29,8 @@ OnProgress = Callable[[dict[str, Any]], None]
 # By device. Most tensors are small, so two hold small ops too, and one compiles every run of them.
 FUSIONS = (FUSION_ON, FusionSettings(1), FusionSettings(32, eager=True))
 _TRIM_SECONDS = 1.0
+# A shorter run sends too few ops for its memory to be judged, and leaves the allocator alone.
+_LONG_RUN_SECONDS = 120.0
 
 
 @dataclass(frozen=True)
@@ -170,6 +172,10 @@ class Run:
         options, report = self._options, self._report
         threads = [threading.Thread(target=job, daemon=True) for job in self._jobs(rig)]
         measured = [watch.session.device for watch in watches if watch.process.is_here()]
+        if options.seconds >= _LONG_RUN_SECONDS:
+            leaks.fix_heap_thresholds()
+            for watch in watches:
+                watch.session.submit(leaks.fix_heap_thresholds).result()
         self._begin("running", options.seconds)
         start = trimmed = time.monotonic()
         for thread in threads:
