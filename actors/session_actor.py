@@ -138,7 +138,7 @@ class SessionActor(Actor):
 
     def on_exit(self) -> None:
         self.mailbox.running = None  # A crash leaves it set, and it may hold tensors.
-        if self._entered:
+        if self._entered:  # Its caches of kernels must not wait for this actor to be collected.
             del self.executor, self._run
 
     def on_crash(self, error: BaseException) -> None:

@@ -223,7 +223,7 @@ class SessionProxy(Actor):
         assert self.mailbox.dead is not None
         for transfer, _ in self._encoder.unannounced:
             transfer.deliver(self.mailbox.dead)
-        # A crash's traceback keeps this actor, and these hold frozen buffers.
+        # These hold frozen buffers, which must not wait for this actor to be collected.
         self._encoder.unannounced.clear()
         self._abandoned.clear()
         self._encoder.write_off()
