@@ -72,14 +72,15 @@ def trim_heap(*_: object) -> None:
         libc.malloc_trim(0)
 
 
-def fix_heap_thresholds(*_: object) -> None:
-    """Hold glibc to the thresholds that it starts with, for the rest of the process's life.
+def keep_heap_trimmed(*_: object) -> None:
+    """Trim, and hold glibc to the thresholds that it starts with, for the process's life.
 
     It raises them as large arrays are freed, until each thread's heap keeps up to 64 MiB at its
     top, which `trim_heap` cannot reach.
     """
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         libc.mallopt(_M_TRIM_THRESHOLD, _FIRST_TRIM_THRESHOLD)
+    trim_heap()
 
 
 def private_bytes(pid: int) -> int | None:
@@ -146,12 +147,12 @@ class WorkerWatch:
         # The back end keeps some for itself.
         self._own_storages = self.session.submit(_count_storages).result()
 
-    def trim_heap(self) -> None:
+    def send_if_idle(self, job: Callable[[object], None]) -> None:
         """It does not wait, because the worker may be frozen."""
         mailbox = self.session._mailbox
         if not mailbox.is_busy():
             with contextlib.suppress(DeviceLost):
-                self.session.submit(trim_heap)
+                self.session.submit(job)
 
     def held_tensors(self) -> list[str]:
         """The app's statistics say only what it has told the worker to free."""

@@ -29,8 +29,6 @@ OnProgress = Callable[[dict[str, Any]], None]
 # By device. Most tensors are small, so two hold small ops too, and one compiles every run of them.
 FUSIONS = (FUSION_ON, FusionSettings(1), FusionSettings(32, eager=True))
 _TRIM_SECONDS = 1.0
-# A shorter run sends too few ops for its memory to be judged, and leaves the allocator alone.
-_LONG_RUN_SECONDS = 120.0
 
 
 @dataclass(frozen=True)
@@ -172,10 +170,7 @@ class Run:
         options, report = self._options, self._report
         threads = [threading.Thread(target=job, daemon=True) for job in self._jobs(rig)]
         measured = [watch.session.device for watch in watches if watch.process.is_here()]
-        if options.seconds >= _LONG_RUN_SECONDS:
-            leaks.fix_heap_thresholds()
-            for watch in watches:
-                watch.session.submit(leaks.fix_heap_thresholds).result()
+        self._trim_heaps(watches)  # Else what was freed before the run would hide its growth.
         self._begin("running", options.seconds)
         start = trimmed = time.monotonic()
         for thread in threads:
@@ -185,8 +180,7 @@ class Run:
             threads = [thread for thread in threads if thread.is_alive()]
             if time.monotonic() - trimmed > _TRIM_SECONDS:
                 trimmed = time.monotonic()
-                for trim in (leaks.trim_heap, *(watch.trim_heap for watch in watches)):
-                    trim()
+                self._trim_heaps(watches)
             self._count_ops(rig.rt)
             report.advance(time.monotonic() - start, _memory(measured))
             if report.seconds >= options.seconds:
@@ -195,6 +189,14 @@ class Run:
                 self._begin("stopping")
         if report.summary()["ops"] >= options.memory_ops:
             report.judge_memory(_memory([each for each in measured if not each._slot.restarts]))
+
+    def _trim_heaps(self, watches: list[leaks.WorkerWatch]) -> None:
+        # A short run leaves the allocator's settings alone. One that is judged is still warming up.
+        is_long = self._report.summary()["ops"] >= self._options.memory_ops / 4
+        trim = leaks.keep_heap_trimmed if is_long else leaks.trim_heap
+        trim()
+        for watch in watches:
+            watch.send_if_idle(trim)
 
     def _jobs(self, rig: Rig) -> list[Callable[[], None]]:
         options, shared = self._options, (self._report, self._stop)

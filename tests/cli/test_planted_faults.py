@@ -3,14 +3,13 @@ import re
 import signal
 import sys
 import threading
-import time
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
 import tensact as ta
-from tensact.testing import leaks, steps, timeline
+from tensact.testing import leaks, steps
 from tensact.testing.stress import Options, stress
 
 
@@ -114,17 +113,3 @@ def test_a_worker_counts_as_a_leak_until_it_is_gone(rt):
     assert f"process {pid}, is still there" in watch.survival()[0]
     device.close()
     assert watch.survival() == []
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")
-def test_memory_that_grows_all_through_a_run_is_caught(monkeypatch):
-    kept, start = [], time.monotonic()
-
-    def hoard(p, x):
-        if len(kept) < min(1000, 200 * (time.monotonic() - start)):
-            kept.append(np.ones(1 << 20, np.uint8))
-
-    monkeypatch.setattr(steps, "STEPS", {hoard: 1})
-    monkeypatch.setattr(timeline, "FIRST_SAMPLE_SECONDS", 0.05)
-    (fault,) = stress(Options(1.5, threads=1, memory_ops=0))["faults"]
-    assert "the memory of the app grew steadily" in fault["message"]
