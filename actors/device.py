@@ -1,6 +1,8 @@
 """Device: the handle to a device actor, which stays good across restarts."""
 
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from tensact.actors.address import Address
@@ -14,7 +16,7 @@ from tensact.actors.mailbox import (
 )
 from tensact.actors.session import Session
 from tensact.actors.supervisor import DeviceSlot, ToDevice
-from tensact.actors.waiting import Waiter, refuse_on_actor_thread
+from tensact.actors.waiting import Waiter, refuse_on_actor_thread, seconds
 from tensact.backends.ledger import SessionMemory
 from tensact.tensors.arguments import at_least
 from tensact.tensors.errors import RuntimeStateError
@@ -22,6 +24,9 @@ from tensact.tensors.failure import Failure
 
 if TYPE_CHECKING:
     from tensact.actors.runtime import Runtime
+
+# How long a caller waits for a device to start, or to open a session.
+START_SECONDS = 120.0
 
 
 class Device(Closable):
@@ -44,7 +49,7 @@ class Device(Closable):
         address = self._slot.address
         if address.dead is None and address.pid is not None:
             return address.pid
-        waiter: Waiter[int] = Waiter("pid")
+        waiter: Waiter[int] = Waiter("pid", START_SECONDS)
         self._runtime._supervisor.post(ToDevice(self._slot, Ready(waiter)))
         return waiter.wait()
 
@@ -59,17 +64,18 @@ class Device(Closable):
         max_pending_ops: int = DEFAULT_PENDING_OPS,
         max_pending_bytes: int = DEFAULT_PENDING_BYTES,
         on_full: OnFull = "block",
+        timeout: float | None = START_SECONDS,
     ) -> Session:
         """Open a session, with a thread and a queue of its own.
 
         `threads` bounds its own kernels, and defaults to the device's. An op that would take its
         tensors past `memory_limit` bytes fails with `OutOfMemory`. When either bound on
         pending work is reached, a sender blocks, or with `on_full="raise"` gets `Overloaded`.
+        `timeout` bounds this call, which waits while the device is frozen or restarting.
         """
-        session = self._open(
-            threads, memory_limit, Limits(max_pending_ops, max_pending_bytes, on_full)
-        )
-        session.sync()
+        limits = Limits(max_pending_ops, max_pending_bytes, on_full)
+        with self._opening(threads, memory_limit, limits, timeout) as session:
+            session.sync(timeout)
         return session
 
     async def asession(
@@ -80,26 +86,36 @@ class Device(Closable):
         max_pending_ops: int = DEFAULT_PENDING_OPS,
         max_pending_bytes: int = DEFAULT_PENDING_BYTES,
         on_full: OnFull = "block",
+        timeout: float | None = START_SECONDS,
     ) -> Session:
         """`session`, without blocking the event loop."""
-        session = self._open(
-            threads, memory_limit, Limits(max_pending_ops, max_pending_bytes, on_full)
-        )
-        await session.async_sync()
+        limits = Limits(max_pending_ops, max_pending_bytes, on_full)
+        with self._opening(threads, memory_limit, limits, timeout) as session:
+            await session.async_sync(timeout)
         return session
 
-    def _open(self, threads: int | None, memory_limit: int | None, limits: Limits) -> Session:
+    @contextmanager
+    def _opening(
+        self, threads: int | None, memory_limit: int | None, limits: Limits, timeout: float | None
+    ) -> Iterator[Session]:
+        """Open a session, and end it again if its caller's wait fails or is abandoned."""
         refuse_on_actor_thread("session")
+        timeout = seconds("session", timeout)
         threads = self._threads if threads is None else at_least("session", "threads", threads, 1)
         name = f"{self.name}/session-{next(self._session_numbers)}"
         if memory_limit is not None:
             memory_limit = at_least("session", "memory_limit", memory_limit, 0)
         memory = SessionMemory(self._slot.memory, name, memory_limit)
         mailbox = self._slot.placed.mailbox(name, limits, memory)
-        # The handle exists first, so that an abandoned wait drops it and so closes the session.
         session = Session(self, mailbox, threads)
-        self._runtime._supervisor.post(ToDevice(self._slot, OpenSession(mailbox, threads)))
-        return session
+        try:
+            self._runtime._supervisor.post(ToDevice(self._slot, OpenSession(mailbox, threads)))
+            yield session
+        except BaseException as error:
+            mailbox.kill(Failure(RuntimeStateError(f"{name} was abandoned as it opened")))
+            if isinstance(error, TimeoutError):
+                raise TimeoutError(f"session: {self.name} opened none within {timeout} s") from None
+            raise
 
     def _begin_close(self) -> Address:
         self._slot.retired = Failure(RuntimeStateError(f"{self.name} is closed"))

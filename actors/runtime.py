@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensact.actors.address import Address
 from tensact.actors.closing import Closable, abort
-from tensact.actors.device import Device
+from tensact.actors.device import START_SECONDS, Device
 from tensact.actors.device_actor import DeviceAddress
 from tensact.actors.placement import place
 from tensact.actors.selector import Selector, check_config
@@ -31,8 +31,6 @@ from tensact.tensors.selection import TensorConfig
 if TYPE_CHECKING:
     from tensact.actors.stats import RuntimeStats
     from tensact.actors.tracing.trace import Trace
-
-START_SECONDS = 120.0
 
 _supervisors: weakref.WeakSet[Address] = weakref.WeakSet()
 

@@ -1,5 +1,6 @@
 """A worker that dies or freezes takes nothing else with it, and is replaced."""
 
+import asyncio
 import contextlib
 import gc
 import os
@@ -148,6 +149,49 @@ def test_timeouts_work_on_a_frozen_worker_and_abandon_only_the_wait(worker, far,
     finally:
         os.kill(worker.pid, signal.SIGCONT)
     assert all(tensor.get(20).all() for tensor in tensors)
+
+
+def test_opening_a_session_on_a_frozen_worker_times_out_and_leaves_none(
+    rt, worker, stop, eventually
+):
+    stop(worker.pid)
+    try:
+        with pytest.raises(TimeoutError, match=r"cpu#0 opened none within 0\.02 s") as kept:
+            worker.session(timeout=0.02)
+        with pytest.raises(TimeoutError, match="cpu#0 opened none") as also_kept:
+            asyncio.run(worker.asession(timeout=0.02))
+    finally:
+        os.kill(worker.pid, signal.SIGCONT)
+    session = worker.session()
+
+    def sessions_in_worker(_):
+        return [each.name for each in threading.enumerate() if "/session-" in each.name]
+
+    eventually(lambda: session.submit(sessions_in_worker).result(20) == [f"tensact-{session.name}"])
+    eventually(lambda: [each.name for each in rt.stats().sessions] == [session.name])
+    del kept, also_kept  # Their tracebacks held the handles, so dropping did not end the sessions.
+
+
+def test_waits_for_a_restart_that_never_ends_run_out(rt, tmp_path, monkeypatch):
+    mark = tmp_path / "started"
+
+    class StartsOnce(ta.CpuBackend):
+        def __reduce__(self):
+            return start, ()
+
+    def start():
+        if mark.exists():
+            threading.Event().wait()
+        mark.touch()
+        return ta.CpuBackend()
+
+    device = rt.spawn(StartsOnce(), placement="process")
+    kill(device)
+    monkeypatch.setattr("tensact.actors.device.START_SECONDS", 0.02)
+    for wait in (lambda: device.pid, lambda: device.session(timeout=0.02)):
+        with pytest.raises(TimeoutError):
+            wait()
+    rt.close(0.05)
 
 
 @pytest.mark.parametrize("closed", ["session", "device", "runtime"])
