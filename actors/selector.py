@@ -8,10 +8,11 @@ from tensact.actors.address import Address
 from tensact.actors.base import Actor
 from tensact.actors.messages import Convert, Request
 from tensact.actors.tensor import Tensor, require_tensor
-from tensact.actors.waiting import Waiter
+from tensact.actors.waiting import Reply, Waiter
 from tensact.tensors import ops
-from tensact.tensors.errors import InvalidArgument
+from tensact.tensors.errors import InvalidArgument, as_tensact_error
 from tensact.tensors.examples import example_plan
+from tensact.tensors.failure import Failure
 from tensact.tensors.ops import OperationType
 from tensact.tensors.policy import Explanation, PolicyBoard
 from tensact.tensors.selection import TensorConfig, default_config, should_use_strided
@@ -44,10 +45,18 @@ class SelectorActor(Actor):
             board.policy = dataclasses.replace(board.policy, config=message.config)
             message.reply.settle(None)
         elif isinstance(message, Calibrate):
+            self._calibrate(message.reply)
+
+    def _calibrate(self, reply: Reply) -> None:
+        try:
             from tensact.backends.calibration import calibrate
 
-            board.policy = dataclasses.replace(board.policy, costs=calibrate())
-            message.reply.settle(None)
+            costs = calibrate()
+        except Exception as error:  # Such as a lack of memory. The old costs still serve.
+            reply.fail(Failure(as_tensact_error("calibrate", error)))
+        else:
+            self._board.policy = dataclasses.replace(self._board.policy, costs=costs)
+            reply.settle(None)
 
 
 def check_config(config: object) -> None:

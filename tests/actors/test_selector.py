@@ -155,6 +155,17 @@ def test_calibrate_publishes_new_costs_and_keeps_the_config(rt, session):
     assert rt.selector.explain("matmul", x).reason != reason
 
 
+def test_a_failed_calibration_leaves_the_selector_working(rt, monkeypatch):
+    def run_out():
+        raise MemoryError
+
+    monkeypatch.setattr("tensact.backends.calibration.calibrate", run_out)
+    with pytest.raises(ta.OutOfMemory, match="calibrate"):
+        rt.selector.calibrate()
+    rt.selector.configure(LISTS)
+    assert rt.selector.config == LISTS
+
+
 def test_a_back_end_with_one_form_says_so(rt):
     x = rt.spawn(ta.ListBackend()).session().ones(100)
     assert ta.for_matmul(x).representation() == "list"
