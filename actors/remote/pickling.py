@@ -146,7 +146,11 @@ class KnownFailures:
         self._lock = threading.Lock()
 
     def remember(self, failure: Failure) -> Failure:
-        key, spare = failure.key, private_copy(failure.error)
+        key = failure.key
+        with self._lock:
+            if (known := self._recall(key)) is not None:
+                return known
+        spare = private_copy(failure.error)  # It may run a user's code, so not under the lock.
         with self._lock:
             known = self._recall(key) or failure
             self._recent.setdefault(key, (weakref.ref(failure), spare))

@@ -65,6 +65,16 @@ def test_an_exception_with_its_own_constructor_arrives_unchanged(far):
         assert (type(error), str(error), error.step) == (type(expected), str(expected), 7)
 
 
+def test_an_error_whose_traceback_cannot_be_printed_still_arrives(far):
+    def fail(_):
+        traceback.format_exception = None
+        raise KeyError("mine")
+
+    with pytest.raises(KeyError, match="mine") as caught:
+        far.submit(fail).result(20)
+    assert "KeyError, whose traceback cannot be printed" in str(caught.value.__cause__)
+
+
 def test_a_back_ends_error_keeps_its_cause_and_is_raised_once(rt):
     class Faulty:
         def with_backend_session(self, fn):
