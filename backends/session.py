@@ -22,7 +22,9 @@ class BackendSession(Operations[Any]):
 
     Given a `delegate`, the ops that you do not override go to it instead, which makes a wrapper.
     softmax, layer_norm and gelu do neither: by default they are composed from your other ops.
-    Operands are positional; every other argument is passed by its keyword.
+    Operands are positional; every other argument is passed by its keyword. The exceptions are
+    full's `shape`, which is positional, and pad's `value` and the `start_indices` of the dynamic
+    slices, which are keywords.
     """
 
     _delegate: "BackendSession | None" = None
