@@ -44,6 +44,8 @@ def promoted(op: str, specs: Specs) -> DType:
     for spec in specs:
         require_arithmetic(op, spec.dtype)
     strong = [spec.dtype for spec in specs if spec.role is not Role.WEAK]
+    # The highest kind first, as in NumPy: int16 and uint16 each fit float32, but int32 does not.
+    strong.sort(key=dtypes.kind_rank, reverse=True)
     weak = [spec.dtype for spec in specs if spec.role is Role.WEAK]
     return reduce(dtypes.promote_weak, weak, reduce(dtypes.promote, strong or weak))
 

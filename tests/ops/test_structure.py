@@ -1,8 +1,10 @@
 """flip, copy, the diagonals, the triangles, concat, stack and pad, against NumPy."""
 
+from itertools import product
+
 import numpy as np
 from arrangements import LAYOUTS, layout, mixed, on_threads
-from op_samples import assert_same, refused
+from op_samples import STANDARD, assert_same, refused
 
 import tensact as ta
 from tensact.testing.conformance.samples import ALL, COMPLEXES, E4M3, edges, sample
@@ -98,6 +100,18 @@ def test_parts_promote_and_may_be_host_arrays(s):
         x, y = sample((2, 3), own), sample((2, 3), other)
         assert_same(s.concat([s.tensor(x), y], 1), np.concatenate([x, y], 1))
         assert_same(s.stack((y, s.tensor(x))), np.stack([y, x]))
+
+
+def test_three_dtypes_promote_as_in_numpy_whatever_their_order(session):
+    ones = {dtype: session.ones(1, dtype) for dtype in STANDARD}
+    for given in product(STANDARD, repeat=3):
+        parts, expected = [ones[dtype] for dtype in given], np.result_type(*given)
+        assert session.concat(parts).dtype == expected, given
+    a = [np.int16([-300]), np.uint16([60000]), np.float32([0.5])]
+    parts = [session.tensor(part) for part in a]
+    assert_same(session.concat(parts), np.concatenate(a))
+    assert_same(session.stack(parts), np.stack(a))
+    assert_same(session.clip(*parts), np.clip(*a))
 
 
 def test_many_parts(s):
