@@ -22,9 +22,20 @@ def path_argument(what: str, path: Any) -> Path:
         text = os.fsdecode(path)
     except TypeError:
         raise InvalidArgument(f"{what}: expected a path, not {type(path).__name__}") from None
-    if not text or "\0" in text:
+    if not text or "\0" in text or not _is_encodable(text):
         raise InvalidArgument(f"{what}: {text!r} is not a path")
-    return Path(os.path.expanduser(text))
+    found = Path(os.path.expanduser(text))
+    if text.endswith(("/", os.sep)) and not os.path.isdir(found):  # Path drops the separator.
+        raise MissingFile(f"{what}: {text}: there is no such folder")
+    return found
+
+
+def _is_encodable(text: str) -> bool:
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        return False
+    return True
 
 
 @contextlib.contextmanager

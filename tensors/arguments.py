@@ -35,6 +35,12 @@ def integers(what: str, name: str, value: Any) -> tuple[int, ...]:
     return (integer(what, name, value),)
 
 
+def flag(what: str, name: str, value: Any) -> bool:
+    if isinstance(value, int | np.bool_ | np.integer):
+        return bool(value)
+    raise InvalidArgument(f"{what}: {name} must be a bool, not {value!r}")
+
+
 def real(what: str, name: str, value: Any) -> float:
     number: Any = require_scalar(what, name, value)[1]
     try:

@@ -34,7 +34,7 @@ class Blob:
             raise InvalidArgument(f"Blob: the bytes are little-endian, but {dtype!r} is not")
         self._shape = arguments.shape_argument("Blob", shape)
         check_limits("Blob", self._shape, self._dtype.itemsize)
-        self._borrowed = bool(borrowed)
+        self._borrowed = arguments.flag("Blob", "borrowed", borrowed)
         raw = _bytes_of("Blob", data)
         # No view of borrowed data is kept, because that would stop a mapped file from closing.
         self._data = data if borrowed or type(data) is bytes else raw.copy()
@@ -86,21 +86,10 @@ def _bytes_of(what: str, data: Any) -> HostArray:
 def pieces(source: HostArray, target: DType) -> Iterator[tuple[Any, HostArray]]:
     """Compact parts that cover a blob's elements once, in order, each with its index."""
     limit = PIECE_BYTES // max(source.itemsize, target.itemsize)
-    for index in _blocks(source.shape, limit):
+    for index in indexing.blocks(source.shape, limit):
         piece = source[index]
         # A bool may be stored as any byte but 0. Kernels take it to be 1.
         yield index, np.asarray(piece.view(np.uint8) != 0) if piece.dtype == dtypes.BOOL else piece
-
-
-def _blocks(shape: Shape, limit: int) -> Iterator[Any]:
-    if math.prod(shape) <= limit:
-        yield ...
-        return
-    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= limit)
-    step = limit // math.prod(shape[axis + 1 :])
-    for outer in np.ndindex(shape[:axis]):
-        for start in range(0, shape[axis], step):
-            yield (*outer, slice(start, start + step))
 
 
 def assignments(source: HostArray, destination: Ref) -> Iterator[tuple[Plan, Ref, HostArray]]:

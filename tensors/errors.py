@@ -1,4 +1,4 @@
-"""Every error that Tensact raises, apart from the built-in TimeoutError."""
+"""The kinds of error that Tensact raises, apart from the built-in TimeoutError."""
 
 
 class TensactError(Exception):

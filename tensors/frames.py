@@ -98,7 +98,7 @@ def decode_frame(data: Bytes) -> HostArray:
     """The array in exactly one frame, as a private, writable copy."""
     try:
         frame = memoryview(data).cast("B")
-    except TypeError:
+    except (TypeError, ValueError, BufferError):
         raise FrameError(f"frame: expected contiguous bytes, not {type(data).__name__}") from None
     with frame:  # An error's traceback must not keep the caller's bytearray from growing.
         return _read_frame(frame)

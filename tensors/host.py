@@ -7,9 +7,13 @@ from typing import Any
 import numpy as np
 
 from tensact.tensors import dtypes
+from tensact.tensors.conversion import convert
 from tensact.tensors.dtypes import KINDS, DType, HostArray
 from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.spec import MAX_RANK
+
+# No other integer rounds to a float64 of this magnitude or less.
+_EXACT_IN_DOUBLE = 2**53 - 1
 
 
 class Handle:
@@ -52,6 +56,8 @@ def _from_array_like(what: str, data: Any, dtype: DType | None) -> HostArray:
             array = array.astype(dtypes.promote(dtype, dtypes.FLOAT64))
     except (ValueError, TypeError, OverflowError, BufferError) as error:
         raise InvalidArgument(f"{what}: cannot read the {type(data).__name__}: {error}") from error
+    if dtype is not None and KINDS[dtype] in "iu" and _blurs_items(array, data, dtype):
+        return np.array([convert(host_array(what, item, dtype), dtype) for item in data])
     return array
 
 
@@ -73,6 +79,21 @@ def _holds_long_integers(array: HostArray, data: Any) -> bool:
     """Whether plain real numbers became objects, as they do beside an integer over 64 bits."""
     plain = array.dtype.kind == "O" and isinstance(data, int | list | tuple)
     return plain and all(isinstance(item, int | float) for item in array.flat)
+
+
+def _blurs_items(array: HostArray, data: Any, dtype: DType) -> bool:
+    """Whether the one dtype that NumPy found for a list changes what an item becomes as `dtype`.
+
+    It may have rounded an integer to a float, or hidden whether a value that is out of range
+    wraps, saturates or is refused.
+    """
+    if not isinstance(data, list | tuple) or array.dtype.kind not in "iuf" or not array.size:
+        return False
+    if array.dtype == dtype or set(map(type, data)) == {float}:
+        return False
+    low, high = dtypes.integer_range(dtype)
+    least, most = array.min().item(), array.max().item()
+    return not (least >= max(low, -_EXACT_IN_DOUBLE) and most <= min(high, _EXACT_IN_DOUBLE))
 
 
 def _is_python_integers(data: Any) -> bool:

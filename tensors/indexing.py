@@ -1,6 +1,8 @@
 """NumPy's basic indexing, as rules on layouts."""
 
+import math
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,10 @@ import numpy as np
 from tensact.tensors.errors import IndexOutOfRange, InvalidArgument
 from tensact.tensors.layout import Layout, row_major
 from tensact.tensors.spec import Shape, check_limits
+
+_INTEGERS = (int, np.integer)
+# These count among the integers, by inheritance.
+_NOT_INDICES = (bool, np.timedelta64)
 
 
 def element_position(shape: Shape, key: Any) -> int | None:
@@ -65,6 +71,18 @@ def lookup_in(shape: Shape, key: tuple[Any, ...], at: int) -> tuple[tuple[Any, .
     return basic, axis, picks[-1] - picks[0] >= len(picks)
 
 
+def blocks(shape: Shape, limit: int) -> Iterator[Any]:
+    """The keys of views of at most `limit` elements, which cover `shape` in row-major order."""
+    if math.prod(shape) <= limit:
+        yield ...
+        return
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= limit)
+    step = limit // math.prod(shape[axis + 1 :])
+    for outer in np.ndindex(shape[:axis]):
+        for start in range(0, shape[axis], step):
+            yield (*outer, slice(start, start + step))
+
+
 def _one_index_an_axis(key: Any, shape: Shape) -> tuple[Any, ...]:
     indices = key if isinstance(key, tuple) else (key,)
     ellipses = [at for at, index in enumerate(indices) if index is Ellipsis]
@@ -78,7 +96,7 @@ def _one_index_an_axis(key: Any, shape: Shape) -> tuple[Any, ...]:
 
 
 def _checked_index(index: Any, axis: int, shape: Shape) -> int:
-    if isinstance(index, bool) or not isinstance(index, int | np.integer):
+    if isinstance(index, _NOT_INDICES) or not isinstance(index, _INTEGERS):
         raise InvalidArgument(
             f"index: only integers, slices, None and ... can index, not {type(index).__name__}"
         )

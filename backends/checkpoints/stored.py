@@ -14,6 +14,7 @@ from tensact.backends.threads import ThreadPolicy
 from tensact.tensors import dtypes
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import InvalidArgument
+from tensact.tensors.indexing import blocks
 from tensact.tensors.spec import Shape, check_limits
 
 # Gives the next so many bytes of a tensor.
@@ -51,7 +52,8 @@ class Stored:
         in_place = self.is_mapped and not self.is_swapped
         limit = (MAPPED_PIECE_BYTES if in_place else COPIED_PIECE_BYTES) // dtype.itemsize
         with self.open() as read:
-            for piece in pieces(target, limit):
+            for key in blocks(target.shape, limit):
+                piece = target[key]
                 source = read(piece.size * dtype.itemsize).view(dtype).reshape(piece.shape)
                 convert_into(source.byteswap() if self.is_swapped else source, piece, threads)
                 advance(source.nbytes)
@@ -64,18 +66,6 @@ class Stored:
         copy = np.empty(self.shape, self.dtype)
         self.read_into(copy, threads, lambda _: None)
         return copy
-
-
-def pieces(array: HostArray, limit: int) -> Iterator[HostArray]:
-    """Views of at most `limit` elements, which cover the array in row-major order."""
-    if array.size <= limit:
-        yield array
-    elif rows := limit // (array.size // len(array)):
-        for start in range(0, len(array), rows):
-            yield array[start : start + rows]
-    else:
-        for row in array:
-            yield from pieces(row, limit)
 
 
 @contextmanager

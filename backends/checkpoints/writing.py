@@ -7,11 +7,12 @@ from typing import BinaryIO
 import numpy as np
 
 from tensact.backends.checkpoints import safetensors
-from tensact.backends.checkpoints.stored import COPIED_PIECE_BYTES, pieces
+from tensact.backends.checkpoints.stored import COPIED_PIECE_BYTES
 from tensact.backends.paths import naming_errors
 from tensact.backends.replacing import replacing
 from tensact.tensors.conversion import as_bytes
 from tensact.tensors.dtypes import HostArray
+from tensact.tensors.indexing import blocks
 from tensact.tensors.spec import Spec
 
 
@@ -30,8 +31,8 @@ def write(
 
 
 def _write_array(stream: BinaryIO, array: HostArray, pause: Callable[[], None]) -> None:
-    for piece in pieces(array, COPIED_PIECE_BYTES // array.itemsize):
-        compact = np.ascontiguousarray(piece)
+    for key in blocks(array.shape, COPIED_PIECE_BYTES // array.itemsize):
+        compact = np.ascontiguousarray(array[key])
         is_big = array.dtype.str.startswith(">")
         stream.write(as_bytes(compact.byteswap() if is_big else compact).data)
         pause()

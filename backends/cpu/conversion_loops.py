@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
-from numba.extending import intrinsic, register_jitable
+from numba.extending import intrinsic
 
 from tensact.backends.cpu import jit
 from tensact.backends.cpu.jit import address_of, by_type, compiled
 
 _intrinsic: Callable[[Any], Any] = intrinsic
-_jitable: Callable[[Any], Any] = register_jitable
 
 
 class Lookup(NamedTuple):

@@ -49,7 +49,10 @@ class Contraction(Dispatch[T]):
         if out is None and factors[1] != 0:
             raise InvalidArgument(f"{what}: beta is {beta}, but there is no out to accumulate into")
         numbers = tuple(axes[:2]), tuple(axes[2:])
-        attributes = (numbers, bool(conj_lhs), bool(conj_rhs), *factors)
+        if conj_lhs is not False or conj_rhs is not False:
+            conj_lhs = arguments.flag(what, "conj_lhs", conj_lhs)
+            conj_rhs = arguments.flag(what, "conj_rhs", conj_rhs)
+        attributes = (numbers, conj_lhs, conj_rhs, *factors)
         return self._apply(ops.DOT_GENERAL, (x1, x2), attributes, out)
 
     def grouped_gemm(

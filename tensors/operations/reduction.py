@@ -57,11 +57,13 @@ class Reduction(Dispatch[T]):
         """The row-major position, within the reduced axes, of the first NaN or least value."""
         return self._reduce(ops.ARGMIN, x, axis, keepdims)
 
-    def _reduce(self, op: ops.Op, x: T, axis: Any, keepdims: bool) -> T:
-        return self._apply(op, (x,), (arguments.axes_argument(op.name, axis), bool(keepdims)))
+    def _reduce(self, op: ops.Op, x: T, axis: Any, keepdims: Any) -> T:
+        if keepdims is not False and keepdims is not True:  # Spelled out to save a call.
+            keepdims = arguments.flag(op.name, "keepdims", keepdims)
+        return self._apply(op, (x,), (arguments.axes_argument(op.name, axis), keepdims))
 
-    def _accumulate(self, op: ops.Op, x: T, axis: Any, dtype: Any, keepdims: bool) -> T:
+    def _accumulate(self, op: ops.Op, x: T, axis: Any, dtype: Any, keepdims: Any) -> T:
+        if keepdims is not False and keepdims is not True:
+            keepdims = arguments.flag(op.name, "keepdims", keepdims)
         result = None if dtype is None else dtypes.resolve_dtype(op.name, dtype)
-        return self._apply(
-            op, (x,), (arguments.axes_argument(op.name, axis), result, bool(keepdims))
-        )
+        return self._apply(op, (x,), (arguments.axes_argument(op.name, axis), result, keepdims))

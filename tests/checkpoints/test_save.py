@@ -146,6 +146,18 @@ def test_wrong_paths(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_folders_path_never_becomes_a_file(tmp_path):
+    with pytest.raises(ta.InvalidArgument, match="no such folder"):
+        ta.save(f"{tmp_path}/model/", {"a": np.ones(1)})
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_path_that_the_system_cannot_spell(local, tmp_path):
+    for call in (local.load, lambda path: ta.save(path, {})):
+        with pytest.raises(ta.InvalidArgument, match="not a path"):
+            call(tmp_path / "\ud800")
+
+
 def test_asave_and_its_cancellation(local, path):
     release, tensor = threading.Event(), local.ones(3)
 

@@ -139,3 +139,43 @@ def test_out_must_be_a_tensor(s):
         s.add(s.ones(3), 1, out=array)
     s.sync(30)
     assert not array.any()
+
+
+def test_integers_in_a_mixed_list_arrive_exactly(session):
+    large = 2**62 + 1
+    for data in ([np.uint64(large), 0], [[large, 1.0]], [np.array([large], "u8"), (1,)]):
+        for dtype in ("int64", "uint64"):
+            expected, x = np.array(data, dtype), session.zeros(np.shape(data), dtype)
+            x[...] = data
+            assert_same(x, expected, data)
+            assert_same(session.tensor(data, dtype), expected, data)
+
+
+def test_each_item_of_a_mixed_list_converts_by_its_own_rule(session):
+    wraps, saturates = np.int64(257), 300.0
+    assert_same(session.tensor([wraps, saturates, np.nan, 7], "u1"), np.uint8([1, 255, 0, 7]))
+    for data in ([np.int64(1), 300], [0.5, -1], [np.zeros(1), [300]]):
+        with refused(ta.InvalidArgument, "tensor", "uint8"):
+            session.tensor(data, "uint8")
+
+
+def test_a_flag_is_not_whatever_happens_to_be_true(session):
+    x, matrices = session.ones((2, 2)), ((1, 0), ((), ()))
+    for junk in ("False", np.array([True, False]), x):
+        for reduce in (session.sum, session.argmax):
+            with refused(ta.InvalidArgument, reduce.__name__, "keepdims"):
+                reduce(x, 0, keepdims=junk)
+        for name in ("conj_lhs", "conj_rhs"):
+            with refused(ta.InvalidArgument, "dot_general", name):
+                session.dot_general(x, x, matrices, **{name: junk})
+        with refused(ta.InvalidArgument, "Blob", "borrowed"):
+            ta.Blob("uint8", 1, b"a", borrowed=junk)
+    for flag in (np.True_, 1, 0):
+        assert session.sum(x, 0, keepdims=flag).shape == ((1, 2) if flag else (2,))
+
+
+def test_a_timedelta_is_no_index(session):
+    x = session.ones((2, 2))
+    for key in (np.timedelta64(1), (0, np.timedelta64(1))):
+        with refused(ta.InvalidArgument, "index", "timedelta64"):
+            x[key]

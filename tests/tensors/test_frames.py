@@ -161,6 +161,14 @@ def test_decode_frame_takes_exactly_one_frame_of_bytes():
             ta.decode_frame(data)
 
 
+def test_a_buffer_that_cannot_be_read_is_refused():
+    released = memoryview(ta.encode_frame(1))
+    released.release()
+    for data in (released, np.ones(2, by_name("bfloat16"))):
+        with pytest.raises(ta.FrameError, match="contiguous bytes"):
+            ta.decode_frame(data)
+
+
 def test_a_refused_buffer_can_be_completed_while_the_error_is_held():
     buffer = bytearray(VERSION_1[:-1])
     with pytest.raises(ta.FrameError) as caught:
