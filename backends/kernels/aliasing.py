@@ -12,7 +12,7 @@ _MAX_WORK = 100_000
 
 
 def is_same_view(a: Layout, b: Layout) -> bool:
-    return (a.shape, a.offset, a.runs()) == (b.shape, b.offset, b.runs())
+    return a.offset == b.offset and a.shape == b.shape and a.runs() == b.runs()
 
 
 def overlap(a: Layout, b: Layout) -> bool:

@@ -81,7 +81,7 @@ def _scalars(what: str, kernel: Kernel, given: Mapping[str, Any]) -> dict[str, A
             except OverflowError:
                 raise InvalidArgument(f"{about} is out of range for {kind.__name__}") from None
     for name, parameter in declared.items():
-        if parameter.required and name not in given:
+        if parameter.default is inspect.Parameter.empty and name not in given:
             raise InvalidArgument(f"{what}: argument {name!r} is missing")
     return checked
 
@@ -186,10 +186,8 @@ def _due(
         return []
     specs = [[RuntimeTensorSpec(x.spec.dtype, x.spec.shape) for x in group] for group in inputs]
     given = [x if each.is_variadic else x[0] for each, x in zip(parameters, specs, strict=True)]
-    scalars = {**(kernel._function.__kwdefaults__ or {}), **scalars}
-    named = inspect.signature(function).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values()):
-        scalars = {name: value for name, value in scalars.items() if name in named}
+    defaults = {name: each.default for name, each in kernel._signature.scalars.items()}
+    scalars = _named_by(function, len(given), {**defaults, **scalars})
     about = f"{what}: the shape function"
     try:
         result = function(*given, **scalars)
@@ -219,6 +217,18 @@ def _due(
         if not entries:
             raise InvalidArgument(f"{about} gave no shape for {parameter.name!r}")
     return groups
+
+
+def _named_by(function: Callable[..., Any], inputs: int, scalars: dict[str, Any]) -> dict[str, Any]:
+    """The scalars that it takes, after that many arguments by position."""
+    try:
+        listed = list(inspect.signature(function).parameters.values())
+    except ValueError:  # A built-in callable.
+        return {}
+    taken = {each.name for each in listed[:inputs] if each.kind is each.POSITIONAL_OR_KEYWORD}
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in listed)
+    names = {*(scalars if takes_any else [each.name for each in listed])} - taken
+    return {name: value for name, value in scalars.items() if name in names}
 
 
 def _require_due(

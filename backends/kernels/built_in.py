@@ -1,9 +1,11 @@
 """The kernels that can be called by name without being registered."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from tensact.backends.kernels.composed import rounded_once
 from tensact.backends.kernels.foreach import foreach
 from tensact.backends.kernels.slices import FusedInputTensor, FusedOutputTensor
 from tensact.tensors.dtypes import KINDS
@@ -15,17 +17,17 @@ def relu(out: FusedOutputTensor, x: FusedInputTensor) -> None:
 
 
 def sigmoid(out: FusedOutputTensor, x: FusedInputTensor) -> None:
-    foreach(lambda i: _logistic(x[i]), out)
+    _activate(lambda value: 1 / (1 + np.exp(-value)), out, x)
 
 
 def silu(out: FusedOutputTensor, x: FusedInputTensor) -> None:
-    foreach(lambda i: x[i] * _logistic(x[i]), out)
+    _activate(lambda value: value / (1 + np.exp(-value)), out, x)
 
 
-def _logistic(value: Any) -> Any:
-    if KINDS[value.dtype] != "f":
-        raise DTypeMismatch(f"argument 'x' must be a real floating type, not {value.dtype}")
-    return 1 / (1 + np.exp(-value))
+def _activate(formula: Callable[[Any], Any], out: FusedOutputTensor, x: FusedInputTensor) -> None:
+    if KINDS[x.dtype] != "f":
+        raise DTypeMismatch(f"argument 'x' must be a real floating type, not {x.dtype}")
+    foreach(lambda i: rounded_once(formula)(x[i]), out)
 
 
 FUNCTIONS = (relu, sigmoid, silu)

@@ -15,7 +15,7 @@ def _is_whole(x: Any) -> bool:
     return KINDS[x.dtype] in "biu"
 
 
-def _rounded_once(formula: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def rounded_once(formula: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """The formula in the dtype that `exp` gives, with float32 steps for a 16-bit float."""
 
     def function(x: Any) -> Any:
@@ -69,18 +69,24 @@ def _logarithm(base: int, x: Any) -> Any:
 def _cosh(x: Any) -> Any:
     """By way of half the argument, because `exp` overflows before the result does."""
     if KINDS[x.dtype] == "c":
-        return (np.exp(x) + np.exp(-x)) * 0.5
+        return np.cos(x * 1j)
     root = np.exp(abs(x) * 0.5)
     return root * 0.5 * root + 0.5 / (root * root)
 
 
 def _sinh(x: Any) -> Any:
     if KINDS[x.dtype] == "c":
-        return (np.expm1(x) - np.expm1(-x)) * 0.5
+        return np.sin(x * 1j) * -1j
     growth = np.expm1(abs(x) * 0.5)
     root = growth + 1
     doubled = growth * (1 + 1 / root) * ((root + 1 / root) * 0.5)  # 2 sinh(x/2) cosh(x/2)
     return np.where(abs(x) < 2.0**-30, x, _with_sign_of(x, doubled))
+
+
+def _tan(x: Any) -> Any:
+    if KINDS[x.dtype] == "c":  # Its sine and cosine overflow.
+        return np.tanh(x * 1j) * -1j
+    return np.sin(x) / np.cos(x)
 
 
 COMPOSED: dict[str, Callable[..., Any]] = {
@@ -91,16 +97,17 @@ COMPOSED: dict[str, Callable[..., Any]] = {
     "floor": _floor,
     "ceil": _ceil,
     "trunc": lambda x: np.where(x < 0, _ceil(x), _floor(x)),
-    "rint": _rounded_once(_rint),
+    "rint": rounded_once(_rint),
     "isnan": lambda x: x != x,
     "isinf": lambda x: (abs(x.real) == math.inf) | (abs(x.imag) == math.inf),
     "isfinite": _is_finite,
     "fmax": lambda x, y: np.where(np.greater_equal(x, y) | (y != y), x, y),
     "fmin": lambda x, y: np.where(np.less_equal(x, y) | (y != y), x, y),
-    "exp2": lambda x: 2.0**x,
-    "log2": _rounded_once(partial(_logarithm, 2)),
-    "log10": _rounded_once(partial(_logarithm, 10)),
-    "tan": _rounded_once(lambda x: np.sin(x) / np.cos(x)),
-    "sinh": _rounded_once(_sinh),
-    "cosh": _rounded_once(_cosh),
+    "fabs": rounded_once(abs),
+    "exp2": rounded_once(lambda x: 2.0**x),
+    "log2": rounded_once(partial(_logarithm, 2)),
+    "log10": rounded_once(partial(_logarithm, 10)),
+    "tan": rounded_once(_tan),
+    "sinh": rounded_once(_sinh),
+    "cosh": rounded_once(_cosh),
 }

@@ -100,20 +100,27 @@ class Lowering:
     def _refuse_races(self) -> None:
         accesses = [(x.place, x.operands, "read") for x in self._reads]
         accesses += [(write.place, write.indices, "written") for write in self._writes]
-        for write, written in zip(self._writes, self._written, strict=True):
-            for place, indices, verb in accesses:
-                if place.storage is not write.place.storage:
+        writes = list(zip(self._writes, self._written, strict=True))
+        # An unrolled loop has many pairs of views that are alike, and lie equally far apart.
+        apart = set()
+        for place, indices, verb in accesses:
+            rivals = [each for each in writes if each[0].place.storage is place.storage]
+            if not rivals:
+                continue
+            layout = self._ranges.layout(place, indices)
+            reach = _walk(self._ranges, place, indices) or place.layout
+            for write, written in rivals:
+                pair = reach[:2], written[:2], reach.offset - written.offset
+                if pair in apart or (layout is not None and is_same_view(layout, written)):
                     continue
-                layout = self._ranges.layout(place, indices)
-                if layout is not None and is_same_view(layout, written):
-                    continue
-                if overlap(_walk(self._ranges, place, indices) or place.layout, written):
+                if overlap(reach, written):
                     name = write.place.argument
                     other = "" if place.argument == name else f", as {place.argument!r},"
                     raise InvalidArgument(
                         f"argument {name!r} is written and{other} {verb} at another index, which "
                         "would race; write to a separate tensor"
                     )
+                apart.add(pair)
 
 
 class _Part:

@@ -35,7 +35,8 @@ class TensorParameter(NamedTuple):
 class ScalarParameter(NamedTuple):
     # bool, int, float or complex, if it is annotated as one.
     kind: type | None
-    required: bool
+    # `inspect.Parameter.empty` if it is required.
+    default: Any
 
 
 class Signature(NamedTuple):
@@ -59,7 +60,7 @@ def signature_of(what: str, function: Callable[..., Any], scope: Mapping[str, An
                 raise InvalidArgument(f"{about} cannot be a scalar, since `call` takes out=")
             spelled = annotation.__name__ if annotation in _NUMBER_TYPES.values() else annotation
             kind = _NUMBER_TYPES.get(spelled) if isinstance(spelled, str) else None
-            scalars[name] = ScalarParameter(kind, parameter.default is parameter.empty)
+            scalars[name] = ScalarParameter(kind, parameter.default)
         elif parameter.kind is parameter.VAR_POSITIONAL:
             raise InvalidArgument(f"{about} has a *; annotate it as InputVariadicTensors instead")
         else:

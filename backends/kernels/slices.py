@@ -26,7 +26,7 @@ class ManagedTensorSlice:
     """A kernel's view of one argument. It owns nothing, and raises once the kernel has returned.
 
     One integer for each axis names an element, and is never negative. Inside `foreach` that gives
-    a traced value, and outside it a number. Any other subscript is NumPy's, and gives a slice.
+    a traced value, and outside it a number. NumPy's other basic subscripts give a slice.
     """
 
     io_spec: ClassVar[IOSpec] = specs.IOUnknown
@@ -126,7 +126,8 @@ class ManagedTensorSlice:
         if self._frame.trace is None:
             subscripts.assign_run(self, first, values)
             return
-        for step, value in enumerate(values if isinstance(values, list | tuple) else [values]):
+        is_run = isinstance(values, list | tuple) or (type(values) is np.ndarray and values.ndim)
+        for step, value in enumerate(values if is_run else [values]):
             self[(*first[:-1], first[-1] + step)] = value
 
     @property
@@ -146,6 +147,13 @@ class ManagedTensorSlice:
 
     def __iter__(self) -> NoReturn:
         self._refuse("cannot be iterated; use foreach")
+
+    # By default Python answers these from the object's identity, which would pass for its values.
+    def _as_value(self, *_: Any) -> NoReturn:
+        self._refuse("is a slice, which has no value; read it at an index, as in x[i] or x[()]")
+
+    __bool__ = __eq__ = __ne__ = _as_value
+    __hash__ = object.__hash__
 
     def __reduce__(self) -> NoReturn:
         self._refuse("is a slice, which cannot leave its kernel")

@@ -169,8 +169,8 @@ class StaticTensorSpecList(tuple[StaticTensorSpec, ...]):
     __slots__ = ()
 
     def __new__(cls, specs: Iterable[StaticTensorSpec] = ()) -> "StaticTensorSpecList":
-        listed = super().__new__(cls, specs)
-        if not all(isinstance(spec, StaticTensorSpec) for spec in listed):
+        listed = super().__new__(cls, specs) if isinstance(specs, Iterable) else None
+        if listed is None or not all(isinstance(spec, StaticTensorSpec) for spec in listed):
             raise InvalidArgument("StaticTensorSpecList: takes only StaticTensorSpecs")
         if len({(spec.dtype, spec.rank) for spec in listed}) > 1:
             raise InvalidArgument("StaticTensorSpecList: the specs must share a dtype and a rank")
@@ -181,7 +181,9 @@ def get_row_major_tensor_spec_static(
     dtype: DTypeLike, shape: Iterable[int | None]
 ) -> StaticTensorSpec:
     """The spec of a compact tensor. A stride is dynamic if any later dimension is."""
-    lengths = _dimensions("shape", shape) or ()
+    lengths = _dimensions("shape", shape)
+    if lengths is None:
+        raise InvalidArgument("get_row_major_tensor_spec_static: needs a shape, as in (None, 4)")
     inner: list[Any] = [lengths[axis + 1 :] for axis in range(len(lengths))]
     strides = [None if None in rest else math.prod(rest) for rest in inner]
     return StaticTensorSpec(dtype, len(lengths), lengths, strides)
@@ -189,6 +191,8 @@ def get_row_major_tensor_spec_static(
 
 def trace_slice_arg(name: str, tensor: Any) -> str:
     """Anything with a shape and a dtype, in the form that traces use: `a=2x3xfloat32`."""
+    if not (hasattr(tensor, "shape") and hasattr(tensor, "dtype")):
+        raise InvalidArgument(f"trace_slice_arg: a {type(tensor).__name__} has no shape and dtype")
     return f"{name}={'x'.join(map(str, (*tensor.shape, tensor.dtype)))}"
 
 

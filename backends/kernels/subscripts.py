@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tensact.backends.kernels.lowering import Write, out_of_range
-from tensact.backends.kernels.traced import Place, SoleIndex, Traced, as_dtype
+from tensact.backends.kernels.traced import Indices, Place, SoleIndex, Traced, as_dtype
 from tensact.tensors import dtypes, indexing
 from tensact.tensors.conversion import convert
 from tensact.tensors.dtypes import INT64, KINDS, DType, HostArray
@@ -22,11 +22,13 @@ if TYPE_CHECKING:
 
 def element(name: str, shape: Shape, key: Any) -> tuple[Any, ...] | None:
     """One integer, plain or traced, for each axis; or None if the key selects a slice."""
-    if type(key) is tuple and len(key) == len(shape) and all(map(_is_traced_integer, key)):
+    if isinstance(key, tuple) and len(key) == len(shape) and all(map(_is_traced_integer, key)):
         return key
     parts = key if isinstance(key, tuple | list) else (key,)
     indices = tuple(x for part in parts for x in (part if isinstance(part, tuple) else (part,)))
     is_traced = any(isinstance(x, Traced) for x in indices)
+    if isinstance(key, list) and not is_traced:  # NumPy would pick rows by it.
+        raise InvalidArgument(f"argument {name!r} takes no list of numbers; use a tuple or a slice")
     selects = any(x is None or x is Ellipsis or isinstance(x, slice) for x in indices)
     if not is_traced and (selects or len(indices) < len(shape)):
         return None
@@ -41,7 +43,7 @@ def element(name: str, shape: Shape, key: Any) -> tuple[Any, ...] | None:
             raise DTypeMismatch(f"argument {name!r} takes integer indices, not {x!r}")
         if abs(int(x)) >> 63:
             raise IndexOutOfRange(f"an index is out of range for argument {name!r}")
-    return indices
+    return tuple([x if isinstance(x, Traced) else int(x) for x in indices])
 
 
 def _is_traced_integer(x: Any) -> bool:
@@ -54,7 +56,7 @@ def traced(indices: Sequence[Any]) -> tuple[Traced, ...]:
 
 def as_index(indices: tuple[Traced, ...]) -> Any:
     """An index as users' functions get it."""
-    return SoleIndex(indices[0]) if len(indices) == 1 else indices
+    return SoleIndex(indices[0]) if len(indices) == 1 else Indices(indices)
 
 
 def as_traced(what: str, value: Any, dtype: DType) -> Traced:
@@ -63,10 +65,11 @@ def as_traced(what: str, value: Any, dtype: DType) -> Traced:
 
 
 def start_of_run(x: "ManagedTensorSlice", index: Any) -> tuple[Any, ...]:
-    first = element(x._name, x.shape, index)
+    first = element(x._name, x.shape, tuple(index) if isinstance(index, list) else index)
     if not first:
         x._refuse(f"of shape {x.shape} has no run along a last axis at {index!r}")
-    return first
+    *outer, last = first  # Steps are added to it, which a narrower dtype would wrap.
+    return (*outer, as_dtype("index", last, INT64) if isinstance(last, Traced) else last)
 
 
 def _require_plain(x: "ManagedTensorSlice", first: tuple[Any, ...], width: int) -> None:
@@ -127,12 +130,16 @@ def assign_run(x: "ManagedTensorSlice", first: tuple[Any, ...], values: Any) -> 
 
 
 def assign(x: "ManagedTensorSlice", key: Any, first: tuple[Any, ...] | None, value: Any) -> None:
-    if first is not None:
+    is_slice = hasattr(value, "_frame")
+    if first is None:
+        part = x if key is Ellipsis else x[key]
+    else:
         _require_plain(x, first, 1)
-        _put(x, first, (), _host_values(x, value))
-        return
-    part = x if key is Ellipsis else x[key]
-    if not hasattr(value, "io_spec"):
+        if not is_slice:
+            _put(x, first, (), _host_values(x, value))
+            return
+        part = x[(*first, ...)]
+    if not is_slice:
         _put(part, None, part.shape, _host_values(x, value))
         return
     if not broadcasts_to(value.shape, part.shape):

@@ -90,6 +90,8 @@ class Traced:
     def __array_function__(self, function: Any, _: Any, given: Any, options: Any) -> Any:
         if function.__name__ not in _FUNCTIONS:
             raise Unsupported(f"numpy.{function.__name__} cannot be traced")
+        if options.pop("out", None) is not None:
+            raise Unsupported(f"numpy.{function.__name__} is traced only without out=")
         return _FUNCTIONS[function.__name__](*given, **options)
 
 
@@ -145,6 +147,20 @@ class SoleIndex(Applied):
 
     def __getitem__(self, key: Any) -> Any:
         return tuple(self.operands)[key]
+
+
+class Indices(tuple[Traced, ...]):
+    """An index of any other rank. A plain tuple would answer `i == 0` with a silent False."""
+
+    __slots__ = ()
+
+    def _compare(self, other: object) -> NoReturn:
+        raise InvalidArgument(
+            f"the index has {len(self)} axes, and cannot be compared with {other!r:.80}; compare "
+            "one of them, as in i[0] == 0"
+        )
+
+    __eq__ = __ne__ = _compare
 
 
 def apply_plan(plan: Plan, inputs: Sequence[Traced | Number]) -> Traced:
@@ -203,7 +219,7 @@ def _ufunc(name: str, operands: Sequence[Any]) -> Any:
                 "integer's bits with % and //"
             )
         name = BITWISE[name]
-    function = _COMPOSED.get(name) or getattr(_OPS, _RENAMED.get(name, name), None)
+    function = _COMPOSED.get(name) or getattr(_OPS, RENAMED.get(name, name), None)
     if function is None:
         raise Unsupported(f"numpy.{name} cannot be traced")
     return function(*operands)
@@ -213,14 +229,14 @@ def _where(condition: Any, x: Any, y: Any) -> Traced:
     return _OPS.where(as_dtype("where", condition, BOOL), x, y)
 
 
-def _clip(x: Any, a_min: Any = None, a_max: Any = None, **bounds: Any) -> Traced:
-    return _OPS.clip(x, **{"min": a_min, "max": a_max, **bounds})
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, **bounds: Any) -> Traced:
+    return _OPS.clip(a, **{"min": a_min, "max": a_max, **bounds})
 
 
-def _round(x: Any, decimals: int = 0) -> Any:
+def _round(a: Any, decimals: int = 0) -> Any:
     if decimals:
         raise Unsupported("numpy.round is traced only without decimals; scale the value instead")
-    return x if dtypes.KINDS[x.dtype] in "iu" else np.rint(x)
+    return a if dtypes.KINDS[a.dtype] in "iu" else np.rint(a)
 
 
 def _power(x: Any, exponent: Any) -> Traced:
@@ -228,7 +244,6 @@ def _power(x: Any, exponent: Any) -> Traced:
     return _OPS.multiply(x, x) if squares else _OPS.pow(x, exponent)
 
 
-_RENAMED = {**RENAMED, "fabs": "abs"}
 _COMPOSED = {**COMPOSED, "power": _power}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "where": _where,

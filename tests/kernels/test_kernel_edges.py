@@ -100,3 +100,29 @@ def test_composed_functions_over_their_whole_range(local, evaluate):
             for size in (len(powers), SIZES[1]):
                 got = traced(function, np.resize(powers, size))
                 np.testing.assert_array_equal(got, np.resize(exponents, size))
+
+
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_composed_functions_of_complex_numbers(local, evaluate, dtype):
+    edge = np.log(float(np.finfo(dtype).max)) + 0.3  # `exp` overflows here, but not sinh or cosh.
+    along = np.array([edge, -edge + 1j, 1e-5 + 1.5708j, 1e-5 + 3.14159j, 0.5 - 2j], dtype)
+    for function, x in ((np.sinh, along), (np.cosh, along), (np.tan, along * 1j)):
+        got = evaluate(local, lambda i, a, f=function: f(a[i]), x.shape, dtype, x)
+        np.testing.assert_allclose(got, function(x), rtol=8 * float(np.finfo(dtype).eps))
+
+
+def test_functions_of_integers_that_numpy_computes_as_floats(local, evaluate):
+    for dtype in (np.int8, np.int16, np.int64):
+        x = np.array([np.iinfo(dtype).min, -3, 20], dtype)
+        for function in (np.fabs, np.exp2):
+            got = evaluate(local, lambda i, a, f=function: f(a[i]), x.shape, np.float64, x)
+            with np.errstate(over="ignore"):
+                np.testing.assert_array_equal(got, function(x))
+
+
+def test_built_in_activations_round_a_half_once(local):
+    x = np.linspace(-17, 17, 400).astype(np.float16)
+    logistic = 1 / (1 + np.exp(-x.astype(np.float64)))
+    for name, want in (("sigmoid", logistic), ("silu", x * logistic)):
+        got = local.call(name, local.tensor(x)).get()
+        np.testing.assert_array_max_ulp(got, want.astype(np.float16), 1)

@@ -1,7 +1,8 @@
 """Writes a `Loop` as LLVM instructions on vectors. Importing this module imports Numba.
 
 Writing the vectors out leaves nothing to LLVM's vectoriser, which gives up on arrays that may
-overlap. Each row runs in whole vectors and then in single elements, which give the same bits.
+overlap. Each row runs in whole vectors and then in single elements. Both give the same bits, but
+for a float's power: single elements take the shortcuts of a uniform exponent.
 """
 
 import enum
