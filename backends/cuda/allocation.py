@@ -34,13 +34,20 @@ def allocate(attempt: Callable[[], Any]) -> Any:
     try:
         return attempt()
     except Exception as error:
-        if not is_out_of_memory(error):
+        if not made_room(error):
             raise
+    return attempt()
+
+
+def made_room(error: Exception) -> bool:
+    """Whether the error is a lack of memory, and so worth one more try without our idle blocks."""
+    if not is_out_of_memory(error):
+        return False
     with _pools_lock:
         pools = list(_pools)
     for pool in pools:
         pool.raw.free_all_blocks()  # On the current GPU.
-    return attempt()
+    return True
 
 
 def empty(spec: Spec) -> DeviceArray:

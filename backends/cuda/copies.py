@@ -1,15 +1,11 @@
-"""Copies on the current stream, and the arrays that cross from one stream to another."""
+"""The arrays that cross from one stream to another, and the events that order them."""
 
 from typing import Any, NamedTuple
 
-from tensact.backends.cuda import kernels
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.provider import cupy
-from tensact.tensors import ops
 from tensact.tensors.dtypes import DType
 from tensact.tensors.layout import Layout
-from tensact.tensors.plan import plan_for
-from tensact.tensors.spec import spec_of
 
 
 class Borrowed(DeviceArray):
@@ -34,13 +30,6 @@ class Handover(NamedTuple):
     data: Any
     ready: Any
     gpu: int
-
-
-def copy_of(array: DeviceArray, dtype: DType) -> DeviceArray:
-    """A new, compact array."""
-    plan = plan_for(ops.ASTYPE, (dtype,), False, spec_of(array.shape, array.dtype))
-    copy: DeviceArray = kernels.bind(plan)(array)
-    return copy
 
 
 def record(stream: Any) -> Any:

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from tensact.backends.cuda import kernels, lookup
-from tensact.backends.cuda.allocation import allocate
+from tensact.backends.cuda.allocation import allocate, as_cupy
 from tensact.backends.cuda.array import DeviceArray
-from tensact.backends.cuda.copies import Borrowed, Handover, copy_of
+from tensact.backends.cuda.copies import Borrowed, Handover
+from tensact.backends.cuda.elementwise import converted
 from tensact.backends.cuda.provider import cupy
 from tensact.backends.cuda.session import CudaSession
 from tensact.backends.cuda.stream import SessionStream
@@ -54,7 +55,7 @@ class StreamExecutor(Executor):
             return
         if self.stream.memory_of(data) != kind:
             with self.stream.allocating(kind):
-                storage.data = copy_of(self._data(storage), data.dtype)
+                storage.data = converted(self._data(storage), data.dtype)
 
     def share(self, storage: Storage) -> Handover:
         return self.stream.hand_over(super().share(storage))
@@ -137,15 +138,15 @@ class CudaExecutor(StreamExecutor):
         copy = DeviceArray(memory, spec.dtype, row_major(spec.shape))
         self.stream.hold(copy)
         kernels.bind(plan_for(ops.ASSIGN, (), False, spec, spec))(copy, source)
-        return kernels.as_cupy(copy)
+        return as_cupy(copy)
 
     def export(self, ref: Ref, dtype: DType) -> HostArray:
         source = self.read(ref)
-        return self.stream.download(source if source.dtype == dtype else copy_of(source, dtype))
+        return self.stream.download(source if source.dtype == dtype else converted(source, dtype))
 
     def export_on_device(self, ref: Ref, dtype: DType) -> Handover:
         """`export`, for a target that runs a CudaExecutor too."""
-        return self.stream.hand_over(copy_of(self.read(ref), dtype))
+        return self.stream.hand_over(converted(self.read(ref), dtype))
 
     def _bind(self, plan: Plan) -> Kernel:
         if len(self._kernels) >= _MAX_KERNELS:

@@ -96,6 +96,10 @@ class _Launch:
         if self.is_idle:
             return None
         form, grid, geometry, splits = self.route(call)
+        last = None
+        if closing and splits > 1:
+            last = _finishing(closing, self._outputs, splits, self._terms)
+            last.program.load()  # If that fails, it must do so before anything is written.
         program = _programs.get(form) or self._generate(form)
         arguments: list[Any] = [np.uint64(arrays[slot].address) for slot in self._addressed]
         arguments += [number(call.scalars[slot]) for slot, number in self._numbers]
@@ -106,8 +110,7 @@ class _Launch:
             out = arrays[loop.reduction.array]
             totals = out if splits == 1 else empty(spec_of((self._outputs, splits), closing.total))
             program.launch(grid, (*arguments, np.uint64(totals.address), *geometry))
-            if totals is not out:
-                last = _finishing(closing, self._outputs, splits, self._terms)
+            if last:
                 last.run(out.address, totals.address)
         else:
             program.launch(grid, (*arguments, *geometry))
@@ -157,13 +160,14 @@ class _Launch:
             )
 
     def _generate(self, form: _Form) -> Program:
-        rank = form[1]
-        with _programs_lock:
+        rank, writer = form[1], self._writer
+        with _programs_lock:  # Sessions that want the same loop compile it once.
             if form not in _programs:
                 if len(_programs) >= MAX_COMPILED_LOOPS:
                     raise Unsupported(f"run_loop: {MAX_COMPILED_LOOPS} loops are compiled already")
-                writer = self._writer
-                _programs[form] = writer.packed() if rank is None else writer.strided(rank)
+                program = writer.packed() if rank is None else writer.strided(rank)
+                program.load()  # `has_compiled` must not count one that failed.
+                _programs[form] = program
             return _programs[form]
 
 

@@ -3,9 +3,10 @@
 import contextlib
 from typing import Any
 
-from tensact.backends.cuda import kernels
+from tensact.backends.cuda.allocation import as_cupy
 from tensact.backends.cuda.array import DeviceArray
-from tensact.backends.cuda.copies import Handover, copy_of, record
+from tensact.backends.cuda.copies import Handover, record
+from tensact.backends.cuda.elementwise import converted
 from tensact.backends.cuda.faults import classify
 from tensact.backends.cuda.probe import require_gpu
 from tensact.backends.cuda.provider import cupy
@@ -38,9 +39,9 @@ def capture(what: str, data: Any, dtype: DType | None, on_host: bool) -> Handove
             source = _device_array(what, _as_cupy(what, data))
             dtype = source.dtype if dtype is None else dtype
             dtypes.require_convertible(what, source.dtype, dtype)
-            copy = copy_of(source, dtype)
+            copy = converted(source, dtype)
             if on_host:
-                array: HostArray = kernels.as_cupy(copy).get().view(dtype)
+                array: HostArray = as_cupy(copy).get().view(dtype)
                 return array
             ready = record(cp.cuda.get_current_stream())
             if not isinstance(data, cp.ndarray):

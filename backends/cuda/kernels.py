@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensact.backends.cuda import formulas, launch, lookup, neural, sources, structure
-from tensact.backends.cuda.allocation import as_cupy, empty
+from tensact.backends.cuda.allocation import empty
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.elementwise import Map, copier
 from tensact.backends.cuda.formulas import Fold, formula_of
@@ -26,8 +26,6 @@ from tensact.tensors.plan import Kernel, Plan
 from tensact.tensors.rules.creation import arange_spacing
 from tensact.tensors.rules.reduction import reduced_axes
 from tensact.tensors.spec import WEAK_SPECS, spec_of
-
-__all__ = ["as_cupy", "bind", "empty"]
 
 
 def _elementwise(plan: Plan) -> Kernel:

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensact.backends.cuda.allocation import allocate, made_room
 from tensact.backends.cuda.prelude import BLOCK, PRELUDE
 from tensact.backends.cuda.provider import cupy
 from tensact.tensors.dtypes import HostArray
@@ -40,12 +41,26 @@ class Program:
 
     def launch(self, grid: tuple[int], arguments: tuple[Any, ...]) -> None:
         """On the current stream. CuPy checks no argument against the kernel's parameters."""
-        module = cupy()
         owner, kernel = self._loaded
+        if owner is not cupy():
+            kernel = self._kernel()
+        try:
+            kernel(grid, _BLOCK_SHAPE, arguments)
+        except Exception as error:  # Its code and its threads' stacks take device memory too.
+            if not made_room(error):
+                raise
+            kernel(grid, _BLOCK_SHAPE, arguments)
+
+    def load(self) -> None:
+        """Compile it for the current GPU now, so that its launch need not."""
+        allocate(self._kernel().compile)
+
+    def _kernel(self) -> Any:
+        module, (owner, kernel) = cupy(), self._loaded
         if owner is not module:
             kernel = module.RawKernel(self.source, self.name, OPTIONS)
             self._loaded = module, kernel
-        kernel(grid, _BLOCK_SHAPE, arguments)
+        return kernel
 
     def launch_over(self, size: int, *arguments: Any) -> None:
         """With a thread for each of `size` elements, if any. `size` is its first argument."""

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensact.backends.cuda.array import DeviceArray
-from tensact.backends.cuda.copies import Borrowed, copy_of
+from tensact.backends.cuda.copies import Borrowed
+from tensact.backends.cuda.elementwise import converted
 from tensact.backends.cuda.executor import StreamExecutor
 from tensact.backends.cuda.provider import cupy
 from tensact.backends.executor import Executor
@@ -39,7 +40,7 @@ class DeviceLoans(Loans):
         super().end()
         for storage, lease in list(self._leases.items()):
             if storage.data is not None and not storage.sealed:
-                storage.data = copy_of(lease.whole, lease.whole.dtype)
+                storage.data = converted(lease.whole, lease.whole.dtype)
 
     def _wrap(self, storage: Storage, whole: Any, writable: bool) -> Any:
         if not isinstance(whole, DeviceArray):
@@ -54,7 +55,7 @@ class DeviceLoans(Loans):
 
     def _unaliased(self, value: Any) -> Any:
         if isinstance(value, DeviceArray) and self._is_lent(value.address):
-            return copy_of(value, value.dtype)
+            return converted(value, value.dtype)
         if isinstance(value, cupy().ndarray) and self._is_lent(value.data.ptr):
             return value.copy()
         return super()._unaliased(value)

@@ -3,7 +3,7 @@
 import math
 from functools import partial
 
-from tensact.backends.cuda.allocation import as_cupy, empty
+from tensact.backends.cuda.allocation import allocate, as_cupy, empty
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.elementwise import Map, converted, copier
 from tensact.backends.cuda.formulas import COPY, ELEMENTWISE, SUM, Fold, Formula
@@ -97,7 +97,8 @@ def _by_cublas(plan: Plan, planned: Product, spec: Spec) -> Kernel:
 
     def multiply(left: DeviceArray, right: DeviceArray) -> DeviceArray:
         left, right, out = _for_cublas(left), _for_cublas(right), empty(spec)
-        cupy().matmul(as_cupy(left), as_cupy(right), out=as_cupy(out.under(row_major(shape))))
+        a, b, c = as_cupy(left), as_cupy(right), as_cupy(out.under(row_major(shape)))
+        allocate(lambda: cupy().matmul(a, b, out=c))  # cuBLAS takes memory of its own.
         return out
 
     return multiply

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from tensact.backends.cuda import generated, kernels
+from tensact.backends.cuda.allocation import as_cupy
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.copies import Borrowed
 from tensact.backends.cuda.stream import SessionStream
@@ -129,7 +130,7 @@ class CudaAccess:
         CuPy has no read-only arrays, so write only to those that were lent for writing.
         """
         self._session._reach("raw", array)
-        return kernels.as_cupy(array)
+        return as_cupy(array)
 
 
 def with_cuda_session(token: object, fn: Callable[[CudaAccess], R]) -> R:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tensact.backends.cuda import kernels
+from tensact.backends.cuda.allocation import empty
 from tensact.backends.cuda.array import DeviceArray
-from tensact.backends.cuda.copies import Borrowed, Handover, copy_of, record
-from tensact.backends.cuda.elementwise import copier
+from tensact.backends.cuda.copies import Borrowed, Handover, record
+from tensact.backends.cuda.elementwise import converted, copier
 from tensact.backends.cuda.faults import classify, cuda_errors
 from tensact.backends.cuda.pinned import PinnedBuffer, PinnedPool
 from tensact.backends.cuda.provider import cupy
@@ -124,7 +124,7 @@ class SessionStream:
 
     def upload(self, array: HostArray) -> DeviceArray:
         """The caller may overwrite `array` once this returns."""
-        result = kernels.empty(spec_of(array.shape, array.dtype))
+        result = empty(spec_of(array.shape, array.dtype))
         if not array.size:
             return result
         uploads = self._next.uploads
@@ -147,7 +147,7 @@ class SessionStream:
         if not result.size:
             return result
         if not array.layout.is_compact:
-            array = copy_of(array, array.dtype)
+            array = converted(array, array.dtype)
         buffer = self.pinned.take(result.nbytes)
         self._next.downloads.append((buffer, result))
         self._copy_staged(array, buffer, is_upload=False)
@@ -187,7 +187,7 @@ class SessionStream:
         if handover.gpu == self.gpu:
             return Borrowed(source.memory, source.dtype, source.layout, True, source.memory)
         spec = spec_of(source.shape, source.dtype)
-        result = kernels.empty(spec)
+        result = empty(spec)
         if spec.size:
             self._open_peer(handover.gpu)
             self.hold(source)

@@ -229,17 +229,17 @@ class Fuser:
             return False
         scalars = [described.numbers[number] for number in recipe.scalars]
         call, compilation = LoopCall(recipe.loop, recipe.shape, arrays, scalars), payoff.compilation
-        compiles = True
+        compiles = not self._has_compiled(call)
+        if compiles and not (self.is_eager or compilation.is_paid_for):
+            return False
         try:
-            compiles = not self._builtin._has_compiled(call)
-            if compiles and not (self.is_eager or compilation.is_paid_for):
-                return False
             with self.host.span(group):
                 self._runner.run_loop(call)
         except BaseException as error:
             compilation.is_declined = True
             # A refusal and a compiler's failure both come before the first write.
-            if isinstance(error, Unsupported) or compiles or not recipe.overwrites:
+            may_have_written = recipe.overwrites and self._has_compiled(call)
+            if isinstance(error, Unsupported) or not may_have_written:
                 return False
             failure = self.host.failure(repr(group[0].plan), error)
             for op in group:
@@ -253,6 +253,12 @@ class Fuser:
         payoff.record_fused(seconds, recipe.size, compiles)
         self.count_loop(len(group))
         return True
+
+    def _has_compiled(self, call: LoopCall) -> bool:
+        try:
+            return self._builtin._has_compiled(call)
+        except Exception:  # Running it meets that again, before it writes.
+            return False
 
     def _array(self, tensor: Any, spec: Spec) -> Any:
         if type(tensor) is Storage and tensor.data is None:

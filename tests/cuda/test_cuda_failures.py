@@ -50,6 +50,28 @@ def test_a_pools_idle_blocks_make_room_for_others(double, rt, need):
     np.testing.assert_array_equal(needs[need]().get(), values)
 
 
+@pytest.mark.parametrize("library", ["driver", "cuBLAS"])
+def test_idle_blocks_make_room_for_what_cuda_itself_needs(double, rt, monkeypatch, library):
+    cp, double.capacity = double.cupy, 1 << 16
+    s = rt.spawn("cuda:0").session()
+    x = s.ones((2, 2))
+    s.ones((7000,), np.float64).get(WAIT)  # The GPU is now nearly full, of idle memory.
+    s.sync(WAIT)
+    owner, name, error = {
+        "driver": (cp.RawKernel, "__call__", cp.cuda.driver.CUDADriverError(2)),
+        "cuBLAS": (cp, "matmul", type("CUBLASError", (RuntimeError,), {"status": 3})()),
+    }[library]
+    call = getattr(owner, name)
+
+    def needing_room(*arguments, **options):
+        if not double.has_room(1 << 15, 0):
+            raise error
+        return call(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, needing_room)
+    assert (x @ x + x).get(WAIT).tolist() == [[3, 3], [3, 3]]
+
+
 @pytest.mark.parametrize(("status", "expected"), [(3, ta.OutOfMemory), (2, ta.BackendError)])
 def test_cublas_has_its_own_code_for_no_memory(double, rt, monkeypatch, status, expected):
     error = type("CUBLASError", (RuntimeError,), {"status": status})()

@@ -174,3 +174,20 @@ def test_ops_around_a_kernel_fold_into_its_launch(double, spawn):
         result = s.call("relu", x * y) + x
     np.testing.assert_array_equal(result.get(WAIT), np.maximum(X * Y, 0) + X)
     assert double.launches.total() == loops(double) == 1
+
+
+def test_no_memory_for_a_reductions_second_kernel_repeats_no_update(double, spawn, monkeypatch):
+    def load(kernel):
+        if kernel.name.startswith("sum_strided"):
+            raise double.cupy.cuda.driver.CUDADriverError(2)
+
+    s, launch = spawn("cuda:0").session(), double.cupy.RawKernel.__call__
+    monkeypatch.setattr(double.cupy.RawKernel, "compile", load)
+    monkeypatch.setattr(double.cupy.RawKernel, "__call__", lambda k, *a: load(k) or launch(k, *a))
+    y = s.zeros(1 << 15, np.int64)
+    with sent_together(s):
+        y -= 3
+        total = y.sum()
+    assert (y.get(WAIT) == -3).all()
+    with pytest.raises(ta.OutOfMemory):
+        total.get(WAIT)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tensact.backends.cuda import kernels, launch
+from tensact.backends.cuda.allocation import as_cupy
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.provider import cupy
 from tensact.tensors import dtypes, ops
@@ -31,7 +32,7 @@ def upload(array):
 
 
 def download(array):
-    return kernels.as_cupy(array).get().view(array.dtype)
+    return as_cupy(array).get().view(array.dtype)
 
 
 def viewed(base, view):

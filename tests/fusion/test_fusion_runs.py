@@ -239,6 +239,23 @@ def test_a_wrapper_sees_every_op_unless_it_takes_loops(counts, queued):
             seen.clear()
 
 
+def test_a_loop_that_fails_after_its_first_run_is_not_repeated(queued):
+    class FailingLate(ta.BackendSession):
+        def run_loop(self, call, /):
+            self._delegate.run_loop(call)
+            raise RuntimeError("too late")
+
+    with ta.Runtime() as rt:
+        rt._fusion = FusionSettings(1, eager=True)
+        s = rt.spawn(Wrapping(FailingLate)).session()
+        y = s.ones(600, np.uint16)  # No other test compiles this loop.
+        with queued(s):
+            y += 2
+            y *= y
+        with pytest.raises(ta.BackendError, match="too late"):
+            y.get()
+
+
 def test_a_config_that_asks_for_lists_is_followed(counts, queued):
     with ta.Runtime(selector=ta.TensorConfig(force_list=True)) as rt:
         rt._fusion = FusionSettings(1, eager=True)
