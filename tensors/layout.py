@@ -41,6 +41,14 @@ class Layout(NamedTuple):
             runs.append((length, stride))
         return runs
 
+    def span(self) -> "Layout":
+        """The compact run of the storage from its lowest address to its highest."""
+        if not self.size:
+            return Layout((0,), (1,), self.offset)
+        reaches = [(length - 1) * stride for length, stride in self.runs()]
+        lowest = self.offset + sum(reach for reach in reaches if reach < 0)
+        return Layout((sum(map(abs, reaches)) + 1,), (1,), lowest)
+
     def positions(self) -> list[int]:
         """Each element's place in the storage, in row-major order."""
         places = [self.offset]
@@ -127,10 +135,8 @@ def check_window(base: Layout, window: Layout) -> None:
     if len(window.shape) != len(window.strides) or min(window.shape, default=0) < 0:
         raise InvalidArgument(f"view: {window} needs one stride for each non-negative length")
     check_limits("view", window.shape)
-    reaches = [(length - 1) * stride for length, stride in window.runs()]
-    lowest = window.offset + sum(reach for reach in reaches if reach < 0)
-    highest = window.offset + sum(reach for reach in reaches if reach > 0)
-    if window.size and (lowest < 0 or highest >= base.size):
+    span = window.span()
+    if span.size and (span.offset < 0 or span.offset + span.size > base.size):
         raise InvalidArgument(f"view: {window} reaches outside shape {base.shape}")
 
 

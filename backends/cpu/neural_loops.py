@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensact.backends.cpu import row_passes, vector_math
+from tensact.backends.cpu import row_passes, row_sweeps, vector_math
 from tensact.backends.cpu.jit import compiled
 from tensact.backends.cpu.row_passes import moments, scale, standardize, subtract_peak, total
 from tensact.backends.cpu.vector_math import lifted_exp
@@ -17,7 +17,9 @@ _BLOCK = 2048
 # Columns that softmax takes together along any axis but the last.
 BAND = 256
 
-_loop = compiled(*vector_math.SOURCES, row_passes.__file__, error_model="numpy")
+_loop = compiled(
+    *vector_math.SOURCES, row_passes.__file__, row_sweeps.__file__, error_model="numpy"
+)
 _erf = vector_math.FUNCTIONS["erf"]
 
 

@@ -11,7 +11,8 @@ from typing import Any
 from numba import types
 from numba.extending import intrinsic
 
-from tensact.backends.cpu.generator.lanes import Lanes, Place, Variable, sweep
+from tensact.backends.cpu.generator.lanes import Lanes
+from tensact.backends.cpu.row_sweeps import Place, Variable, sweep
 
 _LANES = 8
 

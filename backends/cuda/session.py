@@ -91,11 +91,9 @@ class CudaSession(KernelSession):
         return kernels.bind(plan, self._contractions)
 
     def _locate(self, x: DeviceArray) -> tuple[DeviceArray, Layout]:
-        layout = x.layout
-        reaches = [(length - 1) * stride for length, stride in layout.runs() if layout.size]
-        before = -sum(reach for reach in reaches if reach < 0)
-        span = sum(map(abs, reaches)) + 1 if layout.size else 0
-        return self._window(x, Layout((span,), (1,), -before)), layout._replace(offset=before)
+        span = x.layout.span()
+        before = x.layout.offset - span.offset
+        return self._window(x, span._replace(offset=-before)), x.layout._replace(offset=before)
 
     def _window(self, x: DeviceArray, layout: Layout) -> DeviceArray:
         layout = layout._replace(offset=x.layout.offset + layout.offset)

@@ -18,7 +18,7 @@ from tensact.backends.kernels.traced import Applied, Axis, Constant, Element, Pl
 from tensact.tensors import ops
 from tensact.tensors.dtypes import BOOL, INT64
 from tensact.tensors.errors import IndexOutOfRange, InvalidArgument, Unsupported
-from tensact.tensors.layout import Layout, row_major
+from tensact.tensors.layout import Layout
 from tensact.tensors.spec import Shape
 from tensact.tensors.storage import Storage
 
@@ -191,10 +191,8 @@ class _Part:
         if not layout.size:
             self._faults[node.serial] = builder.scalar(True, BOOL)
             return builder.scalar(node.dtype.type(0).item(), node.dtype)
-        reaches = [(length - 1) * stride for length, stride in layout.runs()]
-        before = -sum(reach for reach in reaches if reach < 0)
-        span = row_major((sum(map(abs, reaches)) + 1,))._replace(offset=layout.offset - before)
-        position, outside = builder.scalar(before, INT64), []
+        span = layout.span()
+        position, outside = builder.scalar(layout.offset - span.offset, INT64), []
         for index, length, stride in zip(node.operands, layout.shape, layout.strides, strict=True):
             value = given = self._values[index.serial]
             if not self._ranges.is_within(index, length):

@@ -4,7 +4,7 @@ A formula is a Python function on `Lanes`. Unlike a jitted function it is always
 float32 and 32-bit integers narrow, and takes no time in Numba's type inference.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -17,7 +17,7 @@ Operand: TypeAlias = "Lanes | float"
 # Numba gives a loop's fastmath flags to each instruction that has none. This one changes nothing
 # in arithmetic, and so keeps a caller's "reassoc" out of the formulas.
 _STRICT = ("afn",)
-_INDEX = ir.IntType(32)
+LANE_INDEX = ir.IntType(32)
 _FLOATS = {4: ir.FloatType(), 8: ir.DoubleType()}
 
 
@@ -87,7 +87,7 @@ class Lanes:
         if self.count == count:
             return self
         empty = Lanes(self.builder, ir.VectorType(self.element, count)(None))
-        return empty.emit("insert_element", self.value, _INDEX(0))._shuffled([0] * count)
+        return empty.emit("insert_element", self.value, LANE_INDEX(0))._shuffled([0] * count)
 
     def call(self, name: str, *others: Operand) -> "Lanes":
         """One of LLVM's float intrinsics."""
@@ -129,12 +129,12 @@ class Lanes:
         if self.value.type == self.element:
             return self
         if self.count == 2:
-            return combine(*(self.emit("extract_element", _INDEX(lane)) for lane in (0, 1)))
+            return combine(*(self.emit("extract_element", LANE_INDEX(lane)) for lane in (0, 1)))
         lanes, half = range(self.count), self.count // 2
         return combine(self._shuffled(lanes[:half]), self._shuffled(lanes[half:])).folded(combine)
 
     def _shuffled(self, lanes: Sequence[int]) -> "Lanes":
-        mask = ir.VectorType(_INDEX, len(lanes))(list(lanes))
+        mask = ir.VectorType(LANE_INDEX, len(lanes))(list(lanes))
         return self.emit("shuffle_vector", self.value, mask)
 
     def _cast(self, instruction: str, element: Any) -> "Lanes":
@@ -174,59 +174,3 @@ def scalar_function(formula: Callable[[Lanes], Lanes]) -> Any:
 
     typed.__name__ = typed.__qualname__ = formula.__name__.lstrip("_")
     return intrinsic(typed)
-
-
-class Variable:
-    """A value that a loop updates."""
-
-    def __init__(self, initial: Lanes) -> None:
-        self._slot = Lanes(
-            initial.builder, cgutils.alloca_once(initial.builder, initial.value.type)
-        )
-        self.set(initial)
-
-    def get(self) -> Lanes:
-        return Lanes(self._slot.builder, self._slot.builder.load(self._slot.value))
-
-    def set(self, value: Lanes) -> None:
-        value.builder.store(value.value, self._slot.value)
-
-
-class Place:
-    """Where a sweep is in its row. A row is given as a pointer to its first element."""
-
-    def __init__(self, index: Lanes, count: int, repeats: Lanes | None = None) -> None:
-        self._index, self._count, self._repeats = index, count, repeats
-
-    def load(self, row: Any) -> Lanes:
-        builder = self._index.builder
-        return Lanes(builder, builder.load(self._address(row), align=4))
-
-    def store(self, row: Any, value: Lanes) -> None:
-        value.builder.store(value.value, self._address(row), align=4)
-
-    def once(self, value: Lanes, otherwise: Operand) -> Lanes:
-        """`value`, but `otherwise` in the lanes that the sweep has already passed."""
-        return value if self._repeats is None else value.unless(self._repeats, otherwise)
-
-    def _address(self, row: Any) -> Any:
-        builder, element = self._index.builder, row.type.pointee
-        kind = element if self._count == 1 else ir.VectorType(element, self._count)
-        return builder.bitcast(builder.gep(row, [self._index.value]), kind.as_pointer())
-
-
-def sweep(length: Lanes, count: int) -> Iterator[Place]:
-    """Builds a loop over a row of at least `count` elements, with the caller's loop body in it.
-
-    Its last vector overlaps the one before. LLVM's own loops end in scalars, which are most of
-    the time that a short row takes.
-    """
-    builder = length.builder
-    with cgutils.for_range(builder, (length / count).value) as loop:
-        yield Place(Lanes(builder, loop.index) * count, count)
-    if count > 1:
-        rest = length & (count - 1)
-        with builder.if_then((rest > 0).value):
-            lanes = Lanes(builder, ir.VectorType(_INDEX, count)(list(range(count))))
-            repeats = lanes < (length.like(count) - rest).emit("trunc", _INDEX)
-            yield Place(length - count, count, repeats)
