@@ -1,33 +1,29 @@
 """The `tensact` command."""
 
 import argparse
-import errno
 import json
 import os
 import platform
 import shlex
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext
 from importlib import metadata
-from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from tensact.actors.placement import PLACEMENTS
 from tensact.backends.cuda.probe import gpus
-from tensact.backends.paths import path_argument
-from tensact.backends.replacing import replacing, require_replaceable
 from tensact.backends.threads import available_cores
+from tensact.cli_output import note, progress, show
+from tensact.cli_report_file import writable, write_report
 from tensact.tensors.errors import TensactError
 from tensact.testing import page, ray_cluster
-from tensact.testing.report import describe, tally
+from tensact.testing.report import describe
 from tensact.testing.simulation import command as simulation
 from tensact.testing.stress import Options, stress
 from tensact.version import __version__
 
 LIBRARIES = ("numpy", "pykka", "numba", "ml_dtypes", "msgpack", "threadpoolctl")
-PROGRESS_LINE_SECONDS = 5
 RUN_FLAGS = ("faults", "seconds", "seed", "threads", "device", "placement", "hang_seconds")
 
 
@@ -36,10 +32,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         if args.command == "info":
-            return 0 if _print("\n".join(_info())) else 2
+            return 0 if show("\n".join(_info())) else 2
         return _simulate(args) if _is_simulation(parser, args) else _stress(args)
     except TensactError as error:  # Faults under load are in the summary: this is from the start.
-        _note(f"error: {error}")
+        note(f"error: {error}")
         return 2
 
 
@@ -71,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     count = _number(int, 1, 10**12)
     add("--schedules", type=count, metavar="N", help="how many to simulate (default 1000)")
     add("--replay", metavar="CASE", help="simulate one shrunk case, as a failure prints it")
-    add("--report", type=_writable, metavar="FILE.html", help="write a page with plots of the run")
+    add("--report", type=writable, metavar="FILE.html", help="write a page with plots of the run")
     add("--json", action="store_true", help="print the report as JSON")
     return parser
 
@@ -101,25 +97,6 @@ def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[
     return parse
 
 
-def _writable(text: str) -> Path:
-    """Tried now, so that a long run is not lost. A file that exists is kept until the run ends."""
-    try:
-        path = path_argument("--report", text).absolute()
-        if text.endswith(("/", os.sep)):
-            raise IsADirectoryError
-        if path.is_file():
-            path.open("a").close()
-        else:
-            require_replaceable("--report", path)
-    except (OSError, TensactError) as error:
-        raise argparse.ArgumentTypeError(f"cannot write {text!r}: {_reason(error)}") from None
-    return path
-
-
-def _reason(error: Exception) -> str:
-    return getattr(error, "strerror", None) or "it is not a file"
-
-
 def _info() -> Iterator[str]:
     yield f"Devices\n  {'cpu':<15}{available_cores()} cores, {platform.machine()}"
     for index, name in enumerate(gpus()):
@@ -136,19 +113,19 @@ def _info() -> Iterator[str]:
 
 
 def _simulate(args: argparse.Namespace) -> int:
-    summary = simulation.run(args, _note)
+    summary = simulation.run(args, note)
     text = json.dumps(summary, indent=2) if args.json else simulation.describe(summary)
-    return _status(summary, _print(text))
+    return _status(summary, show(text))
 
 
 def _stress(args: argparse.Namespace) -> int:
     options = Options(**{name: getattr(args, name) for name in RUN_FLAGS})
     cluster = ray_cluster.joined() if options.placement == "ray" else nullcontext()
-    with cluster, _progress(options.seconds) as on_progress:
+    with cluster, progress(options.seconds) as on_progress:
         summary = stress(options, on_progress)
-    is_written = _print(json.dumps(summary, indent=2) if args.json else describe(summary))
+    is_written = show(json.dumps(summary, indent=2) if args.json else describe(summary))
     if args.report is not None:
-        is_written &= _write_report(args.report, page.render(summary, _command(options)))
+        is_written &= write_report(args.report, page.render(summary, _command(options)))
     status = _status(summary, is_written)
     if summary["hangs"] or summary["interrupted"]:
         os._exit(status)  # A normal exit would wait for any stuck actor.
@@ -159,61 +136,6 @@ def _status(summary: dict[str, Any], is_written: bool) -> int:
     return 1 if not summary["ok"] else 130 if summary["interrupted"] else 0 if is_written else 2
 
 
-def _write_report(path: Path, html: str) -> bool:
-    """A path can go bad during a run. The page then goes to the folder for temporary files."""
-    content = html.encode("utf-8", "replace")
-    try:
-        _overwrite(path, content)
-        return True
-    except (OSError, TensactError) as error:
-        _note(f"error: cannot write {path}: {_reason(error)}")
-    try:
-        spare = Path(tempfile.gettempdir(), f"tensact-stress-{os.urandom(8).hex()}.html")
-        _overwrite(spare, content)
-        _note(f"the report is in {spare}")
-    except OSError as error:
-        _note(f"error: cannot write it to a temporary file either: {_reason(error)}")
-    return False
-
-
-def _overwrite(path: Path, content: bytes) -> None:
-    try:
-        with replacing("--report", path) as stream:
-            stream.write(content)
-    except OSError as error:
-        # A file in a read-only folder, or one that is mounted by itself, cannot be replaced.
-        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY):
-            raise
-        path.write_bytes(content)
-
-
-def _print(text: str) -> bool:
-    """False if the text was lost. A reader may leave early, as `head` does, or `tee` on Ctrl-C."""
-    try:
-        print(text, flush=True)
-    except OSError as error:
-        _silence(sys.stdout)
-        if not isinstance(error, BrokenPipeError):
-            _note(f"error: cannot write to stdout: {_reason(error)}")
-            return False
-    return True
-
-
-def _note(text: str) -> None:
-    """A run goes on when nobody can read its progress."""
-    if sys.stderr is not None:
-        try:
-            print(text, file=sys.stderr, flush=True)
-        except OSError:
-            _silence(sys.stderr)
-
-
-def _silence(stream: TextIO) -> None:
-    """Python would flush it again at exit, and change the status when that fails."""
-    with suppress(OSError), open(os.devnull, "wb") as nowhere:
-        os.dup2(nowhere.fileno(), stream.fileno())
-
-
 def _command(options: Options) -> str:
     words = ["tensact", "stress"]
     for name in RUN_FLAGS:
@@ -221,25 +143,3 @@ def _command(options: Options) -> str:
         if name in ("seconds", "seed") or value != getattr(Options, name):
             words += [flag] if value is True else [flag, str(value).removesuffix(".0")]
     return shlex.join(words)
-
-
-@contextmanager
-def _progress(seconds: float) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """A bar on a terminal, or else a line now and then; both on stderr."""
-    if sys.stderr is None or not sys.stderr.isatty():
-        due = 0.0
-
-        def print_line(summary: dict[str, Any]) -> None:
-            nonlocal due
-            if summary["seconds"] >= due:
-                due += PROGRESS_LINE_SECONDS
-                _note(f"{summary['seconds']:.0f}/{seconds:g} s: {tally(summary)}")
-
-        yield print_line
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), auto_refresh=False, transient=True) as bar:
-        task = bar.add_task("starting", total=seconds)
-        yield lambda s: bar.update(task, completed=s["seconds"], description=tally(s), refresh=True)
