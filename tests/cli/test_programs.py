@@ -135,7 +135,8 @@ def test_a_blocking_copy_may_raise_the_end_of_a_session_in_its_past(rig):
     assert p.verdict() is None
 
 
-def test_one_term_of_a_chain_may_run_out_of_memory_though_the_other_has_failed(rig, monkeypatch):
+def chain_on_a_failed_operand(rig, monkeypatch, formula):
+    """The quota leaves no room for a term, and is in neither operand's own past."""
     rig.replace(0, memory_limit=100, max_pending_ops=8)
     p = Program(rig.sessions[:1], rig.damage)
     release = threading.Event()
@@ -145,10 +146,27 @@ def test_one_term_of_a_chain_may_run_out_of_memory_though_the_other_has_failed(r
         assert x.tensor.cancel()
         x.cell.first.planted = CANCELLED
     release.set()
-    moving.copy_from_host(p, revived)  # So that no quota is in its own past.
+    moving.copy_from_host(p, revived)
     monkeypatch.setattr(p, "partner", lambda *_, **__: failed)
-    monkeypatch.setattr(p, "choose", lambda options: options[-1])
+    monkeypatch.setattr(p, "choose", lambda options: options[formula])
     elementwise.chain(p, revived)
     moving.snapshot(p, p.variables[-1])
-    assert isinstance(p.checks[-1].future.exception(20), ta.OutOfMemory)
-    assert p.verdict() is None
+    return type(p.checks[-1].future.exception(20)), p.verdict()
+
+
+@pytest.mark.parametrize(("formula", "error"), [(0, ta.Cancelled), (1, ta.OutOfMemory)])
+def test_only_a_term_without_the_failed_operand_runs_out_of_memory(
+    rig, monkeypatch, formula, error
+):
+    assert chain_on_a_failed_operand(rig, monkeypatch, formula) == (error, None)
+
+
+def test_a_quota_that_hides_the_failure_of_a_chains_operand_is_caught(rig, monkeypatch):
+    def reserve_first(executor, plan, operands, target):
+        if plan.destination is None:
+            executor.memory.reserve(plan.op.name, target)
+
+    monkeypatch.setattr(Executor, "reserve", reserve_first)
+    error, verdict = chain_on_a_failed_operand(rig, monkeypatch, 0)
+    assert error is ta.OutOfMemory
+    assert "but only Cancelled is in its past" in verdict

@@ -31,18 +31,19 @@ def arithmetic(p: Program, x: Variable) -> None:
 def chain(p: Program, x: Variable) -> None:
     """Nobody holds the values in between, so the session may fuse it into one loop."""
     y = p.partner(x, same_dtype=True)
-    text, formula = p.choose(list(CHAINS.items()))
+    text, formula, has_lone_terms = p.choose(CHAINS)
     tensor = formula(x.tensor, y.tensor)
     # A term of one operand can run out of memory, though the other operand has failed.
-    terms = [p.origin(x.session, operand) for operand in (x, y)]
-    p.define(text.format(x, y), tensor, formula(x.twin, y.twin), *terms)
+    reads = [p.origin(x.session, operand) if has_lone_terms else operand for operand in (x, y)]
+    p.define(text.format(x, y), tensor, formula(x.twin, y.twin), *reads)
 
 
-# Few, because each may be compiled for every dtype and layout.
-CHAINS: dict[str, Callable[[Any, Any], Any]] = {
-    "({0} + {1}) * {0} - {1}": lambda x, y: (x + y) * x - y,
-    "3 * {0} + {1} * {1} - {0}": lambda x, y: 3 * x + y * y - x,
-}
+# Few, because each may be compiled for every dtype and layout. The flag says that some op in it
+# has only one of the operands in its past.
+CHAINS: tuple[tuple[str, Callable[[Any, Any], Any], bool], ...] = (
+    ("({0} + {1}) * {0} - {1}", lambda x, y: (x + y) * x - y, False),
+    ("3 * {0} + {1} * {1} - {0}", lambda x, y: 3 * x + y * y - x, True),
+)
 
 
 def scale(p: Program, x: Variable) -> None:
