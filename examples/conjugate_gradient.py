@@ -135,14 +135,15 @@ def solve_all(
         solvers = [Solver(shared.to(device.session(threads=1)), b) for b in rhs_list]
     solutions, iterations = {}, {}
     try:
-        checks = {i: solver.advance(check_every) for i, solver in enumerate(solvers)}
-        done = 0
+        done, block = 0, min(check_every, limit)
+        checks = {i: solver.advance(block) for i, solver in enumerate(solvers)}
         while checks:
-            done += check_every
+            done += block
+            block = min(check_every, limit - done)
             for i, (rr_future, x_future) in list(checks.items()):
                 solver, b = solvers[i], rhs_list[i]
                 # The next block is queued before this one is read, so the session never idles.
-                checks[i] = solver.advance(check_every)
+                checks[i] = solver.advance(block)
                 rr, x = float(rr_future.result()), x_future.result() * solver.scale
                 # The recurrence drifts from the true residual, so it only says when to look.
                 looks_solved = rr <= tolerance**2 * solver.initial_rr
@@ -160,8 +161,8 @@ def solve_all(
                     del checks[i]
                 elif done >= limit or not np.isfinite(rr):
                     raise Unsolvable(
-                        f"right-hand side {numbered_from + i} did not converge to {tolerance:g} in "
-                        f"{done} iterations; its residual is {relative_residual(matrix, x, b):.2e}"
+                        f"right-hand side {numbered_from + i} did not converge to {tolerance:g} by "
+                        f"iteration {done}; its residual is {relative_residual(matrix, x, b):.2e}"
                     )
     finally:
         for solver in solvers:
@@ -201,7 +202,8 @@ def main(argv: list[str] | None = None) -> int:
     try:
         matrix = poisson_matrix() if args.matrix is None else load_matrix(args.matrix)
         rhs_list = right_hand_sides(matrix, args.rhs)
-        print(f"{args.matrix or 'Poisson problem'}: {len(matrix)} unknowns, {args.rhs} sessions")
+        name = args.matrix or "Poisson problem"
+        print(f"{name}: {len(matrix)} × {len(matrix)}, sessions: {args.rhs}")
         if args.placement == "ray":
             join_ray()
         # The sessions are the parallelism, so BLAS threads would only compete with them.
@@ -216,7 +218,7 @@ def main(argv: list[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 1
     for i, (x, b, count) in enumerate(zip(solutions, rhs_list, iterations, strict=True)):
-        print(f"b{i}: {count} iterations, relative residual {relative_residual(matrix, x, b):.2e}")
+        print(f"b{i}: relative residual {relative_residual(matrix, x, b):.2e} at iteration {count}")
     print(f"solved in {elapsed:.2f} s")
     return 0
 

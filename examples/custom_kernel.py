@@ -98,6 +98,14 @@ def compare(work: str, ours: Any, in_numpy: Any) -> bool:
     return agrees
 
 
+def join_ray() -> None:
+    """Tensact uses the Ray that its app has joined: the one at RAY_ADDRESS, or on this machine."""
+    import ray
+
+    if not ray.is_initialized():
+        ray.init(address="auto")
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--size", type=int, default=1024, help="the side of the plate")
@@ -115,11 +123,13 @@ def main(argv: list[str] | None = None) -> int:
     x = rng.standard_normal((size, 2 * size), np.float32) * 3
     bias = rng.standard_normal(2 * size, np.float32)
     try:
+        if options.placement == "ray":
+            join_ray()
         with ta.Runtime() as rt:
             s = rt.spawn(options.device, placement=options.placement).session()
             tensors = s.tensor(x), s.tensor(bias)
             heat_agrees = compare(
-                f"{steps} heat steps on {size} × {size}",
+                f"Heat on {size} × {size}, to step {steps}",
                 lambda: diffuse(s, plate, steps),
                 lambda: diffuse_in_numpy(plate, steps),
             )
@@ -128,7 +138,7 @@ def main(argv: list[str] | None = None) -> int:
                 lambda: s.call("swiglu", *tensors).get(),
                 lambda: swiglu_in_numpy(x, bias),
             )
-    except ta.TensactError as error:
+    except (ta.TensactError, ImportError, ConnectionError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     return 0 if heat_agrees and swiglu_agrees else 1

@@ -246,7 +246,7 @@ def stream(args: argparse.Namespace, detector: Detector, pipeline: Pipeline) -> 
         results.append(counts)
         if number % max(1, args.frames // 8) == 0:
             print(f"frame {number}: {counts:,.0f} counts")
-    print(f"{len(results)} frames in {time.perf_counter() - start:.2f} s")
+    print(f"frames: {len(results)}, in {time.perf_counter() - start:.2f} s")
     return results
 
 
@@ -265,7 +265,7 @@ def main(argv: list[str] | None = None) -> int:
     for loss in pipeline.losses:
         print(f"recovered: {loss}")
     if pipeline.losses:
-        print(f"{pipeline.resent} frames were sent again")
+        print(f"frames sent again: {pipeline.resent}")
     if not matches_numpy(detector, args.frames, counts, pipeline.image):
         print("error: the result differs from NumPy's", file=sys.stderr)
         return 1

@@ -28,6 +28,14 @@ def test_non_convergence_is_an_error(capsys):
     assert "did not converge" in capsys.readouterr().err
 
 
+def test_the_limit_on_iterations_holds_between_two_checks(rt):
+    # Conjugate gradients take as many iterations as the matrix has distinct eigenvalues.
+    device, matrix, sides = rt.spawn("cpu"), np.diag([1.0, 2, 3, 4]), [np.ones(4)]
+    assert cg.solve_all(device, matrix, sides, max_iterations=4)[1] == [4]
+    with pytest.raises(cg.Unsolvable, match="by iteration 3;"):
+        cg.solve_all(device, matrix, sides, max_iterations=3)
+
+
 def test_a_restarted_solve_that_fails_is_named_by_its_own_number(rt):
     # A zero matrix gives NaN within the first block, and again when checked at every step.
     with np.errstate(invalid="ignore"), pytest.raises(cg.Unsolvable, match="right-hand side 1 "):

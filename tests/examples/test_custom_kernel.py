@@ -1,6 +1,8 @@
 import runpy
+import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -27,3 +29,12 @@ def test_an_odd_width_is_refused(rt):
     s = rt.spawn("cpu").session()
     with pytest.raises(ta.ShapeMismatch, match=r"'swiglu'.*even width"):
         s.call(example.swiglu, s.ones((2, 3)), s.ones(3))
+
+
+def test_it_joins_a_cluster_before_it_places_a_device_there(capsys, monkeypatch):
+    no_cluster = ConnectionError("found no cluster")
+    ray = Mock(**{"is_initialized.return_value": False, "init.side_effect": no_cluster})
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    assert example.main(["--size", "4", "--placement", "ray"]) == 2
+    ray.init.assert_called_once_with(address="auto")
+    assert "found no cluster" in capsys.readouterr().err
