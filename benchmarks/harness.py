@@ -34,7 +34,7 @@ class Figure:
         return "met" if met else "MISSED"
 
     def __str__(self) -> str:
-        value = "-" if self.value is None else f"{self.value:.3g}{self.unit}"
+        value = "-" if self.value is None else f"{_three_digits(self.value)}{self.unit}"
         target = "-" if self.target is None else f"{self.bound} {self.target:g}{self.unit}"
         detail = " ".join(self.detail.split()).replace("|", r"\|")  # An error stays in its cell.
         return f"| {self.work} | {detail} | {value} | {target} | {self.verdict} |"
@@ -74,7 +74,12 @@ def require(condition: object, message: str) -> None:
 
 def duration(seconds: float) -> str:
     scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
-    return f"{seconds * scale:.3g} {unit}"
+    return f"{_three_digits(seconds * scale)} {unit}"
+
+
+def _three_digits(value: float) -> str:
+    """The format `.3g` alone would give 1,234 as 1.23e+03."""
+    return f"{float(f'{value:.3g}'):g}"
 
 
 def listing(times: Mapping[str, float], each: int = 1) -> str:
