@@ -12,6 +12,7 @@ from tensact.actors.mailbox import Mailbox
 from tensact.actors.messages import Receive
 from tensact.actors.runtime import Runtime
 from tensact.tensors.plan import Plan
+from tensact.testing.counts import counted
 
 _STACK_DEPTH = 3
 # Where an actor waits for its next message.
@@ -55,14 +56,15 @@ def _session_facts(mailbox: Mailbox, everyone: list[Address]) -> Iterator[str]:
         pid = next((getattr(a, "pid", None) for a in everyone if mailbox in a.children), None)
         yield f"awaits answers to {_tally(awaited)} from its worker, process {pid}"
     if mailbox.owed:
-        yield f"{len(mailbox.owed)} answers wait for its GPU stream"
+        yield f"{counted(len(mailbox.owed), 'answer')} waiting for its GPU stream"
     ops, nbytes = mailbox.sent_ops - mailbox.done_ops, mailbox.sent_bytes - mailbox.done_bytes
     if ops or nbytes:
-        yield f"{ops} of {mailbox.max_ops} ops and {nbytes} of {mailbox.max_bytes} bytes pending"
+        max_ops, max_bytes = counted(mailbox.max_ops, "op"), counted(mailbox.max_bytes, "byte")
+        yield f"{ops:,} of {max_ops} and {nbytes:,} of {max_bytes} pending"
     if mailbox.blocked:
-        yield f"{len(mailbox.blocked)} senders blocked for room"
+        yield f"{counted(len(mailbox.blocked), 'sender')} blocked for room"
     if mailbox._room_signals:
-        yield f"{len(mailbox._room_signals)} coroutines wait in ready()"
+        yield f"{counted(len(mailbox._room_signals), 'coroutine')} waiting in ready()"
 
 
 def _running(mailbox: Mailbox) -> str | None:

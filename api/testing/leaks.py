@@ -11,13 +11,17 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tensact.actors.device import Device
 from tensact.actors.runtime import Runtime
 from tensact.actors.session import Session
 from tensact.tensors.errors import DeviceLost
 from tensact.tensors.storage import Storage
+from tensact.testing.counts import counted
+
+if TYPE_CHECKING:
+    from tensact.actors.stats import SessionStats
 
 SEGMENT_NAME = "/memfd:tensact"
 _M_TRIM_THRESHOLD, _FIRST_TRIM_THRESHOLD = -1, 128 << 10
@@ -28,15 +32,17 @@ def held_memory(rt: Runtime) -> list[str]:
     for device in rt.stats().devices:
         tensors = sum(session.live_tensors for session in device.sessions)
         if tensors or device.live_bytes:
-            found.append(f"{device.name} still holds {tensors} tensors, {device.live_bytes} bytes")
+            held = f"{counted(tensors, 'tensor')}, {counted(device.live_bytes, 'byte')}"
+            found.append(f"{device.name} still holds {held}")
     leased = sum(segment.lease() is not None for segment in rt._supervisor.pool._segments)
-    return [*found, f"{leased} shared segments are still in use"] if leased else found
+    return [*found, f"{counted(leased, 'shared segment')} still in use"] if leased else found
 
 
-def held_room(rt: Runtime) -> list[str]:
+def held_room(sessions: Iterable["SessionStats"]) -> list[str]:
     return [
-        f"{each.name} still counts {each.pending_ops} ops and {each.pending_bytes} bytes as pending"
-        for each in rt.stats().sessions
+        f"{each.name} still counts {counted(each.pending_ops, 'op')} and "
+        f"{counted(each.pending_bytes, 'byte')} as pending"
+        for each in sessions
         if each.pending_ops or each.pending_bytes
     ]
 
@@ -118,7 +124,7 @@ class Census:
         extra = self.descriptors - before.descriptors
         if placement != "ray":  # Ray connects its processes as it sees fit, and stays connected.
             extra += self.sockets - before.sockets
-        return [*found, f"{extra} more descriptors are open"] if extra > 0 else found
+        return [*found, f"{counted(extra, 'more descriptor')} open"] if extra > 0 else found
 
 
 class Baseline:
@@ -157,7 +163,7 @@ class WorkerWatch:
     def held_tensors(self) -> list[str]:
         """The app's statistics say only what it has told the worker to free."""
         count = self.session.submit(_count_storages).result() - self._own_storages
-        return [f"{self._name} still holds {count} tensors"] if count > 0 else []
+        return [f"{self._name} still holds {counted(count, 'tensor')}"] if count > 0 else []
 
     def growth(self) -> list[str]:
         found = self._census().beyond(self._before, self._placement)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tensact.testing.counts import counted
 from tensact.testing.timeline import Latencies, Timeline
 
 MAX_DETAILS = 20
@@ -89,12 +90,23 @@ def verdict(summary: Mapping[str, Any]) -> str:
 
 
 def tally(summary: Mapping[str, Any]) -> str:
-    text = "{ops:,} ops, {wrong_results} wrong results, {hangs} hangs, {leaks} leaks"
-    return text.format(**summary)
+    return ", ".join(count_of(summary, name) for name in ("ops", *FAULTS))
+
+
+def count_of(summary: Mapping[str, Any], name: str) -> str:
+    return counted(summary[name], _singular(name))
+
+
+def _singular(name: str) -> str:
+    return name.removesuffix("s").replace("_", " ")
+
+
+def headline(fault: Mapping[str, Any]) -> str:
+    return f"{_singular(fault['kind'])}: {fault['message']}"
 
 
 def describe_fault(fault: Mapping[str, Any]) -> list[str]:
-    lines = [f"{fault['kind'].removesuffix('s').replace('_', ' ')}: {fault['message']}"]
+    lines = [headline(fault)]
     lines += [f"  {line}" for line in fault.get("waits", ())]
     if "seed" in fault:
         lines.append(f"  seed {fault['seed']}")
@@ -112,12 +124,14 @@ def describe_memory(summary: Mapping[str, Any]) -> str:
 def describe(summary: Mapping[str, Any]) -> str:
     lines = [line for fault in summary["faults"] for line in describe_fault(fault)]
     latencies = [f"{name} {ms} ms" for name, ms in summary["latency_ms"].items() if ms is not None]
+    programs, checks = count_of(summary, "programs"), count_of(summary, "checks")
+    rate, fused = counted(summary["ops_per_second"], "op"), counted(summary["fused_ops"], "op")
     lines += [
-        "seed {seed}: {programs:,} programs and {checks:,} checks in {seconds} s".format(**summary),
-        f"{summary['ops_per_second']:,} ops a second; {summary['fused_ops']:,} ops ran fused",
+        f"seed {summary['seed']}: {programs} and {checks} in {summary['seconds']} s",
+        f"{rate} a second; {fused} ran fused",
         f"program latency: {', '.join(latencies) or 'no program finished'}",
     ]
     if summary["injected"]:
-        lines.append(f"{summary['errors']:,} of those results were errors, from these faults:")
+        lines.append(f"{count_of(summary, 'errors')} among those results, from these faults:")
         lines += [f"  {count:>9,} {kind}" for kind, count in summary["injected"].items()]
     return "\n".join([*lines, describe_memory(summary), f"{verdict(summary)}: {tally(summary)}"])

@@ -32,7 +32,7 @@ class Scene:
         self.rng = np.random.default_rng(seed)
         # Hears of each error at once, though the clients that are left may never end.
         self._on_error = on_error
-        self._clients: list[tuple[Any, Future[Any]]] = []
+        self._clients: list[Any] = []
 
     def start(self, client: Callable[..., R], /, *arguments: Any) -> Future[R]:
         """Run `client(*arguments)` beside the caller. If it raises, the scenario fails."""
@@ -49,7 +49,7 @@ class Scene:
 
         name = f"client-{len(self._clients)} ({getattr(client, '__name__', 'callable')})"
         thread = scheduling.Thread(target=run, name=name, daemon=True)
-        self._clients.append((thread, outcome))
+        self._clients.append(thread)
         thread.start()
         return outcome
 
@@ -65,19 +65,14 @@ def require_scenario(what: str, scenario: object) -> None:
         raise InvalidArgument(f"{what}: calling {scenario!r} would not run it; use a plain def")
 
 
-def play(scenario: Scenario, scene: Scene) -> list[BaseException]:
-    """Run a scenario until it and all its clients have ended, and give what they raised."""
-    errors: list[BaseException] = []
+def play(scenario: Scenario, scene: Scene) -> None:
+    """Run a scenario until it and all its clients have ended. The scene hears what they raise."""
     try:
         scenario(scene)
     except BaseException as error:  # pytest's `fail` raises no Exception.
         if isinstance(error, KeyboardInterrupt | SystemExit):
             raise
         scene._on_error(error)
-        errors.append(error)
-    for thread, outcome in scene._clients:  # Clients may start more meanwhile.
+    for thread in scene._clients:  # Clients may start more meanwhile.
         thread.join()
-        if (raised := outcome.exception()) is not None and raised not in errors:
-            errors.append(raised)
     scene._clients.clear()
-    return errors

@@ -234,7 +234,7 @@ class Run:
         ours = [*rig.sessions, *(watch.session for watch in watches)]
         self._find_leaks(
             partial(leaks.held_memory, rig.rt),
-            partial(leaks.held_room, rig.rt),
+            lambda: leaks.held_room(rig.rt.stats().sessions),
             partial(leaks.open_sessions, rig.rt, ours),
             *(watch.held_tensors for watch in watches),
         )

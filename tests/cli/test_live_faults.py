@@ -98,7 +98,7 @@ def test_a_scenario_that_leaks_or_hangs_is_told_so():
     def wait_for_ever(_):
         release.wait(30)
 
-    with pytest.raises(AssertionError, match="cpu#0 still holds 1 tensors, 32 bytes"):
+    with pytest.raises(AssertionError, match="cpu#0 still holds 1 tensor, 32 bytes"):
         soak(hoards, seconds=0.01, load=0, hang_seconds=1)
     with pytest.raises(AssertionError, match=r"(?s)did not finish.*submit\(wait_for_ever\)"):
         soak(
@@ -152,7 +152,7 @@ def test_a_hang_names_who_waits_for_whom(rt, eventually):
     sender.start()
     expected = (
         rf"{source.name}: running negative.* in wait .*\n"
-        rf"{target.name}: parked on a transfer of .* from {source.name}.*1 senders blocked"
+        rf"{target.name}: parked on a transfer of .* from {source.name}.*1 sender blocked"
     )
     try:
         eventually(lambda: re.search(expected, "\n".join(describe_waits(rt))))

@@ -61,7 +61,7 @@ def test_leaked_tensors_threads_and_descriptors_are_caught(monkeypatch):
         release.set()
         os.close(kept[0])
     messages = " ".join(f["message"] for f in summary["faults"] if f["kind"] == "leaks")
-    for expected in ("1 tensors", "thread planted", "descriptors"):
+    for expected in ("1 tensor,", "thread planted", "more descriptor"):
         assert expected in messages
 
 
@@ -91,10 +91,10 @@ def test_leaks_in_a_worker_and_in_shared_memory_are_caught(monkeypatch):
 
     messages = "\n".join(fault["message"] for fault in stress_with_one(monkeypatch, leak)["faults"])
     for expected in (
-        r"the worker of cpu#\d still holds 1 tensors",
+        r"the worker of cpu#\d still holds 1 tensor\b",
         r"in the worker of cpu#\d, thread planted",
-        r"in the worker of cpu#\d, 1 more descriptors",
-        "1 shared segments are still in use",
+        r"in the worker of cpu#\d, 1 more descriptor open",
+        "1 shared segment still in use",
         "shared segments are still open or mapped",
     ):
         assert re.search(expected, messages)

@@ -14,7 +14,7 @@ from tensact import cli
 from tensact.cli import main
 from tensact.testing import page, timeline
 from tensact.testing.plots import Charts
-from tensact.testing.report import Report
+from tensact.testing.report import Report, describe
 
 MIB = 1 << 20
 
@@ -79,6 +79,18 @@ def test_the_page_marks_faults_escapes_text_and_needs_nothing_else():
     assert parsed.count("path", "loss") == parsed.count("path", "found") == 4
     assert not any({"src", "href"} & set(attributes) for _, attributes in parsed.tags)
     assert not re.search(r"url\(|@import", html)
+
+
+def test_a_count_of_one_is_singular():
+    report = Report(0)
+    report.count(ops=1, fused_ops=1, errors=1)
+    report.add_program(1, 0.01, {"failing_op": 1})
+    report.advance(1, {})
+    for kind in ("wrong_results", "hangs", "hangs", "leaks"):
+        report.add_fault(kind, "planted")
+    text = describe(report.summary())
+    assert text.endswith("FAILED: 1 op, 1 wrong result, 2 hangs, 1 leak")
+    assert not re.search(r"\b1 \w+s\b|were", text)
 
 
 def test_a_run_that_never_began_has_a_page_too():

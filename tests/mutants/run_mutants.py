@@ -15,6 +15,8 @@ from pathlib import Path
 
 from mutants import MUTANTS
 
+from tensact.testing.counts import counted
+
 ROOT = Path(__file__).parents[2]
 SCHEDULES = 5000
 
@@ -78,7 +80,7 @@ def hunt(mutant, control):
 def show(mutant, report, complaint, verbose):
     found = ""
     for fault in report["faults"]:
-        found = f"{fault['kind'].replace('_', ' '):<15}shrunk to {fault['steps']:>2} steps"
+        found = f"{fault['kind'].replace('_', ' '):<15}shrunk to {counted(fault['steps'], 'step')}"
     print(f"{mutant.name:<30}{report['schedules']:>6} schedules  {complaint or found}", flush=True)
     for fault in report["faults"] if verbose else ():
         print(fault["message"], *fault["program"], fault["replay"], "", sep="\n")

@@ -39,6 +39,7 @@ def test_a_failure_is_shrunk_and_its_command_replays_it(capsys, monkeypatch):
         assert main(SIMULATE) == 1
         found = capsys.readouterr().out.split("\nseed ")[0]
         command = shlex.split(found.split("replay: tensact ")[1])
+        assert found.startswith("hang: nothing can run")
         assert "is parked on a transfer" in found
         assert len(command[-1].split(",")) <= 2
         assert main(command) == 1

@@ -144,7 +144,7 @@ def test_a_clients_error_an_unseen_error_and_a_leak_each_fail():
     for scenario, message in (
         (lambda scene: scene.start(lambda: 1 / 0), "ZeroDivisionError"),
         (lambda scene: scene.devices[0].session().submit(lambda _: [][0]), "IndexError"),
-        (lambda scene: kept.append(scene.devices[0].session().ones(5)), "1 tensors, 40 bytes"),
+        (lambda scene: kept.append(scene.devices[0].session().ones(5)), "1 tensor, 40 bytes"),
         (lambda scene: kept.append(ta.Runtime()), "threads outlive the runtime"),
     ):
         with pytest.raises(AssertionError, match=message):

@@ -124,9 +124,8 @@ def _axpby(dtype: DType) -> Iterator[Trial]:
         yield trial(0.5, x, -2j if dtype in COMPLEXES else -2, compact(sample(x.shape, dtype, 1)))
     rows = sample((2, 4), dtype)
     yield trial(np.array(3, dtype), part(rows, 0), dtype.type(0.25), part(rows, 1))
-    yield trial(
-        2, compact(rows), 0, compact(with_extremes((2, 4), dtype))
-    )  # NaN survives beta = 0.
+    # NaN survives beta = 0.
+    yield trial(2, compact(rows), 0, compact(with_extremes((2, 4), dtype)))
 
 
 TRIALS: dict[str, Trials] = {

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from textwrap import indent
 
+from tensact.testing.counts import counted
+
 _SHOWN = 3
 
 
@@ -22,8 +24,8 @@ class ConformanceReport:
     def __str__(self) -> str:
         missing = [case for case in self.lacking if case not in (*self.passed, *self.failed)]
         lines = [
-            f"{self.backend}: {len(self.passed)} cases passed, {len(self.failed)} failed, "
-            f"{len(missing)} lacking"
+            f"{self.backend}: {counted(len(self.passed), 'case')} passed, "
+            f"{len(self.failed)} failed, {len(missing)} lacking"
         ]
         for case, failures in self.failed.items():
             lines += [f"FAILED {case}", *_some(failures)]

@@ -11,6 +11,8 @@ from tensact.backends.backend import ProvidesSessions
 from tensact.backends.fusion.settings import FUSION_ON, FusionSettings
 from tensact.tensors.errors import InvalidArgument, TensactError
 from tensact.tensors.selection import TensorConfig
+from tensact.testing import leaks
+from tensact.testing.counts import counted
 from tensact.testing.faults import CONFIGS, FAULTS
 from tensact.testing.program import Program
 from tensact.testing.rig import Rig, is_planted
@@ -113,7 +115,7 @@ class Trial:
         self._listings["setup"] = [
             f"devices: {count}, each with sessions of (pending ops, pending bytes) {queues}",
             f"selector: {config or 'measured costs'}",
-            f"fusion: from {fusion.min_bytes} bytes{', at once' * fusion.eager}",
+            f"fusion: from {counted(fusion.min_bytes, 'byte')}{', at once' * fusion.eager}",
         ]
         # Starting and closing are much the same in every case, and preempting them is slow.
         scheduler.preempts = thorough = rng.random() < 0.1
@@ -125,12 +127,10 @@ class Trial:
         self._run_clients(rig)
         scheduler.preempts = thorough
         findings += held_memory(rt)
-        for session in rt.stats().sessions:
-            self.ops += session.completed_ops
-            self.fused_ops += session.fused_ops
-            if session.pending_ops or session.pending_bytes:
-                room = f"{session.pending_ops} ops and {session.pending_bytes} bytes"
-                findings.append(Finding("leaks", f"the idle {session.name} still counts {room}"))
+        stats = rt.stats().sessions
+        self.ops = sum(each.completed_ops for each in stats)
+        self.fused_ops = sum(each.fused_ops for each in stats)
+        findings += [Finding("leaks", message) for message in leaks.held_room(stats)]
         try:
             rt.close(None)
         except TensactError as error:

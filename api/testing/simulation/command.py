@@ -4,7 +4,8 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-from tensact.testing.report import verdict
+from tensact.testing.counts import counted
+from tensact.testing.report import count_of, headline, verdict
 from tensact.testing.simulation.search import Search, search
 
 OWN_FLAGS = ("simulate", "schedules", "replay")
@@ -30,15 +31,17 @@ def run(args: argparse.Namespace, note: Callable[[str], None]) -> dict[str, Any]
 def describe(summary: dict[str, Any]) -> str:
     lines = []
     for fault in summary["faults"]:
-        lines.append(f"{fault['kind'].replace('_', ' ')}: {fault['message']}")
+        lines.append(headline(fault))
         lines += [f"  {line}" for line in fault["program"]]
         lines.append(f"replay: {fault['replay']}")
     if summary["injected"]:
         counts = (f"{count:,} {kind}" for kind, count in summary["injected"].items())
         lines.append(f"faults met: {', '.join(counts)}")
-    totals = [
-        "seed {seed}: {turns:,} turns, {ops:,} ops and {checks:,} checks in {seconds} s",
-        "{schedules_per_second:,} schedules a second, digest {digest}",
-        verdict(summary) + ": {schedules:,} schedule" + "s" * (summary["schedules"] != 1),
+    turns, ops, checks = (count_of(summary, name) for name in ("turns", "ops", "checks"))
+    rate = counted(summary["schedules_per_second"], "schedule")
+    lines += [
+        f"seed {summary['seed']}: {turns}, {ops} and {checks} in {summary['seconds']} s",
+        f"{rate} a second, digest {summary['digest']}",
+        f"{verdict(summary)}: {count_of(summary, 'schedules')}",
     ]
-    return "\n".join([*lines, *(line.format(**summary) for line in totals)])
+    return "\n".join(lines)

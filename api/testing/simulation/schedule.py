@@ -23,6 +23,7 @@ from tensact.backends.devices import device_kind
 from tensact.tensors.errors import RuntimeStateError, Unsupported
 from tensact.tensors.failure import Failure
 from tensact.testing import leaks
+from tensact.testing.counts import counted
 from tensact.testing.rig import MAX_RESTARTS
 from tensact.testing.simulation import primitives
 from tensact.testing.simulation.scheduler import Scheduler, Task
@@ -198,5 +199,7 @@ def _state(address: Address) -> str:
         return _IDLE
     pending = address.sent_ops - address.done_ops
     if address.backlog:
-        return f"is parked on a transfer, with {pending} of {address.max_ops} ops pending"
-    return f"is idle, yet counts {pending} ops as pending" if pending else _IDLE
+        return (
+            f"is parked on a transfer, with {pending} of {counted(address.max_ops, 'op')} pending"
+        )
+    return f"is idle, yet counts {counted(pending, 'op')} as pending" if pending else _IDLE
