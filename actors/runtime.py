@@ -87,7 +87,13 @@ class Runtime(Closable):
         self._supervisor = SupervisorAddress("runtime")
         self._supervisor.drain_when_dropped(self)
         _supervisors.add(self._supervisor)
-        Supervisor.start(self._supervisor, selector_address, board, self._blas_limit)
+        try:
+            Supervisor.start(self._supervisor, selector_address, board, self._blas_limit)
+        except RuntimeError as error:  # The system has no thread to give.
+            self._supervisor.kill(Failure(RuntimeStateError(f"runtime could not start: {error}")))
+        if (failure := selector_address.dead) is not None:
+            self._abort()
+            raise failure.report()
 
     @property
     def selector(self) -> Selector:

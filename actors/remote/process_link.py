@@ -7,6 +7,8 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 
@@ -48,27 +50,30 @@ class ProcessLink(Link):
         # Attachments that the worker may still be using, by segment.
         self._lent: dict[int, list[HostArray]] = {}
         self._lock = threading.Lock()
-        ours, theirs = socket.socketpair()
-        with theirs:
-            try:
+        self._exited = threading.Event()
+        with ExitStack() as undo:  # The system may refuse a process, or any of the threads.
+            ours, theirs = socket.socketpair()
+            undo.enter_context(ours)
+            with theirs:
                 self._process = subprocess.Popen(
                     [sys.executable, "-c", _START, str(theirs.fileno()), *map(str, sys.path)],
                     stdin=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,  # So that Ctrl-C reaches the app alone.
                 )
-            except BaseException:
-                ours.close()
-                raise
-        name = f"tensact-link-{self._process.pid}"
-        self._channel = Channel(ours, name)
-        self._exited = threading.Event()
-        self._threads = [
-            threading.Thread(target=self._reap, name=f"{name}-reaper", daemon=True),
-            threading.Thread(target=self._read, args=(on_packet, on_lost), name=name, daemon=True),
-        ]
-        for thread in self._threads:
-            thread.start()
+            undo.callback(self._process.wait)
+            undo.callback(self._process.kill)
+            name = f"tensact-link-{self._process.pid}"
+            self._channel = Channel(ours, name)
+            undo.callback(self._channel.close)
+            read = partial(self._read, on_packet, on_lost)
+            self._threads = [
+                threading.Thread(target=self._reap, name=f"{name}-reaper", daemon=True),
+                threading.Thread(target=read, name=name, daemon=True),
+            ]
+            for thread in self._threads:
+                thread.start()
+            undo.pop_all()
 
     def stage(self, nbytes: int) -> HostArray | None:
         return self._pool.lease(nbytes)

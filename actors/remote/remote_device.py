@@ -137,3 +137,5 @@ class RemoteDeviceActor(DeviceOwner):
         settings = message.threads, mailbox.memory.limit, mailbox.fusion
         connection.tell_device(wire.OPEN, mailbox.number, mailbox.name, *settings)
         self.adopt(mailbox, SessionProxy, connection)
+        if mailbox.thread is None:  # It got no thread, so cannot end its half in the worker.
+            connection.proxies[mailbox.number].on_exit()

@@ -1,0 +1,74 @@
+"""A system that has no thread to give gets a clear error, and nothing is left behind."""
+
+import gc
+import itertools
+import os
+import threading
+
+import pytest
+
+import tensact as ta
+
+
+@pytest.fixture
+def refuse(monkeypatch):
+    """Refuses each thread that a test picks by its name, and lists those."""
+
+    def install(is_picked):
+        refused = []
+
+        def start_unless_picked(thread):
+            if is_picked(thread.name):
+                refused.append(thread.name)
+                raise RuntimeError("can't start new thread")
+            start(thread)
+
+        monkeypatch.setattr(threading.Thread, "start", start_unless_picked)
+        return refused
+
+    start = threading.Thread.start
+    return install
+
+
+def children():
+    found = set()
+    for entry in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{entry}/stat") as stat:
+                parent = int(stat.read().rpartition(")")[2].split()[1])
+        except OSError:
+            continue
+        if parent == os.getpid():
+            found.add(entry)
+    return found
+
+
+@pytest.mark.parametrize(("where", "threads"), [("thread", 4), ("process", 7)])
+def test_whichever_thread_is_refused(where, threads, refuse, watch, eventually):
+    gc.collect()
+    before = set(threading.enumerate()), children(), set(watch.descriptors())
+    for place in range(threads):
+        picks = itertools.chain([False] * place, [True], itertools.repeat(False))
+        refused = refuse(lambda name, picks=picks: name.startswith("tensact") and next(picks))
+        with (
+            pytest.raises(ta.TensactError, match="can't start new thread"),
+            ta.Runtime() as rt,
+        ):
+            rt.spawn("cpu", placement=where).session()
+        assert len(refused) == 1
+        eventually(lambda: set(threading.enumerate()) <= before[0])
+        assert children() <= before[1]
+        assert {each for each in watch.descriptors() if each.startswith("socket")} <= before[2]
+
+
+def test_a_session_that_got_no_thread_ends_in_its_worker_too(worker, far, refuse, eventually):
+    refuse(lambda name: name.endswith("/session-1"))
+    with pytest.raises(ta.RuntimeStateError, match="session-1 could not start"):
+        worker.session()
+    last = worker.session()
+
+    def sessions(_):
+        return {each.name for each in threading.enumerate() if "/session-" in each.name}
+
+    expected = {f"tensact-{far.name}", f"tensact-{last.name}"}
+    eventually(lambda: far.submit(sessions).result(20) == expected)
