@@ -16,8 +16,6 @@ def writable(text: str) -> Path:
     """Tried now, so that a long run is not lost. A file that exists is kept until the run ends."""
     try:
         path = path_argument("--report", text).absolute()
-        if text.endswith(("/", os.sep)):
-            raise IsADirectoryError
         if path.is_file():
             path.open("a").close()
         else:

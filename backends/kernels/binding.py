@@ -139,7 +139,7 @@ def _require_fit(what: str, parameters: Sequence[TensorParameter], groups: list[
         declared, first = parameter.declared, group[0].spec
         if isinstance(declared, StaticTensorSpecList) and len(declared) != len(group):
             raise InvalidArgument(
-                f"{what}: argument {parameter.name!r} must have {len(declared)} tensors, but has "
+                f"{what}: argument {parameter.name!r} must have length {len(declared)}, but has "
                 f"{len(group)}"
             )
         for at, ref in enumerate(group):

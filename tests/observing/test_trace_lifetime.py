@@ -69,6 +69,8 @@ def test_bad_requests_fail_at_the_call(rt, path):
     for bad, cause in ((path / "x", "No such"), (path.parent, "regular"), ("", "path"), (3, "int")):
         with pytest.raises(ta.InvalidArgument, match=f"trace: .*{cause}"):
             rt.trace(bad)
+    with pytest.raises(ta.InvalidArgument, match="no such folder"):
+        rt.trace(f"{path}/")
     for limit in (0, 1.5, 1 << 70):
         with pytest.raises(ta.InvalidArgument, match="max_events"):
             rt.trace(path, max_events=limit)
