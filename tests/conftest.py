@@ -14,6 +14,8 @@ from hypothesis import HealthCheck, settings
 from loopback_cluster import STAY_LOCAL, LoopbackCluster
 
 import tensact as ta
+from tensact.actors import closing
+from tensact.actors.remote import process_link
 
 os.environ.update(STAY_LOCAL)  # Ray reads these as it is imported, which any test may cause.
 
@@ -120,6 +122,18 @@ def eventually():
             time.sleep(0.001)
 
     return wait
+
+
+@pytest.fixture
+def patient_abort(monkeypatch):
+    """An abort waits for its threads to end, even if the machine stalls for its usual second."""
+    monkeypatch.setattr(closing, "_GRACE_SECONDS", 20)
+
+
+@pytest.fixture
+def patient_link(monkeypatch):
+    """A link waits for its dead worker's signal or exit code, even if the machine stalls."""
+    monkeypatch.setattr(process_link, "_FATE_SECONDS", 20)
 
 
 @pytest.fixture

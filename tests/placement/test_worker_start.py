@@ -97,6 +97,7 @@ def test_a_system_without_unix_sockets_is_told_so(python):
     assert printed == ["spawn: process placement needs Unix sockets"]
 
 
+@pytest.mark.usefixtures("patient_link")
 def test_a_worker_that_dies_as_it_starts_fails_the_spawn(rt):
     class Fatal(ta.CpuBackend):
         def __reduce__(self):

@@ -81,6 +81,7 @@ def test_close_frees_the_memory_of_surviving_handles(rt):
 
 
 @pytest.mark.parametrize("ending", ["close", "error", "forgotten"])
+@pytest.mark.usefixtures("patient_abort")
 def test_no_thread_is_left(placement, eventually, ending):
     before = set(threading.enumerate())
     rt = ta.Runtime()
