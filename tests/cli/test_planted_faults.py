@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import signal
@@ -10,7 +11,7 @@ import pytest
 
 import tensact as ta
 from tensact.testing import leaks, steps
-from tensact.testing.stress import Options, stress
+from tensact.testing.stress import Options, Run, stress
 
 
 class OffByOneBit(ta.BackendSession):
@@ -32,12 +33,23 @@ class Wrapping(ta.CpuBackend):
             yield self.wrapper(session)
 
 
+def stress_until(is_over, **options):
+    """A run that ends once `is_over(summary)`, however long the machine takes to get there."""
+    gc.collect()  # Leaks are net counts, which a descriptor that old garbage closes would lower.
+    run = Run(Options(30, **options))
+    return run.watch(lambda summary: is_over(summary) and run._stop.set())
+
+
+def has_a_fault(summary):
+    return not summary["ok"]
+
+
 def test_an_honest_wrapper_is_clean():
     assert stress(Options(0.5, device=Wrapping(ta.BackendSession)))["faults"] == []
 
 
 def test_one_wrong_bit_is_caught_with_its_seed_and_program():
-    summary = stress(Options(1, seed=7, device=Wrapping(OffByOneBit)))
+    summary = stress_until(has_a_fault, seed=7, device=Wrapping(OffByOneBit))
     assert not summary["ok"]
     fault = summary["faults"][0]
     assert "but NumPy gives" in fault["message"]
@@ -56,7 +68,7 @@ def test_leaked_tensors_threads_and_descriptors_are_caught(monkeypatch):
 
     monkeypatch.setattr(steps, "STEPS", {leak: 1})
     try:
-        summary = stress(Options(0.3, leak_seconds=0.3))
+        summary = stress_until(lambda _: first.locked(), leak_seconds=0.3)
     finally:
         release.set()
         os.close(kept[0])
@@ -65,7 +77,7 @@ def test_leaked_tensors_threads_and_descriptors_are_caught(monkeypatch):
         assert expected in messages
 
 
-def stress_with_one(monkeypatch, plant):
+def stress_with_one(monkeypatch, plant, is_over):
     """A run on worker processes, in which `plant` gets one session."""
     first = threading.Lock()
 
@@ -74,7 +86,7 @@ def stress_with_one(monkeypatch, plant):
             plant(x.tensor.session)
 
     monkeypatch.setattr(steps, "STEPS", {step: 1})
-    return stress(Options(0.3, placement="process", leak_seconds=0.3))
+    return stress_until(is_over, placement="process", leak_seconds=0.3)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="segments need memfd_create")
@@ -89,7 +101,8 @@ def test_leaks_in_a_worker_and_in_shared_memory_are_caught(monkeypatch):
         session.submit(leak_in_worker).result()
         kept.extend([session.ones(9), session._mailbox.link.stage(1 << 20)])
 
-    messages = "\n".join(fault["message"] for fault in stress_with_one(monkeypatch, leak)["faults"])
+    summary = stress_with_one(monkeypatch, leak, lambda _: kept)
+    messages = "\n".join(fault["message"] for fault in summary["faults"])
     for expected in (
         r"the worker of cpu#\d still holds 1 tensor\b",
         r"in the worker of cpu#\d, thread planted",
@@ -100,8 +113,12 @@ def test_leaks_in_a_worker_and_in_shared_memory_are_caught(monkeypatch):
         assert re.search(expected, messages)
 
 
+@pytest.mark.usefixtures("patient_link")
 def test_a_worker_that_dies_fails_the_run(monkeypatch):
-    summary = stress_with_one(monkeypatch, lambda s: os.kill(s.device.pid, signal.SIGKILL))
+    def kill(session):
+        os.kill(session.device.pid, signal.SIGKILL)
+
+    summary = stress_with_one(monkeypatch, kill, has_a_fault)
     assert (summary["ok"], summary["hangs"]) == (False, 0)
     assert any("SIGKILL" in fault["message"] for fault in summary["faults"])
 

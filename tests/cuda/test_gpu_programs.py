@@ -47,7 +47,7 @@ def test_a_descriptor_that_the_driver_keeps_is_no_leak(double):
     with contextlib.ExitStack() as stack:
         open_once = functools.cache(lambda: stack.enter_context(Path(__file__).open()))
         runtime.hostAlloc = lambda size, flags: open_once() and host_alloc(size, flags)
-        summary = stress(Options(0.1, threads=1, device="cuda:0", leak_seconds=2))
+        summary = stress(Options(0.1, threads=1, device="cuda:0"))
     assert summary["faults"] == []
 
 
