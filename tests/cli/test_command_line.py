@@ -88,12 +88,19 @@ def test_ctrl_c_ends_the_run_with_a_report(where, tmp_path):
 
 def test_a_hang_exits_non_zero_and_says_who_waits(tmp_path):
     page = tmp_path / "report.html"
-    script = (
-        "import threading; from tensact import cli; from tensact.testing import steps\n"
-        "def stall(p, x): x.tensor.session.submit(lambda _: threading.Event().wait())\n"
-        "steps.STEPS[stall] = 100\n"
-        f"cli.main(['stress', '--hang-seconds=1', '--json', '--report={page}'])"
-    )
+    script = f"""if True:
+        import threading
+        from tensact import cli
+        from tensact.testing import steps, stress
+
+        stuck, found_hang = threading.Event(), stress.Run._found_hang
+        def stall(p, x):
+            x.tensor.session.submit(lambda _: stuck.set() or threading.Event().wait())
+        steps.STEPS[stall] = 100
+        # With so short a limit, a slow start would be a hang too.
+        stress.Run._found_hang = lambda run: stuck.is_set() and found_hang(run)
+        cli.main(["stress", "--hang-seconds=1", "--json", {f"--report={page}"!r}])
+    """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=30)
     assert done.returncode == 1
     (hang,) = json.loads(done.stdout)["faults"]

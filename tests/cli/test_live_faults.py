@@ -13,7 +13,7 @@ import pytest
 import tensact as ta
 from tensact.testing import injector, soak
 from tensact.testing.hangs import describe_waits
-from tensact.testing.stress import Options, stress
+from tensact.testing.stress import Options, Run, stress
 
 IN_APP = {"close_session", "abort_session", "crash_session", "stall_session", "drop_session"}
 IN_APP |= {"quota", "full_mailbox", "change_selector"}
@@ -50,11 +50,18 @@ def adds_up(scene):
 
 
 def test_a_scenario_may_let_an_injected_loss_through(monkeypatch):
-    monkeypatch.setattr(injector.Injector, "_kinds", lambda _: iter(["crash_session"]))
-    lost = []
+    opened, lost = threading.Event(), []
+
+    def one_crash(self):
+        self._stop = threading.Event()  # The end of the run does not call it off.
+        assert opened.wait(20)
+        yield "crash_session"
+
+    monkeypatch.setattr(injector.Injector, "_kinds", one_crash)
 
     def outlives_a_loss(scene):
         sessions = [device.session() for device in scene.devices]
+        opened.set()
         try:
             while not any(device.restarts for device in scene.runtime.stats().devices) or not lost:
                 for session in sessions:
@@ -89,17 +96,28 @@ def test_a_loss_that_was_not_injected_fails_a_scenario():
         soak(loses_a_device, load=0)
 
 
-def test_a_scenario_that_leaks_or_hangs_is_told_so():
-    kept, release = [], threading.Event()
+def test_a_scenario_that_leaks_is_told_so(monkeypatch):
+    monkeypatch.setattr(Options, "leak_seconds", 0.1)
+    kept = []
 
     def hoards(scene):
-        kept[:] = [scene.devices[0].session().ones(4)]
-
-    def wait_for_ever(_):
-        release.wait(30)
+        if not kept:
+            kept.append(scene.devices[0].session().ones(4))
+        kept[0].session.sync()
 
     with pytest.raises(AssertionError, match="cpu#0 still holds 1 tensor, 32 bytes"):
-        soak(hoards, seconds=0.01, load=0, hang_seconds=1)
+        soak(hoards, seconds=0.01, load=0)
+
+
+def test_a_scenario_that_hangs_is_told_so(monkeypatch):
+    stuck, release, found_hang = threading.Event(), threading.Event(), Run._found_hang
+
+    def wait_for_ever(_):
+        stuck.set()
+        release.wait(30)
+
+    # With so short a limit, a slow start would be a hang too.
+    monkeypatch.setattr(Run, "_found_hang", lambda run: stuck.is_set() and found_hang(run))
     with pytest.raises(AssertionError, match=r"(?s)did not finish.*submit\(wait_for_ever\)"):
         soak(
             lambda scene: scene.devices[0].session().submit(wait_for_ever).result(),
