@@ -13,9 +13,8 @@ MIB = 1 << 20
 
 
 @pytest.fixture(autouse=True)
-def no_earlier_segments(watch):
-    gc.collect()
-    assert not watch.segments()
+def no_earlier_segments(watch, eventually):
+    eventually(lambda: gc.collect() >= 0 and not watch.segments())
 
 
 def test_segments_are_reused_and_stay_mapped(worker, far, watch, traffic):

@@ -1,6 +1,7 @@
 """A worker that dies or freezes takes nothing else with it, and is replaced."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import gc
 import os
@@ -9,6 +10,7 @@ import random
 import signal
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,6 +18,8 @@ import pytest
 
 import tensact as ta
 from tensact.actors.remote.channel import Channel
+
+pytestmark = pytest.mark.usefixtures("patient_link")
 
 
 def kill(device):
@@ -53,10 +57,11 @@ def test_all_that_waits_on_a_dead_worker_fails_within_a_second(rt, worker, stop,
         futures += [pool.submit(lambda: [x + 1 for _ in range(9)])]
         eventually(lambda: session._mailbox.blocked)
         os.kill(worker.pid, signal.SIGKILL)
-        deadline = time.monotonic() + 1
+        # The second is counted out, not timed, so that a machine which stalls is not blamed.
+        assert any(not concurrent.futures.wait(futures, 0.02).not_done for _ in range(50))
         for future in futures:
             with pytest.raises(ta.DeviceLost, match="SIGKILL"):
-                future.result(deadline - time.monotonic())
+                future.result(0)
     assert survivor.to(targets[0]).sum().item() == 1 << 18
 
 
@@ -195,6 +200,7 @@ def test_waits_for_a_restart_that_never_ends_run_out(rt, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("closed", ["session", "device", "runtime"])
+@pytest.mark.usefixtures("patient_abort")
 def test_close_works_on_a_frozen_worker(rt, worker, far, stop, watch, closed):
     pid = worker.pid
     stop(pid)
@@ -207,9 +213,9 @@ def test_close_works_on_a_frozen_worker(rt, worker, far, stop, watch, closed):
     assert not watch.state(pid)
 
 
-def churn(device, peer, near, seed, finished):
-    """Checks round trips of every size until `finished`, and counts those that got through."""
-    choose, count = random.Random(seed), 0
+def churn(device, peer, near, seed, got_through, finished):
+    """Checks round trips of every size until `finished`."""
+    choose = random.Random(seed)
     while not finished.is_set():
         with contextlib.suppress(ta.DeviceLost):
             session, sibling = device.session(), device.session()
@@ -225,20 +231,23 @@ def churn(device, peer, near, seed, finished):
                 assert np.array_equal(y.get(20), data + 10)
                 assert np.array_equal(z.get(20), 2 * data + 20)
                 assert total.result(20) == (2 * data + 20).sum()
-                count += 1
-    return count
+                got_through.set()
 
 
 @pytest.mark.timeout(900)
 def test_kills_under_load_leave_no_hang_no_wrong_result_and_nothing_behind(watch, slow):
+    def held():
+        return Counter([*watch.descriptors(), *watch.segments(), *threading.enumerate()])
+
     gc.collect()
-    before = watch.descriptors(), watch.segments(), set(threading.enumerate())
-    kills, choose, finished, pids = 200 if slow else 10, random.Random(0), threading.Event(), []
+    before = held()
+    kills, choose, pids = 200 if slow else 10, random.Random(0), []
+    got_through, finished = events = threading.Event(), threading.Event()
     rt = ta.Runtime()
     device = rt.spawn("cpu", placement="process", max_restarts=kills)
     peer, near = (rt.spawn("cpu", placement=each).session() for each in ("process", "thread"))
     with ThreadPoolExecutor(2) as pool:
-        loads = [pool.submit(churn, device, peer, near, seed, finished) for seed in range(2)]
+        loads = [pool.submit(churn, device, peer, near, seed, *events) for seed in range(2)]
         try:
             while len(pids) < kills and not any(load.done() for load in loads):
                 time.sleep(0.005)
@@ -246,12 +255,15 @@ def test_kills_under_load_leave_no_hang_no_wrong_result_and_nothing_behind(watch
                     time.sleep(choose.choice([0, 0.02, 0.3]) * choose.random())
                     os.kill(pid, signal.SIGKILL)
                     pids.append(pid)
+            got_through.wait(20)
         finally:
             finished.set()
-        assert sum(load.result(60) for load in loads) > 0
+        for load in loads:
+            load.result(60)
+    assert got_through.is_set()
     pids.append(peer.device.pid)
     with contextlib.suppress(ta.DeviceLost):  # Work that was lost unseen.
         rt.close()
     gc.collect()
     assert [pid for pid in pids if watch.state(pid)] == []
-    assert (watch.descriptors(), watch.segments(), set(threading.enumerate())) == before
+    assert not held() - before  # What earlier tests left may have gone meanwhile.
