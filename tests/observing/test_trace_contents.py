@@ -79,7 +79,8 @@ def test_fusion_is_named_and_unchanged(rt, placement, path, read, stalled):
     assert loops[0]["args"]["op02"] == "sum(a=8xfloat64, out=float64)"
 
 
-def test_a_worker_that_dies_restarts_and_freezes(rt, path, read):
+@pytest.mark.usefixtures("patient_link")
+def test_a_worker_that_dies_restarts_and_freezes(rt, path, read, eventually):
     home = rt.spawn().session()
     recording = rt.trace(path)
     device = rt.spawn(placement="process")
@@ -95,7 +96,10 @@ def test_a_worker_that_dies_restarts_and_freezes(rt, path, read):
     os.kill(pid, signal.SIGSTOP)
     try:
         os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOWAIT)
+        lane = home._mailbox.lane_switch.lane
+        earlier = lane._parked_for
         y.to(home)
+        eventually(lambda: lane._parked_for != earlier)
         recording.close(timeout=0.2)
     finally:
         os.kill(pid, signal.SIGCONT)

@@ -114,11 +114,12 @@ def test_only_the_newest_events_are_kept(rt, path, read):
     assert f"{trace.about['dropped_events']} oldest events were dropped" in trace.notes[0]
 
 
-def test_a_stuck_session_is_shown_and_not_waited_for(rt, path, read, stalled):
+def test_a_stuck_session_is_shown_and_not_waited_for(rt, path, read, stalled, eventually):
     s, t = (rt.spawn().session() for _ in range(2))
     first = rt.trace(path)
     with stalled(s):
         moved = s.ones(2).to(t)
+        eventually(lambda: t._mailbox.lane_switch.lane._parked_for is not None)
         first.close(timeout=0.05)
         assert [each["args"]["unfinished"] for each in read().slices(s.name)] == ["true"]
         second = rt.trace(path)  # It takes in what is already queued.
