@@ -1,6 +1,7 @@
 """What crosses a Ray link, by which way, and in how many calls."""
 
 import contextlib
+import functools
 import os
 import threading
 import time
@@ -132,12 +133,11 @@ def test_dependent_ops_take_few_calls(spawn_on, calls):
     assert 0 < len(calls) < 500
 
 
-def test_an_idle_link_makes_no_calls(spawn_on, calls):
+def test_an_idle_link_makes_no_calls(spawn_on, calls, eventually):
     spawn_on("far").session().ones(1).get(20)
-    time.sleep(1)  # For the tensor's free, and the poll that follows an answer.
-    calls.clear()
-    time.sleep(1.5)
-    assert calls == []
+    # The tensor's free comes first, and the poll that follows an answer.
+    first_seen = functools.cache(lambda count: time.monotonic())
+    eventually(lambda: first_seen(len(calls)) + 2.5 < time.monotonic())
 
 
 def test_large_functions_results_and_errors_cross(spawn_on):
