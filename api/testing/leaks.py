@@ -107,6 +107,7 @@ class Census:
 
     @classmethod
     def take(cls) -> "Census":
+        gc.collect()  # Else a descriptor that old garbage closes later would cancel a leaked one.
         # A foreign library's thread gets a dummy that stays listed for good.
         threads = {t for t in threading.enumerate() if not isinstance(t, threading._DummyThread)}
         targets = _descriptor_targets()

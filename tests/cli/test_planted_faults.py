@@ -4,6 +4,7 @@ import re
 import signal
 import sys
 import threading
+import weakref
 from contextlib import contextmanager
 
 import numpy as np
@@ -35,7 +36,6 @@ class Wrapping(ta.CpuBackend):
 
 def stress_until(is_over, **options):
     """A run that ends once `is_over(summary)`, however long the machine takes to get there."""
-    gc.collect()  # Leaks are net counts, which a descriptor that old garbage closes would lower.
     run = Run(Options(30, **options))
     return run.watch(lambda summary: is_over(summary) and run._stop.set())
 
@@ -75,6 +75,23 @@ def test_leaked_tensors_threads_and_descriptors_are_caught(monkeypatch):
     messages = " ".join(f["message"] for f in summary["faults"] if f["kind"] == "leaks")
     for expected in ("1 tensor,", "thread planted", "more descriptor"):
         assert expected in messages
+
+
+def test_a_descriptor_that_old_garbage_closes_hides_no_leak():
+    class Cycle:
+        def __init__(self):
+            self.me = self
+            weakref.finalize(self, os.close, os.open(os.devnull, os.O_RDONLY))
+
+    gc.disable()
+    try:
+        Cycle()
+        baseline = leaks.Baseline("thread")
+    finally:
+        gc.enable()
+    with open(os.devnull):
+        gc.collect()
+        assert "1 more descriptor open" in baseline.growth()
 
 
 def stress_with_one(monkeypatch, plant, is_over):
