@@ -17,6 +17,7 @@ from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch
 from tensact.tensors.host import Handle, host_array
 from tensact.tensors.layout import broadcasts_to
 from tensact.tensors.spec import Spec
+from tensact.tensors.storage import layout_of
 from tensact.tensors.ufuncs import BITWISE, RENAMED
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ _SAME_NAME = """
 _UFUNC_OPS = {**{name: name for name in _SAME_NAME.split()}, **RENAMED}
 _KIND_ORDER = "buifc"
 _REDUCERS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
+_ACCUMULATORS = ("sum", "prod", "mean", "add.reduce", "multiply.reduce")
 
 
 def _refuse(what: str) -> NoReturn:
@@ -152,13 +154,27 @@ def _call(
     options = dict(options)
     out = options.pop("out", None)
     try:
-        _signature(form).bind(session, *given, **options)
+        call = _signature(form).bind(session, *given, **options)
     except TypeError as error:
         _refuse(f"{name} in this form ({error})")
+    if out is not None and name in _ACCUMULATORS and call.arguments.get("dtype") is None:
+        call.arguments["a"] = _widened(name, call.arguments["a"], out)
+        given, options = call.args[1:], call.kwargs
     return _written(name, form(session, *given, **options), out)
 
 
 _signature = cache(inspect.signature)
+
+
+def _widened(name: str, a: Any, out: "Tensor") -> Any:
+    """NumPy accumulates in the dtype of a wider `out`, where that of `a` might overflow."""
+    _require_tensor_out(name, out)
+    a = _shaped(name, a)
+    is_storage = any(dtypes.NAMES[x.dtype] in dtypes.FLOAT8S for x in (a, out))
+    if is_storage or KINDS[out.dtype] not in "fc":
+        return a
+    dtype = dtypes.promote(a.dtype, out.dtype)
+    return a if dtype == a.dtype else a.astype(dtype)
 
 
 def _accumulate(
@@ -180,9 +196,15 @@ def _as_bool(s: "Session", a: Any) -> Any:
     return a if a.dtype == dtypes.BOOL else s.not_equal(a, 0)
 
 
+def _ravel(s: "Session", a: "Tensor") -> "Tensor":
+    """Unlike `reshape`, this gives a view only of what is compact."""
+    return s.reshape(a if layout_of(a._ref).is_compact else s.copy(a), -1)
+
+
 def _swapaxes(s: "Session", a: "Tensor", axis1: int, axis2: int) -> "Tensor":
     order = list(range(a.ndim))
-    (one,), (other,) = (_axes("swapaxes", axis, a.shape) for axis in (axis1, axis2))
+    axes = [arguments.integer("swapaxes", "axis", axis) for axis in (axis1, axis2)]
+    (one,), (other,) = (_axes("swapaxes", axis, a.shape) for axis in axes)
     order[one], order[other] = other, one
     return s.permute_dims(a, order)
 
@@ -216,6 +238,9 @@ def _dot(s: "Session", a: Any, b: Any) -> "Tensor":
 def _clip(
     s: "Session", a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
 ) -> "Tensor":
+    if (min is not None and a_min is not None) or (max is not None and a_max is not None):
+        raise InvalidArgument("clip: a bound is given twice, as a_min and min, or a_max and max")
+    a = _shaped("clip", a)  # To NumPy, a Python number is weak only as a bound.
     return s.clip(a, a_min if min is None else min, a_max if max is None else max)
 
 
@@ -238,7 +263,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "astype": lambda s, x, dtype: s.astype(x, dtype),
     "copy": lambda s, a: s.copy(a),
     "reshape": lambda s, a, shape: s.reshape(a, shape),
-    "ravel": lambda s, a: s.reshape(a, -1),
+    "ravel": _ravel,
     "transpose": lambda s, a, axes=None: a.T if axes is None else s.permute_dims(a, axes),
     "swapaxes": _swapaxes,
     "expand_dims": _expand_dims,

@@ -50,6 +50,8 @@ def _looked_up(x: "Tensor", key: tuple[Any, ...]) -> "Tensor":
     session, indices = x._session, key[places[0]]
     if isinstance(indices, list | range | tuple) and indices:
         indices = host_array("index", indices)
+        if not indices.size:  # Lists with no number in them become floats.
+            indices = indices.astype(dtypes.INT64)
     if getattr(indices, "dtype", dtypes.INT64) == dtypes.BOOL:
         raise InvalidArgument("index: a mask's values would decide the shape; use where instead")
     basic, axis, comes_first = lookup_in(x.shape, key, places[0])

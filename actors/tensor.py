@@ -1,6 +1,7 @@
 """Tensor: the handle to a value that a session holds, or soon will."""
 
-from collections.abc import Generator, Iterator
+import numbers
+from collections.abc import Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
@@ -365,11 +366,14 @@ class Tensor(Handle):
         return self._session.greater_equal(self, other)
 
     def __eq__(self, other: Any) -> "Tensor":  # type: ignore[override]
-        return self._session.equal(self, other) if isinstance(other, _OPERANDS) else NotImplemented
+        if isinstance(other, _OPERANDS) or _holds_numbers(other):
+            return self._session.equal(self, other)
+        return NotImplemented
 
     def __ne__(self, other: Any) -> "Tensor":  # type: ignore[override]
-        is_operand = isinstance(other, _OPERANDS)
-        return self._session.not_equal(self, other) if is_operand else NotImplemented
+        if isinstance(other, _OPERANDS) or _holds_numbers(other):
+            return self._session.not_equal(self, other)
+        return NotImplemented
 
     __hash__ = object.__hash__
 
@@ -385,6 +389,13 @@ _OPERANDS: Any = (
     tuple,
     range,
 )
+
+
+def _holds_numbers(other: object) -> bool:
+    """The op must refuse these, because Python's fallback would call them unequal."""
+    if isinstance(other, str | bytes):
+        return False
+    return isinstance(other, numbers.Number | Sequence) or hasattr(type(other), "__array__")
 
 
 def require_tensor(what: str, value: object) -> None:

@@ -1,6 +1,9 @@
 """An expression gives on Tensors what it gives on NumPy arrays, without leaving the session."""
 
 import operator
+from array import array as packed
+from collections import deque
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -33,7 +36,8 @@ EXPRESSIONS = """
     np.dot(x.T, x); np.vdot(y, y); np.zeros_like(x); np.ones_like(x, "i1"); np.full_like(y, 7)
     np.square(x > 0); np.dot(x.astype("f4"), 2); x.sum(dtype="f4"); y == range(3); range(3) + y
     np.clip(y.astype("i1"), -200, 2); np.clip(y.astype("i1"), 0, 200); np.dot(x, [1, 2, 3])
-    np.concatenate([x, [7.0]], None)
+    np.concatenate([x, [7.0]], None); np.clip(2.5, x.astype("f4"), None)
+    np.clip(300, y.astype("i1"), 400)
 """
 WITH_OUT = """
     np.add(x, y, out=out); np.negative(y, out); np.add(1, 2, out=out); np.isinf(e, out=out)
@@ -42,6 +46,7 @@ WITH_OUT = """
 KEYS = """
     [1, 0, 1]; []; i; I; :, i; ..., i; i, 1; 1, i; 0, :, i; i, None, 0; None, i, ::-1; 1, ..., i
     1:, None, i; I[0, 0, ...]; :, (2, 0); range(2); (), 1; I[0, 0, ...], I[0, 1, ...], 2
+    [[], []]; :, [()]
 """
 
 
@@ -108,6 +113,42 @@ def test_a_ufunc_writes_into_a_tensor(session):
         assert_like(session, out, expected, source)
 
 
+@pytest.mark.parametrize("reduce", [np.sum, np.prod, np.mean, np.add.reduce, np.multiply.reduce])
+def test_a_reduction_into_a_wider_tensor_accumulates_in_its_dtype(local, reduce):
+    for values in (
+        np.array([2**62, 2**62, 2**62]),
+        np.array([60000, 60000, 1], "float16"),
+        np.array([3e38, 3e38, 1e38], "float32"),
+    ):
+        out = local.zeros(())
+        assert reduce(local.tensor(values), out=out) is out
+        assert_like(local, out, reduce(values, out=np.zeros(())), values)
+
+
+@pytest.mark.parametrize("key", each("...; 1; :, 1; 0, ::-1; :, ::2; :1, ::2; 1:, 1:; :1, :1"))
+def test_ravel_is_a_view_only_where_numpys_is(local, key):
+    expected = np.zeros((3, 4))
+    x = local.tensor(expected)
+    for each_one in (x, expected):
+        np.ravel(eval(f"x[{key}]", {"x": each_one}))[...] = 1
+    assert_like(local, x, expected, key)
+
+
+def test_equality_with_numbers_that_no_op_takes_is_refused_and_not_false(local):
+    class Column:
+        def __array__(self, dtype=None, copy=None):
+            return np.ones(1)
+
+    x = local.ones(1)
+    for other in (Column(), packed("d", [1]), deque([1]), Fraction(1)):
+        for compare in (operator.eq, operator.ne):
+            for operands in ((x, other), (other, x)):
+                with pytest.raises(ta.InvalidArgument, match=type(other).__name__):
+                    compare(*operands)
+    for unrelated in ("1", b"1", None, ..., Column, {1}):
+        assert (x == unrelated, x != unrelated) == (False, True)
+
+
 def test_a_rank_zero_array_indexes_as_an_integer_that_copies(session):
     x, one = session.tensor(X), np.array(1)
     row = x[one]
@@ -162,6 +203,9 @@ REFUSED = {
     "x[x]": (ta.DTypeMismatch, "integers"),
     "x.__setitem__([0], 1)": (ta.InvalidArgument, "list"),
     "np.squeeze(x, 0)": (ta.InvalidArgument, "length 1"),
+    "np.swapaxes(x, (0, 1), 0)": (ta.InvalidArgument, "must be an integer"),
+    "np.clip(x, 0, 1, min=2)": (ta.InvalidArgument, "twice"),
+    "np.clip(x, 0, 1, max=2)": (ta.InvalidArgument, "twice"),
     "x.__iadd__(1j)": (ta.DTypeMismatch, "complex128"),
 }
 
