@@ -75,8 +75,7 @@ class Batcher(Closable):
         """
         address, arrival = self._address, scheduling.monotonic()
         limit = seconds("Batcher.submit", timeout)
-        if scheduling.current_thread() is address.thread and not thread_role.is_actor:
-            raise SessionEntryError(f"{address.name}: its own function may not submit to it")
+        self._refuse_in_function("submit to")
         self._require_room()  # Also before the copy, so that a refusal is cheap.
         future: Future[Any] = Future()
         future.add_done_callback(address.on_done)
@@ -89,6 +88,18 @@ class Batcher(Closable):
         if address.dead is not None:
             address.sweep()
         return future
+
+    def close(self, timeout: float | None = 30) -> None:
+        """Refuse new requests, run the waiting ones, and stop. The session stays open.
+
+        Requests still left after `timeout` seconds fail, and that is a TimeoutError.
+        """
+        self._refuse_in_function("close")
+        super().close(timeout)
+
+    def _refuse_in_function(self, action: str) -> None:
+        if scheduling.current_thread() is self._address.thread and not thread_role.is_actor:
+            raise SessionEntryError(f"{self._address.name}: its own function may not {action} it")
 
     def _require_open(self) -> None:
         if self._address.dead is not None:

@@ -26,6 +26,9 @@ Output: TypeAlias = Tensor | list[Tensor]
 BatchFunction: TypeAlias = Callable[[list[Any]], Output | dict[Any, Output]]
 _Snapshots: TypeAlias = Future[HostArray] | list[Future[HostArray]]
 
+# An asyncio future never settles with the first, and takes the second for its own cancellation.
+_ASYNCIO_SIGNALS = (StopIteration, concurrent.futures.CancelledError)
+
 
 @dataclass(slots=True)
 class Request:
@@ -220,6 +223,8 @@ class Runner(_Sleeper):
         if len(batch) == 1:
             # SystemExit and its like would stop the caller, so they arrive as BackendError.
             own = outcome if isinstance(outcome, Exception) else None
+            if isinstance(own, _ASYNCIO_SIGNALS):
+                own = None
             batcher.fail(batch[0], Failure(as_tensact_error(batcher.name, outcome)), own)
         else:
             self._run_isolating(batch[: len(batch) // 2])
@@ -272,7 +277,7 @@ def _fetch(output: object, count: int) -> _Snapshots:
         if not isinstance(tensor, Tensor):
             raise InvalidArgument(
                 "Batcher: the function must return a Tensor, a list of Tensors or a dict of "
-                f"those, and gave a {type(tensor).__name__}"
+                f"those, not {type(tensor).__name__}"
             )
     if isinstance(output, Tensor):
         if output.shape[:1] != (count,):
@@ -283,6 +288,7 @@ def _fetch(output: object, count: int) -> _Snapshots:
         return output.fetch()
     if len(tensors) != count:
         raise ShapeMismatch(
-            f"Batcher: the function gave {len(tensors)} tensors for a batch of {count}"
+            f"Batcher: the function gave a list of length {len(tensors)} for a batch of {count}; "
+            "it needs one Tensor a request"
         )
     return [tensor.fetch() for tensor in tensors]

@@ -1,3 +1,4 @@
+import asyncio
 import concurrent.futures
 import contextlib
 import gc
@@ -71,16 +72,42 @@ def test_a_batch_too_large_for_memory_runs_in_halves_and_other_errors_survive(se
 
 def test_a_result_that_cannot_be_split_is_explained(local):
     for result, kind, text in [
-        (None, ta.InvalidArgument, "gave a NoneType"),
-        ((local.ones(1),), ta.InvalidArgument, "gave a tuple"),
-        ({"x": [np.ones(1)]}, ta.InvalidArgument, "gave a ndarray"),
+        (None, ta.InvalidArgument, "not NoneType"),
+        ((local.ones(1),), ta.InvalidArgument, "not tuple"),
+        ({"x": [np.ones(1)]}, ta.InvalidArgument, "not ndarray"),
         (local.ones(()), ta.ShapeMismatch, r"shape \(\) for a batch of 1"),
         (local.ones((2, 1)), ta.ShapeMismatch, r"shape \(2, 1\) for a batch of 1"),
-        ([], ta.ShapeMismatch, "0 tensors for a batch of 1"),
+        ([], ta.ShapeMismatch, "a list of length 0 for a batch of 1"),
     ]:
         batcher = ta.Batcher(local, lambda _, result=result: result, max_delay=0)
         with batcher, pytest.raises(kind, match=text):
             batcher.submit(0).result(PATIENCE)
+
+
+@pytest.mark.parametrize("kind", [StopIteration, concurrent.futures.CancelledError])
+def test_an_error_that_asyncio_would_take_for_a_signal_arrives_as_an_error(local, kind):
+    def fn(_):
+        raise kind
+
+    async def main():
+        async with ta.Batcher(local, fn, max_delay=0) as batcher, asyncio.timeout(PATIENCE):
+            for wrap in (asyncio.wrap_future, asyncio.ensure_future):
+                with pytest.raises(ta.BackendError, match=kind.__name__):
+                    await wrap(batcher.submit(0))
+
+    asyncio.run(main())
+
+
+def test_the_function_may_not_close_its_own_batcher(local):
+    def fn(requests):
+        if requests == ["stop"]:
+            batcher.close(1)  # This would wait for the very call that makes it.
+        return local.tensor(requests)
+
+    with ta.Batcher(local, fn, max_delay=0) as batcher:
+        with pytest.raises(ta.SessionEntryError, match="may not close"):
+            batcher.submit("stop").result(PATIENCE)
+        assert batcher.submit(2).result(PATIENCE) == 2
 
 
 def test_deadlines_and_cancellation_are_kept_while_the_session_is_stuck(session, doubler, stall):
