@@ -28,6 +28,8 @@ def broadcast(tensor: Tensor, sessions: Iterable[Session]) -> list[Tensor]:
 def all_gather(tensors: Iterable[Tensor]) -> list[Tensor]:
     """On each tensor's session, all of `tensors` stacked along a new first axis."""
     parts = _one_on_each_session("all_gather", tensors)
+    if not parts[0].size:  # Each write below would cover a whole stack, and so clear its failure.
+        return [own.session.stack([part.to(own.session) for part in parts]) for own in parts]
     stacks = [part.session.zeros((len(parts), *part.shape), part.dtype) for part in parts]
     for index, part in enumerate(parts):
         for stack in stacks:

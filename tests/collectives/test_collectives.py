@@ -110,10 +110,11 @@ def test_calls_wait_for_no_session_and_see_no_later_write(sessions):
     assert_everywhere(sums, sessions, np.full(2, 3.0))
 
 
-def test_a_failed_input_fails_every_result(sessions):
-    tensors = [session.ones(4) for session in sessions]
-    sessions[2].submit(lambda *_: 1 / 0, tensors[2], writes=tensors[2])
-    for result in (*broadcast(tensors[2], sessions), *all_gather(tensors), *all_reduce(tensors)):
+@pytest.mark.parametrize(("size", "at"), [(4, 2), (4, 0), (0, 0)])
+def test_a_failed_input_fails_every_result(sessions, size, at):
+    tensors = [session.ones(size) for session in sessions]
+    sessions[at].submit(lambda *_: 1 / 0, tensors[at], writes=tensors[at])
+    for result in (*broadcast(tensors[at], sessions), *all_gather(tensors), *all_reduce(tensors)):
         with pytest.raises(ta.BackendError, match="division by zero"):
             result.get(WAIT)
 
