@@ -8,12 +8,16 @@ import random
 import signal
 import sys
 import threading
+import time
+import types
 import weakref
 
 import numpy as np
 import pytest
 
 import tensact as ta
+from tensact.actors import batcher_actor
+from tensact.actors.scheduling import scheduling
 
 PATIENCE = 20
 NEVER = 3600
@@ -124,12 +128,17 @@ def test_deadlines_and_cancellation_are_kept_while_the_session_is_stuck(session,
     assert fn.batches == [[1]]
 
 
-def test_deadlines_are_kept_while_the_function_runs(local, doubler):
-    fn = doubler(local)
+def test_deadlines_are_kept_while_the_function_runs(local, doubler, monkeypatch):
+    fn, start = doubler(local), time.monotonic()
     fn.hold()
+    # The batcher's clock stands still until the batch has begun, so nothing expires before that.
+    clock = types.SimpleNamespace(monotonic=lambda: start)
+    monkeypatch.setattr(batcher_actor, "scheduling", clock)
+    monkeypatch.setattr(scheduling, "monotonic", lambda: clock.monotonic())  # For this thread.
     with ta.Batcher(local, fn, max_batch_size=2, max_delay=NEVER) as batcher:
-        patient, running = batcher.submit(1), batcher.submit(2, timeout=0.3)
+        patient, running = batcher.submit(1), batcher.submit(2, timeout=0.02)
         fn.started.get(timeout=PATIENCE)
+        clock.monotonic = time.monotonic
         for future in (batcher.submit(3, timeout=0.01), running):
             assert isinstance(future.exception(PATIENCE), TimeoutError)
         fn.release()
@@ -168,6 +177,7 @@ def test_a_lost_device_fails_running_and_waiting_requests_at_once(rt, doubler):
     assert all(isinstance(future.exception(), ta.DeviceLost) for future in futures)
 
 
+@pytest.mark.usefixtures("patient_abort")
 def test_close_gives_up_at_its_timeout_and_a_failing_body_drops_requests(local, doubler, stall):
     fn = doubler(local)
     stall(local)
