@@ -16,7 +16,7 @@ from tensact.actors.messages import Sync
 from tensact.actors.scheduling import scheduling
 from tensact.actors.session import Session
 from tensact.actors.tensor import Tensor
-from tensact.actors.waiting import Future, thread_role
+from tensact.actors.waiting import Future, safe_to_raise, thread_role
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import InvalidArgument, ShapeMismatch, as_tensact_error
 from tensact.tensors.failure import Failure
@@ -25,9 +25,6 @@ from tensact.tensors.tracebacks import release_frames
 Output: TypeAlias = Tensor | list[Tensor]
 BatchFunction: TypeAlias = Callable[[list[Any]], Output | dict[Any, Output]]
 _Snapshots: TypeAlias = Future[HostArray] | list[Future[HostArray]]
-
-# An asyncio future never settles with the first, and takes the second for its own cancellation.
-_ASYNCIO_SIGNALS = (StopIteration, concurrent.futures.CancelledError)
 
 
 @dataclass(slots=True)
@@ -221,11 +218,8 @@ class Runner(_Sleeper):
             if failure not in earlier:
                 failure.hand_over()
         if len(batch) == 1:
-            # SystemExit and its like would stop the caller, so they arrive as BackendError.
-            own = outcome if isinstance(outcome, Exception) else None
-            if isinstance(own, _ASYNCIO_SIGNALS):
-                own = None
-            batcher.fail(batch[0], Failure(as_tensact_error(batcher.name, outcome)), own)
+            failure = Failure(as_tensact_error(batcher.name, outcome))
+            batcher.fail(batch[0], failure, safe_to_raise(outcome))
         else:
             self._run_isolating(batch[: len(batch) // 2])
             self._run_isolating(batch[len(batch) // 2 :])

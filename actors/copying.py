@@ -19,6 +19,7 @@ from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch
 from tensact.tensors.failure import Failure
 from tensact.tensors.host import host_array
 from tensact.tensors.plan import plan_for
+from tensact.tensors.spec import check_limits
 from tensact.tensors.storage import storage_of
 from tensact.tensors.tracebacks import clear_locals
 
@@ -39,6 +40,7 @@ def to_host(src: Side, dtype: DTypeLike | None = None, context: Session | None =
     source = _source("to_host", src)
     wanted = arguments.dtype_argument("to_host", dtype, source.dtype)
     dtypes.require_convertible("to_host", source.dtype, wanted)
+    check_limits("to_host", source.shape, wanted.itemsize)
     try:
         result = np.empty(source.shape, wanted)
     except MemoryError as error:

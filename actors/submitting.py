@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from tensact.actors.messages import Submit
+from tensact.actors.waiting import safe_to_raise
 from tensact.backends.cuda.executor import StreamExecutor
 from tensact.backends.executors import loans_for
 from tensact.tensors.errors import as_tensact_error
@@ -39,8 +40,7 @@ def _call(actor: "SessionActor", message: Submit) -> tuple[Any, Failure | None, 
             return loans.call(message.fn), None, None
         except BaseException as error:
             failure = actor._record(Failure(as_tensact_error(what, error)))
-            # SystemExit and its like would stop the caller, so they arrive as BackendError.
-            return None, failure, error if isinstance(error, Exception) else None
+            return None, failure, safe_to_raise(error)
         finally:
             loans.end()
             if isinstance(actor.executor, StreamExecutor):  # A kept loan moves its storage.

@@ -47,6 +47,15 @@ def seconds(what: str, timeout: Any) -> float | None:
     return None if float(timeout) >= threading.TIMEOUT_MAX else max(0.0, float(timeout))
 
 
+def safe_to_raise(error: BaseException) -> Exception | None:
+    """A user's exception, unless it would end, cancel or hang the caller who waits for it.
+
+    An asyncio future never settles with StopIteration, and takes CancelledError for its own.
+    """
+    is_signal = isinstance(error, StopIteration | concurrent.futures.CancelledError)
+    return error if isinstance(error, Exception) and not is_signal else None
+
+
 class Reply(Protocol):
     """Where an answer goes. The first answer stands, whichever thread gives it."""
 

@@ -7,6 +7,8 @@ It waits for no value, though a full session holds up its sender as it does for 
 from collections.abc import Iterable
 from typing import TypeVar
 
+import numpy as np
+
 from tensact.actors.session import Session
 from tensact.actors.tensor import Tensor, require_tensor
 from tensact.tensors import dtypes
@@ -74,7 +76,7 @@ def _one_on_each_session(what: str, tensors: Iterable[Tensor]) -> list[Tensor]:
 
 def _listed(what: str, items: Iterable[T], kind: type[T]) -> list[T]:
     # A Tensor is iterable, and iterating over it can queue ops.
-    if isinstance(items, Tensor) or not isinstance(items, Iterable):
+    if isinstance(items, Tensor) or not np.iterable(items):
         found = type(items).__name__
         raise InvalidArgument(f"{what}: expected a list of {kind.__name__}s, not {found}")
     listed = list(items)

@@ -170,3 +170,16 @@ def test_the_apps_broadcast_and_stop_all_are_survived(local):
     pykka.ActorRegistry.stop_all(timeout=20)
     with pytest.raises(ta.RuntimeStateError):
         x.get(20)
+
+
+@pytest.mark.parametrize("kind", [StopIteration, concurrent.futures.CancelledError, SystemExit])
+def test_a_function_cannot_hang_cancel_or_end_its_caller(session, kind):
+    def fail(_):
+        raise kind("from the function")
+
+    async def main():
+        await asyncio.wait_for(asyncio.wrap_future(session.submit(fail)), 20)
+
+    with pytest.raises(ta.BackendError, match="from the function") as caught:
+        asyncio.run(main())
+    assert type(caught.value.__cause__) is kind

@@ -136,6 +136,7 @@ def test_wrong_input_is_refused_with_nothing_queued(rt, sessions):
         (broadcast, (x, []), ta.InvalidArgument, "empty"),
         (broadcast, (x, [b, a, b]), ta.InvalidArgument, "more than once"),
         (broadcast, (x, b), ta.InvalidArgument, "list of Sessions, not Session"),
+        (broadcast, (x, np.array(1)), ta.InvalidArgument, "list of Sessions, not ndarray"),
         (broadcast, (x, [b, b.device]), ta.InvalidArgument, "item 1 must be a Session"),
         (broadcast, (np.ones(3), [b]), ta.InvalidArgument, "expected a Tensor"),
         (broadcast, (x, [b, closed]), ta.RuntimeStateError, "closed"),

@@ -91,6 +91,8 @@ def test_a_refusal_changes_nothing(open_session):
             ta.copy(*arguments)
     with pytest.raises(ta.DTypeMismatch, match="to_host"):
         ta.to_host(s.ones(2, "complex64"), "float32")
+    with pytest.raises(ta.InvalidArgument, match=r"to_host: .* over the limit"):
+        ta.to_host(np.broadcast_to(np.uint8(1), 1 << 61), "float64")
     assert x.get().tolist() == array.tolist() == [0, 0]
 
 
