@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from tensact.tensors import arguments, dtypes, ops
-from tensact.tensors.dtypes import KINDS
+from tensact.tensors.dtypes import KINDS, DType
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch, Unsupported
 from tensact.tensors.host import Handle, host_array
 from tensact.tensors.layout import broadcasts_to
@@ -158,23 +158,30 @@ def _call(
     except TypeError as error:
         _refuse(f"{name} in this form ({error})")
     if out is not None and name in _ACCUMULATORS and call.arguments.get("dtype") is None:
-        call.arguments["a"] = _widened(name, call.arguments["a"], out)
-        given, options = call.args[1:], call.kwargs
+        dtype = _wider_dtype(name, call.arguments["a"], out)
+        if dtype is not None:
+            wide = _mean_as if name == "mean" else form
+            return _written(name, wide(**{**call.arguments, "dtype": dtype}), out)
     return _written(name, form(session, *given, **options), out)
 
 
 _signature = cache(inspect.signature)
 
 
-def _widened(name: str, a: Any, out: "Tensor") -> Any:
+def _wider_dtype(name: str, a: Any, out: "Tensor") -> DType | None:
     """NumPy accumulates in the dtype of a wider `out`, where that of `a` might overflow."""
     _require_tensor_out(name, out)
     a = _shaped(name, a)
     is_storage = any(dtypes.NAMES[x.dtype] in dtypes.FLOAT8S for x in (a, out))
     if is_storage or KINDS[out.dtype] not in "fc":
-        return a
+        return None
     dtype = dtypes.promote(a.dtype, out.dtype)
-    return a if dtype == a.dtype else a.astype(dtype)
+    return None if dtype == a.dtype else dtype
+
+
+def _mean_as(s: "Session", a: Any, dtype: DType, axis: Any = None, keepdims: bool = False) -> Any:
+    total = s.sum(a, axis, dtype=dtype, keepdims=keepdims)
+    return total / (_shaped("mean", a).size // max(total.size, 1))
 
 
 def _accumulate(

@@ -14,6 +14,7 @@ from tensact.tensors.spec import MAX_RANK
 
 # No other integer rounds to a float64 of this magnitude or less.
 _EXACT_IN_DOUBLE = 2**53 - 1
+_FLOATS = (float, np.floating)
 
 
 class Handle:
@@ -56,8 +57,8 @@ def _from_array_like(what: str, data: Any, dtype: DType | None) -> HostArray:
             array = array.astype(dtypes.promote(dtype, dtypes.FLOAT64))
     except (ValueError, TypeError, OverflowError, BufferError) as error:
         raise InvalidArgument(f"{what}: cannot read the {type(data).__name__}: {error}") from error
-    if dtype is not None and KINDS[dtype] in "iu" and _blurs_items(array, data, dtype):
-        return np.array([convert(host_array(what, item, dtype), dtype) for item in data])
+    if dtype is not None and KINDS[dtype] in "iu" and _may_blur_items(array, data, dtype):
+        return _items_as(what, array, data, dtype)
     return array
 
 
@@ -81,19 +82,42 @@ def _holds_long_integers(array: HostArray, data: Any) -> bool:
     return plain and all(isinstance(item, int | float) for item in array.flat)
 
 
-def _blurs_items(array: HostArray, data: Any, dtype: DType) -> bool:
-    """Whether the one dtype that NumPy found for a list changes what an item becomes as `dtype`.
+def _may_blur_items(array: HostArray, data: Any, dtype: DType) -> bool:
+    """Whether the one dtype that NumPy found for a list may change what an item becomes.
 
     It may have rounded an integer to a float, or hidden whether a value that is out of range
     wraps, saturates or is refused.
     """
-    if not isinstance(data, list | tuple) or array.dtype.kind not in "iuf" or not array.size:
+    if not isinstance(data, list | tuple) or array.dtype.kind not in "iuf" or array.dtype == dtype:
         return False
-    if array.dtype == dtype or set(map(type, data)) == {float}:
-        return False
+    items: Any = data
+    for _ in range(array.ndim - 1):
+        if not set(map(type, items)) <= {list, tuple}:
+            break
+        items = list(chain.from_iterable(items))
+    types = set(map(type, items))
+    if types == {np.ndarray}:
+        return len({item.dtype for item in items}) > 1
+    is_one_kind = (
+        all(issubclass(each, kind) for each in types) for kind in (_FLOATS, np.signedinteger)
+    )
+    return not any(is_one_kind) and types != {array.dtype.type}
+
+
+def _items_as(what: str, array: HostArray, data: Any, dtype: DType) -> HostArray:
+    """`array` as `dtype`, with each integer that it has blurred taken from `data` again."""
     low, high = dtypes.integer_range(dtype)
-    least, most = array.min().item(), array.max().item()
-    return not (least >= max(low, -_EXACT_IN_DOUBLE) and most <= min(high, _EXACT_IN_DOUBLE))
+    if array.dtype.kind == "f":
+        low, high = max(low, -_EXACT_IN_DOUBLE), min(high, _EXACT_IN_DOUBLE)
+        array = array.astype(dtypes.FLOAT64, copy=False)
+    result = convert(array, dtype)
+    for position in np.argwhere((array < low) | (array > high)).tolist():
+        item = data
+        for index in position:
+            item = (item if isinstance(item, list | tuple) else np.asarray(item))[index]
+        if not isinstance(item, _FLOATS):
+            result[tuple(position)] = convert(host_array(what, item, dtype), dtype)
+    return result
 
 
 def _is_python_integers(data: Any) -> bool:

@@ -125,6 +125,16 @@ def test_a_reduction_into_a_wider_tensor_accumulates_in_its_dtype(local, reduce)
         assert_like(local, out, reduce(values, out=np.zeros(())), values)
 
 
+@pytest.mark.parametrize("reduce", [np.sum, np.mean])
+def test_a_reduction_into_a_wider_tensor_makes_no_wide_copy(rt, reduce):
+    s = rt.spawn("cpu").session(memory_limit=1 << 19)
+    values = np.arange(1 << 16).reshape(4, -1).astype("uint8")
+    for options in ({}, {"axis": 1}, {"axis": (0, 1), "keepdims": True}):
+        expected = reduce(values, dtype="float64", **options)
+        out = reduce(s.tensor(values), out=s.zeros(expected.shape), **options)
+        np.testing.assert_array_equal(out.get(), expected)
+
+
 @pytest.mark.parametrize("key", each("...; 1; :, 1; 0, ::-1; :, ::2; :1, ::2; 1:, 1:; :1, :1"))
 def test_ravel_is_a_view_only_where_numpys_is(local, key):
     expected = np.zeros((3, 4))
