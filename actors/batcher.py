@@ -89,13 +89,9 @@ class Batcher(Closable):
             address.sweep()
         return future
 
-    def close(self, timeout: float | None = 30) -> None:
-        """Refuse new requests, run the waiting ones, and stop. The session stays open.
-
-        Requests still left after `timeout` seconds fail, and that is a TimeoutError.
-        """
+    def _refuse_own_threads(self, what: str) -> None:
+        super()._refuse_own_threads(what)
         self._refuse_in_function("close")
-        super().close(timeout)
 
     def _refuse_in_function(self, action: str) -> None:
         if scheduling.current_thread() is self._address.thread and not thread_role.is_actor:

@@ -1,14 +1,17 @@
 """Closing an actor and all under it, from the caller's thread, in bounded time."""
 
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from types import TracebackType
-from typing import Self
+from typing import NamedTuple, Self, TypeVar
 
 from tensact.actors.address import Address, Drain, raise_first
 from tensact.actors.scheduling import scheduling
 from tensact.actors.waiting import refuse_on_actor_thread, seconds, thread_role
 from tensact.tensors.errors import RuntimeStateError
 from tensact.tensors.failure import Failure
+
+R = TypeVar("R")
 
 # How long a running op may take to end once its session is killed. Threads cannot be stopped.
 _GRACE_SECONDS = 1.0
@@ -32,6 +35,26 @@ def abort(address: Address, reason: str) -> None:
     address.kill(Failure(RuntimeStateError(f"{address.name} {reason}"), seen=True))
     if not thread_role.is_actor:
         _join(tree, _GRACE_SECONDS)
+
+
+def to_its_end(work: Callable[[], R]) -> Awaitable[R]:
+    """Run `work` on a thread, even if the await is cancelled before a thread is free for it."""
+    import asyncio
+
+    return asyncio.shield(asyncio.get_running_loop().run_in_executor(None, work))
+
+
+class Closed(NamedTuple):
+    """The actors that a close has ended. Their errors stay unseen until it is reported."""
+
+    tree: list[Address]
+    # What was still at work when the time ran out.
+    lateness: str | None
+
+    def report(self) -> None:
+        raise_first([failure for node in self.tree for failure in node.unseen.take()])
+        if self.lateness is not None:
+            raise TimeoutError(f"close: {self.lateness}")
 
 
 class ClosedOnExit:
@@ -70,9 +93,7 @@ class ClosedOnExit:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        import asyncio
-
-        await (self.aclose() if kind is None else asyncio.to_thread(self._abort))
+        await (self.aclose() if kind is None else to_its_end(self._abort))
 
 
 class Closable(ClosedOnExit):
@@ -89,29 +110,32 @@ class Closable(ClosedOnExit):
 
         Work still left after `timeout` seconds fails; if no op did, that is a TimeoutError.
         """
-        refuse_on_actor_thread("close")
-        timeout = seconds("close", timeout)
+        self._refuse_own_threads("close")
+        self._close(seconds("close", timeout)).report()
+
+    async def aclose(self, timeout: float | None = 30) -> None:
+        """`close`, without blocking the event loop."""
+        self._refuse_own_threads("aclose")
+        closed = await to_its_end(partial(self._close, seconds("aclose", timeout)))
+        closed.report()
+
+    def _refuse_own_threads(self, what: str) -> None:
+        """Those that closing would wait for."""
+        refuse_on_actor_thread(what)
+
+    def _close(self, timeout: float | None) -> Closed:
         address = self._begin_close()
         tree = list(address.tree())
         closed_before, drained = address.dead is not None, False
         try:
             address.post(Drain())
             drained = not closed_before and _join(tree, timeout)
-            late = [node.name for node in tree if node.is_busy()]
+            late = ", ".join(node.name for node in tree if node.is_busy() and not closed_before)
         finally:
             if not drained:
                 abort(address, "was closed before its work was done")
             self._end_close()
-        raise_first([failure for node in tree for failure in node.unseen.take()])
-        if late and not closed_before:
-            raise TimeoutError(f"close: {', '.join(late)} still had work after {timeout} s")
-
-    async def aclose(self, timeout: float | None = 30) -> None:
-        """`close`, without blocking the event loop."""
-        import asyncio
-
-        refuse_on_actor_thread("aclose")
-        await asyncio.to_thread(self.close, timeout)
+        return Closed(tree, f"{late} still had work after {timeout} s" if late else None)
 
     def _abort(self) -> None:
         address = self._begin_close()

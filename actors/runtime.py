@@ -1,6 +1,7 @@
 """Runtime: the root of the actors, and where devices are spawned."""
 
 import atexit
+import inspect
 import itertools
 import os
 import sys
@@ -15,6 +16,7 @@ from tensact.actors.closing import Closable, abort
 from tensact.actors.device import START_SECONDS, Device
 from tensact.actors.device_actor import DeviceAddress
 from tensact.actors.placement import place
+from tensact.actors.scheduling import scheduling
 from tensact.actors.selector import Selector, check_config
 from tensact.actors.supervisor import MAX_RESTARTS, DeviceSlot, Spawn, Supervisor, SupervisorAddress
 from tensact.actors.waiting import Future, Reply, Waiter, seconds
@@ -23,7 +25,12 @@ from tensact.backends.blas import BlasLimit
 from tensact.backends.fusion.settings import FUSION_OFF, FUSION_ON
 from tensact.backends.ledger import DeviceMemory
 from tensact.tensors.arguments import at_least
-from tensact.tensors.errors import InvalidArgument, RuntimeStateError, Unsupported
+from tensact.tensors.errors import (
+    InvalidArgument,
+    RuntimeStateError,
+    SessionEntryError,
+    Unsupported,
+)
 from tensact.tensors.failure import Failure
 from tensact.tensors.policy import Policy, PolicyBoard
 from tensact.tensors.selection import TensorConfig
@@ -168,6 +175,8 @@ class Runtime(Closable):
         max_restarts = at_least("spawn", "max_restarts", max_restarts, 0)
         if on_restart is not None and not callable(on_restart):
             raise InvalidArgument(f"spawn: on_restart must be callable, not {on_restart!r}")
+        if inspect.iscoroutinefunction(on_restart):
+            raise InvalidArgument("spawn: on_restart runs on a thread, so it cannot be `async def`")
         placed = place(device, placement, threads, memory_limit, ray_options, self._supervisor.pool)
         # Each session's mailbox carries the setting, so it reaches workers and outlives restarts.
         placed = placed._replace(mailbox=partial(placed.mailbox, fusion=self._fusion))
@@ -208,6 +217,12 @@ class Runtime(Closable):
 
         self._trace = trace = Trace(self._supervisor, path, max_events)
         return trace
+
+    def _refuse_own_threads(self, what: str) -> None:
+        super()._refuse_own_threads(what)
+        for child in self._supervisor.children:
+            if child.thread is scheduling.current_thread():
+                raise SessionEntryError(f"{what}: the runtime would wait for {child.name} to end")
 
     def _begin_close(self) -> Address:
         return self._supervisor

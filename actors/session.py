@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tensact.actors.address import Address, raise_first
-from tensact.actors.closing import Closable
+from tensact.actors.closing import Closable, Closed
 from tensact.actors.interruptible import in_thread
 from tensact.actors.mailbox import Mailbox, send_pair
 from tensact.actors.messages import Compute, Freeze, Receive, Send, Submit, Sync
@@ -18,7 +18,7 @@ from tensact.actors.quantization import Per
 from tensact.actors.scheduling import scheduling
 from tensact.actors.tensor import Tensor, require_tensor
 from tensact.actors.transfer import Transfer
-from tensact.actors.waiting import Future, Waiter, refuse_on_actor_thread, seconds
+from tensact.actors.waiting import Future, Waiter, seconds
 from tensact.backends.cpu.conversion import convert_into
 from tensact.backends.cuda import interop
 from tensact.backends.cuda.copies import Handover
@@ -349,20 +349,16 @@ class Session(Operations[Tensor], Closable):
         is_view = shares and isinstance(source, View)
         return Tensor(target, View(storage, layout_of(source)) if is_view else storage)
 
-    def close(self, timeout: float | None = 30) -> None:
-        """Finish queued work, release everything, then raise the first error that nobody saw.
-
-        Work still left after `timeout` seconds fails; if no op did, that is a TimeoutError.
-        """
+    def _close(self, timeout: float | None) -> Closed:
         if not self._copies.elsewhere or self._mailbox.dead is not None:
-            super().close(timeout)
-            return
-        refuse_on_actor_thread("close")
-        limit, start = seconds("close", timeout), scheduling.monotonic()
-        complete = self._copies.wait(limit)
-        super().close(None if limit is None else limit - (scheduling.monotonic() - start))
-        if not complete:
-            raise TimeoutError(f"close: {self.name} still had a copy pending after {limit} s")
+            return super()._close(timeout)
+        start = scheduling.monotonic()
+        is_complete = self._copies.wait(timeout)
+        left = None if timeout is None else max(0.0, timeout - (scheduling.monotonic() - start))
+        closed = super()._close(left)
+        if is_complete or closed.lateness is not None:
+            return closed
+        return closed._replace(lateness=f"{self.name} still had a copy pending after {timeout} s")
 
     def _begin_close(self) -> Address:
         return self._mailbox

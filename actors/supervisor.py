@@ -90,7 +90,7 @@ class RestartHook(Actor):
             self._hook()
         except RuntimeStateError as error:  # Lost again, or closing: the app hears either way.
             _log.warning("%s was cut short: %s", self.address.name, error)
-        except Exception as error:
+        except BaseException as error:
             _log.exception("%s failed", self.address.name)
             self.address.unseen.add(Failure(as_tensact_error(self.address.name, error)))
 

@@ -167,11 +167,13 @@ class Future(concurrent.futures.Future[T]):
         super().add_done_callback(guarded)
 
     def result(self, timeout: float | None = None) -> T:
-        self.exception(timeout)
-        try:
+        error = self.exception(timeout)
+        if error is None:
             return super().result(0)
+        try:
+            raise error  # The standard `result` gives None for an exception that is false.
         finally:
-            del self  # The error's traceback holds this frame; do not let it hold the future.
+            del self, error  # The error's traceback holds this frame, which must not hold it.
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if not self.done() and timeout != 0:

@@ -66,6 +66,10 @@ def as_tensact_error(what: str, error: BaseException) -> TensactError:
     if isinstance(error, TensactError):
         return error
     kind = OutOfMemory if isinstance(error, MemoryError) else BackendError
-    wrapped = kind(f"{what}: {type(error).__name__}: {error}")
+    try:
+        message = str(error)
+    except Exception:
+        message = "its message cannot be printed"
+    wrapped = kind(f"{what}: {type(error).__name__}: {message}")
     wrapped.__cause__ = error
     return wrapped

@@ -32,11 +32,16 @@ class RemoteTraceback(Exception):
     """Where an error was raised in a worker. It is that error's `__cause__`."""
 
 
-def dumps(what: str, value: Any) -> bytes:
+def load_pickler() -> Any:
+    """A worker does without it until it has a result or an error to send."""
     import cloudpickle
 
+    return cloudpickle
+
+
+def dumps(what: str, value: Any) -> bytes:
     try:
-        data: bytes = cloudpickle.dumps(value)
+        data: bytes = load_pickler().dumps(value)
     except (Exception, SystemExit) as error:
         raise InvalidArgument(f"{what} cannot be sent between processes: {error!r}") from error
     return data

@@ -56,6 +56,8 @@ class _WorkerEnd:
                 attachments.append(self._borrow(segment, nbytes))
                 self._keepable.add(id(attachments[-1]))
             elif kind == MAP:
+                if not self._channel.descriptors:  # The system drops one that finds no room.
+                    raise OSError("the worker has no descriptor left for a shared segment")
                 descriptor = self._channel.descriptors.popleft()
                 self._mapped[segment] = mmap.mmap(descriptor, nbytes)
                 os.close(descriptor)

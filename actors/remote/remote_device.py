@@ -108,6 +108,7 @@ class RemoteDeviceActor(DeviceOwner):
             hello = (__version__, address.name, None if attachments else device)
             limits = (settings.threads, settings.memory_limit)
             self._connection.tell_device(wire.HELLO, *hello, *limits, attachments=attachments)
+            pickling.load_pickler()  # While the worker starts; later, no descriptor may be free.
             super().run()
         finally:
             self._answer_waiting()

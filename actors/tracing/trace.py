@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tensact.actors.address import Address
-from tensact.actors.closing import ClosedOnExit
+from tensact.actors.closing import ClosedOnExit, to_its_end
 from tensact.actors.device_actor import DeviceAddress
 from tensact.actors.mailbox import Mailbox
 from tensact.actors.messages import Receive, Sync
@@ -179,10 +179,8 @@ class Trace(ClosedOnExit):
 
     async def aclose(self, timeout: float | None = 5) -> None:
         """`close`, without blocking the event loop."""
-        import asyncio
-
         refuse_on_actor_thread("aclose")
-        await asyncio.to_thread(self.close, timeout)
+        await to_its_end(lambda: self.close(timeout))
 
     def _close_quietly(self) -> TensactError | None:
         """For where raising would mask another error."""

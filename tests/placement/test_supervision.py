@@ -8,6 +8,7 @@ import os
 import queue
 import random
 import signal
+import sys
 import threading
 import time
 from collections import Counter
@@ -132,6 +133,34 @@ def test_a_failing_hook_is_reported_on_close_and_the_device_works(rt, caplog):
     with pytest.raises(ta.BackendError, match="on_restart: ZeroDivisionError"):
         rt.close()
     assert "on_restart failed" in caplog.text
+
+
+def test_a_hook_that_exits_is_reported_on_close(rt):
+    device = rt.spawn("cpu", placement="process", on_restart=lambda _: sys.exit("given up"))
+    kill(device)
+    device.session()
+    with pytest.raises(ta.BackendError, match="on_restart: SystemExit: given up"):
+        rt.close()
+
+
+def test_a_hook_may_not_close_the_runtime_that_waits_for_it(rt):
+    refusals = queue.SimpleQueue()
+
+    def give_up(_):
+        with pytest.raises(ta.SessionEntryError, match="on_restart") as caught:
+            rt.close(None)
+        refusals.put(caught.type)
+
+    kill(rt.spawn("cpu", placement="process", on_restart=give_up))
+    assert refusals.get(timeout=20)
+
+
+def test_a_hook_that_would_never_run_is_refused(rt):
+    async def load(_):
+        pass
+
+    with pytest.raises(ta.InvalidArgument, match=r"on_restart .* `async def`"):
+        rt.spawn("cpu", on_restart=load)
 
 
 def test_a_dropped_runtime_ends_its_worker_despite_a_hook(watch, eventually):

@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import itertools
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -129,6 +130,67 @@ def test_a_timeout_or_cancelled_await_abandons_only_the_wait(session, gate):
     asyncio.run(main())
     held.open()
     assert x.get(20) == future.result(20) == 1
+
+
+@pytest.mark.parametrize("level", ["session", "runtime"])
+def test_an_abandoned_aclose_leaves_the_unseen_error_for_a_later_close(
+    rt, session, gate, spoil, level
+):
+    spoil(session.ones(1))
+    held = gate(session)
+
+    async def main():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(session.aclose(), 0.005)
+        held.open()
+
+    asyncio.run(main())  # It ends once the closing thread has.
+    with pytest.raises(ta.BackendError, match="spoilt"):
+        {"session": session, "runtime": rt}[level].close()
+
+
+@pytest.mark.parametrize("body_raises", [False, True])
+def test_a_block_whose_exit_is_cancelled_before_it_gets_a_thread_still_closes(local, body_raises):
+    release = threading.Event()
+
+    async def block():
+        async with local:
+            asyncio.get_running_loop().call_soon(asyncio.current_task().cancel)
+            if body_raises:
+                raise KeyError
+
+    async def main():
+        loop = asyncio.get_running_loop()
+        loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(1))
+        loop.run_in_executor(None, release.wait, 20)
+        with pytest.raises(asyncio.CancelledError):
+            await asyncio.create_task(block())
+        release.set()
+
+    asyncio.run(main())
+    with pytest.raises(ta.RuntimeStateError, match="closed"):
+        local.ones(1)
+
+
+def test_an_exception_that_is_false_or_unprintable_is_raised_all_the_same(session):
+    class NoErrors(Exception):
+        def __len__(self):
+            return 0
+
+    class Mute(Exception):
+        def __str__(self):
+            raise ValueError
+
+    def fail(*_):
+        raise kind
+
+    for kind in (NoErrors, Mute):
+        with pytest.raises(kind):
+            session.submit(fail).result(20)
+        with ta.Batcher(session, fail) as batcher:
+            for _ in range(2):
+                with pytest.raises(kind):
+                    batcher.submit(1).result(20)
 
 
 def test_sync_raises_the_first_unseen_error_once(session, spoil):

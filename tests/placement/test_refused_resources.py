@@ -1,10 +1,12 @@
-"""A system that has no thread to give gets a clear error, and nothing is left behind."""
+"""A system with no thread or descriptor to give gets a clear error, and nothing is left behind."""
 
 import gc
 import itertools
 import os
+import resource
 import threading
 
+import numpy as np
 import pytest
 
 import tensact as ta
@@ -72,3 +74,25 @@ def test_a_session_that_got_no_thread_ends_in_its_worker_too(worker, far, refuse
 
     expected = {f"tensact-{far.name}", f"tensact-{last.name}"}
     eventually(lambda: far.submit(sessions).result(20) == expected)
+
+
+def test_an_app_that_is_out_of_descriptors_can_still_submit(python):
+    printed = python("""
+        import resource
+        with ta.Runtime() as rt:
+            s = rt.spawn("cpu", placement="process").session()
+            x, limits = s.ones(3), resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+            print(s.submit(lambda _, a: a.sum(), x).result(20))
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    """)
+    assert printed == ["3.0"]
+
+
+def test_a_worker_that_has_no_descriptor_for_a_segment_says_so(rt, capfd):
+    device = rt.spawn("cpu", placement="process")
+    session = device.session()
+    resource.prlimit(device.pid, resource.RLIMIT_NOFILE, (0, 0))
+    with pytest.raises(ta.DeviceLost):
+        session.tensor(np.ones(1 << 18)).get(20)
+    assert "no descriptor left for a shared segment" in capfd.readouterr().err
