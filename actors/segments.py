@@ -4,13 +4,15 @@ Segments are anonymous files, so nothing outlives the processes that hold them. 
 `memfd_create`, the pool is always empty, and payloads go through the socket.
 """
 
+import ctypes
 import itertools
 import mmap
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -24,6 +26,7 @@ MAX_IDLE_BYTES = 512 << 20
 MAX_SEGMENTS = 128
 # A tensor may stay in the segment that it came in, which saves a copy but holds the segment.
 KEEP_FROM_BYTES = 8 << 20
+_MFD_CLOEXEC = 1
 
 
 class LeaseEnded(weakref.ref[Any], Message):
@@ -50,6 +53,13 @@ def segment_of(array: HostArray) -> Segment | None:
     return base if isinstance(base, Segment) else None
 
 
+def _find_memfd() -> Callable[[bytes, int], int] | None:
+    """A Python that was built against an old libc, as conda's may be, lacks its own."""
+    if hasattr(os, "memfd_create"):
+        return cast(Callable[[bytes, int], int], os.memfd_create)
+    return getattr(ctypes.CDLL(None), "memfd_create", None) if sys.platform == "linux" else None
+
+
 class SegmentPool:
     """A segment is leased for as long as its array, or any view of that, is alive."""
 
@@ -58,7 +68,8 @@ class SegmentPool:
         self._segments: list[Segment] = []  # Least recently leased first.
         self._numbers = itertools.count()
         self._lock = threading.Lock()
-        self._closed = not hasattr(os, "memfd_create")
+        self._memfd = _find_memfd()
+        self._closed = self._memfd is None
 
     def lease(self, nbytes: int) -> HostArray | None:
         """Uninitialised bytes, or None where the socket must serve."""
@@ -117,15 +128,15 @@ class SegmentPool:
         return [segment for segment in self._segments if segment.lease() is None]
 
     def _create(self, size: int) -> Segment | None:
-        if self._closed or len(self._segments) >= MAX_SEGMENTS:
+        if self._memfd is None or self._closed or len(self._segments) >= MAX_SEGMENTS:
             return None
-        descriptor = None
+        descriptor = -1  # Which libc's call gives when it fails, and the next call refuses.
         try:
-            descriptor = os.memfd_create("tensact")
+            descriptor = self._memfd(b"tensact", _MFD_CLOEXEC)
             os.ftruncate(descriptor, size)
             segment = Segment(descriptor, size)
         except (OSError, OverflowError):
-            if descriptor is not None:
+            if descriptor >= 0:
                 os.close(descriptor)
             return None
         segment.number, segment.descriptor, segment.unmap = next(self._numbers), descriptor, {}

@@ -86,10 +86,23 @@ def test_many_resident_tensors_fit_the_usual_descriptor_limit(python):
     assert printed == ["True", "True"]
 
 
-@pytest.mark.parametrize("lack", ["del os.memfd_create", "os.memfd_create = refuse"])
+def test_a_python_that_was_built_without_memfd_create_still_shares_memory(watch, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    pool = segments.SegmentPool(lambda _: None)
+    leased = pool.lease(MIB)
+    assert list(watch.segments().values()) == [MIB]
+    assert not os.get_inheritable(segments.segment_of(leased).fileno())
+    pool.close()
+
+
+@pytest.mark.parametrize(
+    "lack", ["segments._find_memfd = lambda: None", "os.memfd_create = refuse"]
+)
 def test_everything_crosses_without_shared_memory(python, lack):
     printed = python(f"""
-        def refuse(name):
+        from tensact.actors import segments
+
+        def refuse(*_):
             raise OSError(24, "Too many open files")
 
         {lack}
