@@ -175,6 +175,8 @@ def _wider_dtype(name: str, a: Any, out: "Tensor") -> DType | None:
     is_storage = any(dtypes.NAMES[x.dtype] in dtypes.FLOAT8S for x in (a, out))
     if is_storage or KINDS[out.dtype] not in "fc":
         return None
+    if name == "mean" and KINDS[a.dtype] not in "fc":  # That is in float64 already.
+        return None
     dtype = dtypes.promote(a.dtype, out.dtype)
     return None if dtype == a.dtype else dtype
 

@@ -135,6 +135,12 @@ def test_a_reduction_into_a_wider_tensor_makes_no_wide_copy(rt, reduce):
         np.testing.assert_array_equal(out.get(), expected)
 
 
+def test_the_mean_of_integers_is_not_summed_in_a_narrow_out(local):
+    values = np.arange(1 << 17).astype("uint8")
+    out = np.mean(local.tensor(values), out=local.zeros((), "float16"))
+    assert out.item() == values.mean()
+
+
 @pytest.mark.parametrize("key", each("...; 1; :, 1; 0, ::-1; :, ::2; :1, ::2; 1:, 1:; :1, :1"))
 def test_ravel_is_a_view_only_where_numpys_is(local, key):
     expected = np.zeros((3, 4))
