@@ -71,6 +71,9 @@ def pytest_collection_modifyitems(items):
 def _fits_its_placement(item):
     params = _params(item)
     if params.get("placement") == "ray":
+        # tracemalloc.stop() can crash while Ray's own threads enter Python (CPython gh-128679).
+        if item.get_closest_marker("traces_memory"):
+            return False
         # The cluster has no GPU, and process placement already runs each back end in a worker.
         about_a_backend = _providers(item) or item.path.parent.name == "backends"
         return not about_a_backend and params.get("s", "measured") == "measured"

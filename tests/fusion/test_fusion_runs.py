@@ -47,6 +47,7 @@ def test_neither_back_pressure_nor_the_window_cuts_a_chain_of_16m(devices, place
         np.testing.assert_allclose(result[::4097].get(), gelu(np, np.float32(1.5)), 1e-6)
 
 
+@pytest.mark.traces_memory
 def test_a_chain_needs_no_memory_beyond_its_result(eager, counts, queued):
     arrays = np.random.default_rng(0).standard_normal((3, LARGE), np.float32)
     x, y, z = map(eager.tensor, arrays)

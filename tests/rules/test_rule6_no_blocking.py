@@ -123,6 +123,7 @@ def test_the_default_limits_are_bounded(device, gate, size):
         all(session.zeros(size).cancel() for _ in range(10_000 if size == 1 else 100))
 
 
+@pytest.mark.traces_memory
 def test_a_flood_is_bounded_by_the_byte_limit(device, gate, background, eventually, stats_of):
     megabyte = np.ones(1 << 17)
     session = device.session(max_pending_bytes=4 << 20)

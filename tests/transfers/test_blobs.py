@@ -120,6 +120,7 @@ def test_a_mapped_file_is_on_loan_until_the_sync(open_session, stalled, tmp_path
     np.testing.assert_array_equal(dst.get(), values)
 
 
+@pytest.mark.traces_memory
 def test_loading_makes_no_full_size_temporary(open_session):
     """Traced where the conversion runs. Shared segments are counted by the next test."""
     s, count = open_session(), 8 << 20
