@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections import deque
 from typing import Any
 
 from tensact.tensors.errors import OutOfMemory
@@ -37,28 +37,52 @@ class SharedBuffer:
     """Stands in the device's ledger for a frozen buffer that several sessions hold."""
 
 
-class Quota:
-    """A limit on what `measure` gives.
+class _Charge(weakref.ref[Any]):
+    __slots__ = ("holder_id", "nbytes")
+    holder_id: int
+    nbytes: int
 
-    Frees are not reported, so that they cost nothing. The quota only adds up what it has
-    granted, and measures again when that total would pass the limit.
+
+class Quota:
+    """A limit on the bytes that are charged to live objects.
+
+    Freeing an object only queues its charge, and the next grant takes those off the total.
     """
 
-    def __init__(self, owner: str, limit: int, measure: Callable[[], int]) -> None:
+    def __init__(self, owner: str, limit: int) -> None:
         self._owner = owner
         self.limit = limit
-        self._measure = measure
-        self._granted = 0
+        self._held = 0
+        self._charges: dict[int, _Charge] = {}
+        self._ended: deque[_Charge] = deque()
 
-    def grant(self, what: str, spec: Spec) -> None:
-        if self._granted + spec.nbytes > self.limit:
-            self._granted = self._measure()
-        if self._granted + spec.nbytes > self.limit:
+    def require_room(self, what: str, spec: Spec) -> None:
+        self._settle()
+        if self._held + spec.nbytes > self.limit:
             raise OutOfMemory(
                 f"{what}: {spec} needs {spec.nbytes} bytes, but {self._owner} already holds "
-                f"{self._granted} of its memory_limit of {self.limit}"
+                f"{self._held} of its memory_limit of {self.limit}"
             )
-        self._granted += spec.nbytes
+
+    def charge(self, holder: object, nbytes: int) -> None:
+        self.refund(holder)
+        self._settle()
+        charge = _Charge(holder, self._ended.append)
+        charge.holder_id, charge.nbytes = id(holder), nbytes
+        self._charges[id(holder)] = charge
+        self._held += nbytes
+
+    def refund(self, holder: object) -> None:
+        """Any thread may call this, without the device's lock."""
+        if (charge := self._charges.get(id(holder))) is not None:
+            self._ended.append(charge)
+
+    def _settle(self) -> None:
+        while self._ended:
+            charge = self._ended.popleft()
+            if self._charges.get(charge.holder_id) is charge:
+                del self._charges[charge.holder_id]
+                self._held -= charge.nbytes
 
 
 class DeviceMemory:
@@ -66,21 +90,19 @@ class DeviceMemory:
 
     def __init__(self, name: str, limit: int | None = None) -> None:
         self.shared = Ledger()
-        self.ledgers: tuple[weakref.ref[Ledger], ...] = ()
-        self.quota = None if limit is None else Quota(name, limit, lambda: self.nbytes)
-        # Makes a grant and its entry one step. No finalizer takes it.
+        self._ledgers: set[weakref.ref[Ledger]] = set()
+        self.quota = None if limit is None else Quota(name, limit)
+        # Makes a check of the quotas and its charge one step. Only actors take it.
         self.lock = threading.Lock()
 
     @property
     def nbytes(self) -> int:
-        ledgers = [ledger for entry in self.ledgers if (ledger := entry()) is not None]
+        ledgers = [ledger for entry in self._ledgers.copy() if (ledger := entry()) is not None]
         return sum(ledger.nbytes for ledger in (*ledgers, self.shared))
 
     def open_ledger(self) -> Ledger:
         ledger = Ledger()
-        with self.lock:
-            live = (entry for entry in self.ledgers if entry() is not None)
-            self.ledgers = (*live, weakref.ref(ledger))
+        self._ledgers.add(weakref.ref(ledger, self._ledgers.discard))
         return ledger
 
 
@@ -88,11 +110,11 @@ class SessionMemory:
     """One session's storages, within its own limit and its device's."""
 
     def __init__(self, device: DeviceMemory, name: str = "", limit: int | None = None) -> None:
-        self.own = own = device.open_ledger()
+        self.own = device.open_ledger()
         self.shared = device.shared
         self.limit = limit
-        self._lock = device.lock
-        quota = None if limit is None else Quota(name, limit, lambda: own.nbytes)
+        self._lock, self._device_quota = device.lock, device.quota
+        quota = None if limit is None else Quota(name, limit)
         self._quotas = [each for each in (quota, device.quota) if each is not None]
         self.is_limited = bool(self._quotas)
 
@@ -100,19 +122,29 @@ class SessionMemory:
         """Charge for a storage before it is allocated, or raise `OutOfMemory`."""
         with self._lock:
             for quota in self._quotas:
-                quota.grant(what, storage.spec)
+                quota.require_room(what, storage.spec)
+            for quota in self._quotas:
+                quota.charge(storage, storage.spec.nbytes)
             self.own.record(storage, storage.spec.nbytes)
 
     def share(self, storage: Storage) -> None:
         """Move the charge for a frozen storage to the device, where it is counted once."""
-        if storage.shared is None:
-            storage.shared = SharedBuffer()
-            self.shared.record(storage.shared, storage.spec.nbytes)
-        self.own.record(storage, 0)
+        with self._lock:
+            if storage.shared is None:
+                storage.shared = SharedBuffer()
+                self.shared.record(storage.shared, storage.spec.nbytes)
+                if self._device_quota is not None:
+                    self._device_quota.charge(storage.shared, storage.spec.nbytes)
+            self._refund(storage)
 
     def release(self, storage: Storage) -> None:
         storage.data = storage.shared = None
+        self._refund(storage)
+
+    def _refund(self, storage: Storage) -> None:
         self.own.record(storage, 0)
+        for quota in self._quotas:
+            quota.refund(storage)
 
     def release_all(self) -> None:
         for storage in self.own.holders():
