@@ -1,18 +1,19 @@
 """An address is the part of an actor that other threads may touch."""
 
-import contextlib
 import queue
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from pykka import ActorDeadError
 
 from tensact.actors.scheduling import scheduling
+from tensact.actors.unseen import UnseenFailures
 from tensact.tensors.failure import Failure
 
-_MAX_UNSEEN = 1024
+if TYPE_CHECKING:
+    from tensact.actors.waiting import Future
 
 
 class Message:
@@ -34,54 +35,6 @@ class HandleDropped(weakref.ref[Any]):
 WAKE = Message()
 
 
-class UnseenFailures:
-    """Failures that no caller has been told of, oldest first."""
-
-    def __init__(self) -> None:
-        self._failures: dict[Failure, None] = {}
-        self._lock = scheduling.Lock()
-
-    def add(self, *failures: Failure) -> None:
-        with self._lock:
-            if len(self._failures) >= _MAX_UNSEEN:
-                for failure in list(self._failures)[_MAX_UNSEEN // 2 :]:
-                    self.forget(failure)
-            for failure in failures:
-                if not failure.seen and failure not in self._failures:
-                    # Each restart hands it to a new list, so those that are gone are dropped.
-                    for gone in [each for each in failure.keepers if each() is None]:
-                        with contextlib.suppress(ValueError):
-                            failure.keepers.remove(gone)
-                    self._failures[failure] = None
-                    failure.keepers.append(weakref.ref(self))
-                    if failure.seen:  # Looked at last, so that `hand_over` cannot slip between.
-                        self.forget(failure)
-
-    def forget(self, failure: Failure) -> None:
-        """Takes no lock, because a signal handler or a forked child may be the one to see it."""
-        self._failures.pop(failure, None)
-
-    def peek(self) -> list[Failure]:
-        with self._lock:
-            return [failure for failure in list(self._failures) if not failure.seen]
-
-    def take(self) -> list[Failure]:
-        if not self._failures:
-            return []
-        with self._lock:
-            failures, self._failures = self._failures, {}
-        return [failure for failure in list(failures) if not failure.seen]
-
-
-def raise_first(failures: list[Failure]) -> None:
-    if failures:
-        try:
-            raise failures[0].copy()
-        finally:
-            while failures:
-                failures.pop().hand_over()
-
-
 class Watcher(Protocol):
     """Hears of actors' lives, while a trace records."""
 
@@ -94,6 +47,8 @@ class Address:
     """Posting never loses a message: each is either handled or refused, exactly once."""
 
     watcher: Watcher | None = None
+    # Whether it sends work to its parent, and so must finish before its parent stops taking any.
+    feeds_parent = False
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -102,12 +57,26 @@ class Address:
         # Why the actor has stopped, or must.
         self.dead: Failure | None = None
         self.unseen = UnseenFailures()
-        # Set by the actor, and replaced whole, so that any thread may read them.
         self.thread: threading.Thread | None = None
-        self.children: tuple[Address, ...] = ()
+        # In order of adoption. Any thread may add or remove one, so readers take a copy.
+        self._children: dict[Address, None] = {}
         self.inherited = False
         self.on_fork: Callable[[], None] = lambda: None
         self._watch: HandleDropped | None = None
+
+    @property
+    def children(self) -> list["Address"]:
+        return list(self._children)
+
+    @property
+    def has_children(self) -> bool:
+        return bool(self._children)
+
+    def add_child(self, child: "Address") -> None:
+        self._children[child] = None
+
+    def remove_child(self, child: "Address") -> None:
+        self._children.pop(child, None)
 
     def post(self, message: Message) -> None:
         if self.dead is not None:
@@ -121,12 +90,33 @@ class Address:
             if self.dead is not None:
                 self.sweep()
 
+    def stop_accepting(self) -> None:
+        """Refuse new work from now on."""
+
+    def drain(self) -> None:
+        """Have the actor finish the work that it has accepted, take no more, and stop."""
+        self.stop_accepting()
+        self.post(Drain())
+
     def drain_when_dropped(self, handle: object) -> None:
         self._watch = HandleDropped(handle, self.inbox.put)
+
+    @property
+    def is_dropped(self) -> bool:
+        """Whether the app had a handle to the actor, and has let go of it."""
+        return self._watch is not None and self._watch() is None
 
     def is_busy(self) -> bool:
         """Whether killing the actor now would lose work."""
         return False
+
+    def describe_work(self) -> str:
+        """What keeps it busy."""
+        return "nothing"
+
+    def work_so_far(self) -> list["Future[Any]"]:
+        """Futures that are all done once the work accepted so far is."""
+        return []
 
     def tree(self) -> Iterator["Address"]:
         yield self
@@ -148,7 +138,7 @@ class Address:
             address.sweep()
 
     def disown(self, failure: Failure) -> None:
-        """In a forked child, where another thread's lock may stay held for ever."""
+        """In a forked child, which has none of the actor's threads."""
         self.dead, self.thread, self.inherited = failure, None, True
         self.unseen = UnseenFailures()
         self.on_fork()

@@ -1,7 +1,9 @@
 """The one place that overrides Pykka's implementor hooks."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import pykka
@@ -9,10 +11,14 @@ from pykka._envelope import Envelope
 
 from tensact.actors.address import Address, Drain, HandleDropped, Message, refuse
 from tensact.actors.scheduling import scheduling
+from tensact.actors.unseen import abandon
 from tensact.actors.waiting import thread_role
 from tensact.tensors.errors import RuntimeStateError, TensactError
 from tensact.tensors.failure import Failure
 from tensact.tensors.tracebacks import release_frames
+
+# Thousands of threads that wake together spend their time fighting for the GIL.
+_DRAINED_AT_ONCE = 16
 
 _log = logging.getLogger("tensact")
 
@@ -82,6 +88,8 @@ class Actor(pykka.Actor):
             finally:
                 if self.parent is not None:
                     self.parent.post(ChildEnded(self.address))
+                elif self.address.is_dropped:  # Nobody is left to close it and hear of these.
+                    abandon(self.address.unseen.take())
 
     def run(self) -> None:
         """Handle messages until stopped. Subclasses wrap this in what their messages need."""
@@ -142,10 +150,11 @@ class Parent(Actor):
     """An actor whose children end before it does, and whose callers hear of their failures."""
 
     draining = False
+    _undrained: Iterator[Address] = iter(())
 
     def adopt(self, child: Address, kind: type[Actor], *arguments: Any) -> None:
         """Start a child. If no thread can be had, the child's address says so."""
-        self.address.children += (child,)
+        self.address.add_child(child)
         if (watcher := self.address.watcher) is not None:
             watcher.adopted(self.address, child)
         try:
@@ -161,19 +170,27 @@ class Parent(Actor):
                 child.thread.join()  # Telling us was its last act.
             # Left with the child too, because whoever is closing it may not have looked yet.
             self.address.unseen.add(*child.unseen.peek())
-            self.address.children = tuple(c for c in self.address.children if c is not child)
+            self.address.remove_child(child)
             self.on_child_ended(child)
+            self._drain_more(1)
             self._stop_if_drained()
 
     def on_child_ended(self, child: Address) -> None:
         """Runs once the child's thread has gone."""
 
     def on_drain(self) -> None:
-        self.draining = True
-        for child in self.address.children:
-            child.post(Drain())
+        if not self.draining:
+            self.draining, children = True, self.address.children
+            for child in children:
+                child.stop_accepting()
+            self._undrained = (child for child in children if child.dead is None)
+            self._drain_more(_DRAINED_AT_ONCE)
         self._stop_if_drained()
 
+    def _drain_more(self, count: int) -> None:
+        for child in islice(self._undrained, count):
+            child.drain()
+
     def _stop_if_drained(self) -> None:
-        if self.draining and not self.address.children:
+        if self.draining and not self.address.has_children:
             super().on_drain()

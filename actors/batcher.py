@@ -3,15 +3,18 @@
 import copy
 import inspect
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tensact.actors.address import Address
 from tensact.actors.batcher_actor import BatcherAddress, BatchFunction, Clock, Request, Runner
+from tensact.actors.caller_context import CallerContext
 from tensact.actors.closing import Closable
 from tensact.actors.scheduling import scheduling
 from tensact.actors.session import Session
+from tensact.actors.shielding import shielded
 from tensact.actors.waiting import Future, seconds, thread_role
 from tensact.tensors.arguments import at_least
 from tensact.tensors.errors import InvalidArgument, Overloaded, RuntimeStateError, SessionEntryError
@@ -48,20 +51,11 @@ class Batcher(Closable):
         size = min(at_least("Batcher", "max_batch_size", max_batch_size, 1), self._max_pending)
         if not isinstance(max_delay, int | float | np.integer | np.floating) or not max_delay >= 0:
             raise InvalidArgument(f"Batcher: max_delay is 0 or more seconds, not {max_delay!r}")
-        session._mailbox.require_open()
-        self._session, self._fn = session, fn
-        self._admission = scheduling.RLock()  # A signal handler or a finalizer may submit too.
-        self._address = address = BatcherAddress(session._mailbox, size, float(max_delay))
-        address.drain_when_dropped(self)
-        try:
-            address.attach()
-            Clock.start(address)
-            Runner.start(address)
-        except BaseException as error:
-            address.kill(Failure(RuntimeStateError(f"{address.name} could not start: {error}")))
-            address.detach()
-            if not isinstance(error, RuntimeError):
-                raise
+        session._mailbox.require_accepting()
+        self._session, self._fn = session, partial(CallerContext().run, fn)
+        self._address = BatcherAddress(session._mailbox, size, float(max_delay))
+        self._address.drain_when_dropped(self)
+        shielded(partial(_start, self._address))
         self._require_open()
 
     def __repr__(self) -> str:
@@ -78,12 +72,10 @@ class Batcher(Closable):
         self._refuse_in_function("submit to")
         self._require_room()  # Also before the copy, so that a refusal is cheap.
         future: Future[Any] = Future()
-        future.add_done_callback(address.on_done)
         limit = math.inf if limit is None else limit
         queued = Request(_captured(request), future, arrival, limit, self._fn, self._session)
-        with self._admission:
+        while not address.add(queued, self._max_pending):
             self._require_room()
-            address.add(queued)
         # Checked after that: either the killer's sweep sees the request, or we see the kill.
         if address.dead is not None:
             address.sweep()
@@ -114,6 +106,16 @@ class Batcher(Closable):
     def _begin_close(self) -> Address:
         self._address.closing = True
         return self._address
+
+
+def _start(address: BatcherAddress) -> None:
+    try:
+        address.attach()
+        Clock.start(address)
+        Runner.start(address)
+    except RuntimeError as error:  # The system has no thread to give.
+        address.kill(Failure(RuntimeStateError(f"{address.name} could not start: {error}")))
+        address.mailbox.remove_child(address)
 
 
 def _captured(request: Any) -> Any:

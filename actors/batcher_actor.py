@@ -1,12 +1,14 @@
 """A batcher's two actors: one runs the batches, and one keeps deadlines while that is busy."""
 
-import concurrent.futures
+import heapq
+import itertools
 import math
 import queue
 import threading
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeAlias
 
 from tensact.actors.address import WAKE, Address
@@ -16,6 +18,7 @@ from tensact.actors.messages import Sync
 from tensact.actors.scheduling import scheduling
 from tensact.actors.session import Session
 from tensact.actors.tensor import Tensor
+from tensact.actors.unseen import log_unless_seen
 from tensact.actors.waiting import Future, safe_to_raise, thread_role
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import InvalidArgument, ShapeMismatch, as_tensact_error
@@ -25,6 +28,11 @@ from tensact.tensors.tracebacks import release_frames
 Output: TypeAlias = Tensor | list[Tensor]
 BatchFunction: TypeAlias = Callable[[list[Any]], Output | dict[Any, Output]]
 _Snapshots: TypeAlias = Future[HostArray] | list[Future[HostArray]]
+
+# The clock is woken to sort new deadlines, and to drop those that are moot, once there are so many.
+_MAX_UNSORTED = 256
+
+_request_numbers = itertools.count()
 
 
 @dataclass(slots=True)
@@ -37,6 +45,7 @@ class Request:
     # batcher does not keep an idle one alive.
     fn: BatchFunction
     session: Session
+    number: int = field(default_factory=_request_numbers.__next__)
 
     @property
     def deadline(self) -> float:
@@ -46,49 +55,62 @@ class Request:
 class BatcherAddress(Address):
     """A child of its session's mailbox, so that whatever ends the session ends it too."""
 
+    feeds_parent = True
+
     def __init__(self, mailbox: Mailbox, max_batch_size: int, max_delay: float) -> None:
         super().__init__(f"{mailbox.name}/batcher")
         self.mailbox = mailbox
         self.max_batch_size = max_batch_size
         self.max_delay = max_delay
         self.clock = Address(f"{self.name}/clock")
-        self.children = (self.clock,)
-        # In order of arrival. Any thread may add or remove one, so readers take a copy.
-        self.unanswered: dict[concurrent.futures.Future[Any], Request] = {}
+        self.add_child(self.clock)
+        # By number, in order of arrival. Any thread may add or remove one.
+        self.unanswered: OrderedDict[int, Request] = OrderedDict()
+        self._arrivals = 0
+        # The deadlines and numbers of requests that the clock has not heard of yet.
+        self.new_deadlines: deque[tuple[float, int]] = deque()
         self.closing = False
         # Each actor says what it must be woken for before it looks, so no request is missed.
         self.wake_at_count: float = 1
         self.alarm = math.inf
 
-    def add(self, request: Request) -> None:
-        self.unanswered[request.future] = request
-        if request.deadline < self.alarm:
-            self.clock.inbox.put(WAKE)
+    def add(self, request: Request, max_pending: int) -> bool:
+        """False if it is full or closing, or another sender came between; nothing is added then."""
+        number, future, arrivals = request.number, request.future, self._arrivals
+        future.call_when_done(self, partial(self._give_room_back, number))
+        if len(self.unanswered) >= max_pending:
+            return False
+        # One line without a call, which no other thread and no Ctrl-C can come into.
+        if self._arrivals == arrivals and not self.closing: self._arrivals += 1; self.unanswered[number] = request  # noqa: E501, E701, E702  # fmt: skip
+        else:
+            return False
+        if request.deadline < math.inf:
+            self.new_deadlines.append((request.deadline, number))
+            if request.deadline < self.alarm or len(self.new_deadlines) >= _MAX_UNSORTED:
+                self.clock.inbox.put(WAKE)
         if len(self.unanswered) >= self.wake_at_count:
             self.inbox.put(WAKE)
+        return True
 
-    def on_done(self, future: Any) -> None:
-        """Gives a cancelled request's room back."""
-        if self.unanswered.pop(future, None) is not None:
-            future.begin()  # Tells concurrent.futures.wait.
+    def _give_room_back(self, number: int, _: object) -> None:
+        self.unanswered.pop(number, None)
 
     def begin(self, request: Request) -> bool:
         """Whether it is still wanted. If so, it can no longer be cancelled."""
-        future = request.future
-        if future in self.unanswered and (future.running() or future.begin()):
+        if request.number in self.unanswered and request.future.begin():
             return True
-        # Its canceller may not have got to `on_done`, and the runner would spin until it had.
-        self.unanswered.pop(future, None)
+        # Its canceller may not have given its room back yet, and the runner would spin until then.
+        self.unanswered.pop(request.number, None)
         return False
 
     def settle(self, request: Request, part: Any) -> None:
         # Room is given back first, because the caller may submit again as soon as it hears.
-        if self.unanswered.pop(request.future, None) is not None:
+        if self.unanswered.pop(request.number, None) is not None:
             request.future.settle(part)
 
     def fail(self, request: Request, failure: Failure, error: Exception | None = None) -> None:
-        if self.unanswered.pop(request.future, None) is not None:
-            failure.hand_over()
+        if self.unanswered.pop(request.number, None) is not None:
+            failure.withdraw()
             request.future.fail(failure, error)
 
     def expire(self, requests: Iterable[Request]) -> None:
@@ -98,31 +120,36 @@ class BatcherAddress(Address):
                 late = TimeoutError(f"{self.name}: no answer within {request.timeout} s")
                 self.fail(request, Failure(as_tensact_error("submit", late)), late)
 
-    def requests(self) -> Iterable[Request]:
-        return self.unanswered.copy().values()
+    def oldest(self, count: int | None = None) -> list[Request]:
+        while True:
+            try:
+                return list(itertools.islice(self.unanswered.values(), count))
+            except RuntimeError:  # Another thread added or removed one meanwhile.
+                continue
 
     def is_busy(self) -> bool:
         return self.dead is None and bool(self.unanswered)
 
+    def describe_work(self) -> str:
+        return f"unanswered requests: {len(self.unanswered)}"
+
+    def work_so_far(self) -> list[Future[Any]]:
+        return [request.future for request in self.oldest()]
+
+    def stop_accepting(self) -> None:
+        self.closing = True
+
     def sweep(self) -> None:
         assert self.dead is not None
-        for request in self.requests():
+        for request in self.oldest():
             self.fail(request, self.dead)
         super().sweep()
 
     def attach(self) -> None:
-        self.mailbox.children += (self,)
+        self.mailbox.add_child(self)
         # Checked after that store: either the session's killer sees us, or we see the kill.
         if self.mailbox.dead is not None:
             self.kill(self.mailbox.dead)
-
-    def detach(self) -> None:
-        while True:
-            children = self.mailbox.children
-            others = tuple(child for child in children if child is not self)
-            if self.mailbox.children is children:  # No other batcher came between.
-                self.mailbox.children = others
-                return
 
 
 class _Sleeper(Actor):
@@ -140,14 +167,34 @@ class Clock(_Sleeper):
     def __init__(self, batcher: BatcherAddress) -> None:
         super().__init__(batcher.clock, None)
         self._batcher = batcher
+        # A heap of deadlines and request numbers. Those of answered requests are dropped late.
+        self._deadlines: list[tuple[float, int]] = []
 
     def run(self) -> None:
         batcher = self._batcher
         while self.address.dead is None:
             batcher.alarm = math.inf
-            batcher.expire(batcher.requests())
-            batcher.alarm = min((each.deadline for each in batcher.requests()), default=math.inf)
+            self._sort_new_deadlines()
+            batcher.alarm = self._expire_due()
             self.sleep(batcher.alarm)
+
+    def _sort_new_deadlines(self) -> None:
+        new, unanswered = self._batcher.new_deadlines, self._batcher.unanswered
+        for _ in range(len(new)):
+            heapq.heappush(self._deadlines, new.popleft())
+        if len(self._deadlines) > 2 * len(unanswered) + _MAX_UNSORTED:
+            self._deadlines = sorted(each for each in self._deadlines if each[1] in unanswered)
+
+    def _expire_due(self) -> float:
+        """Give the next deadline."""
+        while self._deadlines:
+            deadline, number = self._deadlines[0]
+            if (request := self._batcher.unanswered.get(number)) is not None:
+                if deadline > scheduling.monotonic():
+                    return deadline
+                self._batcher.expire([request])
+            heapq.heappop(self._deadlines)
+        return math.inf
 
     def on_exit(self) -> None:
         assert self.address.dead is not None
@@ -179,12 +226,12 @@ class Runner(_Sleeper):
     def on_exit(self) -> None:
         if self._batcher.clock.thread is not None:
             self._batcher.clock.thread.join()
-        self._batcher.detach()
+        self._batcher.mailbox.remove_child(self._batcher)
 
     def _next_batch_due(self) -> float:
         batcher = self._batcher
         batcher.wake_at_count = 1
-        oldest = next(iter(batcher.requests()), None)
+        oldest = next(iter(batcher.oldest(1)), None)
         if oldest is None:
             return math.inf
         batcher.wake_at_count = batcher.max_batch_size
@@ -195,7 +242,7 @@ class Runner(_Sleeper):
     def _run_batch(self) -> None:
         # Chosen only once the session is free, so that requests gather or expire until then.
         self._wait_for_session()
-        self._run_isolating(list(islice(self._batcher.requests(), self._batcher.max_batch_size)))
+        self._run_isolating(self._batcher.oldest(self._batcher.max_batch_size))
 
     def _run_isolating(self, batch: list[Request]) -> None:
         """Halve a batch that fails, until each request at fault stands alone."""
@@ -204,7 +251,7 @@ class Runner(_Sleeper):
         batch = [each for each in batch if batcher.begin(each)]
         if not batch or batcher.dead is not None:
             return
-        earlier = unseen.peek()
+        earlier = set(unseen.peek())
         outcome = self._attempt(batch)
         if not isinstance(outcome, BaseException):
             for request, part in zip(batch, outcome, strict=True):
@@ -219,6 +266,7 @@ class Runner(_Sleeper):
                 failure.hand_over()
         if len(batch) == 1:
             failure = Failure(as_tensact_error(batcher.name, outcome))
+            log_unless_seen(failure)
             batcher.fail(batch[0], failure, safe_to_raise(outcome))
         else:
             self._run_isolating(batch[: len(batch) // 2])

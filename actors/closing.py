@@ -1,13 +1,17 @@
-"""Closing an actor and all under it, from the caller's thread, in bounded time."""
+"""Closing an actor and all under it, from the caller's thread."""
 
-from collections.abc import Awaitable, Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable
 from functools import partial
 from types import TracebackType
 from typing import NamedTuple, Self, TypeVar
 
-from tensact.actors.address import Address, Drain, raise_first
-from tensact.actors.scheduling import scheduling
-from tensact.actors.waiting import refuse_on_actor_thread, seconds, thread_role
+from tensact.actors.address import Address
+from tensact.actors.patience import wait_patiently
+from tensact.actors.scheduling import Deadline, scheduling
+from tensact.actors.shielding import shielded
+from tensact.actors.unseen import abandon, raise_first
+from tensact.actors.waiting import Future, refuse_on_actor_thread, seconds, thread_role
 from tensact.tensors.errors import RuntimeStateError
 from tensact.tensors.failure import Failure
 
@@ -15,33 +19,54 @@ R = TypeVar("R")
 
 # How long a running op may take to end once its session is killed. Threads cannot be stopped.
 _GRACE_SECONDS = 1.0
+_MAX_NAMED = 8
 
 
 def _join(addresses: Iterable[Address], timeout: float | None) -> bool:
-    deadline = None if timeout is None else scheduling.monotonic() + timeout
+    deadline = Deadline(timeout)
     for address in addresses:
         if address.thread is not None and address.thread is not scheduling.current_thread():
-            address.thread.join(
-                None if deadline is None else max(0, deadline - scheduling.monotonic())
-            )
+            address.thread.join(deadline.left())
             if address.thread.is_alive():
                 return False
     return True
 
 
+def describe_work(tree: list[Address]) -> str:
+    """What these actors have yet to finish."""
+    named = [f"{node.name} ({node.describe_work()})" for node in tree if node.is_busy()] or [
+        node.name for node in tree if node.thread and node.thread.is_alive() and not node.children
+    ]
+    more = f" and {len(named) - _MAX_NAMED} more" if len(named) > _MAX_NAMED else ""
+    return ", ".join(named[:_MAX_NAMED]) + more
+
+
 def abort(address: Address, reason: str) -> None:
     """Drop all queued work, and raise nothing."""
     tree = list(address.tree())
-    address.kill(Failure(RuntimeStateError(f"{address.name} {reason}"), seen=True))
+    # A kill that was cut short would leave other threads waiting for their answers.
+    shielded(
+        partial(address.kill, Failure(RuntimeStateError(f"{address.name} {reason}"), seen=True))
+    )
     if not thread_role.is_actor:
         _join(tree, _GRACE_SECONDS)
 
 
-def to_its_end(work: Callable[[], R]) -> Awaitable[R]:
-    """Run `work` on a thread, even if the await is cancelled before a thread is free for it."""
-    import asyncio
+def in_background(work: Callable[[], R]) -> Future[R]:
+    """Run `work` to its end, whatever becomes of the coroutine that awaits it.
 
-    return asyncio.shield(asyncio.get_running_loop().run_in_executor(None, work))
+    Its thread is a daemon, unlike those of the loop's executor, so Ctrl-C can end the program.
+    """
+    outcome: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            outcome.settle(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    shielded(threading.Thread(target=run, name="tensact-closing", daemon=True).start)
+    return outcome
 
 
 class Closed(NamedTuple):
@@ -55,6 +80,10 @@ class Closed(NamedTuple):
         raise_first([failure for node in self.tree for failure in node.unseen.take()])
         if self.lateness is not None:
             raise TimeoutError(f"close: {self.lateness}")
+
+
+def _ends_normally(error: BaseException | None) -> bool:
+    return error is None or (isinstance(error, SystemExit) and error.code in (None, 0))
 
 
 class ClosedOnExit:
@@ -79,7 +108,7 @@ class ClosedOnExit:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if kind is None:
+        if _ends_normally(error):
             self.close()
         else:
             self._abort()
@@ -93,7 +122,13 @@ class ClosedOnExit:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        await (self.aclose() if kind is None else to_its_end(self._abort))
+        import asyncio
+
+        try:
+            await (self.aclose() if _ends_normally(error) else in_background(self._abort))
+        except asyncio.CancelledError:  # That is how Ctrl-C and a timeout reach a coroutine.
+            await in_background(self._abort)
+            raise
 
 
 class Closable(ClosedOnExit):
@@ -105,7 +140,7 @@ class Closable(ClosedOnExit):
     def _end_close(self) -> None:
         """Runs on the closing thread, once the actors are done."""
 
-    def close(self, timeout: float | None = 30) -> None:
+    def close(self, timeout: float | None = None) -> None:
         """Finish queued work, release everything, then raise the first error that nobody saw.
 
         Work still left after `timeout` seconds fails; if no op did, that is a TimeoutError.
@@ -113,10 +148,10 @@ class Closable(ClosedOnExit):
         self._refuse_own_threads("close")
         self._close(seconds("close", timeout)).report()
 
-    async def aclose(self, timeout: float | None = 30) -> None:
+    async def aclose(self, timeout: float | None = None) -> None:
         """`close`, without blocking the event loop."""
         self._refuse_own_threads("aclose")
-        closed = await to_its_end(partial(self._close, seconds("aclose", timeout)))
+        closed = await in_background(partial(self._close, seconds("aclose", timeout)))
         closed.report()
 
     def _refuse_own_threads(self, what: str) -> None:
@@ -125,11 +160,19 @@ class Closable(ClosedOnExit):
 
     def _close(self, timeout: float | None) -> Closed:
         address = self._begin_close()
-        tree = list(address.tree())
+        tree, deadline = list(address.tree()), Deadline(timeout)
+
+        def drain(first: list[Address], then_joined: list[Address]) -> bool:
+            for node in first:
+                node.drain()
+            join, awaited = partial(_join, then_joined), partial(describe_work, tree)
+            return wait_patiently("close", join, deadline.left(), awaited)
+
         closed_before, drained = address.dead is not None, False
         try:
-            address.post(Drain())
-            drained = not closed_before and _join(tree, timeout)
+            # A batcher's requests need their session to take new ops, so batchers finish first.
+            feeders = [node for node in tree[1:] if node.feeds_parent]
+            drained = not closed_before and drain(feeders, feeders) and drain([address], tree)
             late = ", ".join(node.name for node in tree if node.is_busy() and not closed_before)
         finally:
             if not drained:
@@ -144,6 +187,4 @@ class Closable(ClosedOnExit):
             abort(address, "was closed by an error in its with block")
         finally:
             self._end_close()
-        for node in tree:
-            for failure in node.unseen.take():
-                failure.hand_over()
+        abandon([failure for node in tree for failure in node.unseen.take()])

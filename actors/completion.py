@@ -41,6 +41,9 @@ class Completion:
     def flush(self) -> None:
         """Let the work so far complete, without waiting for whatever the actor does next."""
 
+    def catch_up(self) -> None:
+        """Wait until the work so far is complete, and its answers are given."""
+
     def finish(self) -> None:
         """Wait until all work is complete. No more may follow."""
 
@@ -62,7 +65,8 @@ class StreamCompletion(Completion):
         # The work since the last mark.
         self._costs: list[int] = []
         self._bytes = 0
-        self._batches: queue.SimpleQueue[_Batch | None] = queue.SimpleQueue()
+        self._batches: queue.SimpleQueue[_Batch | queue.SimpleQueue[None] | None]
+        self._batches = queue.SimpleQueue()
         name = f"tensact-{mailbox.name}/watcher"
         self._watcher = threading.Thread(target=self._watch, name=name, daemon=True)
         self._watcher.start()
@@ -82,6 +86,12 @@ class StreamCompletion(Completion):
     def flush(self) -> None:
         if self._costs or self._stream.is_holding:
             self._end_batch()
+
+    def catch_up(self) -> None:
+        self.flush()
+        reached: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._batches.put(reached)
+        reached.get()
 
     def finish(self) -> None:
         if self._watcher.is_alive():
@@ -122,7 +132,10 @@ class StreamCompletion(Completion):
         # It goes on after a kill, because each mark holds memory until the stream is past it.
         while (batch := self._batches.get()) is not None:
             try:
-                self._complete(*batch)
+                if isinstance(batch, tuple):
+                    self._complete(*batch)
+                else:
+                    batch.put(None)
             except BaseException as error:
                 self._give_up(error)
             del batch  # An idle watcher must pin no snapshot.

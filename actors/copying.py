@@ -183,13 +183,8 @@ def _write(source: Side, dst: Tensor, reply: Reply) -> None:
 
 def _send_in_reserved_room(dst: Tensor, write: Compute) -> None:
     """The transfer's room serves its write too, so a full session refuses both or neither."""
-    mailbox, storage = dst.session._mailbox, write.target
-    # Atomic, as in Mailbox.send.
-    mailbox.sent_ops = storage.ticket = mailbox.sent_ops + 1
-    storage.rewritten = True
-    mailbox.put(write)
-    if mailbox.dead is not None:
-        mailbox.sweep()
+    write.target.ticket = dst.session._mailbox.send_in_reserved_room(write)
+    write.target.rewritten = True
 
 
 def _send_blob(source: HostArray, dst: Tensor, reply: Reply) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 from tensact.actors.messages import Call, Compute
 from tensact.backends.fusion.groups import loop_shape, storages_of
 from tensact.tensors.plan import REDUCTIONS
-from tensact.tensors.spec import Shape
+from tensact.tensors.spec import Role, Shape
 from tensact.tensors.storage import Storage
 
 
@@ -17,6 +17,10 @@ def fusible_bytes(message: Any) -> int:
         return 0
     pairs = zip(message.call.refs, message.call.io_specs, strict=True)
     return max((ref.spec.nbytes for ref, io_spec in pairs if io_spec.fused), default=0)
+
+
+def carries_upload(message: Any) -> bool:
+    return type(message) is Compute and any(x.role is Role.HOST for x in message.plan.operands)
 
 
 def opens_run(message: Any, min_bytes: int) -> bool:

@@ -1,6 +1,5 @@
 """Long work on a caller's thread, which a cancelled `await` can stop between its steps."""
 
-import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,17 +14,17 @@ _RECHECK_SECONDS = 0.1
 
 class Interrupt:
     def __init__(self) -> None:
-        self.requested = threading.Event()
+        self.is_requested = False
 
     def check(self) -> None:
-        if self.requested.is_set():
+        if self.is_requested:
             raise Cancelled("the await was cancelled")
 
     def wait(self, future: Future[Any]) -> None:
         """Until the future is done. Its error is left for the caller to see."""
         while not future.done():
             self.check()
-            scheduling.wait_for_all([future], _RECHECK_SECONDS if scheduling.rechecks else None)
+            future.wait(_RECHECK_SECONDS if scheduling.rechecks else None)
 
 
 async def in_thread(work: Callable[[Interrupt], R]) -> R:
@@ -35,4 +34,4 @@ async def in_thread(work: Callable[[Interrupt], R]) -> R:
     try:
         return await asyncio.to_thread(work, interrupt)
     finally:
-        interrupt.requested.set()
+        interrupt.is_requested = True

@@ -1,8 +1,8 @@
 """A session's address, with the back-pressure that bounds its queue."""
 
-import contextlib
 import operator
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,8 +12,9 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import numpy as np
 
 from tensact.actors.address import WAKE, Address, Message, refuse
-from tensact.actors.fusible import fusible_bytes, storages_read
+from tensact.actors.fusible import carries_upload, fusible_bytes, storages_read
 from tensact.actors.latency import Stopwatch
+from tensact.actors.messages import Sync
 from tensact.actors.scheduling import scheduling
 from tensact.actors.tracing.switch import LaneSwitch
 from tensact.actors.waiting import Future, refuse_on_actor_thread
@@ -22,7 +23,7 @@ from tensact.backends.fusion.settings import FUSION_ON, MAX_RUN_OPS, FusionSetti
 from tensact.backends.ledger import SessionMemory
 from tensact.tensors.arguments import at_least
 from tensact.tensors.dtypes import HostArray
-from tensact.tensors.errors import DeviceLost, InvalidArgument, Overloaded
+from tensact.tensors.errors import DeviceLost, InvalidArgument, Overloaded, RuntimeStateError
 from tensact.tensors.failure import Failure
 from tensact.tensors.spec import Spec
 
@@ -63,8 +64,9 @@ class Mailbox(Address):
     """Counts work in and out.
 
     Senders take no lock, which would make busy threads take turns through the kernel for every
-    op. CPython switches threads and raises KeyboardInterrupt only at calls and loops, so the
-    runs of plain statements that check for room, count the work and put it are atomic.
+    op. CPython switches threads and raises KeyboardInterrupt only at calls and loops, and under a
+    debugger also between lines. So the statements that count work and put it stand on one line,
+    which runs only if no other sender has come since the look for room.
     """
 
     # What every op reads. The rest are too many for CPython's quick layout of an object's dict.
@@ -75,6 +77,7 @@ class Mailbox(Address):
         "dead",
         "done_bytes",
         "done_ops",
+        "is_closing",
         "largest",
         "max_bytes",
         "max_ops",
@@ -95,6 +98,7 @@ class Mailbox(Address):
         self.memory = memory
         self.tally = Tally()
         self.put = self.inbox.put
+        self.is_closing = False
         self.sent_ops = self.sent_bytes = self.done_ops = self.done_bytes = 0
         # The counts of sent and of complete ops at which the stopwatch is next due.
         self.stopwatch, self.start_due, self._stop_due = Stopwatch(), 0, 0
@@ -103,7 +107,10 @@ class Mailbox(Address):
         self.largest = 0
         # Blocked senders in order of arrival, so that small ops cannot starve a large one.
         self.blocked: deque[threading.Lock] = deque()
-        self._room_signals: deque[Future[None]] = deque()
+        # Each event loop's coroutines in `ready` queue on a lock, and only the first has a signal.
+        self._ready_lines: weakref.WeakValueDictionary[Any, Any] | None = None
+        self._room_signals: set[Future[None]] = set()
+        self.coroutines_waiting = 0
         # The actor's: what waits behind a parked Receive, and the request that it is handling.
         self.backlog: deque[Message] = deque()
         self.running: Message | None = None
@@ -119,30 +126,36 @@ class Mailbox(Address):
 
     def send(self, message: Message, cost: int, in_turn: bool = False) -> int:
         """Queue work once there is room, and give its place in the order."""
-        if self.sent_ops >= self.start_due:
-            self.start_due = self.stopwatch.start(self.sent_ops + 1)
+        while True:
+            if self.sent_ops >= self.start_due:
+                self.start_due = self.stopwatch.start(self.sent_ops + 1)
+            if self.dead is not None or self.is_closing:
+                self.require_accepting()
+            sent = self.sent_ops
+            pending = sent - self.done_ops
+            if cost > self.largest or not pending:
+                self.largest = cost
+            if (
+                (self.blocked and not in_turn)
+                or pending >= self.max_ops
+                or (self.sent_bytes - self.done_bytes + cost > self.max_bytes and pending and cost)
+            ) and not (
+                self._run_continued_by(message) == sent
+                and (in_turn or not self.blocked)
+                and pending < self._max_run
+            ):
+                if in_turn:
+                    return 0
+                return self._wait_for_room(cost, partial(self.send, message, cost, True))
+            put = self.put  # CPython is slow to look up an attribute that is called like a method.
+            if self.sent_ops == sent and not self.is_closing: self.sent_ops = sent + 1; self.sent_bytes += cost; put(message); break  # noqa: E501, E701, E702  # fmt: skip
         if self.dead is not None:
-            raise self.dead.report()
-        pending = self.sent_ops - self.done_ops
-        if cost > self.largest or not pending:
-            self.largest = cost
-        if (
-            (self.blocked and not in_turn)
-            or pending >= self.max_ops
-            or (self.sent_bytes - self.done_bytes + cost > self.max_bytes and pending and cost)
-        ) and not (
-            # The call comes first, so that the other conditions are atomic with the put.
-            self._run_continued_by(message) == self.sent_ops
-            and (in_turn or not self.blocked)
-            and self.sent_ops - self.done_ops < self._max_run
-        ):
-            if in_turn:
-                return 0
-            return self._wait_for_room(cost, partial(self.send, message, cost, True))
-        self.sent_ops = ticket = self.sent_ops + 1
-        self.sent_bytes += cost
-        put = self.put  # CPython is slow to look up an attribute that is called like a method.
-        put(message)
+            self.sweep()
+        return sent + 1
+
+    def send_in_reserved_room(self, message: Message) -> int:
+        """`send`, for work without bytes of its own that belongs with the op sent before it."""
+        self.sent_ops = ticket = self.sent_ops + 1; self.put(message)  # noqa: E702  # fmt: skip
         if self.dead is not None:
             self.sweep()
         return ticket
@@ -151,11 +164,13 @@ class Mailbox(Address):
         """The place of the newest op that a large fusible op reads from.
 
         If that op was the last sent, the two run as one and its result may never be stored. So,
-        like a single op, a run that has been let in is let in whole, whatever its bytes. A session
-        that raises makes no exception, because fusion must not change what raises.
+        like a single op, a run that has been let in is let in whole, whatever its results' bytes.
+        An upload is real memory already, so it always waits for room. A session that raises makes
+        no exception, because fusion must not change what raises.
         """
         # A run's narrow ops, such as those on its masks, have a sixteenth of its bytes at least.
-        if self.raises_when_full or 16 * fusible_bytes(message) < self.fuses_from:
+        is_small = 16 * fusible_bytes(message) < self.fuses_from
+        if self.raises_when_full or is_small or carries_upload(message):
             return None
         return max((storage.ticket for storage in storages_read(message)), default=None)
 
@@ -195,24 +210,58 @@ class Mailbox(Address):
     def is_busy(self) -> bool:
         return self.dead is None and self.sent_ops != self.done_ops
 
+    def describe_work(self) -> str:
+        pending = f"pending ops: {self.sent_ops - self.done_ops}"
+        fn = getattr(self.running, "fn", None)
+        return pending if fn is None else f"{pending}, running {getattr(fn, '__name__', fn)}"
+
+    def work_so_far(self) -> list[Future[Any]]:
+        reached: Future[None] = Future()
+        self.post(Sync(reached))
+        return [reached]
+
+    def stop_accepting(self) -> None:
+        self.is_closing = True
+        self._wake_first()
+        self._signal_room()
+
+    def require_accepting(self) -> None:
+        self.require_open()
+        if self.is_closing:
+            raise RuntimeStateError(f"{self.name} is closed")
+
     def require_open(self) -> None:
         if self.dead is not None:
             raise self.dead.report()
 
     async def ready(self) -> None:
+        import asyncio
+
+        self.require_accepting()
+        if self.has_room(self.largest):
+            return
+        if self._ready_lines is None:
+            self._ready_lines = weakref.WeakValueDictionary()
+        self.coroutines_waiting += 1
+        try:
+            # The next in line runs only once this one has had the chance to send its op.
+            async with self._ready_lines.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+                await self._until_room()
+        finally:
+            self.coroutines_waiting -= 1
+
+    async def _until_room(self) -> None:
         while True:
-            self.require_open()
-            if self.has_room(self.largest):
-                return
             signal: Future[None] = Future()
-            self._room_signals.append(signal)
-            self._end_hold()
-            if self.dead is not None or self.has_room(self.largest):
-                self._signal_room()
             try:
+                self._room_signals.add(signal)
+                self.require_accepting()
+                if self.has_room(self.largest):
+                    return
+                self._end_hold()
                 await signal
             finally:
-                _discard(self._room_signals, signal)
+                self._room_signals.discard(signal)
 
     def _wait_for_room(self, cost: int, attempt: Callable[[], R]) -> R:
         """Take a place in the line, and from its head repeat `attempt` until that is true."""
@@ -227,17 +276,24 @@ class Mailbox(Address):
         turn = scheduling.Lock()
         turn.acquire()
         try:
-            self.blocked.append(turn)
-            self._end_hold()
-            while True:
-                self.require_open()
-                if self.blocked[0] is turn and (outcome := attempt()):
-                    return outcome
-                turn.acquire(True, _RECHECK_SECONDS if scheduling.rechecks else -1)
-        finally:
-            if turn in self.blocked:
-                self.blocked.remove(turn)
-            self._wake_first()
+            try:
+                self.blocked.append(turn)
+                self._end_hold()
+                while True:
+                    self.require_accepting()
+                    if self.blocked[0] is turn and (outcome := attempt()):
+                        return outcome
+                    turn.acquire(True, _RECHECK_SECONDS if scheduling.rechecks else -1)
+            finally:
+                self._leave_line(turn)
+        except BaseException:
+            self._leave_line(turn)  # Ctrl-C may have struck as it was leaving.
+            raise
+
+    def _leave_line(self, turn: threading.Lock) -> None:
+        if turn in self.blocked:
+            self.blocked.remove(turn)
+        self._wake_first()
 
     def _wake_first(self) -> None:
         try:  # noqa: SIM105 (suppress() is slow, and this runs for every op of a flood)
@@ -246,7 +302,7 @@ class Mailbox(Address):
             pass
 
     def _signal_room(self) -> None:
-        for signal in _drain(self._room_signals):
+        for signal in list(self._room_signals):
             signal.settle(None)
 
     def mark_dead(self, failure: Failure) -> None:
@@ -277,11 +333,6 @@ def _drain(items: deque[R]) -> Iterator[R]:
             return
 
 
-def _discard(items: deque[R], item: R) -> None:
-    with contextlib.suppress(ValueError, RuntimeError):
-        items.remove(item)
-
-
 def send_pair(source: Mailbox, send: Message, target: Mailbox, receive: Message, cost: int) -> int:
     """Queue work on two sessions, both or neither, and give its place on the target.
 
@@ -291,30 +342,27 @@ def send_pair(source: Mailbox, send: Message, target: Mailbox, receive: Message,
 
     def attempt(side: Mailbox, other: Mailbox) -> bool:
         """True once there is no more to wait for on `side`."""
-        other.require_open()
         side.largest, other.largest = max(side.largest, cost), max(other.largest, cost)
         for each in (source, target):
             if each.sent_ops >= each.start_due:
                 each.start_due = each.stopwatch.start(each.sent_ops + 1)
         both_puts = map(operator.call, (source.put, target.put), (send, receive))
         while True:
-            sent = source.sent_ops + target.sent_ops
+            source.require_accepting()
+            target.require_accepting()
+            sent = source.sent_ops, target.sent_ops, False, False
             if not side.has_room(cost):
                 return False
             if not other.has_room(cost):
                 return True
-            if sent == source.sent_ops + target.sent_ops:  # No other sender came between.
-                break
-        source.sent_ops += 1
-        source.sent_bytes += cost
-        target.sent_ops = ticket = target.sent_ops + 1
-        target.sent_bytes += cost
-        list(both_puts)  # One call, so neither Ctrl-C nor another thread can come between them.
+            ticket = sent[1] + 1
+            # Both puts are one call, so neither Ctrl-C nor another thread can come between them.
+            if sent == (source.sent_ops, target.sent_ops, source.is_closing, target.is_closing): source.sent_ops += 1; source.sent_bytes += cost; target.sent_ops = ticket; target.sent_bytes += cost; list(both_puts); break  # noqa: E501, E701, E702  # fmt: skip
         tickets.append(ticket)
         return True
 
-    source.require_open()
-    target.require_open()
+    source.require_accepting()
+    target.require_accepting()
     try:
         if not source.blocked and not target.blocked:
             attempt(source, target)
@@ -326,5 +374,15 @@ def send_pair(source: Mailbox, send: Message, target: Mailbox, receive: Message,
         return tickets[0]
     finally:
         for mailbox in (source, target):
+            if mailbox.dead is not None:
+                mailbox.sweep()
+
+
+def post_together(mailboxes: list[Mailbox], messages: list[Message]) -> None:
+    """Put each message in its mailbox, with no other thread's message between any two of them."""
+    try:
+        list(map(operator.call, [mailbox.put for mailbox in mailboxes], messages))
+    finally:
+        for mailbox in dict.fromkeys(mailboxes):
             if mailbox.dead is not None:
                 mailbox.sweep()

@@ -1,10 +1,11 @@
 """What a session actor can be asked. `Work` needs room in the mailbox; the rest need none."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tensact.actors.address import Message
+from tensact.actors.caller_context import CallerContext
 from tensact.actors.transfer import Transfer
 from tensact.actors.waiting import Reply
 from tensact.tensors.dtypes import HostArray
@@ -81,6 +82,7 @@ class Submit(Request):
     fn: Callable[..., Any]
     tensors: Sequence[Ref]
     writable: Sequence[bool]
+    context: CallerContext = field(default_factory=CallerContext)
 
 
 @dataclass(slots=True)
@@ -91,6 +93,14 @@ class Fetch(Request):
     into: HostArray | None = None
     # In a worker, the number of the transfer that this is the send of.
     transfer: int | None = None
+
+
+@dataclass(slots=True)
+class Spool(Fetch):
+    """One of many reads in a row, whose replies let go of each snapshot as they get it."""
+
+    # Whether later messages wait for its reply, so that the snapshots cannot pile up.
+    is_barrier: bool = False
 
 
 class FetchOnDevice(Fetch):

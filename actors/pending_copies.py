@@ -2,11 +2,12 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from tensact.actors.address import UnseenFailures
-from tensact.actors.scheduling import scheduling
-from tensact.actors.waiting import Future, Reply
+from tensact.actors.patience import wait_patiently
+from tensact.actors.unseen import UnseenFailures
+from tensact.actors.waiting import Future, Reply, wait_for_all
 from tensact.tensors.error_copies import private_copy
 from tensact.tensors.errors import TensactError
 from tensact.tensors.failure import Failure
@@ -99,4 +100,5 @@ class PendingCopies:
         return _After(reply, list(self.elsewhere)) if self.elsewhere else reply
 
     def wait(self, timeout: float | None) -> bool:
-        return scheduling.wait_for_all(list(self.elsewhere), timeout)
+        wait = partial(wait_for_all, list(self.elsewhere))
+        return wait_patiently("close", wait, timeout, lambda: "copies to other sessions")

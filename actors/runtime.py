@@ -1,6 +1,5 @@
 """Runtime: the root of the actors, and where devices are spawned."""
 
-import atexit
 import inspect
 import itertools
 import os
@@ -11,13 +10,16 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from tensact.actors import process_hooks
 from tensact.actors.address import Address
-from tensact.actors.closing import Closable, abort
+from tensact.actors.caller_context import CallerContext
+from tensact.actors.closing import Closable
 from tensact.actors.device import START_SECONDS, Device
 from tensact.actors.device_actor import DeviceAddress
 from tensact.actors.placement import place
 from tensact.actors.scheduling import scheduling
 from tensact.actors.selector import Selector, check_config
+from tensact.actors.shielding import shielded
 from tensact.actors.supervisor import MAX_RESTARTS, DeviceSlot, Spawn, Supervisor, SupervisorAddress
 from tensact.actors.waiting import Future, Reply, Waiter, seconds
 from tensact.backends.backend import ProvidesSessions
@@ -38,28 +40,6 @@ from tensact.tensors.selection import TensorConfig
 if TYPE_CHECKING:
     from tensact.actors.stats import RuntimeStats
     from tensact.actors.tracing.trace import Trace
-
-_supervisors: weakref.WeakSet[Address] = weakref.WeakSet()
-
-
-@atexit.register
-def _abort_open_runtimes() -> None:
-    for supervisor in list(_supervisors):
-        if supervisor.dead is None:
-            abort(supervisor, "was closed because the interpreter is exiting")
-
-
-def _disown_runtimes() -> None:
-    """A forked child has the handles, but none of the threads that would answer them."""
-    Future.forks += 1
-    reason = "belongs to the process that this one was forked from; start a new Runtime here"
-    for supervisor in list(_supervisors):
-        for address in supervisor.tree():
-            address.disown(Failure(RuntimeStateError(f"{address.name} {reason}")))
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_runtimes)
 
 
 class Runtime(Closable):
@@ -93,9 +73,10 @@ class Runtime(Closable):
         self._trace: Trace | None = None
         self._supervisor = SupervisorAddress("runtime")
         self._supervisor.drain_when_dropped(self)
-        _supervisors.add(self._supervisor)
+        process_hooks.supervisors.add(self._supervisor)
+        arguments = self._supervisor, selector_address, board, self._blas_limit
         try:
-            Supervisor.start(self._supervisor, selector_address, board, self._blas_limit)
+            shielded(partial(Supervisor.start, *arguments))
         except RuntimeError as error:  # The system has no thread to give.
             self._supervisor.kill(Failure(RuntimeStateError(f"runtime could not start: {error}")))
         if (failure := selector_address.dead) is not None:
@@ -186,7 +167,7 @@ class Runtime(Closable):
         handle = Device(self, slot, threads)
         if on_restart is not None:
             # Held from here, and weakly by the supervisor, so that a dropped runtime still stops.
-            self._hooks[name] = hook = partial(on_restart, handle)
+            self._hooks[name] = hook = partial(CallerContext().run, on_restart, handle)
             slot.on_restart = weakref.ref(hook)
         return handle
 

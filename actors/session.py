@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tensact.actors.address import Address, raise_first
+from tensact.actors.address import Address
 from tensact.actors.closing import Closable, Closed
 from tensact.actors.interruptible import in_thread
 from tensact.actors.mailbox import Mailbox, send_pair
@@ -18,6 +18,7 @@ from tensact.actors.quantization import Per
 from tensact.actors.scheduling import scheduling
 from tensact.actors.tensor import Tensor, require_tensor
 from tensact.actors.transfer import Transfer
+from tensact.actors.unseen import raise_first
 from tensact.actors.waiting import Future, Waiter, seconds
 from tensact.backends.cpu.conversion import convert_into
 from tensact.backends.cuda import interop

@@ -23,6 +23,7 @@ from tensact.actors.messages import (
     Receive,
     Revive,
     Send,
+    Spool,
     Submit,
     Sync,
 )
@@ -297,6 +298,11 @@ class SessionActor(Actor):
             del message.source  # So that a caller who is woken can free it at once.
             self._completion.settle(message.reply, array)
 
+    def _spool(self, message: Spool) -> None:
+        self._fetch(message)
+        if message.is_barrier:
+            self._completion.catch_up()
+
     def _inspect(self, message: Inspect) -> None:
         try:
             held = self.executor.inspect(message.storage)
@@ -359,6 +365,7 @@ _HANDLERS: dict[type, Callable[[SessionActor, Any], None]] = {
     Submit: run_submit,
     Fetch: SessionActor._fetch,
     FetchOnDevice: SessionActor._fetch,
+    Spool: SessionActor._spool,
     Inspect: SessionActor._inspect,
     Sync: SessionActor._sync,
     Freeze: SessionActor._freeze,

@@ -1,5 +1,6 @@
 """Runs a user's function on a session's thread, with tensors on loan."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tensact.actors.messages import Submit
@@ -37,7 +38,7 @@ def _call(actor: "SessionActor", message: Submit) -> tuple[Any, Failure | None, 
     try:
         loans = loans_for(actor.executor, message.tensors, message.writable)
         try:
-            return loans.call(message.fn), None, None
+            return loans.call(partial(message.context.run, message.fn)), None, None
         except BaseException as error:
             failure = actor._record(Failure(as_tensact_error(what, error)))
             return None, failure, safe_to_raise(error)

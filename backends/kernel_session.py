@@ -4,6 +4,8 @@ import abc
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from tensact.backends.session import BackendSession
 from tensact.tensors import arguments, dtypes, ops
 from tensact.tensors.contraction import ContractionCache
@@ -85,7 +87,9 @@ class KernelSession(BackendSession, abc.ABC):
         plan.convert_scalars(values)
         self._check(plan, values)
         try:
-            result = self._bind(plan)(*values)
+            # A function given to `submit` has its caller's settings, but ops give IEEE results.
+            with np.errstate(all="ignore"):
+                result = self._bind(plan)(*values)
         except Exception as error:
             raise as_tensact_error(op.name, error) from error
         return result if plan.destination is None else values[plan.destination]

@@ -14,10 +14,16 @@ class Keeper(Protocol):
     def forget(self, failure: "Failure") -> None: ...
 
 
+class Reminder(Protocol):
+    """Reports a failure that is freed before anybody has seen it."""
+
+    def cancel(self) -> None: ...
+
+
 class Failure:
     """The first cause of whatever failed after it, and whether a caller has been told."""
 
-    __slots__ = ("__weakref__", "error", "keepers", "key", "seen")
+    __slots__ = ("__weakref__", "error", "keepers", "key", "reminder", "seen")
 
     def __init__(self, error: TensactError, *, seen: bool = False) -> None:
         release_frames(error)  # It may be kept for long, and must pin nobody's tensors.
@@ -25,6 +31,7 @@ class Failure:
         self.seen = seen
         self.key: bytes | None = None  # Names it in every process, once it has left its own.
         self.keepers: list[weakref.ref[Keeper]] = []
+        self.reminder: Reminder | None = None
 
     def copy(self) -> TensactError:
         """A new exception for each caller: a shared one would collect all their tracebacks."""
@@ -32,6 +39,12 @@ class Failure:
 
     def hand_over(self) -> None:
         """A caller may now raise its cause, whose traceback would pin that caller's tensors."""
+        self.withdraw()
+        if self.reminder is not None:
+            self.reminder.cancel()
+
+    def withdraw(self) -> None:
+        """No `sync` or `close` will raise it any more."""
         self.seen = True
         keepers, self.keepers = self.keepers, []
         for reference in keepers:

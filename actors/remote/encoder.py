@@ -1,5 +1,6 @@
 """Turns one session's messages into records, and gathers those into packets."""
 
+import contextvars
 import itertools
 import sys
 import weakref
@@ -8,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from tensact.actors.address import Message
+from tensact.actors.caller_context import CallerContext, with_numpy_errors
 from tensact.actors.messages import (
     Call,
     Compute,
@@ -18,6 +20,7 @@ from tensact.actors.messages import (
     LoadBlob,
     Receive,
     Send,
+    Spool,
     Submit,
     Sync,
 )
@@ -43,6 +46,7 @@ _MAX_PLANS = 4096
 _MAX_KERNELS = 256
 # A multiply-add in BLAS takes about this much less time than an element of any other op.
 _MATMUL_SPEEDUP = 32
+_DEFAULT_NUMPY_ERRORS = contextvars.Context().run(CallerContext).numpy_errors()
 
 
 class Freed(weakref.ref[Storage]):
@@ -76,8 +80,8 @@ class Encoder:
         self.unannounced: list[tuple[Transfer, TransferMessage]] = []
         # Running totals of what has been handed over, and how many ops a request follows.
         self.ops = self.nbytes = self.work = self._ops_covered = 0
-        # The newest Submit's request.
-        self.submit = 0
+        # The requests of the newest Submit, and of the newest Spool that is a barrier.
+        self.submit = self.barrier = 0
         # What is left of the blob that is being handed over.
         self._pieces: Iterator[tuple[Plan, Ref, HostArray]] | None = None
 
@@ -196,17 +200,24 @@ class Encoder:
         self.records.append((wire.RECEIVE, number, header, None, None, described, transfer))
         self._mailbox.memory.own.record(target, 0)
 
-    def fetch(self, message: Fetch) -> None:
-        self._snapshot(message, message.source, message.source.spec)
+    def fetch(self, message: Fetch) -> int:
+        request = self._snapshot(message, message.source, message.source.spec)
         del message.source  # So that it is freed in its turn, and not when the answer comes.
+        return request
 
-    def _snapshot(self, message: Message, source: Ref, spec: Spec) -> None:
+    def spool(self, message: Spool) -> None:
+        if message.reply.begin():
+            request = self.fetch(message)
+            self.barrier = request if message.is_barrier else self.barrier
+
+    def _snapshot(self, message: Message, source: Ref, spec: Spec) -> int:
         staged = self._mailbox.link.stage(spec.nbytes)
         place = None if staged is None else wire.attach(self._attachments, staged)
         dtype = None if spec is source.spec else spec.dtype
         request = self.request(message, spec, staged)
         transfer = message.transfer.number if isinstance(message, Send) else None
         self.records.append((wire.FETCH, request, _described(source), dtype, place, transfer))
+        return request
 
     def send(self, message: Send) -> None:
         transfer, target = message.transfer, message.transfer.target
@@ -262,9 +273,11 @@ class Encoder:
         name, place = str(getattr(message.fn, "__name__", type(message.fn).__name__)), None
         self.submit = self.request(message)
         if message.reply.begin():
-            place = wire.attach(
-                self._attachments, _pickled(f"submit({name}): the function", message.fn)
-            )
+            # Context variables cannot be pickled, so only NumPy's error handling goes along.
+            fn, errors = message.fn, message.context.numpy_errors()
+            if errors != _DEFAULT_NUMPY_ERRORS:
+                fn = partial(with_numpy_errors, errors, fn)
+            place = wire.attach(self._attachments, _pickled(f"submit({name}): the function", fn))
         path = self._new_path()
         refs = [_described(ref) for ref in message.tensors]
         self.records.append((wire.SUBMIT, self.submit, name, place, path, refs, message.writable))

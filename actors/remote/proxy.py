@@ -23,6 +23,7 @@ from tensact.actors.messages import (
     Receive,
     Request,
     Send,
+    Spool,
     Submit,
     Sync,
 )
@@ -46,7 +47,7 @@ if TYPE_CHECKING:
 
 # A long run is cut into packets, so that the worker can start on the first.
 _MAX_RECORDS = 1024
-_READS = (Fetch, Sync, Inspect)
+_READS = (Fetch, Spool, Sync, Inspect)
 
 
 @dataclass(slots=True)
@@ -58,7 +59,7 @@ class Answered(Message):
 
 
 class SessionProxy(Actor):
-    """Ops wait in the backlog only behind a transfer, a running submit or a full window."""
+    """Ops wait in the backlog only behind a transfer, a submit, a save or a full window."""
 
     def __init__(self, mailbox: RemoteMailbox, device: Address, connection: "Connection") -> None:
         super().__init__(mailbox, device)
@@ -184,7 +185,11 @@ class SessionProxy(Actor):
         held_back = (
             encoder.submit in mailbox.awaited or encoder.work - self._work_done > WINDOW_ELEMENTS
         )
-        if self._closing or (held_back and kind not in _READS):
+        if (
+            self._closing
+            or encoder.barrier in mailbox.awaited
+            or (held_back and kind not in _READS)
+        ):
             return False
         is_run = kind in (Compute, Call) and opens_run(message, mailbox.fuses_from)
         if is_run or kind is Compute:
@@ -335,6 +340,7 @@ class SessionProxy(Actor):
 _ENCODERS: dict[type, Callable[[Encoder, Any], Any]] = {
     Call: Encoder.call,
     Fetch: Encoder.fetch,
+    Spool: Encoder.spool,
     LoadBlob: Encoder.load_blob,
     Send: Encoder.send,
     Receive: Encoder.receive,

@@ -5,19 +5,21 @@ import logging
 import os
 import threading
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tensact.actors.address import Address
-from tensact.actors.closing import ClosedOnExit, to_its_end
+from tensact.actors.closing import ClosedOnExit, in_background
 from tensact.actors.device_actor import DeviceAddress
 from tensact.actors.mailbox import Mailbox
 from tensact.actors.messages import Receive, Sync
 from tensact.actors.scheduling import scheduling
+from tensact.actors.shielding import shielded
 from tensact.actors.supervisor import SupervisorAddress
 from tensact.actors.tracing import chrome
 from tensact.actors.tracing.lanes import Lane, Ring
-from tensact.actors.waiting import Future, refuse_on_actor_thread, seconds
+from tensact.actors.waiting import Future, refuse_on_actor_thread, seconds, wait_for_all
 from tensact.backends.paths import naming_errors, path_argument
 from tensact.backends.replacing import replacing, require_replaceable
 from tensact.tensors.arguments import at_least
@@ -49,6 +51,10 @@ class Recorder:
         self._start = time.perf_counter_ns()
         self._is_on = True
         self._lock = scheduling.RLock()
+
+    @property
+    def is_watching(self) -> bool:
+        return self._supervisor.watcher is self
 
     def start(self) -> None:
         self._follow(self._supervisor, self._supervisor)
@@ -105,7 +111,7 @@ class Recorder:
                 reply: Future[None] = Future()
                 replies[reply] = lane
                 address.post(Sync(reply))
-        scheduling.wait_for_all(replies, timeout)
+        wait_for_all(replies, timeout)
         for reply, lane in replies.items():
             if not reply.done():
                 lane.mark("not waited for", reason=f"it had not answered after {timeout} s")
@@ -143,13 +149,29 @@ class Trace(ClosedOnExit):
         self._closing = scheduling.Lock()
         self._recording: chrome.Recording | None = None
         self._recorder: Recorder | None = Recorder(supervisor, max_events)
-        with _switching:
+        try:
+            # Actors take the recorder's locks too, so Ctrl-C must not leave one held.
+            shielded(partial(self._start, supervisor, self._recorder))
+        except KeyboardInterrupt:
+            shielded(self._discard)  # Nobody gets the handle that would close it.
+            raise
+
+    def _start(self, supervisor: SupervisorAddress, recorder: Recorder) -> None:
+        with self._closing, _switching:
             if supervisor.dead is not None:
                 raise RuntimeStateError(f"trace: {supervisor.dead.error}")
             if supervisor.watcher is not None:
                 raise RuntimeStateError("trace: the runtime is being traced; close that one first")
-            self._recorder.start()
-        atexit.register(self._close_quietly)
+            if self._recorder is not None:
+                recorder.start()
+                atexit.register(self._close_quietly)
+
+    def _discard(self) -> None:
+        with self._closing:
+            recorder, self._recorder = self._recorder, None
+            if recorder is not None and recorder.is_watching:
+                recorder.stop()
+            atexit.unregister(self._close_quietly)
 
     @property
     def path(self) -> Path:
@@ -167,20 +189,26 @@ class Trace(ClosedOnExit):
         timeout = seconds("close", timeout)
         if os.getpid() != self._pid:  # A forked child must not overwrite its parent's trace.
             return
+        if (recorder := self._recorder) is not None:
+            recorder.wait(timeout)
+        shielded(self._stop_and_write)
+
+    def _stop_and_write(self) -> None:
         with self._closing:
-            if self._recorder is not None:
-                self._recorder.wait(timeout)
-                self._recording, self._recorder = self._recorder.stop(), None
-            atexit.unregister(self._close_quietly)
-            if self._recording is not None:
-                with naming_errors("trace", self._path), replacing("trace", self._path) as stream:
-                    chrome.write(stream, self._recording)
-                self._recording = None
+            try:
+                if self._recorder is not None:
+                    self._recording, self._recorder = self._recorder.stop(), None
+                if self._recording is not None:
+                    with naming_errors("trace", self._path), replacing("trace", self._path) as file:
+                        chrome.write(file, self._recording)
+                    self._recording = None
+            finally:
+                atexit.unregister(self._close_quietly)
 
     async def aclose(self, timeout: float | None = 5) -> None:
         """`close`, without blocking the event loop."""
         refuse_on_actor_thread("aclose")
-        await to_its_end(lambda: self.close(timeout))
+        await in_background(lambda: self.close(timeout))
 
     def _close_quietly(self) -> TensactError | None:
         """For where raising would mask another error."""

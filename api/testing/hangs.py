@@ -63,8 +63,8 @@ def _session_facts(mailbox: Mailbox, everyone: list[Address]) -> Iterator[str]:
         yield f"{ops:,} of {max_ops} and {nbytes:,} of {max_bytes} pending"
     if mailbox.blocked:
         yield f"{counted(len(mailbox.blocked), 'sender')} blocked for room"
-    if mailbox._room_signals:
-        yield f"{counted(len(mailbox._room_signals), 'coroutine')} waiting in ready()"
+    if mailbox.coroutines_waiting:
+        yield f"{counted(mailbox.coroutines_waiting, 'coroutine')} waiting in ready()"
 
 
 def _running(mailbox: Mailbox) -> str | None:

@@ -27,7 +27,7 @@ MUTANTS = (
     Mutant(
         "turn-not-passed-on",
         "actors/mailbox.py",
-        "self.blocked.remove(turn)\n            self._wake_first()\n",
+        "self.blocked.remove(turn)\n        self._wake_first()\n",
         "self.blocked.remove(turn)\n",
         HANG,
     ),

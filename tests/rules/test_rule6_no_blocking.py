@@ -196,3 +196,42 @@ def test_no_await_blocks_the_event_loop(session, gate):
         return await asyncio.gather(*tasks)
 
     assert asyncio.run(main()) == [1, 1, 7, None, None]
+
+
+def test_uploads_never_pass_the_bound_even_in_a_fusible_run(
+    device, gate, background, eventually, stats_of
+):
+    batch = np.ones(1 << 20)
+    session = device.session(max_pending_bytes=2 * batch.nbytes)
+    start = session.zeros(batch.shape)
+    held = gate(session)
+    total = background(sum, [batch] * 6, start)
+    eventually(lambda: session._mailbox.blocked)
+    assert stats_of(session).pending_bytes == 2 * batch.nbytes
+    held.open()
+    assert total.result(20)[0].item() == 6
+
+
+def test_coroutines_in_ready_take_turns_and_each_is_woken_about_once(rt, gate, monkeypatch):
+    session = rt.spawn("cpu").session(max_pending_ops=2, on_full="raise")
+    looks, has_room = [], type(session._mailbox).has_room
+
+    def counted(*arguments):
+        looks.append(None)
+        return has_room(*arguments)
+
+    async def send(number):
+        await session.ready()
+        return session.full(1, number)
+
+    async def main():
+        held = gate(session)
+        tasks = [asyncio.create_task(send(number)) for number in range(300)]
+        await asyncio.sleep(0)
+        tasks.pop(1).cancel()  # The first in line.
+        held.open()
+        return await asyncio.wait_for(asyncio.gather(*tasks), 20)
+
+    monkeypatch.setattr(type(session._mailbox), "has_room", counted)
+    assert [x.item() for x in asyncio.run(main())] == [0, *range(2, 300)]
+    assert len(looks) < 10 * 300

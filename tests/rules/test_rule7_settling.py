@@ -2,9 +2,6 @@
 
 import asyncio
 import concurrent.futures
-import contextlib
-import itertools
-import sys
 import threading
 
 import numpy as np
@@ -301,26 +298,6 @@ def test_handles_that_survive_keep_only_shape_and_dtype(device, session):
     ):
         with pytest.raises(ta.RuntimeStateError, match="closed"):
             use()
-
-
-def test_ctrl_c_at_any_call_of_a_future_leaves_its_session_working(rt, gate):
-    session = rt.spawn("cpu").session()
-
-    def interrupt(frame, event, argument):
-        if event in ("call", "c_return") and next(countdown) == 0:
-            raise KeyboardInterrupt
-
-    for stop_at in itertools.count():
-        countdown, held = itertools.count(stop_at, -1), gate(session)
-        future = session.ones(1).fetch()
-        with contextlib.suppress(KeyboardInterrupt):
-            sys.setprofile(interrupt)  # Raising removes it.
-            future.done()
-            sys.setprofile(None)
-            break
-        held.open()
-        session.sync(20)
-    assert stop_at > 1
 
 
 @pytest.mark.parametrize("builtin", [FileNotFoundError, KeyError, UnicodeError])

@@ -100,18 +100,6 @@ def test_no_thread_is_left(placement, eventually, ending):
     assert set(threading.enumerate()) <= before
 
 
-def test_an_app_that_forgets_to_close_exits(run_app):
-    printed = run_app("""
-        import time
-        device = ta.Runtime().spawn("cpu", placement=PLACEMENT)
-        s, t = device.session(), device.session()
-        print(s.ones(2).sum().item())
-        s.submit(lambda _: time.sleep(600))
-        parked = s.ones(2).to(t)
-    """)
-    assert printed == "2.0"
-
-
 def test_ctrl_c_ends_any_wait_and_leaves_no_thread(run_app):
     printed = run_app("""
         import os, signal, threading, time

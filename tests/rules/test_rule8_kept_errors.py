@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import tensact as ta
-from tensact.actors.address import UnseenFailures
 from tensact.actors.messages import Sync
+from tensact.actors.unseen import UnseenFailures
 from tensact.actors.waiting import Future
 from tensact.tensors.failure import Failure
 
@@ -129,17 +129,12 @@ def test_of_two_errors_that_race_to_a_future_the_winner_is_the_one_seen():
     own, lost = Failure(ta.BackendError("own")), Failure(ta.DeviceLost("lost"))
     unseen, future = UnseenFailures(), Future()
     unseen.add(own, lost)
-    set_exception = future.set_exception
-
-    def overtaken_by_a_killer(error):
-        future.set_exception = lambda _: set_exception(error)
-        future.fail(lost)
-
-    future.set_exception = overtaken_by_a_killer
     future.fail(own, KeyError("mine"))
+    future.fail(lost)
     with pytest.raises(KeyError):
         future.result(0)
     assert unseen.peek() == [lost]
+    lost.hand_over()
 
 
 def test_an_error_that_was_seen_and_let_go_is_not_news_when_it_comes_back(device):

@@ -3,18 +3,18 @@
 import queue
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from tensact.actors.messages import Send
+from tensact.actors.messages import Send, Spool
 from tensact.actors.scheduling import scheduling
 from tensact.testing.simulation.scheduler import Scheduler, Task
 
-# CPython switches neither in a weak reference's callback nor between a Send and its Receive.
-_PUT_IN_ONE_STEP = (weakref.ref, Send)
+# CPython does not switch in a weak reference's callback, between a Send and its Receive, or
+# between the reads of one save.
+_PUT_IN_ONE_STEP = (weakref.ref, Send, Spool)
 
 
 class Lock:
@@ -44,16 +44,12 @@ class Lock:
         self.release()
 
 
-class Condition:
-    """Also a re-entrant lock."""
-
+class RLock:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._owner: Task | None = None
         self._depth = 0
-        self._notified = False
         self._entering: list[Task] = []
-        self._waiting: list[Task] = []
 
     def acquire(self) -> bool:
         scheduler = self._scheduler
@@ -65,27 +61,10 @@ class Condition:
 
     def release(self, *_: object) -> None:
         self._depth -= 1
-        if not self._depth:
-            if self._entering:
-                self._scheduler.wake(self._entering)
-            if self._notified:
-                self._notified = False
-                self._scheduler.offer_turn()
+        if not self._depth and self._entering:
+            self._scheduler.wake(self._entering)
 
     __enter__, __exit__ = acquire, release
-
-    def wait(self, timeout: float | None = None) -> bool:
-        depth, self._depth = self._depth, 0
-        self._scheduler.wake(self._entering)
-        try:
-            return self._scheduler.block(self._waiting, self._scheduler.deadline(timeout))
-        finally:
-            self.acquire()
-            self._depth = depth
-
-    def notify_all(self) -> None:
-        self._scheduler.wake(self._waiting)
-        self._notified = True
 
 
 class SimpleQueue:
@@ -131,18 +110,6 @@ def _sleep(scheduler: Scheduler, seconds: float) -> None:
     scheduler.block([], scheduler.deadline(seconds))
 
 
-def _wait_for_all(
-    scheduler: Scheduler, futures: Iterable[Future[Any]], timeout: float | None
-) -> bool:
-    deadline = scheduler.deadline(timeout)
-    for future in futures:
-        with future._condition:
-            left = None if deadline is None else max(0.0, deadline - scheduler.now)
-            if not future.done() and not future._condition.wait(left):
-                return False
-    return True
-
-
 @contextmanager
 def installed(scheduler: Scheduler) -> Iterator[None]:
     """Whatever this thread makes meanwhile is simulated."""
@@ -151,14 +118,12 @@ def installed(scheduler: Scheduler) -> Iterator[None]:
         is_simulated=True,
         rechecks=False,
         Lock=partial(Lock, scheduler),
-        RLock=partial(Condition, scheduler),
-        Condition=partial(Condition, scheduler),
+        RLock=partial(RLock, scheduler),
         SimpleQueue=partial(SimpleQueue, scheduler),
         Thread=partial(Task, scheduler),
         current_thread=lambda: scheduler.current,
         monotonic=lambda: scheduler.now,
         sleep=partial(_sleep, scheduler),
-        wait_for_all=partial(_wait_for_all, scheduler),
     )
     try:
         yield

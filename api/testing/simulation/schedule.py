@@ -12,12 +12,12 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
-from tensact.actors import runtime
+from tensact.actors import process_hooks, runtime
 from tensact.actors.address import Address
 from tensact.actors.device import Device
 from tensact.actors.mailbox import Mailbox
 from tensact.actors.scheduling import scheduling
-from tensact.actors.waiting import Waiter
+from tensact.actors.waiting import Future, Waiter
 from tensact.backends.backend import ProvidesSessions
 from tensact.backends.devices import device_kind
 from tensact.tensors.errors import RuntimeStateError, Unsupported
@@ -108,7 +108,7 @@ def _require_isolated(scheduler: Scheduler) -> None:
 
 
 def _open_supervisors() -> list[Address]:
-    return [supervisor for supervisor in list(runtime._supervisors) if supervisor.dead is None]
+    return [supervisor for supervisor in list(process_hooks.supervisors) if supervisor.dead is None]
 
 
 def _scheduler_of(address: Address) -> Scheduler | None:
@@ -187,7 +187,7 @@ def _wait(frame: FrameType) -> str | None:
         return f"waits for the answer to {owner._what}"
     if isinstance(owner, Mailbox) and name == "_wait_for_room":
         return f"waits for room in {owner.name}"
-    if isinstance(owner, primitives.Condition):
+    if isinstance(owner, Future):
         return "waits for a future"
     if isinstance(address := getattr(owner, "address", None), Address):
         return _state(address)
