@@ -17,6 +17,7 @@ GROUPS = (
     "selection",
     "startup",
     "memory",
+    "scaling",
     "solver",
     "checkpoints",
     "embedding",
