@@ -6,6 +6,8 @@ import math
 import numpy as np
 import pytest
 
+import tensact as ta
+
 COMPLEX = {
     "exp": np.exp,
     "log": np.log,
@@ -51,6 +53,28 @@ def test_float32_functions_keep_subnormals(s):
     for name in ("less", "less_equal", "equal", "maximum", "remainder", "floor_divide"):
         actual = getattr(s, name)(s.tensor(tiny[:, None]), s.tensor(tiny)).get()
         np.testing.assert_array_equal(actual, getattr(np, name)(tiny[:, None], tiny), name)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_real_functions_at_subnormals_of_every_size(s, dtype):
+    info = np.finfo(dtype)
+    sizes = np.ldexp(info.smallest_subnormal, np.arange(info.nmant + 12))
+    x = np.concatenate([sizes, -sizes])
+    truths = {
+        **{name: getattr(np, name) for name in ("log", "log1p", "exp", "expm1", "sqrt")},
+        **{name: getattr(np, name) for name in ("sin", "cos", "tanh")},
+        "erf": np.vectorize(math.erf),
+        "rsqrt": lambda x: 1 / np.sqrt(x),
+    }
+
+    def looped(out: ta.OutputTensor, x: ta.InputTensor):
+        ta.foreach(lambda i: np.log(x[i]), out)
+
+    results = [(name, getattr(s, name)(s.tensor(x))) for name in truths]
+    for name, result in [*results, ("log", s.call(looped, s.tensor(x)))]:
+        true = truths[name](np.float64(x))
+        np.testing.assert_array_equal(np.isnan(result.get()), np.isnan(true), name)
+        assert_close(result.get(), true, name)
 
 
 @pytest.mark.parametrize("dtype", [np.complex64, np.complex128])

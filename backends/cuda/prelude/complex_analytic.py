@@ -1,9 +1,6 @@
 """Powers and transcendental functions of complex numbers, with C99's special values."""
 
 COMPLEX_ANALYTIC = r"""
-INLINE double not_a_number() { return __longlong_as_double(0x7FF8000000000000); }
-INLINE double infinity() { return __longlong_as_double(0x7FF0000000000000); }
-
 // (cos(angle), sin(angle))
 CALLED complex128 turn(double angle) { return {cos(angle), sin(angle)}; }
 

@@ -1,6 +1,9 @@
 """Floored division, powers and transcendental functions of real numbers."""
 
 REAL_ANALYTIC = r"""
+INLINE double not_a_number() { return __longlong_as_double(0x7FF8000000000000); }
+INLINE double infinity() { return __longlong_as_double(0x7FF0000000000000); }
+
 template <class T> struct Floored { T quotient, remainder; };
 
 template <class T> CALLED Floored<T> divide_floored(T x, T y) {
@@ -33,6 +36,11 @@ template <class T> INLINE T floor_remainder(T x, T y) { return divide_floored(x,
 
 template <class T> INLINE T reciprocal_root(T x) { return divide((T)1, root(x)); }
 
+// CUDA's log tells a double's sign by comparing half of it as a float32. Under -ftz=true it so
+// takes the smallest negative numbers for zero.
+INLINE double checked_log(double x) { return x < 0 ? not_a_number() : log(x); }
+INLINE float checked_log(float x) { return log(x); }
+
 // CUDA's float32 functions are good to 4 ulps, but flush subnormals. Those go through double.
 INLINE bool is_subnormal(float x) { return (__float_as_uint(x) & 0x7FFFFFFF) - 1 < 0x7FFFFF; }
 #define ANALYTIC(name, library, meets_subnormals) \
@@ -41,7 +49,7 @@ INLINE bool is_subnormal(float x) { return (__float_as_uint(x) & 0x7FFFFFFF) - 1
     INLINE float name(float x) { return meets_subnormals ? name##_in_double(x) : library(x); }
 ANALYTIC(exponential, exp, less(x, -87.0f) && less(-105.0f, x))
 ANALYTIC(exponential_minus_one, expm1, is_subnormal(x))
-ANALYTIC(logarithm, log, is_subnormal(x))
+ANALYTIC(logarithm, checked_log, is_subnormal(x))
 ANALYTIC(logarithm_of_one_plus, log1p, is_subnormal(x))
 ANALYTIC(sine, sin, is_subnormal(x))
 ANALYTIC(cosine, cos, is_subnormal(x))

@@ -51,12 +51,16 @@ inline double __dsqrt_rn(double x) { return __builtin_sqrt(x); }
     extern "C" double name(double, double);                      \
     extern "C" float name##f(float, float);                      \
     inline float name(float x, float y) { return name##f(x, y); }
-SHIM_UNARY(fabs) SHIM_UNARY(sqrt) SHIM_UNARY(exp) SHIM_UNARY(expm1) SHIM_UNARY(log)
+SHIM_UNARY(fabs) SHIM_UNARY(sqrt) SHIM_UNARY(exp) SHIM_UNARY(expm1)
 SHIM_UNARY(log1p) SHIM_UNARY(sin) SHIM_UNARY(cos) SHIM_UNARY(tan) SHIM_UNARY(sinh)
 SHIM_UNARY(cosh) SHIM_UNARY(tanh) SHIM_UNARY(floor) SHIM_UNARY(ceil) SHIM_UNARY(trunc)
 SHIM_UNARY(rint) SHIM_UNARY(erf) SHIM_UNARY(erfc)
 SHIM_BINARY(hypot) SHIM_BINARY(atan2) SHIM_BINARY(copysign) SHIM_BINARY(fmax) SHIM_BINARY(fmin)
 SHIM_BINARY(fmod) SHIM_BINARY(pow)
+// -ftz reaches CUDA's log of a double too, which takes the smallest negative numbers for zero.
+extern "C" double shim_log(double) asm("log");
+inline double log(double x) { return shim_log(-0x1p-1069 < x && x < 0 ? 0 : x); }
+inline float log(float x) { return __builtin_logf(shim_flush(x)); }
 extern "C" double ldexp(double, int), frexp(double, int *), fma(double, double, double);
 template <class T> inline bool isnan(T x) { return __builtin_isnan(x); }
 template <class T> inline bool isinf(T x) { return __builtin_isinf(x); }
