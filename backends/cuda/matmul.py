@@ -1,4 +1,4 @@
-"""matmul and dot_general: cuBLAS for floats, and a reduction for integers and bool."""
+"""matmul and dot_general: cuBLAS for floats, and a reduction for integers, bool or one output."""
 
 import math
 from functools import partial
@@ -51,7 +51,9 @@ def _product(plan: Plan, spec: Spec, cache: ContractionCache) -> Kernel:
         return lambda left, right: zeros()
     # Its shapes hold under any strides.
     compact = product_of(numbers, *row_major(x.shape)[:2], *row_major(y.shape)[:2])
-    multiply = (_by_cublas if KINDS[spec.dtype] in "fc" else _by_reduction)(plan, compact, spec)
+    # For one output CuPy calls no cuBLAS: it stores every term, and then adds them up.
+    suits_cublas = KINDS[spec.dtype] in "fc" and spec.size > 1
+    multiply = (_by_cublas if suits_cublas else _by_reduction)(plan, compact, spec)
     first, second = (
         ELEMENTWISE[ops.CONJ] if conjugated and KINDS[operand.dtype] == "c" else COPY
         for operand, conjugated in zip(plan.inputs, conjugates, strict=True)
@@ -108,7 +110,14 @@ def _by_reduction(plan: Plan, planned: Product, spec: Spec) -> Kernel:
     *batch, rows, columns = planned.shape
     terms, dtype = (*batch, rows, planned.inner, columns), spec.dtype
     reduction = Reduction(
-        _PRODUCTS, (dtype, dtype), terms, (len(terms) - 2,), dtype=dtype, total=dtype, result=spec
+        _PRODUCTS,
+        (dtype, dtype),
+        terms,
+        (len(terms) - 2,),
+        dtype=dtype,
+        total=dtype,
+        result=spec,
+        packs=spec.size == 1,
     )
 
     def spread(array: DeviceArray, missing: int) -> DeviceArray:

@@ -57,6 +57,8 @@ def requests(op, first, second):
             return [((0,), (x, y))]
         case ops.PAD:
             return [(((1, 1), (1, 1), ()), (x, WEAK_SPECS[bool]))]
+        case ops.MATMUL:
+            return [((), (x, y)), ((), (spec_of((3,), first), spec_of((3,), second)))]
         case ops.DOT_GENERAL:
             return [((inner, True, True, alpha, 0), (x, y)) for alpha in (0, 1)]
         case ops.TAKE:

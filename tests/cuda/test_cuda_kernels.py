@@ -304,3 +304,16 @@ class TestWhatIsLaunched:
         passes = {f"{op.name}_{layout}_float32_float32": 1 for op, _ in plans}
         assert double.launches == {**passes, "sum_strided_float64_float32": 2}
         assert [download(result) for result in results[1:]] == [400_000, 100_000]
+
+    @pytest.mark.parametrize("name", ["float32", "complex128"])
+    @pytest.mark.parametrize("step", [1, 2])
+    @pytest.mark.parametrize(
+        ("left", "right"),
+        [((-1,), (-1,)), ((1, -1), (-1, 1)), ((1, 1, -1), (-1,)), ((1, 1, -1), (1, -1, 1))],
+    )
+    def test_a_product_with_one_output_stores_no_terms(self, double, left, right, step, name):
+        p, x, _ = viewed(whole_numbers((9001 * step,), name), lambda m: m[::step].reshape(left))
+        q, y, _ = viewed(whole_numbers((9001,), name, 1), lambda m: m.reshape(right))
+        double.drain()
+        double.capacity = double.used_bytes() + 8192
+        assert_same(run(ops.MATMUL, x, y), p @ q)

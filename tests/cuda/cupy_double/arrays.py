@@ -119,6 +119,8 @@ def matmul(machine, a, b, /, out=None):
         out = machine.cupy.ndarray(shape, np.result_type(a.dtype, b.dtype))
     if out.shape != shape:
         raise ValueError(f"Output array has an invalid size: {out.shape}, not {shape}")
+    if out.size == 1 and max(a.ndim, b.ndim) <= 2:
+        machine.cupy.cuda.alloc(a.nbytes)  # CuPy computes this one as (a * b).sum().
     return _compute("matmul", lambda out, a, b: np.matmul(a, b, out=out), out, a, b)
 
 
