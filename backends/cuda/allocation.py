@@ -1,6 +1,5 @@
 """Device memory, new arrays in it, and CuPy's view of one."""
 
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,23 +13,55 @@ from tensact.tensors.dtypes import FROM_ML_DTYPES, NAMES
 from tensact.tensors.layout import row_major
 from tensact.tensors.spec import Spec
 
+_SMALLEST_CLASS = 4096
+
+
+def size_class(nbytes: int) -> int:
+    """Rounded up by at most a quarter, so that near sizes share memory."""
+    if nbytes <= _SMALLEST_CLASS:
+        return _SMALLEST_CLASS
+    step = max(_SMALLEST_CLASS, 1 << nbytes.bit_length() - 3)
+    return -(-nbytes // step) * step
+
+
+def device_block(size: int) -> Any:
+    """Straight from the driver."""
+    cuda = cupy().cuda
+    return cuda.MemoryPointer(cuda.Memory(size), 0)
+
 
 class DevicePool:
-    """A CuPy memory pool, `raw`, whose idle blocks any of our allocations can reclaim."""
+    """An allocator whose idle blocks any of our allocations can reclaim.
 
-    def __init__(self, source: Callable[[int], Any] | None = None) -> None:
-        """`source` gives it new blocks, by default of device memory."""
-        self.raw = cupy().cuda.MemoryPool(source)
-        with _pools_lock:
-            _pools.add(self)
+    A CuPy pool splits any larger idle block and cannot free a split one, so one scalar could pin
+    most of the GPU. With a CuPy pool for each size class, an array pins little more than itself.
+    """
+
+    def __init__(self, source: Callable[[int], Any] = device_block) -> None:
+        """`source` gives it new blocks."""
+        self._new_block = lambda size: allocate(lambda: source(size))
+        self._by_class: dict[int, Any] = {}
+        _pools.add(weakref.ref(self, _pools.discard))
+
+    def malloc(self, size: int) -> Any:
+        key = size_class(size)
+        pool = self._by_class.get(key)
+        if pool is None:
+            pool = self._by_class.setdefault(key, cupy().cuda.MemoryPool(self._new_block))
+        return pool.malloc(size)
+
+    def free_idle(self) -> None:
+        """On the current GPU."""
+        for pool in self._by_class.copy().values():
+            pool.free_all_blocks()
 
 
-_pools: weakref.WeakSet[DevicePool] = weakref.WeakSet()
-_pools_lock = threading.Lock()
+# Not a WeakSet, which needs a lock to be read while another thread adds to it.
+_pools: set[weakref.ref[DevicePool]] = set()
 
 
 def allocate(attempt: Callable[[], Any]) -> Any:
-    """On a full GPU a pool frees only its own idle blocks, so then free those of all of ours."""
+    """On a full GPU, free the idle blocks of all our pools and try again."""
     try:
         return attempt()
     except Exception as error:
@@ -43,10 +74,9 @@ def made_room(error: Exception) -> bool:
     """Whether the error is a lack of memory, and so worth one more try without our idle blocks."""
     if not is_out_of_memory(error):
         return False
-    with _pools_lock:
-        pools = list(_pools)
-    for pool in pools:
-        pool.raw.free_all_blocks()  # On the current GPU.
+    for reference in _pools.copy():
+        if pool := reference():
+            pool.free_idle()
     return True
 
 

@@ -9,7 +9,7 @@ from tensact.backends.backend import Backend
 from tensact.backends.cuda.allocation import DevicePool
 from tensact.backends.cuda.faults import classify, cuda_errors
 from tensact.backends.cuda.pinned import PinnedPool
-from tensact.backends.cuda.probe import require_gpu
+from tensact.backends.cuda.probe import require_usable_gpu
 from tensact.backends.cuda.provider import cupy
 from tensact.backends.cuda.session import CudaSession
 from tensact.backends.cuda.stream import SessionStream
@@ -35,12 +35,12 @@ class CudaBackend(Backend):
 
     def __init__(self, index: int = 0) -> None:
         self._gpu = at_least("CudaBackend", "index", index, 0)
-        require_gpu("spawn", self._gpu)
+        require_usable_gpu("spawn", self._gpu)
         # Its own pool, because the app's allocator need not order reuse by stream.
         self._memory = DevicePool()
         self._pinned = PinnedPool()
-        self._lock = threading.Lock()
-        self._open_scopes = 0
+        # A caller may enter a scope too, so no lock guards these: each change is one call.
+        self._open_streams: set[SessionStream] = set()
         # Drained, and kept so that later sessions reuse the blocks that the pool holds for them.
         self._spare_streams: list[Any] = []
 
@@ -57,32 +57,28 @@ class CudaBackend(Backend):
                     self.poison(refusal)
                 raise refusal from error
             stack.callback(self._give_back, stream)
+            self._open_streams.add(stream)
             stack.enter_context(stream.current())
-            stack.enter_context(cuda.using_allocator(self._memory.raw.malloc))
+            stack.enter_context(cuda.using_allocator(self._memory.malloc))
             stack.callback(setattr, _entered, "stream", outer)
             _entered.stream = stream
             yield CudaSession(stream)
 
     def _take_stream(self) -> Any:
-        with self._lock:
-            spare = self._spare_streams
-            stream = spare.pop() if spare else cupy().cuda.Stream(non_blocking=True)
-            self._open_scopes += 1
-        return stream
+        with contextlib.suppress(IndexError):
+            return self._spare_streams.pop()
+        return cupy().cuda.Stream(non_blocking=True)
 
     def _give_back(self, stream: SessionStream) -> None:
-        drained = []
         try:
             stream.drain()
-            drained.append(stream.raw)
+            self._spare_streams.append(stream.raw)
         except cuda_errors() as error:
             stream.failed("close", error)
-        with self._lock:
-            self._spare_streams += drained
-            self._open_scopes -= 1
-            is_last = not self._open_scopes
+        finally:
+            self._open_streams.discard(stream)
         # Freeing waits for the whole GPU, so it is left to the last session.
-        if is_last:
+        if not self._open_streams:
             self._pinned.trim(0)
             with contextlib.suppress(*cuda_errors()):
-                self._memory.raw.free_all_blocks()
+                self._memory.free_idle()

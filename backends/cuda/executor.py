@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from tensact.backends.cuda import kernels, lookup
-from tensact.backends.cuda.allocation import allocate, as_cupy
+from tensact.backends.cuda.allocation import allocate, as_cupy, device_block
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.copies import Borrowed, Handover
 from tensact.backends.cuda.elementwise import converted
-from tensact.backends.cuda.provider import cupy
 from tensact.backends.cuda.session import CudaSession
 from tensact.backends.cuda.stream import SessionStream
 from tensact.backends.executor import Executor, Tally
@@ -133,8 +132,8 @@ class CudaExecutor(StreamExecutor):
         It lies outside the pool, because nobody knows on which stream it will last be read:
         CUDA's own free waits for that, where the pool would reuse it at once.
         """
-        cuda, source, spec = cupy().cuda, self.read(ref), ref.spec
-        memory = cuda.MemoryPointer(allocate(lambda: cuda.Memory(spec.nbytes)), 0)
+        source, spec = self.read(ref), ref.spec
+        memory = allocate(lambda: device_block(spec.nbytes))
         copy = DeviceArray(memory, spec.dtype, row_major(spec.shape))
         self.stream.hold(copy)
         kernels.bind(plan_for(ops.ASSIGN, (), False, spec, spec))(copy, source)

@@ -1,7 +1,6 @@
 """Runs a `Loop` as one generated kernel, and one more where blocks share a reduction's output."""
 
 import math
-import threading
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -36,7 +35,6 @@ _MAX_LAUNCHES = 1024
 _Form: TypeAlias = tuple[Loop, int | None]
 
 _programs: dict[_Form, Program] = {}
-_programs_lock = threading.Lock()
 
 
 class _Route(NamedTuple):
@@ -160,15 +158,13 @@ class _Launch:
             )
 
     def _generate(self, form: _Form) -> Program:
+        """Threads that first want a loop at the same time each compile it, so that none waits."""
+        if len(_programs) >= MAX_COMPILED_LOOPS:
+            raise Unsupported(f"run_loop: {MAX_COMPILED_LOOPS} loops are compiled already")
         rank, writer = form[1], self._writer
-        with _programs_lock:  # Sessions that want the same loop compile it once.
-            if form not in _programs:
-                if len(_programs) >= MAX_COMPILED_LOOPS:
-                    raise Unsupported(f"run_loop: {MAX_COMPILED_LOOPS} loops are compiled already")
-                program = writer.packed() if rank is None else writer.strided(rank)
-                program.load()  # `has_compiled` must not count one that failed.
-                _programs[form] = program
-            return _programs[form]
+        program = writer.packed() if rank is None else writer.strided(rank)
+        program.load()  # `has_compiled` must not count one that failed.
+        return _programs.setdefault(form, program)
 
 
 @lru_cache(_MAX_LAUNCHES)

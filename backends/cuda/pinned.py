@@ -2,19 +2,18 @@
 
 import contextlib
 import ctypes
-import threading
+import itertools
 from typing import Any
 
 import numpy as np
 
-from tensact.backends.cuda.allocation import DevicePool
+from tensact.backends.cuda.allocation import DevicePool, size_class
 from tensact.backends.cuda.faults import cuda_errors
 from tensact.backends.cuda.provider import cupy
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.memory import MemoryKind
 
 MAX_IDLE_BYTES = 512 << 20
-_SMALLEST = 4096
 
 
 class PinnedBuffer:
@@ -44,7 +43,7 @@ class HostAccessiblePools:
         if kind not in self._pools:
             source = _pinned_block if kind == "pinned" else cupy().cuda.malloc_managed
             self._pools.setdefault(kind, DevicePool(source))
-        return self._pools[kind].raw.malloc
+        return self._pools[kind].malloc
 
     def kind_at(self, address: int) -> MemoryKind:
         """Of an address in one of the device's tensors."""
@@ -59,7 +58,7 @@ class HostAccessiblePools:
     def free_idle(self) -> None:
         for pool in list(self._pools.values()):
             with contextlib.suppress(*cuda_errors()):
-                pool.raw.free_all_blocks()
+                pool.free_idle()
 
 
 def _pinned_block(size: int) -> Any:
@@ -77,16 +76,16 @@ class PinnedPool:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._idle: dict[int, list[PinnedBuffer]] = {}  # By size, least recently given first.
-        self.idle_bytes = 0
+        # Threads share these without a lock: each change is one call on a list or a dict.
+        self._idle: dict[int, list[PinnedBuffer]] = {}  # By size.
+        self._last_given: dict[int, int] = {}
+        self._clock = itertools.count()
         self.for_tensors = HostAccessiblePools()
 
     def take(self, nbytes: int) -> PinnedBuffer:
-        size = _size_class(nbytes)
-        with self._lock:
-            if size in self._idle:
-                return self._pop(size)
+        size = size_class(nbytes)
+        if buffer := self._pop(size):
+            return buffer
         try:
             return PinnedBuffer(size)
         except cuda_errors():
@@ -94,10 +93,8 @@ class PinnedPool:
             return PinnedBuffer(size)
 
     def give(self, buffer: PinnedBuffer) -> None:
-        with self._lock:
-            same_size = self._idle[buffer.size] = self._idle.pop(buffer.size, [])
-            same_size.append(buffer)
-            self.idle_bytes += buffer.size
+        self._last_given[buffer.size] = next(self._clock)
+        self._idle.setdefault(buffer.size, []).append(buffer)
 
     def trim(self, limit: int | None = None) -> None:
         """Unpin idle buffers until they fit in `limit` bytes, by default the pool's bound.
@@ -108,23 +105,16 @@ class PinnedPool:
             self.for_tensors.free_idle()
         limit = MAX_IDLE_BYTES if limit is None else limit
         while True:
-            with self._lock:
-                if self.idle_bytes <= limit:
-                    return
-                largest = max(self._idle)
-                buffer = self._pop(largest if largest > limit else next(iter(self._idle)))
-            with contextlib.suppress(*cuda_errors()):  # A lost context refuses even this.
-                cupy().cuda.runtime.freeHost(buffer.address)
+            idle = {size: size * len(same) for size, same in self._idle.copy().items() if same}
+            if sum(idle.values()) <= limit:
+                return
+            size = max(idle) if max(idle) > limit else min(idle, key=self._last_given.__getitem__)
+            if buffer := self._pop(size):
+                with contextlib.suppress(*cuda_errors()):  # A lost context refuses even this.
+                    cupy().cuda.runtime.freeHost(buffer.address)
 
-    def _pop(self, size: int) -> PinnedBuffer:
-        buffer = self._idle[size].pop()
-        if not self._idle[size]:
-            del self._idle[size]
-        self.idle_bytes -= size
-        return buffer
-
-
-def _size_class(nbytes: int) -> int:
-    """Rounded up by at most a quarter, so that near sizes share buffers."""
-    step = max(_SMALLEST, 1 << max(0, nbytes.bit_length() - 3))
-    return -(-nbytes // step) * step
+    def _pop(self, size: int) -> PinnedBuffer | None:
+        try:
+            return self._idle[size].pop()
+        except LookupError:
+            return None

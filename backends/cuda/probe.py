@@ -1,28 +1,52 @@
 """Which GPUs this process can use, or what it lacks."""
 
+from tensact.backends.cuda.faults import classify
+from tensact.backends.cuda.launch import OPTIONS
 from tensact.backends.cuda.provider import cupy
-from tensact.tensors.errors import RuntimeStateError
+from tensact.tensors.errors import DeviceLost, OutOfMemory, RuntimeStateError
 
 _NO_DEVICE = 100  # cudaErrorNoDevice
 _VISIBILITY = "check nvidia-smi and CUDA_VISIBLE_DEVICES"
 _EXTRAS = "'tensact[cuda12]' or 'tensact[cuda13]', to match the CUDA version in nvidia-smi"
+_TOOLKIT = "pip install 'cupy-cuda12x[ctk]' or 'cupy-cuda13x[ctk]', to match the installed CuPy"
 
 
 def gpus() -> list[str]:
-    """The names of the usable GPUs, by index. Empty without CuPy, a driver or a GPU."""
+    """The names of the GPUs, by index. Empty unless one of them is usable."""
     try:
         count = _count("gpus")
     except RuntimeStateError:
+        return []
+    if not any(map(has_gpu, range(count))):
         return []
     properties = map(cupy().cuda.runtime.getDeviceProperties, range(count))
     return [each["name"].decode() for each in properties]
 
 
-def has_gpu() -> bool:
+def has_gpu(index: int = 0) -> bool:
     try:
-        return _count("has_gpu") > 0
+        require_usable_gpu("has_gpu", index)
     except RuntimeStateError:
         return False
+    return True
+
+
+def require_usable_gpu(what: str, index: int) -> None:
+    """`require_gpu`, and the GPU must load a kernel. That makes a context on it.
+
+    Only trying shows that the compiler, its headers, the driver and this GPU fit together.
+    """
+    require_gpu(what, index)
+    try:
+        with cupy().cuda.Device(index):
+            cupy().RawKernel('extern "C" __global__ void probe() {}', "probe", OPTIONS).compile()
+    except Exception as error:
+        # A GPU that is full or lost is no fault of the install, and its sessions will say so.
+        if not isinstance(classify(what, error), OutOfMemory | DeviceLost):
+            raise RuntimeStateError(
+                f"{what}: cuda:{index} cannot compile and load a kernel ({error}); if the CUDA "
+                f"Toolkit or its headers are missing, {_TOOLKIT}"
+            ) from error
 
 
 def require_gpu(what: str, index: int) -> None:
@@ -44,7 +68,7 @@ def _count(what: str) -> int:
             f"{what} needs CuPy, which {state}; pip install {_EXTRAS}"
         ) from error
     try:
-        count = int(runtime.getDeviceCount())
+        return int(runtime.getDeviceCount())
     except runtime.CUDARuntimeError as error:
         if error.status == _NO_DEVICE:
             return 0
@@ -57,11 +81,3 @@ def _count(what: str) -> int:
             f"{what} cannot use the NVIDIA driver ({error}); update the driver, or pip install "
             f"{_EXTRAS}"
         ) from error
-    try:
-        cupy().cuda.nvrtc.getVersion()  # CuPy's wheels lack it, and every op needs it.
-    except Exception as error:
-        raise RuntimeStateError(
-            f"{what} needs the CUDA Toolkit, whose compiler does not load ({error}); pip install "
-            "'cupy-cuda12x[ctk]' or 'cupy-cuda13x[ctk]', to match the installed CuPy"
-        ) from error
-    return count

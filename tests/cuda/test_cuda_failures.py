@@ -50,6 +50,25 @@ def test_a_pools_idle_blocks_make_room_for_others(double, rt, need):
     np.testing.assert_array_equal(needs[need]().get(), values)
 
 
+@pytest.mark.parametrize("kept", [1, 600, 5000], ids="{}-elements".format)
+def test_a_small_tensor_does_not_pin_a_large_idle_block(double, rt, kept):
+    double.capacity = 8 * 20_000
+    s = rt.spawn("cuda:0").session()
+    s.ones((12_000,), np.float64).get(WAIT)
+    s.sync(WAIT)
+    small = s.ones((kept,), np.float64)
+    assert s.ones((14_000,), np.float64).get(WAIT).sum() == 14_000
+    assert small.get(WAIT).sum() == kept
+
+
+def test_idle_blocks_make_room_for_a_users_cupy_code(double, rt):
+    double.capacity = 1 << 16
+    s = rt.spawn("cuda:0").session()
+    s.ones((7000,), np.float64).get(WAIT)
+    s.sync(WAIT)
+    assert s.submit(lambda _: double.cupy.ndarray(4000, np.float64).size).result(WAIT) == 4000
+
+
 @pytest.mark.parametrize("library", ["driver", "cuBLAS"])
 def test_idle_blocks_make_room_for_what_cuda_itself_needs(double, rt, monkeypatch, library):
     cp, double.capacity = double.cupy, 1 << 16
@@ -165,9 +184,36 @@ def test_spawn_says_that_the_driver_or_gpu_is_missing(
     check_missing(rt, message)
 
 
-def test_spawn_says_that_the_toolkit_is_missing(double, rt, monkeypatch):
-    monkeypatch.setattr(double.cupy.cuda.nvrtc, "getVersion", raising(RuntimeError("libnvrtc")))
-    check_missing(rt, r"CUDA Toolkit.*libnvrtc.*cupy-cuda13x\[ctk\]")
+@pytest.mark.parametrize(
+    "complaint",
+    [
+        "libnvrtc is not found",
+        "Failed to find CUDA headers",
+        "invalid value for --gpu-architecture",
+    ],
+)
+def test_spawn_says_why_no_kernel_would_compile(double, rt, monkeypatch, complaint):
+    monkeypatch.setattr(double.cupy.RawKernel, "compile", raising(RuntimeError(complaint)))
+    check_missing(rt, rf"{complaint}.*CUDA Toolkit.*cupy-cuda13x\[ctk\]")
+
+
+def test_each_gpu_is_probed_by_itself(double, rt, monkeypatch):
+    def only_on_the_second(kernel):
+        if double.cupy.cuda.runtime.getDevice() != 1:
+            raise double.cupy.cuda.driver.CUDADriverError(209)  # No binary for this GPU.
+
+    monkeypatch.setattr(double.cupy.RawKernel, "compile", only_on_the_second)
+    with pytest.raises(ta.RuntimeStateError, match="cuda:0 cannot compile and load"):
+        rt.spawn("cuda:0")
+    assert rt.spawn("cuda:1").session().ones(()).memory == "device"
+    assert len(gpus()) == 2
+    assert double.cupy.cuda.runtime.getDevice() == 0
+
+
+def test_a_gpu_that_is_full_for_now_is_not_taken_for_missing(double, rt, monkeypatch):
+    no_memory = double.cupy.cuda.driver.CUDADriverError(2)
+    monkeypatch.setattr(double.cupy.RawKernel, "compile", raising(no_memory))
+    assert rt.spawn("auto").session().ones(()).memory == "device"
 
 
 def test_spawn_names_the_gpus_that_exist(double, rt):

@@ -104,6 +104,16 @@ def test_a_freed_block_is_poisoned_and_reused_under_a_late_reader(double, cupy):
     assert "freed block" in take_hazards(double)
 
 
+def test_the_pool_splits_an_idle_block_and_then_cannot_free_it(double, cupy):
+    double.capacity = 8192
+    cupy.cuda.alloc(6144)
+    piece = cupy.cuda.alloc(8)
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+        cupy.cuda.alloc(7168)
+    del piece
+    assert cupy.cuda.alloc(7168).ptr
+
+
 def test_a_copy_reads_pinned_memory_late(double, cupy):
     runtime, x = cupy.cuda.runtime, cupy.ndarray(4, np.uint8)
     pinned = runtime.hostAlloc(4, 0)

@@ -6,7 +6,7 @@ The `double` fixture installs a fresh one as `sys.modules["cupy"]` and gives its
 - Events order streams as CUDA's do. The current device and stream are per thread.
 - Copies from pinned or device memory read their source late. Pageable ones block, as in CUDA.
 - The pool hands a freed block back to its allocating stream at once, and poisons it in that
-  stream's order. Fresh memory is poisoned too.
+  stream's order. Fresh memory is poisoned too. It splits larger blocks, and frees no split one.
 - Kernels really run, compiled by g++, and their float32 intrinsics and functions flush subnormals.
 
 The controller:

@@ -172,13 +172,14 @@ class Machine:
         bisect.insort(self._blocks, block, key=lambda b: b.ptr)
         return block
 
+    def new_piece(self, size, whole):
+        block = self.new_block(size, whole.device)
+        block.is_managed = whole.is_managed
+        self.taken_bytes[whole.device] -= size  # The whole is counted already.
+        return block
+
     def has_room(self, size, device):
         return self.taken_bytes[device] + size <= self.capacity
-
-    def forget(self, blocks):
-        for block in blocks:
-            self.taken_bytes[block.device] -= block.size
-            self._blocks.remove(block)
 
     def block_at(self, address):
         index = bisect.bisect(self._blocks, address, key=lambda b: b.ptr) - 1

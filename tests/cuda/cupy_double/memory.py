@@ -78,11 +78,22 @@ class MemoryPointer:
         return type(self)(self.mem, self.ptr - self.mem.ptr + offset)
 
 
+class _Allocation:
+    """What a pool got from its allocator. A piece split off it is a block of its own, so that it
+    has guard bands, but takes no more of the GPU."""
+
+    def __init__(self, owner, block, queue):
+        self.owner, self.block, self.queue = owner, block, queue
+        self.room = block.size
+        self.spare = defaultdict(list, {block.size: [block]})  # By size.
+
+
 class MemoryPool:
+    """As CuPy's: it splits the best fit among its stream's idle blocks, and frees no split one."""
+
     def __init__(self, allocator=None):
-        self._allocator = allocator
-        self._owners = {}  # Of the blocks that came from the allocator.
-        self._spare = defaultdict(list)  # (queue, size): blocks
+        self._allocator = allocator or self._from_driver
+        self._with_room = []
         self._used = defaultdict(int)
 
     def malloc(self, size):
@@ -92,52 +103,68 @@ class MemoryPool:
             return machine.cupy.cuda.MemoryPointer(PooledMemory(0, 0, device), 0)
         size += -size % ALIGNMENT
         with machine.locked():
-            if self._spare[queue, size]:
-                block = self._spare[queue, size].pop()
-            elif self._allocator:
-                pointer = self._allocator(size)
-                block = machine.block_at(pointer.ptr)
-                self._owners[block] = pointer
-            else:
-                machine.check(device)
-                if not machine.has_room(size, device):
-                    self.free_all_blocks()  # Its own alone.
-                if not machine.has_room(size, device):
-                    raise OutOfMemoryError(size, machine.live_bytes[device])
-                block = machine.new_block(size, device)
+            fits = [each for each in self._with_room if each.queue is queue and each.room >= size]
+            whole = min(reversed(fits), key=lambda each: each.room, default=None)
+            if whole:
+                self._with_room.remove(whole)
+        whole = whole or self._grow(size, queue)
+        with machine.locked():
+            spare = whole.spare[size]
+            block = spare.pop() if spare else machine.new_piece(size, whole.block)
             block.live = True
-            self._used[device] += size
-            machine.live_bytes[block.device] += size
+            self._change_room(whole, -size)
 
         def on_free():
-            machine.frees.append(lambda: self._free(block, queue))
+            machine.frees.append(lambda: self._free(whole, block))
 
         return machine.cupy.cuda.MemoryPointer(PooledMemory(block.ptr, size, device, on_free), 0)
 
-    def _free(self, block, queue):
+    def _from_driver(self, size):
+        cuda = self._machine.cupy.cuda
+        return cuda.MemoryPointer(cuda.Memory(size), 0)
+
+    def _grow(self, size, queue):
+        machine = self._machine
+        machine.check(queue.device)
+        for _ in range(2):
+            try:
+                owner = self._allocator(size)
+                return _Allocation(owner, machine.block_at(owner.ptr), queue)
+            except CUDARuntimeError as error:
+                if error.status != NO_MEMORY:
+                    raise
+            self.free_all_blocks()  # Its own alone.
+        raise OutOfMemoryError(size, machine.live_bytes[queue.device])
+
+    def _change_room(self, whole, change):
+        whole.room += change
+        if whole.room and whole not in self._with_room:
+            self._with_room.append(whole)
+        self._used[whole.queue.device] -= change
+        self._machine.live_bytes[whole.block.device] -= change
+
+    def _free(self, whole, block):
         def poison(step):
             self._machine.use(step, block, writes=True)
             block.bytes[:] = POISON
 
         block.live = False
-        self._used[queue.device] -= block.size
-        self._machine.live_bytes[block.device] -= block.size
-        self._spare[queue, block.size].append(block)
-        self._machine.enqueue(queue, "the reuse of a freed block", poison)
+        whole.spare[block.size].append(block)
+        self._change_room(whole, block.size)
+        self._machine.enqueue(whole.queue, "the reuse of a freed block", poison)
 
     def free_all_blocks(self, stream=None):
         machine = self._machine
-        device = machine.thread.device
         with machine.locked():
             chosen = machine.queues() if stream is None else [machine.queue(stream)]
-            keys = [key for key in self._spare if key[0] in chosen and key[0].device == device]
-            if blocks := [block for key in keys for block in self._spare.pop(key)]:
-                machine.wait_for_device(device, "free")  # As cudaFree does.
-                for block in blocks:
-                    if self._owners.pop(block, None):
-                        block.live = True  # Until its owner, which has just gone, frees it.
-                    else:
-                        machine.forget([block])
+            chosen = [queue for queue in chosen if queue.device == machine.thread.device]
+            idle = [x for x in self._with_room if x.queue in chosen and x.room == x.block.size]
+            self._with_room = [whole for whole in self._with_room if whole not in idle]
+            for whole in idle:
+                whole.block.live = True  # Until its owner frees it, which waits for the GPU.
+                whole.owner = None
+        with machine.locked():  # Runs those frees.
+            pass
 
     def used_bytes(self):
         with self._machine.locked():
@@ -145,8 +172,8 @@ class MemoryPool:
 
     def free_bytes(self):
         with self._machine.locked():
-            spare = [block for blocks in self._spare.values() for block in blocks]
-            return sum(b.size for b in spare if b.device == self._machine.thread.device)
+            device = self._machine.thread.device
+            return sum(whole.room for whole in self._with_room if whole.queue.device == device)
 
     def total_bytes(self):
         return self.used_bytes() + self.free_bytes()

@@ -43,7 +43,6 @@ def build_module(machine):
         get_current_stream=get_current_stream,
         malloc_managed=partial(memory.malloc_managed, machine),
         memory=SimpleNamespace(OutOfMemoryError=errors.OutOfMemoryError),
-        nvrtc=SimpleNamespace(getVersion=lambda: (13, 0)),
         runtime=build_runtime(machine),
         using_allocator=using_allocator,
     )
