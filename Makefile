@@ -10,8 +10,11 @@ LINKED := $(VENV)/linked-$(firstword $(shell echo $(SOURCES) | cksum))
 # The GPU targets run on $(PYTHON) if it has CuPy, and then install nothing; else on $(VENV).
 HAS_CUPY = $(shell $(PYTHON) -c 'from importlib.util import find_spec; print(find_spec("cupy") or "")')
 TREE := build/tree
+# At the time limit it is interrupted, so that pytest still reports what has run.
 GPU_PYTHON = PYTHONPATH=$(CURDIR)/$(TREE)$${PYTHONPATH:+:$$PYTHONPATH} \
-	timeout --foreground --verbose 470 $(if $(HAS_CUPY),$(PYTHON),$(BIN)/python)
+	timeout --foreground --verbose --signal INT --kill-after 15 450 $(if $(HAS_CUPY),$(PYTHON),$(BIN)/python)
+# nproc would obey OMP_NUM_THREADS.
+GPU_JOBS ?= $(shell env -u OMP_NUM_THREADS nproc)
 
 .PHONY: run test mutants test-gpu lint format bench bench-peers bench-gpu gpu env clean
 
@@ -40,9 +43,14 @@ bench: env $(VENV)/extra-bench
 bench-peers: env $(VENV)/extra-peers
 	$(BIN)/python benchmarks/peers.py $(ARGS)
 
+# Compiling kernels takes most of the time, so each core runs a shard. That needs no pytest plugin.
 test-gpu: gpu
-	@$(GPU_PYTHON) tests/cuda/require_gpu.py pytest hypothesis
-	$(GPU_PYTHON) -m pytest -m gpu $(ARGS)
+	@$(GPU_PYTHON) tests/cuda/require_gpu.py tests
+	@$(MAKE) --no-print-directory --keep-going --output-sync -j $(GPU_JOBS) \
+		$(addprefix gpu-shard-,$(shell seq $(GPU_JOBS)))
+
+gpu-shard-%:
+	@$(GPU_PYTHON) -m pytest -q -m gpu --shard $* $(GPU_JOBS) $(ARGS)
 
 bench-gpu: gpu
 	$(GPU_PYTHON) benchmarks/gpu.py $(ARGS)
@@ -52,7 +60,7 @@ gpu:
 	@rm -rf $(TREE) && mkdir -p $(TREE)/tensact
 	@ln -s $(addprefix $(CURDIR)/,$(wildcard api/*.py) api/testing actors backends tensors) $(TREE)/tensact
 	@$(if $(HAS_CUPY),,$(MAKE) --no-print-directory env)
-	@$(GPU_PYTHON) tests/cuda/require_gpu.py
+	@$(GPU_PYTHON) tests/cuda/require_gpu.py driver
 	@$(if $(HAS_CUPY),,$(MAKE) --no-print-directory $(VENV)/extra-toolkit)
 
 env: $(LINKED)

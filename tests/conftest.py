@@ -39,9 +39,19 @@ BACKENDS = {
 }
 # The fixture that each CUDA parameter needs.
 PROVIDERS = {"cuda": "gpu", "cuda-double": "double"}
+# Tests were selected, but too few for this shard to get one.
+_IS_SPARE_SHARD = pytest.StashKey[bool]()
 
 
 def pytest_addoption(parser):
+    parser.addoption(
+        "--shard",
+        nargs=2,
+        type=int,
+        default=(1, 1),
+        metavar=("K", "N"),
+        help="of each N selected tests, run only the Kth; `make test-gpu` runs a shard a core",
+    )
     if not find_spec("pytest_timeout"):  # A GPU machine's environment may lack it.
         parser.addini("timeout", "ignored without pytest-timeout")
 
@@ -59,13 +69,25 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     if "gpu" in _providers(item):
         item.add_marker("gpu")
+        item.add_marker(pytest.mark.timeout(300))  # One test may compile 400 kernels.
     # When tests run in parallel, one process keeps the Ray cluster and one each module's workers.
     on_ray = _params(item).get("placement") == "ray" or "ray_cluster" in item.fixturenames
     item.add_marker(pytest.mark.xdist_group("ray" if on_ray else item.path.stem))
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if _fits_its_placement(item)]
+    yield  # -m and -k select here.
+    shard, shards = config.getoption("shard")
+    config.stash[_IS_SPARE_SHARD] = 0 < len(items) < shard
+    items[:] = items[shard - 1 :: shards]
+
+
+def pytest_sessionfinish(session, exitstatus):
+    is_spare = session.config.stash.get(_IS_SPARE_SHARD, False)
+    if is_spare and exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+        session.exitstatus = pytest.ExitCode.OK
 
 
 def _fits_its_placement(item):

@@ -74,10 +74,15 @@ def test_the_default_composites_pass():
         assert_complete(check_backend(ta.BackendSession(cpu), *cases), cases)
 
 
-def test_the_cuda_back_end_passes(cuda, request):
-    is_double = request.node.callspec.params["cuda"] == "cuda-double"
-    # On the double, each op and dtype costs a run of the compiler.
-    assert_complete(check_backend(CudaBackend(), dtypes=["float32"] if is_double else None))
+def test_the_cuda_back_end_passes_on_the_double(double):
+    # There each op and dtype costs a run of the compiler.
+    assert_complete(check_backend(CudaBackend(), dtypes=["float32"]))
+
+
+@pytest.mark.parametrize("case", BACKEND_CASES)
+def test_the_cuda_back_end_passes(gpu, case):
+    """A test for each case, so that all cores share the compiling of some 950 kernels."""
+    assert_complete(check_backend(CudaBackend(), case), [case])
 
 
 class OnlyCopies(ta.BackendSession):
