@@ -10,6 +10,10 @@ from typing import BinaryIO
 
 from tensact.tensors.errors import InvalidArgument
 
+# These outputs go where a symbolic link leads, as a shell's would. Any other takes the link's
+# place: a checkpoint's link often leads into a cache, to a file that other models share.
+_WRITTEN_THROUGH_LINKS = ("trace", "--report")
+
 
 class _Rehearsed(Exception):
     pass
@@ -25,24 +29,29 @@ def require_replaceable(what: str, path: Path) -> None:
 def replacing(
     what: str, path: Path, pause: Callable[[], None] = lambda: None
 ) -> Iterator[BinaryIO]:
-    target = Path(os.path.realpath(path))
+    is_link = what not in _WRITTEN_THROUGH_LINKS and _is_ordinary_link(path)
+    target = path.parent.resolve() / path.name if is_link else Path(os.path.realpath(path))
     try:
         old = target.stat()
-    except FileNotFoundError:
+    except OSError as error:
+        if not (is_link or isinstance(error, FileNotFoundError)):
+            raise
         old = None
     if old is not None and not stat.S_ISREG(old.st_mode):
         raise InvalidArgument(f"{what}: {path} is not a regular file")
-    if old is not None and not os.access(target, os.W_OK):  # A rename would not mind.
-        raise PermissionError(errno.EACCES, "it is read-only")
+    if old is not None and not is_link and not os.access(target, os.W_OK):
+        raise PermissionError(errno.EACCES, "it is read-only")  # A rename would not mind.
     # It is never more open than the file that it replaces, not even while it is written.
     mode = 0o666 if old is None else stat.S_IMODE(old.st_mode)
+    if is_link:  # What is saved over a link is the saver's own, and may be saved over again.
+        mode = mode & 0o777 | stat.S_IWUSR
     draft = target.with_name(f".{target.name[:48]}.{os.urandom(8).hex()}.tmp")
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
             yield stream
             stream.flush()
             if old is not None:
-                _inherit(draft, old)
+                _inherit(draft, mode, -1 if is_link else old.st_uid, old.st_gid)
             os.fsync(stream.fileno())
         pause()
         draft.replace(target)
@@ -53,13 +62,21 @@ def replacing(
     _sync_folder(target.parent)
 
 
-def _inherit(draft: Path, old: os.stat_result) -> None:
+def _is_ordinary_link(path: Path) -> bool:
+    """The system's names for open files, such as /dev/stdout, are links too, and must stay."""
+    if not os.path.islink(path):
+        return False
+    folder = path.parent.resolve()
+    return folder != Path("/dev") and not folder.is_relative_to("/proc")
+
+
+def _inherit(draft: Path, mode: int, owner: int, group: int) -> None:
     """Only root may give a file away, and some file systems have neither owners nor modes."""
     with contextlib.suppress(OSError, AttributeError):
-        os.chown(draft, -1, old.st_gid)
-        os.chown(draft, old.st_uid, -1)
+        os.chown(draft, -1, group)
+        os.chown(draft, owner, -1)
     with contextlib.suppress(OSError):
-        draft.chmod(stat.S_IMODE(old.st_mode))
+        draft.chmod(mode)
 
 
 def _sync_folder(folder: Path) -> None:

@@ -113,17 +113,14 @@ def test_a_failed_save_leaves_the_old_file(local, path, monkeypatch):
     assert [(file, file.read_bytes()) for file in path.parent.iterdir()] == [(path, b"old")]
 
 
-def test_modes_and_links_survive(path, tmp_path):
-    arrays, link, plain = {"a": np.ones(2)}, tmp_path / "latest", tmp_path / "plain"
+def test_a_mode_survives(path, tmp_path):
+    plain = tmp_path / "plain"
     plain.touch()
     ta.save(path, {})
     assert path.stat().st_mode == plain.stat().st_mode
     path.chmod(0o660)
-    link.symlink_to(path.name)
-    ta.save(link, arrays)
-    assert link.is_symlink()
+    ta.save(path, {})
     assert stat.S_IMODE(path.stat().st_mode) == 0o660
-    assert_same(read_back(path, arrays), arrays)
 
 
 def test_a_read_only_file_is_not_replaced(path, monkeypatch):
