@@ -4,8 +4,11 @@ python examples/conjugate_gradient.py [MATRIX] [--device cuda:0] [--placement pr
 """
 
 import argparse
+import gzip
+import itertools
 import sys
 import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +20,9 @@ Array = NDArray[np.float64]
 
 CHECK_EVERY = 20
 MAX_ROWS = 10_000  # The matrix is held dense, and this many rows take 800 MB.
+# What a Matrix Market banner may say. An entry's mirror across the diagonal is it times the sign.
+FIELDS = ("real", "double", "integer", "unsigned-integer", "pattern", "complex")
+MIRROR_SIGNS = {"general": 0, "symmetric": 1, "hermitian": 1, "skew-symmetric": -1}
 
 
 class Unsolvable(Exception):
@@ -37,8 +43,6 @@ def load_matrix(path: str | Path) -> Array:
         raise Unsolvable(f"{path}: no such file")
     try:
         stored = _read(path)
-    except ImportError as error:
-        raise Unsolvable(f"{path}: reading .mtx needs SciPy (pip install scipy)") from error
     except Exception as error:  # The readers raise many types for a damaged file.
         if isinstance(error, Unsolvable):
             raise
@@ -65,11 +69,87 @@ def _read(path: Path) -> np.ndarray:
         return mapped
     if not path.name.lower().endswith((".mtx", ".mtx.gz")):
         raise Unsolvable(f"{path}: expected a .mtx or .npy file")
-    import scipy.io
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    # Only a comment may hold more than ASCII, so its encoding does not matter.
+    with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
+        return _read_matrix_market(path, file)
 
-    _check_shape(path, scipy.io.mminfo(path)[:2])
-    stored = scipy.io.mmread(path)
-    return stored if isinstance(stored, np.ndarray) else stored.toarray()
+
+def _read_matrix_market(path: Path, file: Iterator[str]) -> Array:
+    """scipy.io.mmread is not used: it takes 4,5 for 4, and crashes on some last lines."""
+    layout, field, symmetry = _parse_banner(next(file, ""))
+    if field == "complex":
+        raise Unsolvable(f"{path}: the matrix must be real, not complex")
+    lines = ((n, text) for n, line in enumerate(file, 2) if (text := line.split("%")[0].strip()))
+    sizes = _numbers(itertools.islice(lines, 1), 2 if layout == "array" else 3).ravel()
+    if not sizes.size or not all(size >= 0 and size.is_integer() for size in sizes):
+        raise ValueError("the banner must be followed by the matrix's sizes, as whole numbers")
+    _check_shape(path, (n := int(sizes[0]), int(sizes[1])))
+    sign = MIRROR_SIGNS[symmetry]
+    if layout == "coordinate":
+        count, width = int(sizes[2]), 2 if field == "pattern" else 3
+    else:
+        count, width = n * (n + sign) // 2 if sign else n * n, 1
+    entries = _numbers(itertools.islice(lines, count), width)
+    if len(entries) < count:
+        raise ValueError(f"it is truncated: it has {len(entries)} of its {count} entries")
+    if extra := next(lines, None):
+        raise ValueError(f"line {extra[0]}: there are more than the {count} entries declared")
+
+    matrix = np.zeros((n, n))
+    if layout == "coordinate":
+        places = entries[:, :2]
+        if (wrong := ~np.isin(places, np.arange(1, n + 1))).any():
+            raise ValueError(f"the index {places[wrong][0]:g} is not a whole number from 1 to {n}")
+        rows, columns = places.T.astype(int) - 1
+        np.add.at(matrix, (rows, columns), 1 if field == "pattern" else entries[:, 2])
+    elif sign:  # The lower triangle, column by column. A skew matrix's has no diagonal.
+        matrix.T[~np.tri(n, k=-1 if sign > 0 else 0, dtype=bool)] = entries[:, 0]
+    else:
+        matrix.T.flat = entries[:, 0]
+    if sign:
+        mirror = matrix.T.copy()
+        np.fill_diagonal(mirror, 0)
+        if np.logical_and(matrix, mirror).any():
+            raise ValueError(f"it gives an entry and its mirror, so say general, not {symmetry}")
+        mirror *= sign
+        matrix += mirror
+    return matrix
+
+
+def _parse_banner(line: str) -> list[str]:
+    """The layout, the field and the symmetry."""
+    words = line.lower().lstrip("% \t").split()
+    choices = (["matrixmarket"], ["matrix"], ["coordinate", "array"], FIELDS, MIRROR_SIGNS)
+    if len(words) < len(choices) or words[0] != "matrixmarket":
+        raise ValueError(
+            f"line 1 is {line.strip()[:80]!r}, not a banner in ASCII or UTF-8 such as "
+            "'%%MatrixMarket matrix coordinate real general'"
+        )
+    for word, allowed in zip(words, choices, strict=False):
+        if word not in allowed:
+            raise ValueError(f"line 1 has {word!r} in place of {' or '.join(allowed)}")
+    return words[2:5]
+
+
+def _numbers(lines: Iterable[tuple[int, str]], width: int) -> Array:
+    """A row for each numbered line, which must hold exactly `width` numbers."""
+    number, text = 0, ""
+
+    def texts() -> Iterator[str]:
+        nonlocal number, text
+        yield "0 " * width  # loadtxt holds every line to the width of the first.
+        for line in lines:
+            number, text = line
+            yield text
+
+    try:
+        return np.loadtxt(texts(), comments=None, ndmin=2)[1:]
+    except ValueError:
+        expected = "one number" if width == 1 else f"{width} numbers with spaces between"
+        raise ValueError(
+            f"line {number} is {text[:80]!r}; expected {expected}, written as 2, 4.5 or 4.5e+01"
+        ) from None
 
 
 def _check_shape(path: Path, shape: tuple[int, ...]) -> None:

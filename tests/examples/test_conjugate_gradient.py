@@ -1,13 +1,17 @@
+import gzip
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import scipy.io
+import scipy.sparse
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "conjugate_gradient.py"
 cg = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
 HEADER = "%%MatrixMarket matrix coordinate real symmetric\n"
+GOOD = HEADER + "2 2 3\n1 1 2\n2 1 -1\n2 2 5\n"
 
 
 @pytest.mark.parametrize("matrix", [cg.poisson_matrix(7), 2 * np.eye(5), 1e200 * np.eye(1)])
@@ -42,10 +46,39 @@ def test_a_restarted_solve_that_fails_is_named_by_its_own_number(rt):
         cg.solve_all(rt.spawn("cpu"), np.zeros((2, 2)), [np.zeros(2), np.ones(2)])
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_matrix_market_is_read(tmp_path):
-    (tmp_path / "a.mtx").write_text(HEADER + "2 2 3\n1 1 2\n2 1 -1\n2 2 3\n")
-    assert cg.load_matrix(tmp_path / "a.mtx").tolist() == [[2, -1], [-1, 3]]
+@pytest.mark.parametrize("field", ["real", "integer"])
+@pytest.mark.parametrize("symmetry", ["general", "symmetric", "hermitian"])
+@pytest.mark.parametrize("layout", [np.array, scipy.sparse.coo_array])
+def test_what_scipy_writes_is_read(tmp_path, layout, symmetry, field):
+    matrix = [[9, -1, 0], [-1, 8, 2], [0, 2, 7]]
+    scipy.io.mmwrite(tmp_path / "a.mtx", layout(np.array(matrix)), "é", field, symmetry=symmetry)
+    (tmp_path / "a.mtx.gz").write_bytes(gzip.compress((tmp_path / "a.mtx").read_bytes()))
+    for name in ("a.mtx", "a.mtx.gz"):
+        assert cg.load_matrix(tmp_path / name).tolist() == matrix
+
+
+def test_a_pattern_is_read_as_ones(tmp_path):
+    (tmp_path / "a.mtx").write_text(HEADER.replace("real", "pattern") + "2 2 2\n1 1\n2 2\n")
+    assert cg.load_matrix(tmp_path / "a.mtx").tolist() == [[1, 0], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        GOOD,
+        "\ufeff" + GOOD,
+        GOOD.upper(),
+        GOOD.replace(" ", "\t"),
+        GOOD.replace("\n", "\r\n"),
+        GOOD.replace("\n", " \n\n% a note\n  "),
+        GOOD.replace("2 1 -1", "1 2 -1.0e0"),
+        GOOD.replace("2 2 3\n1 1 2", "2 2 4\n1 1 1.5\n1 1 .5"),
+        *(GOOD.rstrip() + end for end in ("", " ", "\r")),
+    ],
+)
+def test_matrix_market_is_read_however_it_is_laid_out(tmp_path, text):
+    (tmp_path / "a.mtx").write_bytes(text.encode())
+    assert cg.load_matrix(tmp_path / "a.mtx").tolist() == [[2, -1], [-1, 5]]
 
 
 @pytest.mark.parametrize(
@@ -54,6 +87,18 @@ def test_matrix_market_is_read(tmp_path):
         ("a.npy", None, "no such file"),
         ("a.npy", "", "cannot be read"),
         ("a.mtx", "nonsense", "cannot be read"),
+        *(
+            ("a.mtx", GOOD.replace("1 1 2", line), f"line 3 is {line!r}")
+            for line in ("1 1 4.5D+01", "1 1 4,5", "1 1 4 5", "1 1 1_0", "1 1")
+        ),
+        *(("a.mtx", GOOD.replace("2 1 -1", f"{i} 1 -1"), f"index {i} ") for i in (0, 3, 1.5)),
+        ("a.mtx", HEADER, "sizes"),
+        ("a.mtx", GOOD.removesuffix("2 2 5\n"), "truncated: it has 2 of its 3"),
+        ("a.mtx", GOOD + "2 2 1\n", "line 6: there are more than the 3"),
+        ("a.mtx", GOOD.replace("2 2 3", "2 2 4") + "1 2 -1\n", "its mirror"),
+        ("a.mtx", GOOD.replace("symmetric", "skew-symmetric"), "not symmetric"),
+        ("a.mtx", GOOD.replace("symmetric", "lower"), "'lower'"),
+        ("a.mtx", GOOD.replace("real", "complex"), "must be real"),
         ("a.txt", "1", "expected a .mtx or .npy"),
         ("a.mtx", HEADER + "900000 900000 1\n1 1 1\n", "too large"),
         ("a.npy", np.ones((2, 3)), "square"),
