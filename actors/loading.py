@@ -4,8 +4,8 @@ The session goes on with its other work meanwhile, and needs no access to the fi
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy.typing import DTypeLike
@@ -18,10 +18,11 @@ from tensact.actors.quantization import QUANTIZED, Per, check_per, floating_dtyp
 from tensact.actors.tensor import Tensor
 from tensact.actors.waiting import Future, refuse_on_actor_thread
 from tensact.backends.checkpoints import catalogue
+from tensact.backends.checkpoints.file_set import FileSet
 from tensact.backends.checkpoints.files import brief, refusal
 from tensact.backends.checkpoints.pages import prefer_huge_pages
+from tensact.backends.checkpoints.reader import Reader
 from tensact.backends.checkpoints.stored import Stored
-from tensact.backends.cpu.quantization import quantize_into
 from tensact.backends.executor import upload_plan
 from tensact.backends.paths import path_argument
 from tensact.backends.threads import ThreadPolicy, available_cores
@@ -40,6 +41,8 @@ _SCALE_SUFFIXES = ("_scale", "_scale_inv")
 # Results are allocated this much at a time, so that they can share huge pages, and are handed
 # over together, so that the session wakes once for them.
 _BATCH_BYTES = 32 << 20
+# A checkpoint is read again if a file may have changed, but only so many times in all.
+_MAX_READINGS = 3
 
 
 class _Step(NamedTuple):
@@ -121,29 +124,43 @@ class Load:
 
     def run(self, interrupt: Interrupt | None = None) -> dict[str, Tensor]:
         self._interrupt = interrupt or self._interrupt
+        files = FileSet(self._interrupt.check)
         try:
-            self._load()
-            return dict(self._tensors)
+            try:
+                self._load(files)
+                self._release(files)
+                return self._tensors
+            except BaseException as error:
+                self._abandon(files, error)
+                raise
         except BaseException as error:
-            # The traceback must keep neither tensors nor mappings alive.
-            clear_locals(error)
-            self._abandon()
+            self._abandon(files, error)  # Again, in case Ctrl-C cut the first call short.
             if isinstance(error, MemoryError):
                 raise OutOfMemory(f"load: {self._path}: {error}") from error
             raise
-        finally:
-            self._tensors.clear()
-            self._threads._close()
 
-    def _load(self) -> None:
+    def _load(self, files: FileSet) -> None:
         self._mailbox.require_open()
-        with ExitStack() as closing:
-            steps = _steps(catalogue.scan(self._path, closing), self._dtype, self._per)
-            self._require_memory(sum(step.nbytes for step in steps))
-            for step in steps:
-                if step.stored.verify is not None:
-                    step.stored.verify(self._interrupt.check)
-            report = closing.enter_context(reporter(self._progress, self._path.name))
+        path = catalogue.locate(self._path)
+        for reading in range(_MAX_READINGS):
+            self._tensors.clear()
+            # Progress never goes backwards, so only the first reading reports it.
+            self._read(path, files, False if reading else self._progress)
+            in_doubt = files.confirm()
+            while self._receipts:
+                self._confirm_oldest()
+            if in_doubt is None:
+                return
+        assert in_doubt is not None
+        raise in_doubt.changed()
+
+    def _read(self, path: Path, files: FileSet, progress: bool | Report | None) -> None:
+        steps = _steps(catalogue.scan(path, files), self._dtype, self._per)
+        self._require_memory(sum(step.nbytes for step in steps))
+        for step in steps:
+            if step.stored.verify is not None:
+                step.stored.verify(self._interrupt.check)
+        with reporter(progress, self._path.name) as report:
             done, total = 0, sum(step.stored.nbytes for step in steps)
 
             def advance(nbytes: int) -> None:
@@ -153,15 +170,14 @@ class Load:
                 report(done, total)
 
             advance(0)
+            reader = Reader(self._threads, advance)
             # A worker's shared memory has few segments, and no huge pages.
             is_local = type(self._mailbox) is Mailbox
             limit = min(_BATCH_BYTES, self._mailbox.max_bytes) if is_local else 0
             for batch in _batches(steps, limit):
-                self._take_batch(batch, advance)
-        while self._receipts:
-            self._confirm_oldest()
+                self._take_batch(batch, reader)
 
-    def _take_batch(self, batch: list[_Step], advance: Callable[[int], None]) -> None:
+    def _take_batch(self, batch: list[_Step], reader: Reader) -> None:
         self._await_room(sum(step.nbytes for step in batch))
         specs = {name: spec for step in batch for name, spec in step.results.items()}
         staged = {name: self._mailbox.stage(spec) for name, spec in specs.items()}
@@ -169,10 +185,9 @@ class Load:
         for stored, results in batch:
             values, *scale = (staged[name] for name in results)
             if scale:
-                quantize_into(stored.whole(self._threads), values, scale[0], self._threads)
-                advance(stored.nbytes)
+                reader.quantize(stored, values, scale[0])
             else:
-                stored.read_into(values, self._threads, advance)
+                reader.convert(stored, values)
         for name, spec in specs.items():
             self._upload(name, spec, staged.pop(name))
 
@@ -196,12 +211,20 @@ class Load:
         self._interrupt.wait(self._receipts[0])
         self._receipts.popleft().result()
 
-    def _abandon(self) -> None:
+    def _release(self, files: FileSet) -> None:
+        self._threads._close()  # First, because a thread may still be reading.
+        files.close()
+
+    def _abandon(self, files: FileSet, error: BaseException) -> None:
         """The caller has its error, so no later `sync` may raise one for these uploads."""
         for tensor in self._tensors.values():
             tensor.cancel()
+        self._tensors.clear()
         while self._receipts:
-            self._receipts.popleft().add_done_callback(lambda receipt: receipt.exception())
+            self._receipts[0].add_done_callback(lambda receipt: receipt.exception())
+            self._receipts.popleft()
+        self._release(files)
+        clear_locals(error)  # The traceback must keep no tensor alive.
 
     def _require_memory(self, nbytes: int) -> None:
         if self._shortage(nbytes) is None:

@@ -85,7 +85,7 @@ def _load_speed(session: ta.Session, path: str, work: str) -> Figure:
 
 
 def _private_mib() -> float:
-    """Resident memory that no file backs. Mapped pages of the model are the system's cache."""
+    """Resident memory that no file backs. Mapped libraries are the system's cache."""
     status = Path("/proc/self/status").read_text()
     return sum(map(int, re.findall(r"^Rss(?:Anon|Shmem):\s+(\d+)", status, re.M))) / 1024
 

@@ -1,10 +1,10 @@
 """Finds the files behind a path, tells their formats, and lists the tensors that they hold."""
 
 import re
-from contextlib import ExitStack
 from pathlib import Path, PureWindowsPath
 
 from tensact.backends.checkpoints import numpy_files, safetensors
+from tensact.backends.checkpoints.file_set import FileSet
 from tensact.backends.checkpoints.files import SourceFile, brief, refusal
 from tensact.backends.checkpoints.stored import Stored
 from tensact.backends.paths import MissingFile, naming_errors
@@ -25,12 +25,16 @@ _IMPOSTORS = {
 }
 
 
-def scan(path: Path, closing: ExitStack) -> list[Stored]:
-    """Every tensor at `path`, with all headers checked. The files stay open in `closing`."""
+def locate(path: Path) -> Path:
+    """The file that `path` stands for, which differs if it is a folder."""
     with naming_errors("load", path):
-        if path.is_dir():
-            path = _checkpoint_in(path)
-    file = SourceFile(path, closing)
+        return _checkpoint_in(path) if path.is_dir() else path
+
+
+def scan(path: Path, files: FileSet) -> list[Stored]:
+    """Every tensor of the file at `path`, with all headers checked."""
+    file = files.open(path)
+    file.watch(files.pause)
     head = file.read(0, _HEAD_BYTES)
     if safetensors.looks_like(head):
         return safetensors.scan(file)
@@ -40,7 +44,7 @@ def scan(path: Path, closing: ExitStack) -> list[Stored]:
         return numpy_files.scan_npz(file)
     _refuse_impostor(file, head)
     if path.suffix.lower() == ".json":
-        return _scan_index(file, closing)
+        return _scan_index(file, files)
     raise _unknown(file, head, "a safetensors, .npy or .npz file")
 
 
@@ -75,16 +79,20 @@ def _checkpoint_in(folder: Path) -> Path:
     return folder / found[0]
 
 
-def _scan_index(index: SourceFile, closing: ExitStack) -> list[Stored]:
+def _scan_index(index: SourceFile, files: FileSet) -> list[Stored]:
     weight_map = safetensors.parse_json(index, "text", 0, index.size).get("weight_map")
     if not isinstance(weight_map, dict) or any(type(x) is not str for x in weight_map.values()):
         raise refusal(index.path, "it is no index: it has no weight_map from tensors to file names")
     paths = {shard: _shard_path(index, shard) for shard in dict.fromkeys(weight_map.values())}
+    # All are opened before any is read, so that a save has the least time to come between them.
+    shards = [_open_shard(index, path, files) for path in dict.fromkeys(paths.values())]
+    files.require_one_version(shards)
     found: dict[str, Stored] = {}
-    for path in dict.fromkeys(paths.values()):
-        for stored in _scan_shard(index, path, closing):
+    for file in shards:
+        file.watch(files.pause)
+        for stored in _scan_shard(file):
             listed = weight_map.get(stored.name)
-            if listed is None or paths[listed] != path:
+            if listed is None or paths[listed] != file.path:
                 claim = "does not list it" if listed is None else f"puts it in {brief(listed)}"
                 raise refusal(stored.where, f"{index.path.name} {claim}")
             found[stored.name] = stored
@@ -104,11 +112,14 @@ def _shard_path(index: SourceFile, shard: str) -> Path:
     return index.path.parent.joinpath(*name.parts)
 
 
-def _scan_shard(index: SourceFile, path: Path, closing: ExitStack) -> list[Stored]:
+def _open_shard(index: SourceFile, path: Path, files: FileSet) -> SourceFile:
     try:
-        file = SourceFile(path, closing)
+        return files.open(path)
     except MissingFile:
         raise MissingFile(f"load: {path}: this shard of {index.path.name} is missing") from None
+
+
+def _scan_shard(file: SourceFile) -> list[Stored]:
     head = file.read(0, _HEAD_BYTES)
     if not safetensors.looks_like(head):
         _refuse_impostor(file, head)

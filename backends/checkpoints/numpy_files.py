@@ -15,13 +15,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from tensact.backends.checkpoints.files import SourceFile, brief, refusal
-from tensact.backends.checkpoints.stored import (
-    COPIED_PIECE_BYTES,
-    Read,
-    Stored,
-    checked_shape,
-    mapped,
-)
+from tensact.backends.checkpoints.stored import COPIED_PIECE_BYTES, Read, Stored, checked_shape
 from tensact.tensors import dtypes
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import DTypeMismatch, TensactError
@@ -48,8 +42,7 @@ def scan_npy(file: SourceFile) -> list[Stored]:
     length, shape, dtype, is_fortran, is_swapped = _header(
         where, file.read(0, _HEAD_BYTES), file.size
     )
-    opener = partial(mapped, file, length)
-    return [Stored(file.path.stem, where, shape, dtype, opener, True, is_fortran, is_swapped)]
+    return [Stored(file.path.stem, where, shape, dtype, file, length, is_fortran, is_swapped)]
 
 
 def _header(where: str, head: bytes, size: int) -> _Header:
@@ -86,17 +79,18 @@ def _header(where: str, head: bytes, size: int) -> _Header:
 
 
 @contextmanager
-def _refusing_damage(where: object) -> Iterator[None]:
+def _refusing_damage(file: SourceFile, where: object) -> Iterator[None]:
     try:
         yield
     except TensactError:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError) as error:
+        file.require_unwritten()
         raise refusal(where, f"the archive is truncated or damaged: {brief(error)}") from None
 
 
 def scan_npz(file: SourceFile) -> list[Stored]:
-    with _refusing_damage(file.path):
+    with _refusing_damage(file, file.path):
         archive = zipfile.ZipFile(file.stream)
     members = [
         member
@@ -120,28 +114,31 @@ def _member(file: SourceFile, archive: zipfile.ZipFile, member: zipfile.ZipInfo)
     # Python inflates the other methods without a bound, and NumPy writes none of them.
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise refusal(where, f"it is compressed by method {member.compress_type}, not by deflate")
-    with _refusing_damage(where), archive.open(member) as stream:
+    with _refusing_damage(file, where), archive.open(member) as stream:
         head = stream.read(_HEAD_BYTES)
     if not head.startswith(NPY_MAGIC):
         raise refusal(where, "it is not an .npy array")
     length, shape, dtype, is_fortran, is_swapped = _header(where, head, member.file_size)
     name = member.filename.removesuffix(".npy")
-    opener = partial(_inflated, where, archive, member, length)
-    verify = partial(_verify, where, archive, member)
-    stored = Stored(name, where, shape, dtype, opener, False, is_fortran, is_swapped, verify)
+    verify = partial(_verify, file, where, archive, member)
+    stored = Stored(name, where, shape, dtype, file, 0, is_fortran, is_swapped, verify)
     if member.compress_type == zipfile.ZIP_DEFLATED:
-        return stored
+        return replace(stored, inflate=partial(_inflated, file, where, archive, member, length))
     fields = _LOCAL_HEADER.unpack(file.read(member.header_offset, _LOCAL_HEADER.size))
     start = member.header_offset + _LOCAL_HEADER.size + sum(fields) + length
-    return replace(stored, open=partial(mapped, file, start), is_mapped=True)
+    return replace(stored, offset=start)
 
 
 def _verify(
-    where: str, archive: zipfile.ZipFile, member: zipfile.ZipInfo, pause: Callable[[], None]
+    file: SourceFile,
+    where: str,
+    archive: zipfile.ZipFile,
+    member: zipfile.ZipInfo,
+    pause: Callable[[], None],
 ) -> None:
     """Reading to the end checks the CRC. Only that shows whether the stated size is true."""
     size = 0
-    with _refusing_damage(where), archive.open(member) as stream:
+    with _refusing_damage(file, where), archive.open(member) as stream:
         while block := stream.read(COPIED_PIECE_BYTES // 4):
             size += len(block)
             pause()
@@ -151,13 +148,13 @@ def _verify(
 
 @contextmanager
 def _inflated(
-    where: str, archive: zipfile.ZipFile, member: zipfile.ZipInfo, skipped: int
+    file: SourceFile, where: str, archive: zipfile.ZipFile, member: zipfile.ZipInfo, skipped: int
 ) -> Iterator[Read]:
     def read(nbytes: int) -> HostArray:
-        with _refusing_damage(where):
+        with _refusing_damage(file, where):
             return np.frombuffer(stream.read(nbytes), np.uint8, nbytes)
 
-    with _refusing_damage(where):
+    with _refusing_damage(file, where):
         stream = archive.open(member)
     with stream:
         read(skipped)

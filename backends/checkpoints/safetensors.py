@@ -8,11 +8,10 @@ import json
 import math
 import sys
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from tensact.backends.checkpoints.files import SourceFile, brief, refusal
-from tensact.backends.checkpoints.stored import Stored, checked_shape, mapped
+from tensact.backends.checkpoints.stored import Stored, checked_shape
 from tensact.tensors import dtypes
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument
 from tensact.tensors.spec import Spec
@@ -103,8 +102,8 @@ def _described(file: SourceFile, start: int, name: str, entry: Any) -> tuple[int
             where,
             f"{code}{list(shape)} takes {nbytes} bytes, but its data_offsets are {brief(offsets)}",
         )
-    opener = partial(mapped, file, start + begin)
-    return begin, Stored(name, where, shape, dtype, opener, is_swapped=sys.byteorder == "big")
+    is_swapped = sys.byteorder == "big"
+    return begin, Stored(name, where, shape, dtype, file, start + begin, is_swapped=is_swapped)
 
 
 def pack_header(specs: Mapping[str, Spec]) -> tuple[bytes, list[str]]:

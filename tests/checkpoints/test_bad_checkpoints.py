@@ -174,13 +174,6 @@ def test_paths_that_hold_no_checkpoint(refused, tmp_path):
     refused(tmp_path / "config.json", "no weight_map")
 
 
-def test_a_file_that_shrinks_between_tensors(local, tmp_path):
-    path = tmp_path / "model.safetensors"
-    path.write_bytes(packed({"a": ONES, "b": ONES}))
-    with pytest.raises(ta.InvalidArgument, match="size changed"):
-        local.load(path, progress=lambda done, _: done and path.write_bytes(b""))
-
-
 def test_random_damage_raises_only_our_error(local, tmp_path):
     path, rng, refusals = tmp_path / "damaged", random.Random(0), []
     members = {"a.npy": npy(ONES), "b.npy": npy(np.eye(3))}

@@ -1,7 +1,10 @@
 """What loads, into what, and what a load leaves behind."""
 
 import asyncio
+import inspect
+import itertools
 import os
+import sys
 import threading
 import tracemalloc
 from pathlib import Path
@@ -12,7 +15,7 @@ import safetensors.numpy
 from checkpoint_samples import BFLOAT16, E4M3, assert_same, every_dtype, packed, write_shards
 
 import tensact as ta
-from tensact.backends.checkpoints import stored
+from tensact.backends.checkpoints import reader
 
 PATIENCE = 20
 
@@ -63,8 +66,9 @@ def test_files_shards_and_folders(local, tmp_path):
 
 @pytest.mark.parametrize("piece_bytes", [40, 1 << 20])
 def test_numpy_files_in_every_form(local, tmp_path, monkeypatch, piece_bytes):
-    monkeypatch.setattr(stored, "COPIED_PIECE_BYTES", piece_bytes)
-    monkeypatch.setattr(stored, "MAPPED_PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(reader, "COPIED_PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(reader, "PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(reader, "STRETCH_BYTES", 3 * piece_bytes)
     cube = np.arange(2 * 3 * 7.0).reshape(2, 3, 7)
     arrays = {
         "plain": cube,
@@ -109,16 +113,20 @@ def holds(path):
     return str(path) in Path("/proc/self/maps").read_text() or str(path) in opened
 
 
-def test_conversion_needs_no_full_size_temporary(local, tmp_path):
-    weight = np.random.default_rng(0).standard_normal((1024, 2048), np.float32).astype(BFLOAT16)
+@pytest.mark.parametrize("options", [{"dtype": E4M3}, {"quantize": "row"}, {"quantize": "tensor"}])
+def test_conversion_needs_no_full_size_temporary(rt, tmp_path, options):
+    session = rt.spawn("cpu").session(threads=2)
+    # The peak of each row is 448, so every scale is 1.
+    row = np.linspace(-448, 448, 2048).astype(BFLOAT16)
+    weight = np.stack([np.roll(row, shift) for shift in range(4096)])
     path = tmp_path / "large.safetensors"
     path.write_bytes(packed({"odd": np.ones(1, "u1"), "weight": weight}))
-    assert local.load(path, E4M3)["weight"].get().tobytes() == weight.astype(E4M3).tobytes()
+    assert session.load(path, **options)["weight"].get().tobytes() == weight.astype(E4M3).tobytes()
     tracemalloc.start()
-    local.load(path, E4M3)
+    session.load(path, **options)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert weight.size <= peak < 1.2 * weight.size
+    assert weight.size <= peak < weight.size + (5 << 20)
 
 
 def test_progress(local, layers, capsys):
@@ -145,6 +153,47 @@ def test_an_interrupted_load_leaves_nothing(rt, layers, eventually):
     eventually(lambda: session._mailbox.memory.own.nbytes == 0)
     assert caught.value.__traceback__ is not None
     assert not holds(layers[0])
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_ctrl_c_at_any_call_leaves_nothing(rt, tmp_path, eventually, fails):
+    shards = {name: {name: np.ones((2, 2), np.float32)} for name in "ab"}
+    index = write_shards(tmp_path, shards)
+    session = rt.spawn("cpu").session(max_pending_bytes=1)
+
+    def progress(done, total):
+        if fails and done == total:
+            raise ZeroDivisionError
+
+    def interrupt(frame, event, _):
+        """Python hears Ctrl-C as a function starts, and as a built-in one returns."""
+        code = frame.f_code
+        is_ours = code.co_filename.endswith(("loading.py", "file_set.py", "files.py", "reader.py"))
+        is_generator = code.co_flags & inspect.CO_GENERATOR  # Closing one looks like a call.
+        if is_ours and not is_generator and event in ("call", "c_return") and next(calls) == moment:
+            raise KeyboardInterrupt
+
+    for moment in itertools.count():
+        calls, caught = itertools.count(), None
+        try:
+            sys.setprofile(interrupt)
+            session.load(index, "float16", progress=progress)
+        except (KeyboardInterrupt, ZeroDivisionError) as error:
+            caught = error
+        finally:
+            sys.setprofile(None)
+        session.sync()
+        eventually(lambda: session._mailbox.memory.own.nbytes == 0)
+        assert not any(holds(tmp_path / name) for name in (*shards, index.name)), moment
+        if not isinstance(caught, KeyboardInterrupt):
+            break
+    assert moment > 100
+
+
+def test_a_system_without_positioned_reads(rt, tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "preadv")
+    np.save(tmp_path / "w.npy", weight := np.arange(1 << 20))
+    assert_same(rt.spawn("cpu").session(threads=2).load(tmp_path / "w.npy"), {"w": weight})
 
 
 def test_limits(rt, placement, layers):

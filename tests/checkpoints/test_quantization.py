@@ -5,6 +5,7 @@ import pytest
 from checkpoint_samples import BFLOAT16, E4M3, assert_same, packed
 
 import tensact as ta
+from tensact.backends.checkpoints import reader
 
 
 @pytest.fixture
@@ -28,8 +29,10 @@ def weights(shape, dtype):
     return x.astype(dtype)
 
 
+@pytest.mark.parametrize("piece_bytes", [1000, 100_000, 2 << 20])
 @pytest.mark.parametrize("per", ["tensor", "row"])
-def test_load_follows_the_formula_and_round_trips(local, tmp_path, per):
+def test_load_follows_the_formula_and_round_trips(local, tmp_path, monkeypatch, per, piece_bytes):
+    monkeypatch.setattr(reader, "PIECE_BYTES", piece_bytes)
     matrices = {
         "small": weights((5, 3, 7), np.float64),
         "zeros": np.zeros((2, 2), np.float32),

@@ -1,0 +1,74 @@
+"""The files of one load, which must all belong to one version of the checkpoint."""
+
+import io
+import os
+import stat
+from collections.abc import Callable
+from pathlib import Path
+
+from tensact.backends.checkpoints.files import SourceFile, refusal, touched_ns
+from tensact.backends.paths import naming_errors
+
+_REPLACED = "it was replaced during the load, whose shards may be of two versions; load again"
+
+
+class FileSet:
+    """Each file stays open until `close`, so a load keeps reading one that a rename replaces."""
+
+    def __init__(self, pause: Callable[[], None]) -> None:
+        self.pause = pause
+        self._streams: list[io.FileIO] = []
+        self._files: dict[Path, SourceFile] = {}
+        self._shards: list[SourceFile] = []
+
+    def open(self, path: Path) -> SourceFile:
+        if path not in self._files:
+            with naming_errors("load", path):
+                if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe could wait for ever.
+                    raise refusal(path, "it is not a regular file")
+                # One call opens it and records it, so Ctrl-C cannot come between the two.
+                self._streams.extend(map(io.FileIO, [str(path)]))
+            self._files[path] = SourceFile(path, self._streams[-1])
+        return self._files[path]
+
+    def require_one_version(self, shards: list[SourceFile]) -> None:
+        """For shards that have just been opened: they and their index were in place together."""
+        shards = sorted(shards, key=lambda shard: shard.path)
+        if shards != self._shards:  # Otherwise this is a second reading of the same files.
+            self._shards = shards
+            for file in self._files.values():
+                if _successor(file) is not None:
+                    raise refusal(file.path, _REPLACED)
+
+    def confirm(self) -> SourceFile | None:
+        """Raise if what was read is not one version. Gives a file that leaves that in doubt."""
+        self._refuse_half_replaced_shards()
+        in_doubt = [file for file in self._files.values() if not file.confirm(self.pause)]
+        return in_doubt[0] if in_doubt else None
+
+    def _refuse_half_replaced_shards(self) -> None:
+        """Catches a save that had replaced the first shards before the load, and has gone on.
+
+        An earlier shard is then nearer in time to a later one's successor than to that one itself.
+        """
+        newest = 0
+        for shard in self._shards:
+            old, successor = touched_ns(shard.as_opened), _successor(shard)
+            if successor is None:
+                newest = max(newest, old)
+            elif newest - old > abs(touched_ns(successor) - newest):
+                raise refusal(shard.path, _REPLACED)
+
+    def close(self) -> None:
+        """It may be called again, if it was interrupted."""
+        for stream in self._streams:
+            stream.close()
+
+
+def _successor(file: SourceFile) -> os.stat_result | None:
+    """Another file that now has its name."""
+    try:
+        status = file.path.stat()
+    except OSError:
+        return None
+    return None if os.path.samestat(status, file.as_opened) else status

@@ -1,0 +1,168 @@
+"""Gets a stored tensor's elements into memory, converted or quantized on the way."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+
+from tensact.backends.checkpoints.stored import COPIED_PIECE_BYTES, Read, Stored
+from tensact.backends.cpu.conversion import convert_into, float_like, narrow_rule
+from tensact.backends.cpu.quantization import quantize_into
+from tensact.backends.threads import ThreadPolicy
+from tensact.tensors import dtypes
+from tensact.tensors.conversion import as_bytes
+from tensact.tensors.dtypes import HostArray
+from tensact.tensors.indexing import blocks
+
+# A thread reads this much and converts it while it is still in the cache. Smaller pieces lose
+# more to Python's calls than they gain.
+PIECE_BYTES = 2 << 20
+# The threads share this much of a tensor. Then progress is reported and Ctrl-C is heard.
+STRETCH_BYTES = 64 << 20
+
+_ONE_THREAD = ThreadPolicy(1)
+
+
+class Reader:
+    """`advance` is told of the file's bytes as they are done with, and may raise."""
+
+    def __init__(self, threads: ThreadPolicy, advance: Callable[[int], None]) -> None:
+        self._threads, self._advance = threads, advance
+        # Buffers that no thread is using. A new one would have to be faulted in.
+        self._spare: list[HostArray] = []
+
+    def convert(self, stored: Stored, destination: HostArray) -> None:
+        if not stored.is_flat:
+            self._convert_in_order(stored, destination)
+            return
+        flat = destination.reshape(-1)
+
+        def convert_piece(buffer: HostArray, start: int, stop: int) -> None:
+            piece = flat[start:stop]
+            if piece.dtype == stored.dtype and piece.dtype != dtypes.BOOL:
+                _elements(stored, as_bytes(piece), start, stop)
+            else:
+                convert_into(_elements(stored, buffer, start, stop), piece)
+
+        self._each_piece(stored, 0, stored.size, convert_piece)
+
+    def quantize(self, stored: Stored, values: HostArray, scale: HostArray) -> None:
+        if not stored.is_flat or not stored.size:
+            whole = np.empty(stored.shape, stored.dtype)
+            self.convert(stored, whole)
+            quantize_into(whole, values, scale, self._threads)
+            return
+        # A row is the elements that share a scale, which may be all of them.
+        width = stored.size // scale.size
+        rows, scales = values.reshape(-1, width), scale.reshape(-1, 1)
+
+        def quantize_rows(buffer: HostArray, start: int, stop: int) -> None:
+            source = _elements(stored, buffer, start, stop).reshape(-1, width)
+            these = slice(start // width, stop // width)
+            quantize_into(source, rows[these], scales[these], _ONE_THREAD)
+
+        if width * stored.dtype.itemsize <= PIECE_BYTES:
+            self._each_piece(stored, 0, stored.size, quantize_rows, unit=width)
+        else:
+            for row in range(len(rows)):
+                scales[row] = self._quantize_long_row(stored, values, row * width, width)
+
+    def _quantize_long_row(
+        self, stored: Stored, values: HostArray, first: int, width: int
+    ) -> np.float32:
+        """Reads it twice: to find its scale, which is returned, and then to apply that."""
+        from tensact.backends.cpu import conversion_loops as loops
+
+        like, rule, peaks = float_like(stored.dtype), narrow_rule(values.dtype), []
+
+        def measure(buffer: HostArray, start: int, stop: int) -> None:
+            source = _elements(stored, buffer, start, stop)
+            peaks.append(loops.finite_peak(source.ctypes.data, like, 0, source.size))
+
+        def apply(buffer: HostArray, start: int, stop: int) -> None:
+            source, target = _elements(stored, buffer, start, stop), values.ctypes.data + start
+            loops.quantize_run(source.ctypes.data, like, target, scale, rule, 0, source.size)
+
+        self._each_piece(stored, first, first + width, measure, is_last_pass=False)
+        scale = np.float32(loops.scale_for(np.float32(max(peaks))))
+        self._each_piece(stored, first, first + width, apply)
+        return scale
+
+    def _each_piece(
+        self,
+        stored: Stored,
+        first: int,
+        last: int,
+        work: Callable[[HostArray, int, int], None],
+        unit: int = 1,
+        is_last_pass: bool = True,
+    ) -> None:
+        """Run `work(buffer, start, stop)` over elements [first, last), cut at whole `unit`s."""
+        itemsize = stored.dtype.itemsize
+        piece = PIECE_BYTES // itemsize // unit * unit
+        stretch = max(1, STRETCH_BYTES // itemsize // piece) * piece
+
+        def run_part(base: int, start: int, stop: int) -> None:
+            start, stop = base + start // unit * unit, base + stop // unit * unit
+            buffer = self._take_buffer(min(piece, stop - start) * itemsize)
+            for at in range(start, stop, piece):
+                work(buffer, at, min(at + piece, stop))
+            self._spare.append(buffer)
+
+        for base in range(first, last, stretch):
+            count = min(stretch, last - base)
+            self._threads.split(count, partial(run_part, base))
+            stored.file.require_unwritten()
+            self._advance(count * itemsize if is_last_pass else 0)
+
+    def _take_buffer(self, nbytes: int) -> HostArray:
+        try:
+            buffer = self._spare.pop()
+        except IndexError:
+            return np.empty(nbytes, np.uint8)
+        return buffer if buffer.size >= nbytes else np.empty(nbytes, np.uint8)
+
+    def _convert_in_order(self, stored: Stored, destination: HostArray) -> None:
+        """For a compressed or Fortran-order array, which is read from its start to its end."""
+        target, itemsize = (
+            destination.T if stored.is_fortran else destination,
+            stored.dtype.itemsize,
+        )
+        with stored.inflate() if stored.inflate else _uncompressed(stored) as read:
+            for key in blocks(target.shape, COPIED_PIECE_BYTES // itemsize):
+                piece = target[key]
+                source = _typed(stored, read(piece.size * itemsize)).reshape(piece.shape)
+                convert_into(
+                    source.byteswap() if stored.is_swapped else source, piece, self._threads
+                )
+                stored.file.require_unwritten()
+                self._advance(source.nbytes)
+
+
+def _elements(stored: Stored, buffer: HostArray, start: int, stop: int) -> HostArray:
+    """Elements [start, stop) of a flat tensor, read into the front of `buffer`."""
+    itemsize = stored.dtype.itemsize
+    raw = buffer[: (stop - start) * itemsize]
+    stored.file.read_into(stored.offset + start * itemsize, raw)
+    elements = _typed(stored, raw)
+    return elements.byteswap(inplace=True) if stored.is_swapped else elements
+
+
+def _typed(stored: Stored, raw: HostArray) -> HostArray:
+    # Any byte but 0 is True, and only 1 may stand for that in memory, so bools are converted.
+    return raw if stored.dtype == dtypes.BOOL else raw.view(stored.dtype)
+
+
+@contextmanager
+def _uncompressed(stored: Stored) -> Iterator[Read]:
+    offset = stored.offset
+
+    def read(nbytes: int) -> HostArray:
+        nonlocal offset
+        raw = np.empty(nbytes, np.uint8)
+        stored.file.read_into(offset, raw)
+        offset += nbytes
+        return raw
+
+    yield read
