@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,10 @@ from tensact.tensors.spec import Spec
 _SMALLEST_CLASS = 4096
 
 
+@lru_cache(maxsize=1024)
 def size_class(nbytes: int) -> int:
     """Rounded up by at most a quarter, so that near sizes share memory."""
-    if nbytes <= _SMALLEST_CLASS:
-        return _SMALLEST_CLASS
-    step = max(_SMALLEST_CLASS, 1 << nbytes.bit_length() - 3)
+    step = max(_SMALLEST_CLASS, 1 << max(0, nbytes.bit_length() - 3))
     return -(-nbytes // step) * step
 
 
