@@ -14,8 +14,9 @@ from tensact.actors.mailbox import (
     Limits,
     OnFull,
 )
+from tensact.actors.scheduling import scheduling
 from tensact.actors.session import Session
-from tensact.actors.supervisor import DeviceSlot, ToDevice
+from tensact.actors.supervisor import DeviceSlot, Review, ToDevice
 from tensact.actors.waiting import Waiter, refuse_on_actor_thread, seconds
 from tensact.backends.ledger import SessionMemory
 from tensact.tensors.arguments import at_least
@@ -108,6 +109,8 @@ class Device(Closable):
         memory = SessionMemory(self._slot.memory, name, memory_limit)
         mailbox = self._slot.placed.mailbox(name, limits, memory)
         session = Session(self, mailbox, threads)
+        if (hook := self._slot.hook) is not None and hook.thread is scheduling.current_thread():
+            hook.opened.add(mailbox)
         try:
             self._runtime._supervisor.post(ToDevice(self._slot, OpenSession(mailbox, threads)))
             yield session
@@ -120,4 +123,5 @@ class Device(Closable):
     def _begin_close(self) -> Address:
         self._slot.retired = Failure(RuntimeStateError(f"{self.name} is closed"))
         self._runtime._hooks.pop(self.name, None)
+        self._runtime._supervisor.post(Review(self._slot))  # It may be waiting for a restart.
         return self._slot.address

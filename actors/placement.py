@@ -1,5 +1,6 @@
 """From the arguments of `spawn` to the actor that will run the device."""
 
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -63,6 +64,11 @@ def _process(pool: "SegmentPool") -> "Connect":
 
     if not hasattr(socket, "AF_UNIX"):  # The link's modules would not even import.
         raise Unsupported("spawn: process placement needs Unix sockets")
+    if getattr(sys, "frozen", False) or not sys.executable:  # It would start the app again.
+        raise Unsupported(
+            "spawn: process placement needs a Python interpreter to start, and a frozen or "
+            "embedded app has none; use placement='thread'"
+        )
     from tensact.actors.remote.process_link import ProcessLink
 
     return partial(ProcessLink, pool)

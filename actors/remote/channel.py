@@ -45,14 +45,18 @@ _give_way = ctypes.CDLL(None).sched_yield
 Entry: TypeAlias = tuple[int, int, int]
 
 
+# The job of writing what was posted.
+_WRITE_POSTED = object()
+
+
 class HasDescriptor(Protocol):
     def fileno(self) -> int: ...
 
 
 class Channel:
-    """Any thread may write, and none waits: what the socket will not take yet is left to a thread.
+    """No writer waits: what the socket will not take yet is left to a thread. One thread reads.
 
-    One thread reads.
+    `write` takes a lock, so a thread that Ctrl-C can reach must `post` instead.
     """
 
     def __init__(self, connection: socket.socket, name: str) -> None:
@@ -64,6 +68,7 @@ class Channel:
         self._at = 0
         self._lock = threading.Lock()
         self._unsent = 0
+        self._posted: deque[bytes] = deque()
         # Holds what is left to write, and calls. Safe to put to from a weak reference's callback.
         self.jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.on_job: Callable[[Any], None] = lambda job: None
@@ -89,20 +94,38 @@ class Channel:
                 pieces += inline
                 pieces = [b"".join(pieces)]
         with self._lock:
-            if not self._unsent:
-                try:
-                    sent = self._send(pieces[0], file, _NO_WAIT)
-                except BlockingIOError:
-                    sent = 0
-                except OSError:  # The reader reports the loss.
-                    self.shut_down()
-                    return
-                if sent == len(pieces[0]) and len(pieces) == 1:
-                    return
-                if sent:
-                    pieces[0], file = pieces[0][sent:], None
-            self._unsent += 1
-            self.jobs.put((pieces, file))
+            if self._posted:
+                self._write_posted()
+            self._write(pieces, file)
+
+    def post(self, body: bytes) -> None:
+        """Leave a packet to the next writer, who sends it before its own. Takes no lock."""
+        self._posted.append(_PREFIX.pack(len(body), 0) + body)
+        self.jobs.put(_WRITE_POSTED)
+
+    def write_reentrantly(self, body: bytes) -> None:
+        """For code that a finalizer may run while this thread is in `write`."""
+        (self.post if self._lock.locked() else self.write)(body)
+
+    def _write_posted(self) -> None:
+        while self._posted:
+            self._write([self._posted.popleft()], None)
+
+    def _write(self, pieces: list[Any], file: HasDescriptor | None) -> None:
+        if not self._unsent:
+            try:
+                sent = self._send(pieces[0], file, _NO_WAIT)
+            except BlockingIOError:
+                sent = 0
+            except OSError:  # The reader reports the loss.
+                self.shut_down()
+                return
+            if sent == len(pieces[0]) and len(pieces) == 1:
+                return
+            if sent:
+                pieces[0], file = pieces[0][sent:], None
+        self._unsent += 1
+        self.jobs.put((pieces, file))
 
     def _send(self, data: Any, file: HasDescriptor | None, flags: int) -> int:
         if file is None:
@@ -126,6 +149,9 @@ class Channel:
                 self.shut_down()
             with self._lock:
                 self._unsent -= 1
+        elif job is _WRITE_POSTED:
+            with self._lock:
+                self._write_posted()
         elif job is not None:
             self.on_job(job)
         return job is not None
@@ -188,6 +214,11 @@ class Channel:
             self.descriptors.extend(array.array("i", rights))
         if not count:
             raise EOFError
+
+    def stop_writing(self) -> None:
+        """The other end reads to the end, and can still answer."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
 
     def shut_down(self) -> None:
         """Ends reading and writing at both ends, whoever else holds a descriptor for them."""

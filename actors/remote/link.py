@@ -32,7 +32,11 @@ class Link(abc.ABC):
 
     @abc.abstractmethod
     def send(self, body: bytes, attachments: Sequence[Attachment] = ()) -> None:
-        """Queue a packet, from any thread. It never waits for the worker, and never raises."""
+        """Queue a packet, from an actor's thread. It never waits for the worker, nor raises."""
+
+    @abc.abstractmethod
+    def post(self, body: bytes) -> None:
+        """`send` for any other thread, in the same order. It takes no lock, so Ctrl-C is safe."""
 
     @abc.abstractmethod
     def close(self) -> None:

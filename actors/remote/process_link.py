@@ -1,17 +1,16 @@
 """The app's end of a link to a worker process on this machine."""
 
-import logging
 import signal
 import socket
-import subprocess
-import sys
 import threading
+import traceback
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
 
+from tensact.actors.descriptors import fill_standard_descriptors
 from tensact.actors.remote.channel import (
     IN_SEGMENT,
     INLINE,
@@ -23,19 +22,11 @@ from tensact.actors.remote.channel import (
     Entry,
 )
 from tensact.actors.remote.link import Attachment, Link, OnLost, OnPacket, opened
+from tensact.actors.remote.process_start import start_worker
 from tensact.actors.segments import Segment, SegmentPool, segment_of
 from tensact.actors.waiting import thread_role
 from tensact.tensors.dtypes import HostArray
 
-_log = logging.getLogger("tensact")
-
-# Not multiprocessing, which imports the app's __main__ again; and not a fork, which CUDA forbids.
-# The collector is held off during imports, which leave little garbage, and skips what they made.
-_START = (
-    "import gc, sys; gc.disable(); sys.path[:] = sys.argv[2:]; "
-    "from tensact.actors.remote.process_worker import main; "
-    "gc.freeze(); gc.enable(); main(int(sys.argv[1]))"
-)
 # How long a worker whose socket has closed gets to exit by itself.
 _EXIT_SECONDS = 0.25
 # How long callers are kept waiting for a dying worker's signal or exit code.
@@ -52,15 +43,11 @@ class ProcessLink(Link):
         self._lock = threading.Lock()
         self._exited = threading.Event()
         with ExitStack() as undo:  # The system may refuse a process, or any of the threads.
+            fill_standard_descriptors()
             ours, theirs = socket.socketpair()
             undo.enter_context(ours)
             with theirs:
-                self._process = subprocess.Popen(
-                    [sys.executable, "-c", _START, str(theirs.fileno()), *map(str, sys.path)],
-                    stdin=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
-                    start_new_session=True,  # So that Ctrl-C reaches the app alone.
-                )
+                self._process = start_worker(theirs.fileno())
             undo.callback(self._process.wait)
             undo.callback(self._process.kill)
             name = f"tensact-link-{self._process.pid}"
@@ -85,6 +72,9 @@ class ProcessLink(Link):
         inline: list[HostArray] = []
         table = [self._place(opened(attachment), inline) for attachment in attachments]
         self._channel.write(body, table, inline)
+
+    def post(self, body: bytes) -> None:
+        self._channel.post(body)
 
     def _place(self, data: HostArray, inline: list[HostArray]) -> Entry:
         segment = segment_of(data)
@@ -115,9 +105,8 @@ class ProcessLink(Link):
                 self._read_packet(on_packet)
         except (EOFError, OSError):
             self._exited.wait(_FATE_SECONDS)
-        except BaseException as error:
-            _log.exception("the link to process %d failed", self._process.pid)
-            reason = f"its link failed: {error!r}"
+        except BaseException as error:  # The supervisor logs the reason.
+            reason = f"its link failed: {error!r}\n{traceback.format_exc()}"
         on_lost(reason or f"process {self._process.pid} {_fate(self._process.returncode)}")
 
     def _read_packet(self, on_packet: OnPacket) -> None:
@@ -141,7 +130,7 @@ class ProcessLink(Link):
         self._channel.shut_down()
 
     def close(self) -> None:
-        self._channel.shut_down()
+        self._channel.stop_writing()  # What the worker logs as it ends is still read.
         if not self._exited.wait(_EXIT_SECONDS):
             self._process.send_signal(signal.SIGKILL)
         for thread in self._threads:

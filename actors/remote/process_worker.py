@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 import traceback
 import weakref
 from collections.abc import Sequence
@@ -36,7 +37,7 @@ class _WorkerEnd:
         self._borrowed: dict[int, _Borrowed] = {}
         # The ids of this packet's attachments that a tensor may stay in.
         self._keepable: set[int] = set()
-        self._worker = Worker(self._send, self._keep)
+        self._worker = Worker(self._send, self._channel.write_reentrantly, self._keep)
 
     def serve(self) -> None:
         with contextlib.suppress(EOFError, ConnectionError):
@@ -86,10 +87,40 @@ class _WorkerEnd:
         self._channel.write(body, [(INLINE, 0, a.nbytes) for a in attachments], attachments)
 
 
+def _outlast_sigterm() -> None:
+    """A service manager signals every process, and the app may need its workers to drain.
+
+    The processes that a user's function starts must still end on SIGTERM. So this is a handler,
+    which `exec` resets where it would keep SIG_IGN, and a forked child drops it.
+    """
+
+    def carry_on(*_: object) -> None:
+        pass
+
+    forking = threading.local()
+
+    def before_fork() -> None:  # A signal that came before the child was ready would be lost.
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def after_fork() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
+    def in_child() -> None:
+        if signal.getsignal(signal.SIGTERM) is carry_on:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        after_fork()
+
+    signal.signal(signal.SIGTERM, carry_on)
+    signal.siginterrupt(signal.SIGTERM, False)
+    os.register_at_fork(before=before_fork, after_in_parent=after_fork, after_in_child=in_child)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # The app had blocked it.
+
+
 def main(descriptor: int) -> NoReturn:
     # The end of the socket says that the app has gone, but only to a thread that can get the GIL.
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    _outlast_sigterm()
     os.set_inheritable(descriptor, False)
     del sys.argv[1:]
     if isinstance(sys.stdout, io.TextIOWrapper):

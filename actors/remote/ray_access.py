@@ -8,16 +8,40 @@ shutdown is made to pass through `RayAccess.end` first.
 import contextlib
 import functools
 import os
-import threading
+import time
 import weakref
 from collections.abc import Iterator
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future
+from queue import SimpleQueue
 from typing import Any
 
 from tensact.tensors.errors import RuntimeStateError, Unsupported
 
 _SHUT_DOWN = "Ray was shut down"
+_POLL_SECONDS = 0.001
 _never_freed: list[Any] = []
+
+
+class Ending:
+    """An event with no lock, which Ctrl-C on the thread that announces it could leave held."""
+
+    def __init__(self) -> None:
+        self.has_come = False
+        self._waiting: set[SimpleQueue[object]] = set()
+
+    def announce(self) -> None:
+        self.has_come = True
+        for wakes in self._waiting.copy():
+            wakes.put(None)
+
+    @contextlib.contextmanager
+    def waking(self, wakes: SimpleQueue[object]) -> Iterator[None]:
+        """Within the block, look at `has_come` before each wait on `wakes`."""
+        self._waiting.add(wakes)
+        try:
+            yield
+        finally:
+            self._waiting.remove(wakes)
 
 
 class Kept:
@@ -26,13 +50,12 @@ class Kept:
     def __init__(self, access: "RayAccess", ref: Any) -> None:
         self.access = access
         self.ref = ref
-        self.future: Future[Any] | None = None
         access.kept.add(self)
 
-    def fetch(self) -> Future[Any]:
-        """Bring the object to this process. Call it while `calling`."""
+    def fetch(self, wakes: SimpleQueue[object]) -> Future[Any]:
+        """Bring the object to this process, then put to `wakes`. Call it while `calling`."""
         future: Future[Any] = self.ref.future()
-        self.future = future
+        future.add_done_callback(lambda _: wakes.put(None))
         return future
 
 
@@ -43,39 +66,44 @@ class RayAccess:
 
     def __init__(self) -> None:
         self.kept: weakref.WeakSet[Kept] = weakref.WeakSet()
-        self._changed = threading.Condition()
-        self._calls = 0
-        self._ended = False
+        self.ending = Ending()
+        self._calls: set[object] = set()
+
+    def require_open(self) -> None:
+        if self.ending.has_come:
+            raise RuntimeStateError(_SHUT_DOWN)
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[Any]:
-        """Give the `ray` module and hold off its shutdown, or raise RuntimeStateError."""
-        ray = _import_ray()
-        with self._changed:
-            if self._ended:
-                raise RuntimeStateError(_SHUT_DOWN)
-            self._calls += 1
+        """Give the `ray` module and hold off its shutdown, or raise RuntimeStateError.
+
+        Not for a caller's thread, where Ctrl-C could leave the shutdown held off for ever.
+        """
+        call = object()
+        self._calls.add(call)  # Before the look: either `end` sees the call, or we see the end.
         try:
-            if not ray.is_initialized():
-                raise RuntimeStateError(
-                    "spawn: placement='ray' needs ray.init() first; Tensact never starts a cluster"
-                )
-            yield ray
+            self.require_open()
+            yield initialised_ray()
         finally:
-            with self._changed:
-                self._calls -= 1
-                self._changed.notify_all()
+            self._calls.remove(call)
 
     def end(self) -> None:
-        with self._changed:
-            self._ended = True
-            self._changed.wait_for(lambda: not self._calls)
-        pinned = list(self.kept)
-        _never_freed.extend(kept.ref for kept in pinned)
-        for kept in pinned:
-            if kept.future is not None:
-                with contextlib.suppress(InvalidStateError):
-                    kept.future.set_exception(RuntimeStateError(_SHUT_DOWN))
+        self.ending.has_come = True
+        try:
+            while self._calls:
+                time.sleep(_POLL_SECONDS)
+            _never_freed.extend(kept.ref for kept in list(self.kept))
+        finally:
+            self.ending.announce()  # Only now, since whoever is woken drops its references.
+
+
+def initialised_ray() -> Any:
+    ray = _import_ray()
+    if not ray.is_initialized():
+        raise RuntimeStateError(
+            "spawn: placement='ray' needs ray.init() first; Tensact never starts a cluster"
+        )
+    return ray
 
 
 def _begin_anew() -> None:

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from tensact.actors.remote.link import Attachment, Connect, Link, OnLost, OnPacket, Parcel
-from tensact.actors.remote.ray_access import Kept, RayAccess, summary
+from tensact.actors.remote.ray_access import Ending, Kept, RayAccess, initialised_ray, summary
 from tensact.actors.remote.ray_options import actor_options
 from tensact.actors.remote.ray_parcel import RayParcel
 from tensact.actors.remote.ray_worker import Packet, TensactWorker
@@ -28,7 +28,8 @@ _disowned: list["RayLink"] = []
 
 def ray_connector(kind: str, options: Mapping[str, Any] | None) -> Connect:
     checked = actor_options(kind, options)
-    with RayAccess.current.calling() as ray, _blaming_the_options():
+    ray = initialised_ray()
+    with _blaming_the_options():  # This only describes the actor, so a shutdown cannot harm it.
         return partial(RayLink, ray.remote(TensactWorker).options(**checked))
 
 
@@ -55,7 +56,7 @@ class RayLink(Link):
         self._wakes: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._newest_calls: dict[str, Kept] = {}
         self._closing = False
-        self._ended: Future[None] = Future()
+        self._ended = Ending()
         self._thread = threading.Thread(
             target=self._run,
             args=(on_packet, on_lost),
@@ -65,9 +66,12 @@ class RayLink(Link):
         self._thread.start()
 
     def send(self, body: bytes, attachments: Sequence[Attachment] = ()) -> None:
-        if not self._ended.done():
+        if not self._ended.has_come:
             self._outgoing.append((body, attachments))
             self._wakes.put(None)
+
+    def post(self, body: bytes) -> None:
+        self.send(body)
 
     def close(self) -> None:
         self._closing = True
@@ -81,13 +85,14 @@ class RayLink(Link):
         thread_role.is_actor = True
         reason = "its link was closed"
         try:
-            self._exchange(on_packet)
+            with self._access.ending.waking(self._wakes):
+                self._exchange(on_packet)
         except RuntimeStateError as error:
             reason = str(error)
         except BaseException as error:
             reason = f"its Ray actor failed: {summary(error)}"
         on_lost(reason)
-        self._ended.set_result(None)
+        self._ended.announce()
         self._outgoing.clear()
         # If Ray is out of reach, the actor goes with the app's job.
         with contextlib.suppress(Exception), self._access.calling() as ray:
@@ -99,6 +104,7 @@ class RayLink(Link):
         delivered: Future[Any] | None = None
         collected, payload = self._collect()
         while not self._closing:
+            self._access.require_open()
             if collected.done():
                 self._hand_over(collected.result(), payload, on_packet)
                 collected, payload = self._collect()
@@ -137,6 +143,4 @@ class RayLink(Link):
 
     def _watch(self, method: str, call: Kept) -> Future[Any]:
         self._newest_calls[method] = call
-        future, wake = call.fetch(), self._wakes.put
-        future.add_done_callback(lambda _: wake(None))
-        return future
+        return call.fetch(self._wakes)

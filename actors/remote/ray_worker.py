@@ -22,7 +22,10 @@ class TensactWorker:
     def __init__(self, path: Sequence[str]) -> None:
         sys.path += [folder for folder in path if folder not in sys.path]
         self._answers: queue.SimpleQueue[Packet] = queue.SimpleQueue()
-        self._worker = Worker(lambda body, data: self._answers.put((body, list(data))))
+        self._worker = Worker(self._send, self._send)
+
+    def _send(self, body: bytes, attachments: Sequence[HostArray] = ()) -> None:
+        self._answers.put((body, list(attachments)))
 
     def deliver(self, packets: Sequence[Packet]) -> None:
         for body, attachments in packets:

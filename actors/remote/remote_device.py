@@ -15,6 +15,8 @@ from tensact.actors.remote.proxy import SessionProxy
 from tensact.actors.remote.remote_mailbox import RemoteMailbox
 from tensact.actors.remote.slices import Feeds
 from tensact.actors.remote.snapshots import SnapshotMemory
+from tensact.actors.remote.worker_logs import LogReceiver
+from tensact.actors.waiting import thread_role
 from tensact.tensors.errors import DeviceLost, as_tensact_error
 from tensact.tensors.failure import Failure
 from tensact.tensors.policy import Policy, PolicyBoard
@@ -45,6 +47,7 @@ class Connection:
         self.snapshots = SnapshotMemory()
         self.proxies: dict[int, SessionProxy] = {}
         self.feeds = Feeds()
+        self.logs = LogReceiver(device.name, self.tell_device)
         self._device = device
         self._board = board
         self._policy: Policy | None = None
@@ -52,10 +55,15 @@ class Connection:
         self.link: Link = connect(self._on_packet, self._on_lost)
 
     def tell_device(self, *record: Any, attachments: Sequence[Attachment] = ()) -> None:
-        self.link.send(wire.pack((wire.DEVICE, [record])), attachments)
+        body = wire.pack((wire.DEVICE, [record]))
+        if thread_role.is_actor:
+            self.link.send(body, attachments)
+        else:  # Such as a caller who starts a trace.
+            self.link.post(body)
 
     def send_policy(self) -> None:
-        """Put the selector's newest snapshot on the link, if it is not there yet."""
+        """Put the selector's newest snapshot and the app's log levels on the link, if new."""
+        self.logs.send_levels()
         if self._policy is not self._board.policy:
             with self._policy_lock:
                 policy = self._board.policy
@@ -64,6 +72,10 @@ class Connection:
 
     def _on_packet(self, body: bytes, attachments: Sequence[Attachment]) -> None:
         number, request, value, state, trouble = wire.unpack(body)
+        if number == wire.LOGS:
+            self.logs.receive(body, value)
+            return
+        self.logs.relay.catch_up()
         proxy = self.proxies.get(number)
         if proxy is not None:
             proxy.mailbox.gpu = state[0]
@@ -107,6 +119,7 @@ class RemoteDeviceActor(DeviceOwner):
                 wire.attach(attachments, device)
             hello = (__version__, address.name, None if attachments else device)
             limits = (settings.threads, settings.memory_limit)
+            self._connection.logs.send_levels()  # A back end may log as it is unpickled.
             self._connection.tell_device(wire.HELLO, *hello, *limits, attachments=attachments)
             pickling.load_pickler()  # While the worker starts; later, no descriptor may be free.
             super().run()
@@ -114,6 +127,7 @@ class RemoteDeviceActor(DeviceOwner):
             self._answer_waiting()
             link.close()
             self._connection.snapshots.close()
+            self._connection.logs.relay.close()
 
     def on_receive(self, message: Any) -> None:
         if isinstance(message, Ready) and self.address.pid is None:
@@ -136,6 +150,7 @@ class RemoteDeviceActor(DeviceOwner):
         assert isinstance(mailbox, RemoteMailbox)
         mailbox.link, mailbox.number = connection.link, next(self._numbers)
         settings = message.threads, mailbox.memory.limit, mailbox.fusion
+        connection.logs.send_levels()
         connection.tell_device(wire.OPEN, mailbox.number, mailbox.name, *settings)
         self.adopt(mailbox, SessionProxy, connection)
         if mailbox.thread is None:  # It got no thread, so cannot end its half in the worker.

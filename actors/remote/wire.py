@@ -43,12 +43,14 @@ from tensact.tensors.spec import Role, Spec, spec_of
     KERNEL,
     CALL,
     TRACE,
-) = range(20)
+    LOG_LEVELS,
+    LOGS_HANDLED,
+) = range(22)
 
 # The session number of records for the device itself, and of the answer to HELLO.
 DEVICE = 0
-# In a session number's place, on a packet that brings a trace's slices to the app.
-SLICES = -1
+# In a session number's place, on a packet that brings the app a trace's slices or a log record.
+SLICES, LOGS = -1, -2
 
 _COMPLEX, _DTYPE, _LONG_INTEGER = range(3)
 _TWO_DOUBLES = struct.Struct("<dd")
@@ -68,12 +70,14 @@ def _from_extension(code: int, data: bytes) -> Any:
     return dtypes.by_name(data.decode()) if code == _DTYPE else int(data, 16)
 
 
+_OPTIONS = {"default": _to_extension, "unicode_errors": "surrogatepass", "buf_size": 4096}
+
+
 class _Packers(threading.local):
     """One for each thread, because a shared Packer corrupts its output."""
 
     def __init__(self) -> None:
-        options = {"default": _to_extension, "unicode_errors": "surrogatepass", "buf_size": 4096}
-        self.pack: Callable[[Any], bytes] = msgpack.Packer(**options).pack
+        self.pack: Callable[[Any], bytes] = msgpack.Packer(**_OPTIONS).pack
 
 
 _packers = _Packers()
@@ -81,6 +85,12 @@ _packers = _Packers()
 
 def pack(value: Any) -> bytes:
     return _packers.pack(value)
+
+
+def pack_reentrantly(value: Any) -> bytes:
+    """For code that a finalizer may run while this thread is in `pack`."""
+    body: bytes = msgpack.packb(value, **_OPTIONS)
+    return body
 
 
 def unpack(body: bytes) -> Any:

@@ -11,6 +11,7 @@ from tensact.actors.remote import pickling, wire
 from tensact.actors.remote.answers import Answer, Outbox, SendPacket
 from tensact.actors.remote.hosted_session import HostedSession, Keep
 from tensact.actors.remote.slices import WorkerLane
+from tensact.actors.remote.worker_logs import LogSender, SendLog
 from tensact.backends.blas import BlasLimit
 from tensact.backends.devices import resolve_device
 from tensact.backends.fusion.settings import FusionSettings
@@ -33,22 +34,27 @@ _HOLD_SECONDS = 1.0
 class Worker:
     """Its link calls `receive` from one thread, in order. `send` may be called from any.
 
+    `send_log` is `send` for log records, which a finalizer may make in the middle of a `send`.
     Attachments come as writable arrays of bytes. `keep` gives one in memory that a tensor may hold.
     """
 
-    def __init__(self, send: SendPacket, keep: Keep = lambda data: data) -> None:
+    def __init__(self, send: SendPacket, send_log: SendLog, keep: Keep = lambda data: data) -> None:
         self._send = send
         self._keep = keep
         self._board = PolicyBoard(Policy())
         self._sessions: dict[int, HostedSession] = {}
         self._device = DeviceAddress("worker")
         self._memory = DeviceMemory("worker")
+        logs = LogSender(send_log)
+        logs.install()
         self._handlers: dict[int, Callable[..., None]] = {
             wire.HELLO: self._hello,
             wire.POLICY: self._policy,
             wire.OPEN: self._open,
             wire.CLOSE: self._close,
             wire.TRACE: self._trace,
+            wire.LOG_LEVELS: lambda _, *levels: logs.set_levels(*levels),
+            wire.LOGS_HANDLED: lambda _, nbytes: logs.make_room(nbytes),
         }
 
     def receive(self, body: bytes, attachments: Attachments) -> None:

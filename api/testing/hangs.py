@@ -16,7 +16,7 @@ from tensact.testing.counts import counted
 
 _STACK_DEPTH = 3
 # Where an actor waits for its next message.
-_IDLE = ("Actor.run", "SessionActor._handle_messages", "SessionProxy.run")
+_IDLE = ("Actor.run", "Supervisor.run", "SessionActor._handle_messages", "SessionProxy.run")
 
 
 def describe_waits(rt: Runtime) -> list[str]:

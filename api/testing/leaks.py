@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from tensact.actors.descriptors import fill_standard_descriptors
 from tensact.actors.device import Device
 from tensact.actors.runtime import Runtime
 from tensact.actors.session import Session
@@ -34,7 +35,7 @@ def held_memory(rt: Runtime) -> list[str]:
         if tensors or device.live_bytes:
             held = f"{counted(tensors, 'tensor')}, {counted(device.live_bytes, 'byte')}"
             found.append(f"{device.name} still holds {held}")
-    leased = sum(segment.lease() is not None for segment in rt._supervisor.pool._segments)
+    leased = sum(segment.is_leased() for segment in rt._supervisor.pool._segments)
     return [*found, f"{counted(leased, 'shared segment')} still in use"] if leased else found
 
 
@@ -133,6 +134,7 @@ class Baseline:
 
     def __init__(self, placement: str) -> None:
         self._placement = placement
+        fill_standard_descriptors()  # As the first worker's start would, for good.
         self._before = Census.take()
 
     def growth(self) -> list[str]:

@@ -23,6 +23,14 @@ from tensact.testing.causes import ENDINGS, Cause, Damage
 QUEUES = ((4, 1 << 16), (32, 1 << 22))
 # Spawn the devices with this, so that the supervisor never gives up on one.
 MAX_RESTARTS = 1 << 30
+# Long enough for calls to meet a back-off, and short enough that a run is not spent in them.
+_MAX_RESTART_DELAY = 0.01
+
+
+def expect_losses(device: Device) -> None:
+    """A device that is taken down on purpose comes back quickly, and does not flood the log."""
+    device._slot.backoff.max_delay = _MAX_RESTART_DELAY
+    device._slot.is_logged = False
 
 
 class Rig:
@@ -71,6 +79,7 @@ class Rig:
         """That covers the sessions that open on it before it is down."""
         self._doomed = [*(each for each in self._doomed if not each.dead), device._slot.address]
         self.losses += 1
+        expect_losses(device)
         for reference in self._opened:
             if (session := reference()) is not None and session.device is device:
                 self.damage.note(session, _loss(device))

@@ -26,7 +26,7 @@ def quick_faults(monkeypatch):
     monkeypatch.setattr(injector, "PAUSE_SECONDS", 0.1)
 
 
-def test_a_run_with_every_fault_is_clean(placement, monkeypatch):
+def test_a_run_with_every_fault_is_clean(placement, monkeypatch, caplog):
     kinds = injector.Injector._kinds
     wanted = IN_APP if placement == "thread" else IN_APP | IN_WORKERS
     if placement == "ray":  # Each restart takes seconds there.
@@ -41,6 +41,7 @@ def test_a_run_with_every_fault_is_clean(placement, monkeypatch):
     assert summary["faults"] == []
     assert set(summary["injected"]) >= wanted
     assert 0 < summary["errors"] < summary["checks"]
+    assert "restart" not in caplog.text
 
 
 def adds_up(scene):

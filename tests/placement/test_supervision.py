@@ -19,6 +19,7 @@ import pytest
 
 import tensact as ta
 from tensact.actors.remote.channel import Channel
+from tensact.testing.rig import expect_losses
 
 pytestmark = pytest.mark.usefixtures("patient_link")
 
@@ -34,7 +35,7 @@ def kill(device):
     [
         (lambda: os._exit(3), "exited with code 3"),
         (lambda: os._exit(0), "exited with code 0"),
-        (lambda: os.kill(os.getpid(), signal.SIGTERM) or time.sleep(60), r"SIGTERM \(signal 15\)"),
+        (lambda: os.kill(os.getpid(), signal.SIGALRM) or time.sleep(60), r"SIGALRM \(signal 14\)"),
     ],
 )
 def test_the_error_names_the_signal_or_exit_code(worker, far, die, fate):
@@ -126,19 +127,42 @@ def test_on_restart_loads_the_weights_again_unprompted(rt):
         assert loaded.get(timeout=20).to(device.session()).sum().item() == 6
 
 
-def test_a_failing_hook_is_reported_on_close_and_the_device_works(rt, caplog):
-    device = rt.spawn("cpu", placement="process", on_restart=lambda _: 1 / 0)
+def test_a_failing_hook_is_reported_and_gets_a_new_worker(rt, caplog):
+    pids, divisors = queue.SimpleQueue(), iter([0, 1])
+    device = rt.spawn(
+        "cpu", placement="process", on_restart=lambda d: pids.put(d.pid) or 1 / next(divisors)
+    )
     kill(device)
+    assert pids.get(timeout=20) != pids.get(timeout=20)
     assert device.session().ones(1).item() == 1
     with pytest.raises(ta.BackendError, match="on_restart: ZeroDivisionError"):
         rt.close()
     assert "on_restart failed" in caplog.text
 
 
+def test_a_session_waits_through_a_restart_that_fails(rt, tmp_path, caplog):
+    class FailsItsSecondStart(ta.CpuBackend):
+        def __reduce__(self):
+            return start, ()
+
+    def start():
+        (tmp_path / str(os.getpid())).touch()
+        if len(list(tmp_path.iterdir())) == 2:
+            raise OSError("not now")
+        return ta.CpuBackend()
+
+    device = rt.spawn(FailsItsSecondStart(), placement="process")
+    kill(device)
+    assert device.session().ones(1).item() == 1
+    rt.close()
+    assert "did not restart" in caplog.text
+
+
 def test_a_hook_that_exits_is_reported_on_close(rt):
     device = rt.spawn("cpu", placement="process", on_restart=lambda _: sys.exit("given up"))
     kill(device)
-    device.session()
+    with contextlib.suppress(ta.DeviceLost):  # The hook has started, and may have failed already.
+        device.session()
     with pytest.raises(ta.BackendError, match="on_restart: SystemExit: given up"):
         rt.close()
 
@@ -274,6 +298,7 @@ def test_kills_under_load_leave_no_hang_no_wrong_result_and_nothing_behind(watch
     got_through, finished = events = threading.Event(), threading.Event()
     rt = ta.Runtime()
     device = rt.spawn("cpu", placement="process", max_restarts=kills)
+    expect_losses(device)
     peer, near = (rt.spawn("cpu", placement=each).session() for each in ("process", "thread"))
     with ThreadPoolExecutor(2) as pool:
         loads = [pool.submit(churn, device, peer, near, seed, *events) for seed in range(2)]

@@ -1,9 +1,11 @@
 """Workers die with their app, do not hear its Ctrl-C, and are not disturbed by its forks."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -80,3 +82,30 @@ def test_inherited_handles_raise_and_the_parent_carries_on(python):
             print(status, x.sum().item(), rt.stats().devices[0].restarts)
     """)
     assert printed == ["True"] * 12 + ["0 1048576.0 0"]
+
+
+def test_a_worker_outlasts_sigterm_from_its_first_moment(rt, monkeypatch):
+    class Signalled(subprocess.Popen):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            os.kill(self.pid, signal.SIGTERM)
+
+    monkeypatch.setattr(subprocess, "Popen", Signalled)
+    session = rt.spawn("cpu", placement="process").session()
+    x = session.ones(2)
+    session.submit(lambda _: os.kill(os.getpid(), signal.SIGTERM)).result(20)
+    assert (x.sum().item(), rt.stats().devices[0].restarts) == (2, 0)
+
+
+def test_what_a_worker_starts_can_be_terminated_at_once(far):
+    def terminate_children(_):
+        with subprocess.Popen(["sleep", "10"]) as program:
+            program.terminate()
+        fork = multiprocessing.get_context("fork").Process
+        children = [fork(target=time.sleep, args=[10]) for _ in range(3)]
+        for child in children:
+            child.start()
+            child.terminate()
+        return [program.returncode, *(child.join() or child.exitcode for child in children)]
+
+    assert far.submit(terminate_children).result(60) == [-signal.SIGTERM] * 4

@@ -1,6 +1,8 @@
 """A worker starts from any kind of app, opens no port, and does nothing while idle."""
 
 import os
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -168,3 +170,50 @@ def test_the_apps_default_socket_timeout_does_not_reach_the_link(python):
             print(rt.spawn("cpu", placement="process").session().arange(3).get())
     """
     assert python(source) == ["[0 1 2]"]
+
+
+STANDARD_DESCRIPTORS = """
+import os, sys, numpy as np, tensact as ta
+
+def strays(*_):
+    links = [f"/proc/self/fd/{number}" for number in range(3)]
+    targets = [os.readlink(link) for link in links if os.path.lexists(link)]
+    return [target for target in targets if target != os.devnull]
+
+with ta.Runtime() as rt:
+    s = rt.spawn("cpu", placement="process", timeout=20).session()
+    x = s.tensor(np.ones(1 << 18))
+    s.submit(lambda _: print("text", flush=True) or os.write(2, b"bytes")).result(20)
+    outcome = x.sum().item(), strays(), s.submit(strays).result(20)
+with open(sys.argv[1], "w") as file:
+    file.write(repr(outcome))
+"""
+
+
+@pytest.mark.parametrize("closed", ["<&-", ">&-", "<&- >&- 2>&-"])
+def test_an_app_whose_standard_descriptors_are_closed(tmp_path, closed):
+    command = f'exec "$@" </dev/null >/dev/null 2>&1 {closed}'
+    app = [sys.executable, "-c", STANDARD_DESCRIPTORS, tmp_path / "outcome"]
+    subprocess.run(["sh", "-c", command, "sh", *app], check=True, timeout=60)
+    assert (tmp_path / "outcome").read_text() == "(262144.0, [], [])"
+
+
+def test_a_worker_has_the_apps_interpreter_flags():
+    source = """if True:
+        import sys, tensact as ta
+        def flags(*_):
+            return sys.flags.optimize, sys.warnoptions, sys._xoptions
+        with ta.Runtime() as rt:
+            print(rt.spawn(placement="process").session().submit(flags).result(20))
+    """
+    flags = ["-O", "-Wignore::FutureWarning", "-Xint_max_str_digits=999", "-Xown"]
+    printed = subprocess.check_output([sys.executable, *flags, "-c", source], text=True, timeout=60)
+    expected = 1, ["ignore::FutureWarning"], {"int_max_str_digits": "999", "own": True}
+    assert printed == f"{expected}\n"
+
+
+@pytest.mark.parametrize(("name", "value"), [("frozen", True), ("executable", "")])
+def test_an_app_with_no_interpreter_to_start_is_told_so(rt, monkeypatch, name, value):
+    monkeypatch.setattr(sys, name, value, raising=False)
+    with pytest.raises(ta.Unsupported, match="frozen or embedded"):
+        rt.spawn("cpu", placement="process")

@@ -28,7 +28,9 @@ def test_ray_is_not_initialised(run_script):
 
 def test_shutting_ray_down_loses_idle_and_busy_devices(ray_cluster, run_script):
     source = """
-        import threading, time
+        import logging, threading, time
+
+        logging.getLogger("tensact").setLevel(logging.ERROR)  # Each loss is a warning.
 
         def outcome(use):
             try:
@@ -80,6 +82,9 @@ def test_a_shutdown_waits_for_a_call_that_is_under_way(ray_cluster, run_script):
 
 def test_a_ray_that_was_initialised_again_serves_only_new_devices(ray_cluster, run_script):
     source = f"""
+        import logging
+
+        logging.getLogger("tensact").setLevel(logging.ERROR)  # Each loss is a warning.
         ray.init = ray._private.worker.init
         with ta.Runtime() as rt:
             old = rt.spawn("cpu", placement="ray").session().ones(1)

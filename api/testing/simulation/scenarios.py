@@ -19,6 +19,7 @@ from tensact.tensors.errors import (
 )
 from tensact.tensors.failure import Failure
 from tensact.testing.faults import CONFIGS
+from tensact.testing.rig import expect_losses
 from tensact.testing.scenario import Scenario, Scene, play, require_scenario
 from tensact.testing.simulation.schedule import (
     Finding,
@@ -141,6 +142,7 @@ class _Performance:
                 device = rng.choice(devices)
                 self.struck.append(f"{device.name} was lost at turn {scheduler.steps}")
                 lost = DeviceLost(f"{device.name} was lost: {_PLANTED}")
+                expect_losses(device)
                 device._slot.address.kill(Failure(lost))
             else:
                 config = rng.choice(CONFIGS)
