@@ -54,15 +54,14 @@ class Segment(mmap.mmap):
     leased_at: float
     # The first that is alive has the segment. One that Ctrl-C cuts short dies with its array.
     claims: list[weakref.ref[Any]]
+    # The last claim that succeeded, for a quick look.
+    lease: weakref.ref[Any]
     closed_by: object
     # For each link whose worker maps it, how to make that worker let go.
     unmap: dict[object, Callable[["Segment"], None]]
 
     def fileno(self) -> int:
         return self.descriptor
-
-    def is_leased(self) -> bool:
-        return any(claim() is not None for claim in self.claims)
 
     def claim(self, claim: weakref.ref[Any]) -> bool:
         """Of several threads that try at once, one at most succeeds."""
@@ -74,6 +73,7 @@ class Segment(mmap.mmap):
                 return False
             with contextlib.suppress(ValueError):
                 self.claims.remove(earlier)
+        self.lease = claim
         return True
 
 
@@ -126,7 +126,7 @@ class SegmentPool:
         size = 1 << (nbytes - 1).bit_length()  # Pages that are never touched cost nothing.
         other_sizes = 0
         for segment in reversed(self._segments):
-            if segment.is_leased():
+            if segment.lease() is not None:
                 continue
             if len(segment) != size:
                 other_sizes += 1
@@ -144,11 +144,11 @@ class SegmentPool:
         """Whether a worker may keep a payload's segment. Half are saved for payloads in transit."""
         if nbytes < KEEP_FROM_BYTES:
             return False
-        return sum(segment.is_leased() for segment in self._segments) <= _capacity() // 2
+        return sum(segment.lease() is not None for segment in self._segments) <= _capacity() // 2
 
     def trim(self) -> float | None:
         """Close the idle segments that are too many, and give the time to look again, if any."""
-        idle = [segment for segment in self._segments if not segment.is_leased()]
+        idle = [segment for segment in self._segments if segment.lease() is None]
         while sum(map(len, idle)) > MAX_IDLE_BYTES:
             oversized = (at for at, each in enumerate(idle) if len(each) > MAX_IDLE_BYTES)
             self._destroy_if_idle(idle.pop(next(oversized, 0)))

@@ -35,7 +35,7 @@ def held_memory(rt: Runtime) -> list[str]:
         if tensors or device.live_bytes:
             held = f"{counted(tensors, 'tensor')}, {counted(device.live_bytes, 'byte')}"
             found.append(f"{device.name} still holds {held}")
-    leased = sum(segment.is_leased() for segment in rt._supervisor.pool._segments)
+    leased = sum(segment.lease() is not None for segment in rt._supervisor.pool._segments)
     return [*found, f"{counted(leased, 'shared segment')} still in use"] if leased else found
 
 
