@@ -1,5 +1,6 @@
 """A back end hands out sessions, each inside its execution scope."""
 
+import itertools
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -17,11 +18,15 @@ class ProvidesSessions(Protocol):
     def with_backend_session(self, fn: Callable[[BackendSession], R]) -> R: ...
 
 
+_caller_numbers = itertools.count(-1, -1)  # A simulation numbers its own from zero up.
+
+
 class _Caller(threading.local):
     """Who is running. A simulation, whose callers all share one thread, sets it at each switch."""
 
     def __init__(self) -> None:
-        self.ident = threading.get_ident()
+        # Not the thread's own ident: in a forked child, new threads get those of missing ones.
+        self.ident = next(_caller_numbers)
 
 
 caller = _Caller()
@@ -56,8 +61,8 @@ class Backend:
         refusal = "already entered on this thread" if thread in gate.inside else gate.refusal
         if refusal is not None:
             raise SessionEntryError(f"with_backend_session: {type(self).__name__} is {refusal}")
-        gate.inside.add(thread)
         try:
+            gate.inside.add(thread)
             with self.scope() as session:
                 return fn(session)
         finally:

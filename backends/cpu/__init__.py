@@ -1,1 +1,18 @@
 """The CPU back end: NumPy arrays, with compiled loops for large tensors."""
+
+# Importing Numba can import this module, which Python refuses once it has begun to exit.
+import concurrent.futures.thread  # noqa: F401
+import importlib
+from typing import TYPE_CHECKING
+
+from tensact.backends.interrupts import uninterrupted
+
+_NUMBA_MODULES = ("conversion_loops", "neural_loops", "vector_loops")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Imports the loops where Ctrl-C cannot leave Numba half imported, or its locks held."""
+        if name not in _NUMBA_MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return uninterrupted(importlib.import_module, f"{__name__}.{name}")

@@ -9,12 +9,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tensact.backends.backend import Backend
+from tensact.backends.blas import following_limit
 from tensact.backends.cpu import kernels
 from tensact.backends.cpu.generator import generated
 from tensact.backends.kernel_session import KernelSession, NativeToken, require_native
 from tensact.backends.kernels.expression import LoopCall
 from tensact.backends.session import BackendSession
-from tensact.backends.threads import ThreadPolicy, available_cores
+from tensact.backends.threads import ThreadPolicy
 from tensact.tensors.arguments import at_least
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import RuntimeStateError
@@ -88,19 +89,17 @@ class CpuSession(KernelSession):
 
 
 class CpuBackend(Backend):
-    """The back end behind `spawn("cpu")`. `threads` defaults to the cores available."""
+    """The back end behind `spawn("cpu")`. `threads` defaults to the process's share of cores."""
 
     def __init__(self, threads: int | None = None) -> None:
-        self._threads = (
-            available_cores() if threads is None else at_least("CpuBackend", "threads", threads, 1)
-        )
+        self._threads = None if threads is None else at_least("CpuBackend", "threads", threads, 1)
 
     @contextmanager
     def scope(self) -> Iterator[BackendSession]:
         thread_policy = ThreadPolicy(self._threads)
         try:
             # Overflow and invalid operations give their IEEE results, as on every back end.
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), following_limit():
                 yield CpuSession(thread_policy)
         finally:
             thread_policy._close()

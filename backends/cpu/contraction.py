@@ -1,9 +1,11 @@
 """matmul and dot_general, as batched matrix products that BLAS reads in place where it can."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
+from tensact.backends.blas import call_blas
 from tensact.backends.cpu.conversion import convert, convert_into
 from tensact.backends.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
@@ -30,7 +32,7 @@ def _by_dot(left: HostArray, right: HostArray, into: HostArray) -> None:
     left = np.broadcast_to(left, batch + left.shape[-2:])
     right = np.broadcast_to(right, batch + right.shape[-2:])
     for index in np.ndindex(batch):
-        into[index] = np.dot(left[index], right[index])
+        into[index] = call_blas(np.dot, left[index], right[index])
 
 
 def _product(plan: Plan, threads: ThreadPolicy, cache: ContractionCache) -> Kernel:
@@ -44,6 +46,8 @@ def _product(plan: Plan, threads: ThreadPolicy, cache: ContractionCache) -> Kern
         return lambda *operands: np.zeros(shape, working)
     holds_gil = size <= _MATMUL_KEEPS_GIL_UP_TO and terms >= _LONG_PRODUCT
     multiply: Kernel = _by_dot if holds_gil else np.matmul
+    if size > _MATMUL_KEEPS_GIL_UP_TO:
+        multiply = partial(call_blas, np.matmul)
     # Operands that need no arranging: matrices, and for np.matmul also vectors.
     ranks = {2} if holds_gil else {1, 2}
     is_direct = numbers is None and {len(x_shape), len(y_shape)} <= ranks

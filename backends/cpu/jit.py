@@ -2,11 +2,18 @@
 
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import overload
+
+from tensact.backends.cpu.disk_cache import LoopCache
+from tensact.backends.forks import between_forks
+from tensact.backends.interrupts import uninterrupted
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -18,15 +25,23 @@ def compiled(*sources: str, **options: Any) -> Callable[[F], F]:
     """
 
     def decorate(function: F) -> F:
-        try:
+        loop = numba.njit(nogil=True, **options)(function)
+        with suppress(RuntimeError, OSError):  # There is nowhere to keep a cache, or no source.
             if sources:
                 code = b"".join(Path(source).read_bytes() for source in sources)
                 function.__qualname__ += "_" + hashlib.sha256(code).hexdigest()[:16]
-            return cast(F, numba.njit(nogil=True, cache=True, **options)(function))
-        except (RuntimeError, OSError):  # There is nowhere to keep a cache, or no source.
-            return cast(F, numba.njit(nogil=True, **options)(function))
+            loop._cache = LoopCache(function)
+        # Numba calls this when the loop is given arguments of new types.
+        loop._compile_for_args = partial(_compile, loop._compile_for_args)
+        return cast(F, loop)
 
     return decorate
+
+
+def _compile(compile_for: Callable[..., Any], *arguments: Any) -> Any:
+    if global_compiler_lock.is_locked():  # By this thread, so no other could compile.
+        return compile_for(*arguments)
+    return uninterrupted(between_forks, compile_for, *arguments)
 
 
 def by_type(choose: Callable[..., Any]) -> Any:

@@ -1,9 +1,11 @@
 """vdot, norm_squared and axpby on the CPU: NumPy when small, one compiled pass when large."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from tensact.backends.blas import call_blas
 from tensact.backends.threads import ThreadPolicy
 from tensact.tensors import dtypes
 from tensact.tensors.conversion import convert
@@ -98,29 +100,35 @@ def _is_brief_sum(plan: Plan) -> bool:
     return plan.size in _BRIEF_SUMS and len(plan.inputs[0].shape) == 1
 
 
+def _vdot_for(plan: Plan) -> Kernel:
+    # A short sum keeps the GIL, and stays on one thread.
+    is_short = plan.size < _BRIEF_SUMS.start // 2
+    return np.vdot if is_short else partial(call_blas, np.vdot)
+
+
 def bind_vdot(plan: Plan, threads: ThreadPolicy) -> Kernel:
-    dtype, double = plan.dtype, _double(plan.dtype)
+    dtype, double, vdot = plan.dtype, _double(plan.dtype), _vdot_for(plan)
     if plan.size >= COMPILED_FROM:
         return lambda x, y: _rank_zero(_large_vdot(threads, x, y), dtype)
     if dtype == double and _is_brief_sum(plan):
         return lambda x, y: np.vecdot(x, y, np.empty((), dtype))
     if dtype == double:
-        return lambda x, y: np.array(np.vdot(x, y))
-    return lambda x, y: _rank_zero(np.vdot(x.astype(double), y.astype(double)), dtype)
+        return lambda x, y: np.array(vdot(x, y))
+    return lambda x, y: _rank_zero(vdot(x.astype(double), y.astype(double)), dtype)
 
 
 def bind_norm_squared(plan: Plan, threads: ThreadPolicy) -> Kernel:
-    dtype, double = plan.result.dtype, _double(plan.dtype)
+    dtype, double, vdot = plan.result.dtype, _double(plan.dtype), _vdot_for(plan)
     if plan.size >= COMPILED_FROM:
         return lambda x: _rank_zero(_large_norm_squared(threads, x), dtype)
     if plan.dtype == dtypes.FLOAT64 and _is_brief_sum(plan):
         return lambda x: np.vecdot(x, x, np.empty((), dtype))
     if plan.dtype == dtypes.FLOAT64:
-        return lambda x: np.array(np.vdot(x, x))
+        return lambda x: np.array(vdot(x, x))
 
     def norm_squared(x: HostArray) -> HostArray:
         parts = x.astype(double, copy=False).ravel().view(np.float64)
-        return _rank_zero(parts.dot(parts), dtype)
+        return _rank_zero(vdot(parts, parts), dtype)
 
     return norm_squared
 

@@ -3,7 +3,6 @@
 import threading
 import tracemalloc
 import weakref
-from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 import loop_cases as cases
@@ -34,7 +33,7 @@ def session():
 def compiled(monkeypatch):
     """The forms that are compiled, starting from an empty cache."""
     forms, write = [], loop_code.write_loop
-    monkeypatch.setattr(generated, "_compiled", OrderedDict())
+    monkeypatch.setattr(generated, "_compiled", {})
     monkeypatch.setattr(loop_code, "write_loop", lambda form: forms.append(form) or write(form))
     return forms
 

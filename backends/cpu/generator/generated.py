@@ -1,10 +1,10 @@
 """Runs a `Loop` as generated machine code: one call outside the GIL for each thread's part."""
 
 import ctypes
+import itertools
 import math
 import struct
 import threading
-from collections import OrderedDict
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,8 @@ from tensact.backends.cpu.generator.loop_rules import (
 )
 from tensact.backends.cpu.generator.loop_walk import Form, cursors_of, plan_walk
 from tensact.backends.cpu.slabs import outlasts_waking, slab_axis
+from tensact.backends.forks import between_forks
+from tensact.backends.interrupts import uninterrupted
 from tensact.backends.kernels.array_checks import ArrayLayout
 from tensact.backends.kernels.expression import Lookup, Loop, LoopCall, Reduce, Scalar
 from tensact.backends.threads import ThreadPolicy
@@ -36,9 +38,10 @@ _MAX_LAUNCHES = 1024
 
 _PACKED_AS = {"b": "q", "i": "q", "u": "Q", "f": "d", "c": "dd"}
 
-_compiled: OrderedDict[Form, "MachineCode"] = OrderedDict()
-_cache_lock = threading.Lock()
+# Read without a lock. It is changed under this one, which is taken only where Ctrl-C cannot land.
+_compiled: dict[Form, "MachineCode"] = {}
 _compile_lock = threading.Lock()
+_uses = itertools.count()
 
 
 class _Launch:
@@ -141,29 +144,24 @@ def _launch_for(call: LoopCall) -> _Launch:
     return _launch(call.loop, call.shape, layouts)
 
 
-def _cached(form: Form) -> "MachineCode | None":
-    with _cache_lock:
-        code = _compiled.get(form)
-        if code is not None:
-            _compiled.move_to_end(form)
+def _code_for(form: Form) -> "MachineCode":
+    code = _compiled.get(form) or uninterrupted(between_forks, _compile, form)
+    code.last_use = next(_uses)
     return code
 
 
-def _code_for(form: Form) -> "MachineCode":
-    if code := _cached(form):
-        return code
+def _compile(form: Form) -> "MachineCode":
     from tensact.backends.cpu.generator.loop_code import write_loop
     from tensact.backends.cpu.generator.machine_code import MachineCode
 
     with _compile_lock:  # Sessions that want the same loop compile it once.
-        if code := _cached(form):
+        if code := _compiled.get(form):
             return code
         code = MachineCode(write_loop(form))
-        with _cache_lock:
-            _compiled[form] = code
-            is_full = len(_compiled) > MAX_COMPILED_LOOPS
-            evicted = _compiled.popitem(last=False) if is_full else None
-        del evicted  # Freeing waits for LLVM, which other sessions' lookups must not.
+        code.last_use = next(_uses)
+        if len(_compiled) >= MAX_COMPILED_LOOPS:
+            del _compiled[min(_compiled.items(), key=lambda entry: entry[1].last_use)[0]]
+        _compiled[form] = code
     return code
 
 

@@ -46,6 +46,8 @@ def new_function() -> Any:
 class MachineCode:
     """`function` runs outside the GIL, and may be called for as long as this object lives."""
 
+    last_use = 0  # Kept by the cache, which drops the least recently used.
+
     def __init__(self, function: Any) -> None:
         # LLVM keeps constants and types until their context goes.
         with (

@@ -1,0 +1,60 @@
+"""Keeps Ctrl-C away from code that takes a lock which a session may need.
+
+KeyboardInterrupt can leave any lock held, those inside imports, Numba and `Thread.start` included.
+It is raised only on the main thread, so that thread hands such code to another.
+"""
+
+import _thread
+import sys
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
+
+R = TypeVar("R")
+
+
+class Task(Generic[R]):
+    """A call that one thread makes and another waits for. They share no lock."""
+
+    def __init__(self, function: Callable[..., R], *arguments: Any) -> None:
+        self._unclaimed = [(function, arguments)]
+        self._results: list[R] = []
+        self._errors: list[BaseException] = []
+        self._finished: SimpleQueue[None] = SimpleQueue()
+
+    def run(self) -> None:
+        """Of several threads that try, only the first makes the call."""
+        try:
+            function, arguments = self._unclaimed.pop()
+        except IndexError:
+            return
+        try:
+            self._results.append(function(*arguments))
+        except BaseException as error:
+            self._errors.append(error)
+        del function, arguments  # The waiter may count on their memory being free.
+        self._finished.put(None)
+        del self  # An error's traceback holds this frame, which would close a cycle.
+
+    def wait(self) -> None:
+        """Call it once."""
+        self._finished.get()
+
+    def take_result(self) -> R:
+        if self._errors:
+            raise self._errors.pop()
+        return self._results.pop()
+
+
+def uninterrupted(function: Callable[..., R], *arguments: Any) -> R:
+    """`function(*arguments)`. Ctrl-C ends the wait for it, but the call itself runs to its end."""
+    if threading.get_ident() != threading.main_thread().ident or sys.is_finalizing():
+        return function(*arguments)
+    task = Task(function, *arguments)
+    try:
+        _thread.start_new_thread(task.run, ())  # Unlike `Thread.start`, this takes no lock.
+    except RuntimeError:  # The system has no thread to give.
+        task.run()
+    task.wait()
+    return task.take_result()
