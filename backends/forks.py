@@ -74,7 +74,7 @@ def _module_of(frame: FrameType) -> str:
 
 
 def _is_ours(frame: FrameType) -> bool:
-    return _module_of(frame).startswith("tensact.") and frame.f_globals is not globals()
+    return _module_of(frame).partition(".")[0] == "tensact" and frame.f_globals is not globals()
 
 
 def _delays_forks(innermost: FrameType | None) -> bool:
@@ -83,7 +83,7 @@ def _delays_forks(innermost: FrameType | None) -> bool:
     for frame in _stack(innermost):
         if frame.f_code is between_forks.__code__ or _module_of(frame).startswith(_COMPILERS):
             return True
-        if is_importing and _is_ours(frame):
+        if (is_importing or frame.f_code.co_name == "<module>") and _is_ours(frame):
             return True
         is_importing = is_importing or frame.f_code is _find_and_load.__code__
     return False

@@ -81,6 +81,7 @@ def run(source, *arguments, **options):
         ("fused_loop", "llvmlite.binding.targets", "emit_object"),
         ("narrow_floats", "ml_dtypes._finfo", "<module>"),
         ("worker", "tensact.actors.remote.proxy", "<module>"),
+        ("kernel", "tensact.backends.kernels.specs", "<module>"),
         ("blas_limit", "threadpoolctl", "set_num_threads"),
     ],
 )
