@@ -10,7 +10,8 @@ from tensact.backends.kernels.invocation import describe, members, run_kernel, r
 from tensact.backends.kernels.registry import resolve
 from tensact.tensors.errors import InvalidArgument, as_tensact_error
 from tensact.tensors.failure import cancellation
-from tensact.tensors.storage import View, storage_of
+from tensact.tensors.rank_zero import ScalarSpec
+from tensact.tensors.storage import Ref, View, storage_of
 
 if TYPE_CHECKING:
     from tensact.actors.session import Session
@@ -31,8 +32,8 @@ def send_call(
         except Exception as error:
             raise as_tensact_error(what, error)  # noqa: B904 (it sets the cause)
         if isinstance(views, View):
-            return Tensor(session, views)
-        return tuple(Tensor(session, view) for view in views)
+            return _viewed(session, views, call.refs)
+        return tuple(_viewed(session, view, call.refs) for view in views)
     named = members(kernel._signature, call.counts)
     written = [at for at, io_spec in enumerate(call.io_specs) if io_spec.mut]
     if not written:
@@ -48,6 +49,12 @@ def send_call(
     made = [Tensor(session, call.refs[at]) if at < call.made else handles[at] for at in results]
     is_single = len(results) == 1 and not named[results[0]][0].is_variadic
     return made[0] if is_single else tuple(made)
+
+
+def _viewed(session: "Session", view: View, inputs: Sequence[Ref]) -> Tensor:
+    """A scalar has no views, so a view kernel's slice of one is copied."""
+    is_of_scalar = type(view.storage.spec) is ScalarSpec and view.storage in inputs
+    return Tensor(session, view).copy() if is_of_scalar else Tensor(session, view)
 
 
 def run_call(actor: "SessionActor", message: Call) -> None:

@@ -16,6 +16,7 @@ from tensact.tensors.dtypes import KINDS, DType
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch, Unsupported
 from tensact.tensors.host import Handle, host_array
 from tensact.tensors.layout import broadcasts_to
+from tensact.tensors.rank_zero import ScalarSpec
 from tensact.tensors.spec import Spec
 from tensact.tensors.storage import layout_of
 from tensact.tensors.ufuncs import BITWISE, RENAMED
@@ -40,18 +41,41 @@ def _refuse(what: str) -> NoReturn:
     raise Unsupported(f"numpy.{what} does not take a Tensor; pass it tensor.get()")
 
 
+def augmented(x: "Tensor", name: str, other: Any) -> "Tensor":
+    """`x += other` and its kin. A scalar declines, so Python computes `x = x + other`."""
+    if type(x._ref.spec) is ScalarSpec:
+        return NotImplemented  # type: ignore[no-any-return]
+    if name != "matmul":
+        try:  # As `into` begins, spelled out to save a call.
+            getattr(x._session, name)(x, other, out=x)
+        except (DTypeMismatch, ShapeMismatch):
+            pass
+        else:
+            return x
+    return _assigned(x, name, x, other)
+
+
+def augmented_bitwise(x: "Tensor", name: str, other: Any) -> "Tensor":
+    return augmented(x, _logical_form(name, (x, other)), other)
+
+
 def into(out: "Tensor", name: str, *operands: Any) -> "Tensor":
     """An op into `out`. As in NumPy, its result broadcasts, and converts to no lower kind."""
-    session, method = out._session, getattr(out._session, name)
     if name != "matmul":
         try:
-            method(*operands, out=out)
+            getattr(out._session, name)(*operands, out=out)
         except (DTypeMismatch, ShapeMismatch):
             pass
         else:
             return out
+    return _assigned(out, name, *operands)
+
+
+def _assigned(out: "Tensor", name: str, *operands: Any) -> "Tensor":
+    """The op, and then an assignment that broadcasts and converts its result."""
+    session = out._session
     _require_room(name, session._result_of(ops.OPS[name], operands), out)
-    return session._apply(ops.ASSIGN, (out, method(*operands)))
+    return session._apply(ops.ASSIGN, (out, getattr(session, name)(*operands)))
 
 
 def _require_room(name: str, result: "Spec | Tensor", out: "Tensor") -> None:
@@ -126,6 +150,11 @@ def call_ufunc(
     return into(out, op, *operands)
 
 
+def positive(s: "Session", x: "Tensor") -> "Tensor":
+    """A copy, which at rank 0 is a scalar, as any ufunc's result is."""
+    return s.copy(x) if x.ndim else s._apply(ops.GET_ELEMENT, (x, 0))
+
+
 def _is_infinite(s: "Session", x: "Tensor") -> "Tensor":
     if KINDS[x.dtype] != "c":
         return s.equal(s.abs(x), math.inf)
@@ -133,7 +162,7 @@ def _is_infinite(s: "Session", x: "Tensor") -> "Tensor":
 
 
 _UFUNC_FORMULAS: dict[str, Callable[..., "Tensor"]] = {
-    "positive": lambda s, x: s.copy(x),
+    "positive": positive,
     "isinf": _is_infinite,
     "isfinite": lambda s, x: s.equal(s.multiply(x, False), 0),  # Zero times the rest is NaN.
 }
@@ -229,6 +258,8 @@ def _squeeze(s: "Session", a: "Tensor", axis: Any = None) -> "Tensor":
     dropped = ones if axis is None else _axes("squeeze", axis, a.shape)
     if not set(dropped) <= set(ones):
         raise InvalidArgument(f"squeeze: axis {axis} of shape {a.shape} is not of length 1")
+    if not a.ndim:
+        return s.reshape(a, ())  # A scalar stays one.
     return a[(*(0 if at in dropped else slice(None) for at in range(a.ndim)), ...)]
 
 
@@ -270,7 +301,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "real": lambda s, val: s.real(val),
     "imag": lambda s, val: s.imag(val),
     "astype": lambda s, x, dtype: s.astype(x, dtype),
-    "copy": lambda s, a: s.copy(a),
+    "copy": lambda s, a: a[...] if type(a._ref.spec) is ScalarSpec else s.copy(a),
     "reshape": lambda s, a, shape: s.reshape(a, shape),
     "ravel": _ravel,
     "transpose": lambda s, a, axes=None: a.T if axes is None else s.permute_dims(a, axes),

@@ -32,6 +32,7 @@ from tensact.tensors.layout import overlaps_compact
 from tensact.tensors.memory import MemoryKind, special_kind
 from tensact.tensors.operations import Operations
 from tensact.tensors.plan import Attributes, Plan, check_destination, overlap_error, plan_for
+from tensact.tensors.rank_zero import RankZero, ScalarSpec
 from tensact.tensors.spec import WEAK_SPECS, Role, Spec, spec_of
 from tensact.tensors.storage import Ref, Storage, View, layout_of, storage_of
 
@@ -320,6 +321,10 @@ class Session(Operations[Tensor], Closable):
         layout = op.rule(layout_of(ref), argument)
         if layout is None:
             return self._view(op, self.astype(x, x.dtype), argument)
+        if not layout.shape and op.rank_zero.gives_scalar(ref.spec):
+            return self._apply(ops.GET_ELEMENT, (x, 0))
+        if type(ref.spec) is ScalarSpec:  # As in NumPy, a scalar has no views.
+            ref = self.copy(x)._ref
         return Tensor(self, View(storage_of(ref), layout))
 
     def _transfer(self, tensor: Tensor, target: "Session", dtype: DTypeLike | None) -> Tensor:
@@ -333,7 +338,8 @@ class Session(Operations[Tensor], Closable):
             self._mailbox.require_open()
             copy = tensor if shares else self.astype(tensor, wanted)
             return copy.freeze() if frozen else copy
-        storage = Storage(storage_of(source).spec if shares else spec_of(tensor.shape, wanted))
+        spec = RankZero.LIKE_OPERAND.result(tensor.shape, wanted, source.spec)
+        storage = Storage(storage_of(source).spec if shares else spec)
         storage.frozen = frozen
         if shares:
             storage.memory = storage_of(source).memory

@@ -8,7 +8,8 @@ from tensact.tensors import dtypes, ops
 from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.host import Handle, host_array
 from tensact.tensors.indexing import element_position, lookup_in
-from tensact.tensors.storage import Ref, layout_of, storage_of
+from tensact.tensors.rank_zero import ScalarSpec
+from tensact.tensors.storage import Ref, View, layout_of, storage_of
 
 if TYPE_CHECKING:
     from tensact.actors.tensor import Tensor
@@ -56,6 +57,8 @@ def _looked_up(x: "Tensor", key: tuple[Any, ...]) -> "Tensor":
         raise InvalidArgument("index: a mask's values would decide the shape; use where instead")
     basic, axis, comes_first = lookup_in(x.shape, key, places[0])
     taken = session.take(session._view(ops.SLICE, x, basic), indices, axis)
+    if not taken.ndim and any(index is Ellipsis for index in key):
+        return taken[...]  # With an Ellipsis, NumPy gives an array and not a scalar.
     if not comes_first:
         return taken
     own = range(axis, axis + len(getattr(indices, "shape", (0,))))
@@ -73,6 +76,8 @@ def write(x: "Tensor", key: Any, value: Any) -> None:
         session._apply(ops.SET_ELEMENT, (x, position, value))
         return
     whole = key is Ellipsis or (type(key) is slice and key == slice(None) and x.ndim > 0)
+    if not whole and type(x._ref.spec) is ScalarSpec:  # Indexing it would give a copy to write.
+        x = type(x)(session, View(storage_of(x._ref), layout_of(x._ref)))
     destination = x if whole else session._view(ops.SLICE, x, key)
     if isinstance(value, list | tuple | range):
         value = host_array("assign", value, x.dtype)

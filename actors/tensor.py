@@ -248,7 +248,7 @@ class Tensor(Handle):
         return self._session._apply(ops.NEGATIVE, (self,))
 
     def __pos__(self) -> "Tensor":
-        return self._session.copy(self)
+        return numpy_calls.positive(self._session, self)
 
     def __abs__(self) -> "Tensor":
         return self._session.abs(self)
@@ -263,7 +263,7 @@ class Tensor(Handle):
         return self._session._apply(ops.ADD, (other, self))
 
     def __iadd__(self, other: "Tensor | Value") -> "Tensor":
-        return numpy_calls.into(self, "add", self, other)
+        return numpy_calls.augmented(self, "add", other)
 
     def __sub__(self, other: "Tensor | Value") -> "Tensor":
         return self._session._binary(ops.SUBTRACT, self, other)
@@ -272,7 +272,7 @@ class Tensor(Handle):
         return self._session._apply(ops.SUBTRACT, (other, self))
 
     def __isub__(self, other: "Tensor | Value") -> "Tensor":
-        return numpy_calls.into(self, "subtract", self, other)
+        return numpy_calls.augmented(self, "subtract", other)
 
     def __mul__(self, other: "Tensor | Value") -> "Tensor":
         return self._session._binary(ops.MULTIPLY, self, other)
@@ -281,7 +281,7 @@ class Tensor(Handle):
         return self._session._apply(ops.MULTIPLY, (other, self))
 
     def __imul__(self, other: "Tensor | Value") -> "Tensor":
-        return numpy_calls.into(self, "multiply", self, other)
+        return numpy_calls.augmented(self, "multiply", other)
 
     def __truediv__(self, other: "Tensor | Value") -> "Tensor":
         return self._session._binary(ops.DIVIDE, self, other)
@@ -290,7 +290,7 @@ class Tensor(Handle):
         return self._session._apply(ops.DIVIDE, (other, self))
 
     def __itruediv__(self, other: "Tensor | Value") -> "Tensor":
-        return numpy_calls.into(self, "divide", self, other)
+        return numpy_calls.augmented(self, "divide", other)
 
     def __floordiv__(self, other: "Tensor | Value") -> "Tensor":
         return self._session._binary(ops.FLOOR_DIVIDE, self, other)
@@ -299,7 +299,7 @@ class Tensor(Handle):
         return self._session._apply(ops.FLOOR_DIVIDE, (other, self))
 
     def __ifloordiv__(self, other: "Tensor | Value") -> "Tensor":
-        return numpy_calls.into(self, "floor_divide", self, other)
+        return numpy_calls.augmented(self, "floor_divide", other)
 
     def __mod__(self, other: "Tensor | Value") -> "Tensor":
         return self._session._binary(ops.REMAINDER, self, other)
@@ -308,7 +308,7 @@ class Tensor(Handle):
         return self._session._apply(ops.REMAINDER, (other, self))
 
     def __imod__(self, other: "Tensor | Value") -> "Tensor":
-        return numpy_calls.into(self, "remainder", self, other)
+        return numpy_calls.augmented(self, "remainder", other)
 
     def __pow__(self, other: "Tensor | Value") -> "Tensor":
         if type(other) is int and other == 2 and self.dtype != dtypes.BOOL:  # As NumPy does.
@@ -319,7 +319,7 @@ class Tensor(Handle):
         return self._session._apply(ops.POW, (other, self))
 
     def __ipow__(self, other: "Tensor | Value") -> "Tensor":
-        return numpy_calls.into(self, "pow", self, other)
+        return numpy_calls.augmented(self, "pow", other)
 
     def __matmul__(self, other: "Tensor | Value") -> "Tensor":
         return self._session._binary(ops.MATMUL, self, other)
@@ -328,30 +328,30 @@ class Tensor(Handle):
         return self._session._apply(ops.MATMUL, (other, self))
 
     def __imatmul__(self, other: "Tensor | Value") -> "Tensor":
-        return numpy_calls.into(self, "matmul", self, other)
+        return numpy_calls.augmented(self, "matmul", other)
 
     def __and__(self, other: "Tensor | Value") -> "Tensor":
         return self._bitwise("bitwise_and", self, other)
 
     def __iand__(self, other: "Tensor | Value") -> "Tensor":
-        return self._bitwise("bitwise_and", self, other, out=self)
+        return numpy_calls.augmented_bitwise(self, "bitwise_and", other)
 
     def __or__(self, other: "Tensor | Value") -> "Tensor":
         return self._bitwise("bitwise_or", self, other)
 
     def __ior__(self, other: "Tensor | Value") -> "Tensor":
-        return self._bitwise("bitwise_or", self, other, out=self)
+        return numpy_calls.augmented_bitwise(self, "bitwise_or", other)
 
     def __xor__(self, other: "Tensor | Value") -> "Tensor":
         return self._bitwise("bitwise_xor", self, other)
 
     def __ixor__(self, other: "Tensor | Value") -> "Tensor":
-        return self._bitwise("bitwise_xor", self, other, out=self)
+        return numpy_calls.augmented_bitwise(self, "bitwise_xor", other)
 
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
-    def _bitwise(self, name: str, *operands: Any, out: "Tensor | None" = None) -> "Tensor":
-        return numpy_calls.call_ufunc(self, name, "__call__", operands, {"out": (out,)})
+    def _bitwise(self, name: str, *operands: Any) -> "Tensor":
+        return numpy_calls.call_ufunc(self, name, "__call__", operands, {})
 
     def __lt__(self, other: "Tensor | Value") -> "Tensor":
         return self._session.less(self, other)

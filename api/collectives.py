@@ -49,7 +49,7 @@ def all_reduce(tensors: Iterable[Tensor]) -> list[Tensor]:
         raise Unsupported(f"all_reduce: {parts[0].dtype} is for storage; convert it with astype")
     total = _private_copy(parts[0])
     for part in parts[1:]:
-        total += part.to(total.session)
+        total.session.add(total, part.to(total.session), out=total)
     return _spread(total, [part.session for part in parts])
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensact.tensors import indexing, layout
+from tensact.tensors.rank_zero import RankZero
 from tensact.tensors.rules import (
     contraction,
     creation,
@@ -47,6 +48,8 @@ class Op:
     listed_from: int | None = None
     # The keyword under which the last operand, or that list, reaches the op's method.
     last_keyword: str | None = None
+    # Whether a result of rank 0 is a scalar, as that of NumPy's own function is.
+    rank_zero: RankZero = RankZero.SCALAR
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,18 +58,20 @@ class ViewOp:
 
     name: str
     rule: Callable[..., layout.Layout | None]
+    rank_zero: RankZero
 
 
 _RANDOM, _MATRIX = OperationType.RANDOM_ACCESS, OperationType.MATRIX_OP
+_ARRAY, _LIKE_OPERAND = RankZero.ARRAY, RankZero.LIKE_OPERAND
 _CREATION = ("shape", "dtype")
 _DIAGONAL = ("offset", "axis1", "axis2")
 _REDUCTION = ("axis", "keepdims")
 _ACCUMULATION = ("axis", "dtype", "keepdims")
 
-UPLOAD = Op("upload", structure.same, "upload")
-ZEROS = Op("zeros", creation.filled, "full", attributes=_CREATION)
-ONES = Op("ones", creation.filled, "full", attributes=_CREATION)
-FULL = Op("full", creation.filled, "full", attributes=_CREATION)
+UPLOAD = Op("upload", structure.same, "upload", rank_zero=_ARRAY)
+ZEROS = Op("zeros", creation.filled, "full", attributes=_CREATION, rank_zero=_ARRAY)
+ONES = Op("ones", creation.filled, "full", attributes=_CREATION, rank_zero=_ARRAY)
+FULL = Op("full", creation.filled, "full", attributes=_CREATION, rank_zero=_ARRAY)
 ARANGE = Op("arange", creation.arange, "add", attributes=("start", "stop", "step", "dtype"))
 
 ADD = Op("add", elementwise.arithmetic, "add")
@@ -77,8 +82,8 @@ NEGATIVE = Op("negative", elementwise.signed_arithmetic, "add")
 FLOOR_DIVIDE = Op("floor_divide", elementwise.floored)
 REMAINDER = Op("remainder", elementwise.floored)
 CONJ = Op("conj", elementwise.arithmetic)
-REAL = Op("real", elementwise.real_valued, "add")
-IMAG = Op("imag", elementwise.real_valued, "add")
+REAL = Op("real", elementwise.real_valued, "add", rank_zero=_LIKE_OPERAND)
+IMAG = Op("imag", elementwise.real_valued, "add", rank_zero=_LIKE_OPERAND)
 ABS = Op("abs", elementwise.real_valued)
 SIGN = Op("sign", elementwise.signed_arithmetic)
 MAXIMUM = Op("maximum", elementwise.ordering, "add")
@@ -94,7 +99,7 @@ LOGICAL_AND = Op("logical_and", elementwise.logical)
 LOGICAL_OR = Op("logical_or", elementwise.logical)
 LOGICAL_XOR = Op("logical_xor", elementwise.logical)
 LOGICAL_NOT = Op("logical_not", elementwise.logical)
-WHERE = Op("where", elementwise.where)
+WHERE = Op("where", elementwise.where, rank_zero=_ARRAY)
 
 SQRT = Op("sqrt", elementwise.analytic, "add")
 EXP = Op("exp", elementwise.analytic)
@@ -108,16 +113,22 @@ LOG1P = Op("log1p", elementwise.analytic)
 ERF = Op("erf", elementwise.real_analytic)
 POW = Op("pow", elementwise.power)
 
-ASTYPE = Op("astype", elementwise.astype, "add", attributes=("dtype",))
+ASTYPE = Op("astype", elementwise.astype, "add", attributes=("dtype",), rank_zero=_LIKE_OPERAND)
 ASSIGN = Op("assign", structure.assign, "add", destination=0)
-COPY = Op("copy", structure.same, "add")
+COPY = Op("copy", structure.same, "add", rank_zero=_LIKE_OPERAND)
 DIAGONAL = Op("diagonal", structure.diagonal, attributes=_DIAGONAL)
 EMBED_DIAGONAL = Op("embed_diagonal", structure.embed_diagonal, attributes=_DIAGONAL)
 TRIL = Op("tril", structure.triangle, attributes=("k",))
 TRIU = Op("triu", structure.triangle, attributes=("k",))
 CONCAT = Op("concat", structure.concat, attributes=("axis",), listed_from=0)
 STACK = Op("stack", structure.stack, attributes=("axis",), listed_from=0)
-PAD = Op("pad", structure.pad, attributes=("low", "high", "interior"), last_keyword="value")
+PAD = Op(
+    "pad",
+    structure.pad,
+    attributes=("low", "high", "interior"),
+    last_keyword="value",
+    rank_zero=_ARRAY,
+)
 
 SUM = Op("sum", reduction.accumulation, "sum", attributes=_ACCUMULATION)
 PROD = Op("prod", reduction.accumulation, attributes=_ACCUMULATION)
@@ -151,7 +162,9 @@ SET_ELEMENT = Op(
 )
 TAKE = Op("take", lookup.take, None, _RANDOM, ("axis",), indices_from=1)
 GATHER = Op("gather", lookup.gather, None, _RANDOM, (*lookup.GATHER_NUMBERS, "slice_sizes"))
-SCATTER_ADD = Op("scatter_add", lookup.scatter_add, None, _RANDOM, lookup.SCATTER_NUMBERS)
+SCATTER_ADD = Op(
+    "scatter_add", lookup.scatter_add, None, _RANDOM, lookup.SCATTER_NUMBERS, rank_zero=_ARRAY
+)
 DYNAMIC_SLICE = Op(
     "dynamic_slice",
     lookup.dynamic_slice,
@@ -159,6 +172,7 @@ DYNAMIC_SLICE = Op(
     attributes=("slice_sizes",),
     indices_from=1,
     listed_from=1,
+    rank_zero=_ARRAY,
     last_keyword="start_indices",
 )
 DYNAMIC_UPDATE_SLICE = Op(
@@ -167,6 +181,7 @@ DYNAMIC_UPDATE_SLICE = Op(
     category=_RANDOM,
     indices_from=2,
     listed_from=2,
+    rank_zero=_ARRAY,
     last_keyword="start_indices",
 )
 
@@ -174,10 +189,10 @@ SOFTMAX = Op("softmax", neural.softmax, attributes=("axis",))
 LAYER_NORM = Op("layer_norm", neural.layer_norm, attributes=("eps",))
 GELU = Op("gelu", neural.gelu, attributes=("approximate",))
 
-RESHAPE = ViewOp("reshape", layout.reshaped)
-PERMUTE_DIMS = ViewOp("permute_dims", layout.permuted)
-BROADCAST_TO = ViewOp("broadcast_to", layout.broadcast)
-FLIP = ViewOp("flip", layout.flipped)
-SLICE = ViewOp("index", indexing.sliced)
+RESHAPE = ViewOp("reshape", layout.reshaped, _LIKE_OPERAND)
+PERMUTE_DIMS = ViewOp("permute_dims", layout.permuted, _LIKE_OPERAND)
+BROADCAST_TO = ViewOp("broadcast_to", layout.broadcast, _ARRAY)
+FLIP = ViewOp("flip", layout.flipped, RankZero.SCALAR)
+SLICE = ViewOp("index", indexing.sliced, _ARRAY)
 
 OPS: dict[str, Op] = {op.name: op for op in list(globals().values()) if isinstance(op, Op)}

@@ -10,7 +10,7 @@ from tensact.tensors.layout import Layout
 from tensact.tensors.ops import SET_ELEMENT, Op
 from tensact.tensors.rounding import scalar_converter
 from tensact.tensors.rules import elementwise, reduction
-from tensact.tensors.spec import Role, Spec, check_limits, spec_of
+from tensact.tensors.spec import Role, Spec, check_limits
 
 Attributes: TypeAlias = tuple[Any, ...]
 # Takes a plan's operands. It gives the result, or else writes the destination among them.
@@ -50,7 +50,7 @@ class Plan:
         self.inputs = operands[:-1] if has_out else operands
         outcome = op.rule(op.name, self.inputs, *attributes)
         check_limits(op.name, outcome.shape, outcome.dtype.itemsize)
-        self.result = spec_of(outcome.shape, outcome.dtype)
+        self.result = op.rank_zero.result(outcome.shape, outcome.dtype, *operands[:1])
         # What the op computes in.
         self.dtype = outcome.dtype if outcome.operand_dtype is None else outcome.operand_dtype
         self.destination = len(self.inputs) if has_out else op.destination

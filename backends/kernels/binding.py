@@ -14,7 +14,7 @@ from tensact.backends.kernels.signature import TensorParameter
 from tensact.backends.kernels.specs import RuntimeTensorSpec, StaticTensorSpecList
 from tensact.tensors import arguments, dtypes
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch, as_tensact_error
-from tensact.tensors.spec import spec_of
+from tensact.tensors.rank_zero import RankZero
 from tensact.tensors.storage import Ref, Storage, layout_of, storage_of
 
 MAX_TENSORS = 256
@@ -38,7 +38,9 @@ def bind(
     outputs: list[list[Ref]]
     if out is None:
         due = due or _like_first_input(what, signature.outputs, inputs)
-        outputs = [[Storage(spec_of(x.shape, x.dtype)) for x in group] for group in due]
+        outputs = [
+            [Storage(RankZero.SCALAR.result(x.shape, x.dtype)) for x in group] for group in due
+        ]
         given_outputs: list[list[Any]] = [[None] * len(group) for group in outputs]
     else:
         listed = out if isinstance(out, list | tuple) else [out]

@@ -7,13 +7,17 @@ import numpy as np
 
 from tensact.testing.checks import is_tame
 from tensact.testing.program import Program, Variable
+from tensact.testing.steps.views import is_scalar
 
 
 def update(p: Program, x: Variable) -> None:
     if x.twin.flags.writeable:
         op: Any = p.choose([operator.iadd, operator.isub, operator.imul])
         y = p.partner(x, same_dtype=True)
-        op(x.tensor, y.tensor)
+        result = op(x.tensor, y.tensor)
+        if is_scalar(x):  # Its own twin stays as it was, so a write to it would be found.
+            p.define(f"{op.__name__}({x}, {y})", result, op(x.twin.copy(), y.twin), x, y)
+            return
         op(x.twin, y.twin.copy())
         p.write(f"{op.__name__}({x}, {y})", x, y)
 

@@ -4,18 +4,32 @@ from typing import Any
 
 import numpy as np
 
+from tensact.actors.tensor import Tensor
+from tensact.tensors.rank_zero import ScalarSpec
+from tensact.testing.checks import Array
 from tensact.testing.program import Program, Variable
 
 SLICES = (slice(None), slice(1, None), slice(-1), slice(None, None, 2), slice(None, None, -1))
 
 
+def is_scalar(x: Variable) -> bool:
+    """Every twin is an array, so that it can be written. Only the tensor knows its kind."""
+    return type(x.tensor._ref.spec) is ScalarSpec
+
+
+def _define_view(p: Program, text: str, tensor: Tensor, twin: Array, x: Variable) -> None:
+    """A scalar has no views, and gives copies."""
+    define = p.define if is_scalar(x) else p.define_view
+    define(text, tensor, twin, x)
+
+
 def view(p: Program, x: Variable) -> None:
     key: Any = (*(p.choose(SLICES) for _ in x.twin.shape), ...)
-    p.define_view(f"{x}[{key}]", x.tensor[key], x.twin[key], x)
+    _define_view(p, f"{x}[{key}]", x.tensor[key], x.twin[key], x)
 
 
 def transpose(p: Program, x: Variable) -> None:
-    p.define_view(f"{x}.T", x.tensor.T, x.twin.T, x)
+    _define_view(p, f"{x}.T", x.tensor.T, x.twin.T, x)
 
 
 def flip(p: Program, x: Variable) -> None:
@@ -41,7 +55,7 @@ def flatten(p: Program, x: Variable) -> None:
         # A shared frozen view keeps its strides and its twin does not, so only one may copy.
         p.define(f"{text}.freeze()", tensor.freeze(), twin, x).twin.flags.writeable = False
     elif np.may_share_memory(twin, x.twin):
-        p.define_view(text, tensor, twin, x)
+        _define_view(p, text, tensor, twin, x)
     else:
         p.define(text, tensor, twin, x)
 
