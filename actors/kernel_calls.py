@@ -3,11 +3,20 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from tensact.actors.mailbox import Mailbox
 from tensact.actors.messages import Call
+from tensact.actors.remote.remote_mailbox import RemoteMailbox
 from tensact.actors.tensor import Tensor
 from tensact.backends.kernels.binding import bind
-from tensact.backends.kernels.invocation import describe, members, run_kernel, run_view_kernel
-from tensact.backends.kernels.registry import resolve
+from tensact.backends.kernels.invocation import (
+    KernelSource,
+    describe,
+    members,
+    run_kernel,
+    run_view_kernel,
+)
+from tensact.backends.kernels.registry import Kernel, resolve
+from tensact.backends.kernels.versions import local_version
 from tensact.tensors.errors import InvalidArgument, as_tensact_error
 from tensact.tensors.failure import cancellation
 from tensact.tensors.rank_zero import ScalarSpec
@@ -40,7 +49,8 @@ def send_call(
         raise InvalidArgument(f"{what} has no output or mutable input, and is no view_kernel")
     for at in written:
         session._check_writable(f"{what}: argument {named[at][1]!r}", call.refs[at])
-    mailbox.require_sendable(kernel)
+    version, captured_bytes = _as_it_stands(kernel, mailbox)
+    call = call._replace(kernel=version, captured_bytes=captured_bytes)
     ticket = mailbox.send(Call(call), call.cost)
     for at in written:
         storage = storage_of(call.refs[at])
@@ -49,6 +59,15 @@ def send_call(
     made = [Tensor(session, call.refs[at]) if at < call.made else handles[at] for at in results]
     is_single = len(results) == 1 and not named[results[0]][0].is_variadic
     return made[0] if is_single else tuple(made)
+
+
+def _as_it_stands(kernel: Kernel, mailbox: Mailbox) -> tuple[KernelSource, int]:
+    """The kernel runs later, but must see the values that it captures as they are now."""
+    if not isinstance(mailbox, RemoteMailbox):
+        return local_version(kernel)
+    from tensact.actors.remote.kernel_versions import remote_version
+
+    return remote_version(kernel)
 
 
 def _viewed(session: "Session", view: View, inputs: Sequence[Ref]) -> Tensor:

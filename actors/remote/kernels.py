@@ -1,6 +1,5 @@
 """How a kernel and its scalars cross to a worker."""
 
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,14 +11,11 @@ from tensact.tensors.dtypes import HostArray
 if TYPE_CHECKING:
     from tensact.backends.kernels.registry import Kernel
 
-_pickles: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
 
-
-def pickled(kernel: Any) -> bytes:
-    """Made once, so every worker sees what the kernel had captured at its first call to one."""
-    if kernel not in _pickles:
-        _pickles[kernel] = pickling.dumps(f"kernel {kernel.name!r}", kernel)
-    return _pickles[kernel]
+def pickled(version: Any) -> bytes:
+    """Made at the call, by `kernel_versions.remote_version`."""
+    data: bytes = version.data
+    return data
 
 
 class PickledKernel:

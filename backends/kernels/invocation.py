@@ -30,6 +30,7 @@ from tensact.backends.kernels.frame import Argument, FoldedInput, FoldedOutput, 
 from tensact.backends.kernels.signature import Signature, TensorParameter
 from tensact.backends.kernels.slices import ManagedTensorSlice
 from tensact.backends.kernels.specs import IOSpec, StaticTensorSpec, trace_slice_arg
+from tensact.backends.kernels.versions import LocalVersion
 from tensact.tensors import ops
 from tensact.tensors.error_copies import copy_of_error
 from tensact.tensors.errors import IndexOutOfRange, InvalidArgument, TensactError
@@ -42,7 +43,7 @@ if TYPE_CHECKING:
 
 
 class KernelSource(Protocol):
-    """A kernel, or in a worker what will become one on the session's thread."""
+    """A kernel, a version of one, or in a worker what will become one on the session's thread."""
 
     name: str
 
@@ -61,10 +62,12 @@ class KernelCall(NamedTuple):
     # How many of `refs`, from the first, are new storages.
     made: int
     scalars: Mapping[str, Any]
+    # The size of the captured values that were copied for this call.
+    captured_bytes: int = 0
 
     @property
     def cost(self) -> int:
-        return sum(ref.spec.nbytes for ref in self.refs[: self.made])
+        return self.captured_bytes + sum(ref.spec.nbytes for ref in self.refs[: self.made])
 
     def written(self) -> list[Storage]:
         return [storage_of(x) for x, io in zip(self.refs, self.io_specs, strict=True) if io.mut]
@@ -107,6 +110,8 @@ def run_kernel(
         frame = scope.enter_context(_opened(call.kernel.name, executor))
         failed = _failed_outputs(executor, call, folds)
         kernel = call.kernel._loaded()
+        if isinstance(call.kernel, LocalVersion):
+            kernel = scope.enter_context(call.kernel.running())
         slices = _slices(frame, kernel, call, folds)
         new = [at for at in range(call.made) if at not in folds] + list(failed)
         for storage in dict.fromkeys([*(storage_of(call.refs[at]) for at in new), *also_made]):

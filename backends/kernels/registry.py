@@ -29,6 +29,8 @@ class Kernel:
         self._signature = signature_of(f"kernel {name!r}", function, scope)
         self._shape_function: Callable[..., Any] | None = None
         self._is_view = False
+        # What it captured at its last call, for this process and for workers.
+        self._latest: dict[type, Any] = {}
 
     def __repr__(self) -> str:
         return f"Kernel({self.name!r}, target={self.target!r})"
@@ -49,7 +51,8 @@ class Kernel:
         return function
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_shape_function": None}  # It runs only where the call is made.
+        # These are used only where the call is made.
+        return {**vars(self), "_shape_function": None, "_latest": {}}
 
     def _loaded(self) -> "Kernel":
         return self
