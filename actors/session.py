@@ -24,7 +24,7 @@ from tensact.backends.cpu.conversion import convert_into
 from tensact.backends.cuda import interop
 from tensact.backends.cuda.copies import Handover
 from tensact.backends.executor import upload_plan
-from tensact.tensors import arguments, dtypes, ops
+from tensact.tensors import arguments, dtypes, foreign, ops
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.host import host_array
@@ -79,7 +79,9 @@ class Session(Operations[Tensor], Closable):
         wanted = None if dtype is None else dtypes.resolve_dtype("tensor", dtype)
         if memory is not None:
             memory = self._memory_kind("tensor", memory)
-        if type(data) is not np.ndarray and interop.is_on_gpu(data):
+        if type(data) is not np.ndarray and interop.is_on_gpu(
+            data := foreign.plain("tensor", data)
+        ):
             copy = interop.capture("tensor", data, wanted, not self._mailbox.is_native_cuda)
         else:
             source = host_array("tensor", data, wanted)
@@ -290,7 +292,7 @@ class Session(Operations[Tensor], Closable):
         scalar = arguments.as_scalar(what, operand)
         if scalar is not None:
             return scalar
-        if not isinstance(operand, np.ndarray | list | tuple | range):
+        if not isinstance(operand, (np.ndarray, list, tuple, range, *foreign.torch_types())):
             raise InvalidArgument(
                 f"{what}: expected a Tensor, a number or an array, not {type(operand).__name__}"
             )

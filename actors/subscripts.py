@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tensact.tensors import dtypes, ops
+from tensact.tensors import dtypes, foreign, ops
 from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.host import Handle, host_array
 from tensact.tensors.indexing import element_position, lookup_in
@@ -79,6 +79,8 @@ def write(x: "Tensor", key: Any, value: Any) -> None:
     if not whole and type(x._ref.spec) is ScalarSpec:  # Indexing it would give a copy to write.
         x = type(x)(session, View(storage_of(x._ref), layout_of(x._ref)))
     destination = x if whole else session._view(ops.SLICE, x, key)
+    if foreign.is_torch_tensor(value):
+        value = host_array("assign", value)
     if isinstance(value, list | tuple | range):
         value = host_array("assign", value, x.dtype)
     elif isinstance(value, type(x) | np.ndarray):

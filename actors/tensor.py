@@ -12,7 +12,7 @@ from tensact.actors.address import WAKE
 from tensact.actors.messages import Fetch, FetchOnDevice, Freeze, Inspect
 from tensact.actors.waiting import Future, Reply, Waiter
 from tensact.backends.cuda.interop import DLPACK_CPU, DLPACK_CUDA
-from tensact.tensors import dtypes, ops
+from tensact.tensors import dtypes, foreign, ops
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import InvalidArgument, ShapeMismatch, Unsupported
 from tensact.tensors.failure import cancellation
@@ -196,12 +196,14 @@ class Tensor(Handle):
     def __dlpack__(self, **options: Any) -> Any:
         if options.get("copy") is False:
             raise BufferError("a Tensor exports only snapshots, so copy=False cannot be")
-        if dtypes.NAMES[self.dtype] in dtypes.FROM_ML_DTYPES:
-            raise BufferError(f"DLPack export has no {self.dtype}; convert it with astype first")
         own = self.__dlpack_device__()
         wanted = tuple(options.get("dl_device") or own)
         if wanted == (DLPACK_CPU, 0):
-            return self.get().__dlpack__(**options)
+            return foreign.to_dlpack(self.get(), options)
+        if dtypes.NAMES[self.dtype] in dtypes.FROM_ML_DTYPES:
+            raise BufferError(
+                f"DLPack export from a GPU has no {self.dtype}; convert it with astype"
+            )
         if wanted != own:
             raise BufferError(f"{self!r} is on DLPack device {own}, not {wanted}; use .to(session)")
         waiter: Waiter[Any] = Waiter("__dlpack__")
@@ -400,4 +402,4 @@ def _holds_numbers(other: object) -> bool:
 
 def require_tensor(what: str, value: object) -> None:
     if not isinstance(value, Tensor):
-        raise InvalidArgument(f"{what}: expected a Tensor, not {type(value).__name__}")
+        raise InvalidArgument(f"{what}: expected a Tensor, not {foreign.type_name(value)}")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensact.tensors import dtypes
+from tensact.tensors import dtypes, foreign
 from tensact.tensors.conversion import convert
 from tensact.tensors.dtypes import KINDS, DType, HostArray
 from tensact.tensors.errors import InvalidArgument
@@ -35,8 +35,14 @@ def host_array(what: str, data: Any, dtype: DType | None = None) -> HostArray:
 
 
 def _from_array_like(what: str, data: Any, dtype: DType | None) -> HostArray:
+    if foreign.is_torch_tensor(data):
+        return foreign.torch_values(what, data)
     masked = sys.modules.get("numpy.ma")  # With the module not loaded, none can exist.
-    refused = _first_of((Handle,) if masked is None else (Handle, masked.MaskedArray), data)
+    kinds = (Handle,) if masked is None else (Handle, masked.MaskedArray)
+    refused = _first_of((*kinds, *foreign.torch_types()), data)
+    if foreign.is_torch_tensor(refused):
+        data = _without_torch(what, data)
+        refused = _first_of(kinds, data)
     if isinstance(refused, Handle):
         raise InvalidArgument(
             f"{what}: this would download {refused!r}; pass its get(), or join tensors with stack"
@@ -55,11 +61,18 @@ def _from_array_like(what: str, data: Any, dtype: DType | None) -> HostArray:
             array = np.array(data, dtype)
         elif dtype is not None and KINDS[dtype] in "fc" and _holds_long_integers(array, data):
             array = array.astype(dtypes.promote(dtype, dtypes.FLOAT64))
-    except (ValueError, TypeError, OverflowError, BufferError) as error:
-        raise InvalidArgument(f"{what}: cannot read the {type(data).__name__}: {error}") from error
+    except (ValueError, TypeError, OverflowError, BufferError, RuntimeError) as error:
+        raise foreign.unreadable(what, data, error) from error
     if dtype is not None and KINDS[dtype] in "iu" and _may_blur_items(array, data, dtype):
         return _items_as(what, array, data, dtype)
     return array
+
+
+def _without_torch(what: str, data: Any, depth: int = 0) -> Any:
+    """Nested lists, with an array in place of each of PyTorch's tensors."""
+    if isinstance(data, list | tuple) and depth < MAX_RANK:
+        return [_without_torch(what, item, depth + 1) for item in data]
+    return foreign.torch_values(what, data) if foreign.is_torch_tensor(data) else data
 
 
 def _first_of(kinds: tuple[type, ...], data: Any, depth: int = 0) -> object | None:
