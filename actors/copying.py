@@ -12,7 +12,7 @@ from tensact.actors.session import Session
 from tensact.actors.tensor import Tensor
 from tensact.actors.waiting import Reply, Waiter
 from tensact.backends.cpu.conversion import convert, convert_into
-from tensact.tensors import arguments, dtypes, ops
+from tensact.tensors import arguments, dtypes, foreign, ops
 from tensact.tensors.blob import Blob, assign_plan, pieces
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch, as_tensact_error
@@ -92,14 +92,15 @@ def _load(what: str, blob: Blob, dst: Side, context: Session | None, converts: b
 
 
 def _source(what: str, src: Any) -> Side:
-    _dtype_of(what, "src", src)
+    if not foreign.is_torch_tensor(src):
+        _dtype_of(what, "src", src)
     return src if isinstance(src, Tensor) else host_array(what, src)
 
 
 def _dtype_of(what: str, name: str, side: Any) -> DType:
     if not isinstance(side, Tensor | np.ndarray):
         raise InvalidArgument(
-            f"{what}: {name} must be a Tensor or a NumPy array, not {type(side).__name__}"
+            f"{what}: {name} must be a Tensor or a NumPy array, not {foreign.type_name(side)}"
         )
     return dtypes.resolve_dtype(what, side.dtype)
 

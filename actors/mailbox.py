@@ -189,9 +189,6 @@ class Mailbox(Address):
         """Memory for an upload to be copied into, from which it reaches the session uncopied."""
         return np.empty(spec.shape, spec.dtype)
 
-    def require_sendable(self, kernel: object) -> None:
-        """Refuse a kernel that cannot reach the session."""
-
     def has_room(self, cost: int) -> bool:
         pending = self.sent_ops - self.done_ops
         return not pending or (

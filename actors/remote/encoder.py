@@ -44,6 +44,7 @@ WINDOW_ELEMENTS = 1 << 26
 _PIECE_WORK = WINDOW_ELEMENTS // 3
 _MAX_PLANS = 4096
 _MAX_KERNELS = 256
+_MAX_KERNEL_BYTES = 16 << 20
 # A multiply-add in BLAS takes about this much less time than an element of any other op.
 _MATMUL_SPEEDUP = 32
 _DEFAULT_NUMPY_ERRORS = contextvars.Context().run(CallerContext).numpy_errors()
@@ -71,6 +72,7 @@ class Encoder:
         self._failures = failures
         self._plans: dict[Plan, tuple[int, int, list[int]]] = {}
         self._kernels: dict[object, int] = {}
+        self._kernel_bytes = 0
         self._numbers = itertools.count(1)
         self._entries = mailbox.memory.own.entries
         self._path: list[str] = []
@@ -315,8 +317,11 @@ class Encoder:
         """A pickle travels in a packet of its own."""
         if self.records:
             self.flush()
-        if len(self._kernels) >= _MAX_KERNELS:
-            self._kernels.clear()
+        if len(self._kernels) >= _MAX_KERNELS or self._kernel_bytes > _MAX_KERNEL_BYTES:
+            self._kernels.clear()  # Reusing a number frees the worker's copy too.
+            self._kernel_bytes = 0
+        # One large kernel alone must not start the numbers again.
+        self._kernel_bytes += min(len(kernels.pickled(kernel)), _MAX_KERNEL_BYTES // 4)
         number = self._kernels[kernel] = len(self._kernels)
         place = wire.attach(self._attachments, kernels.pickled(kernel))
         self.records.append((wire.KERNEL, number, kernel.name, place, self._new_path()))

@@ -5,7 +5,7 @@ from typing import Any
 
 from tensact.actors.address import Message, refuse
 from tensact.actors.mailbox import Limits, Mailbox
-from tensact.actors.remote import kernels, wire
+from tensact.actors.remote import wire
 from tensact.actors.remote.link import Link
 from tensact.backends.fusion.settings import FUSION_ON, FusionSettings
 from tensact.backends.ledger import SessionMemory
@@ -41,9 +41,6 @@ class RemoteMailbox(Mailbox):
     def stage(self, spec: Spec) -> HostArray:
         staged = self.link.stage(spec.nbytes) if self.dead is None else None
         return super().stage(spec) if staged is None else wire.as_array(staged, spec)
-
-    def require_sendable(self, kernel: object) -> None:
-        kernels.pickled(kernel)
 
     def sweep(self) -> None:
         assert self.dead is not None
