@@ -16,13 +16,26 @@ GPU_PYTHON = PYTHONPATH=$(CURDIR)/$(TREE)$${PYTHONPATH:+:$$PYTHONPATH} \
 # nproc would obey OMP_NUM_THREADS.
 GPU_JOBS ?= $(shell env -u OMP_NUM_THREADS nproc)
 
-.PHONY: run test mutants test-gpu lint format bench bench-peers bench-gpu gpu env clean
+.PHONY: run test test-py314 mutants test-gpu lint format bench bench-peers bench-gpu gpu env clean
 
 run: env
 	$(BIN)/python examples/conjugate_gradient.py $(ARGS)
 
 test: env
 	$(BIN)/pytest -n $(JOBS) --dist loadgroup $(ARGS)
+
+# Python 3.14 delivers Ctrl-C at more points than 3.11. If it is not installed, micromamba fetches it.
+CONCURRENCY_TESTS := tests/rules tests/actors tests/batching tests/simulation tests/placement \
+	tests/checkpoints/test_save_is_one_state.py tests/backends/test_ctrl_c.py tests/backends/test_forks.py
+PY314 := $(VENV)-3.14
+
+test-py314: | $(PY314)/bin/python
+	$(PY314)/bin/python -m pip install -q -e '.[test]' --config-settings editable_mode=strict
+	$(PY314)/bin/python -m pytest -n $(JOBS) --dist loadgroup $(CONCURRENCY_TESTS) $(ARGS)
+
+$(PY314)/bin/python:
+	python3.14 -m venv $(PY314) 2>/dev/null || \
+		micromamba create -q -y -p $(abspath $(PY314)) -c conda-forge python=3.14 pip
 
 mutants: env
 	$(BIN)/python tests/mutants/run_mutants.py $(ARGS)
@@ -78,4 +91,4 @@ $(VENV)/extra-%: pyproject.toml | $(LINKED)
 	@touch $@
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info
+	rm -rf $(VENV) $(PY314) build dist *.egg-info

@@ -1,6 +1,5 @@
 """The one place that overrides Pykka's implementor hooks."""
 
-import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -10,6 +9,7 @@ import pykka
 from pykka._envelope import Envelope
 
 from tensact.actors.address import Address, Drain, HandleDropped, Message, refuse
+from tensact.actors.log_relay import log_error
 from tensact.actors.scheduling import scheduling
 from tensact.actors.unseen import abandon
 from tensact.actors.waiting import thread_role
@@ -19,8 +19,6 @@ from tensact.tensors.tracebacks import release_frames
 
 # Thousands of threads that wake together spend their time fighting for the GIL.
 _DRAINED_AT_ONCE = 16
-
-_log = logging.getLogger("tensact")
 
 
 @dataclass
@@ -137,7 +135,7 @@ class Actor(pykka.Actor):
         return RuntimeStateError(f"{self.address.name} was stopped")
 
     def on_crash(self, error: BaseException) -> None:
-        _log.error("%s crashed", self.address.name, exc_info=error)
+        log_error(f"{self.address.name} crashed", error)
         crash = type(self.stop_error())(f"{self.address.name} crashed: {error!r}")
         crash.__cause__ = error
         self.address.kill(Failure(crash))

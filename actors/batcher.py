@@ -14,7 +14,6 @@ from tensact.actors.caller_context import CallerContext
 from tensact.actors.closing import Closable
 from tensact.actors.scheduling import scheduling
 from tensact.actors.session import Session
-from tensact.actors.shielding import shielded
 from tensact.actors.waiting import Future, seconds, thread_role
 from tensact.tensors.arguments import at_least
 from tensact.tensors.errors import InvalidArgument, Overloaded, RuntimeStateError, SessionEntryError
@@ -55,7 +54,7 @@ class Batcher(Closable):
         self._session, self._fn = session, partial(CallerContext().run, fn)
         self._address = BatcherAddress(session._mailbox, size, float(max_delay))
         self._address.drain_when_dropped(self)
-        shielded(partial(_start, self._address))
+        scheduling.uninterrupted(_start, self._address)
         self._require_open()
 
     def __repr__(self) -> str:

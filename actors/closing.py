@@ -9,7 +9,6 @@ from typing import NamedTuple, Self, TypeVar
 from tensact.actors.address import Address
 from tensact.actors.patience import wait_patiently
 from tensact.actors.scheduling import Deadline, scheduling
-from tensact.actors.shielding import shielded
 from tensact.actors.unseen import abandon, raise_first
 from tensact.actors.waiting import Future, refuse_on_actor_thread, seconds, thread_role
 from tensact.tensors.errors import RuntimeStateError
@@ -44,10 +43,9 @@ def describe_work(tree: list[Address]) -> str:
 def abort(address: Address, reason: str) -> None:
     """Drop all queued work, and raise nothing."""
     tree = list(address.tree())
+    failure = Failure(RuntimeStateError(f"{address.name} {reason}"), seen=True)
     # A kill that was cut short would leave other threads waiting for their answers.
-    shielded(
-        partial(address.kill, Failure(RuntimeStateError(f"{address.name} {reason}"), seen=True))
-    )
+    scheduling.uninterrupted(address.kill, failure)
     if not thread_role.is_actor:
         _join(tree, _GRACE_SECONDS)
 
@@ -65,7 +63,8 @@ def in_background(work: Callable[[], R]) -> Future[R]:
         except BaseException as error:
             outcome.set_exception(error)
 
-    shielded(threading.Thread(target=run, name="tensact-closing", daemon=True).start)
+    thread = threading.Thread(target=run, name="tensact-background", daemon=True)
+    scheduling.uninterrupted(thread.start)
     return outcome
 
 

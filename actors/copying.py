@@ -184,14 +184,12 @@ def _write(source: Side, dst: Tensor, reply: Reply) -> None:
 
 def _send_in_reserved_room(dst: Tensor, write: Compute) -> None:
     """The transfer's room serves its write too, so a full session refuses both or neither."""
-    write.target.ticket = dst.session._mailbox.send_in_reserved_room(write)
-    write.target.rewritten = True
+    write.target.note_write(dst.session._mailbox.send_in_reserved_room(write))
 
 
 def _send_blob(source: HostArray, dst: Tensor, reply: Reply) -> None:
     storage = storage_of(dst._ref)
-    storage.ticket = dst.session._mailbox.send(LoadBlob(source, dst._ref), source.nbytes)
-    storage.rewritten = True
+    storage.note_write(dst.session._mailbox.send(LoadBlob(source, dst._ref), source.nbytes))
     _confirm(dst, reply)
 
 

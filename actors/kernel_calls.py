@@ -54,7 +54,10 @@ def send_call(
     ticket = mailbox.send(Call(call), call.cost)
     for at in written:
         storage = storage_of(call.refs[at])
-        storage.ticket, storage.rewritten = ticket, at >= call.made
+        if at < call.made:
+            storage.ticket = ticket
+        else:
+            storage.note_write(ticket)
     results = [at for at in written if not call.io_specs[at].readable] or written
     made = [Tensor(session, call.refs[at]) if at < call.made else handles[at] for at in results]
     is_single = len(results) == 1 and not named[results[0]][0].is_variadic

@@ -25,7 +25,7 @@ from tensact.backends.checkpoints.reader import Reader
 from tensact.backends.checkpoints.stored import Stored
 from tensact.backends.executor import upload_plan
 from tensact.backends.paths import path_argument
-from tensact.backends.threads import ThreadPolicy, available_cores
+from tensact.backends.threads import ThreadPolicy
 from tensact.tensors import dtypes
 from tensact.tensors.dtypes import KINDS, NAMES, DType, HostArray
 from tensact.tensors.errors import InvalidArgument, OutOfMemory
@@ -116,7 +116,7 @@ class Load:
         if not (progress is None or isinstance(progress, bool) or callable(progress)):
             raise InvalidArgument(f"load: progress is a bool or a function, not {progress!r}")
         self._per, self._progress = quantize, progress
-        self._threads = ThreadPolicy(session._threads or available_cores())
+        self._threads = ThreadPolicy(session._threads)
         self._interrupt = Interrupt()
         self._tensors: dict[str, Tensor] = {}
         # One for each upload that is not yet known to have succeeded, oldest first.

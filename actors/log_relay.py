@@ -3,6 +3,7 @@
 A handler may be slow, or wait for a lock that a caller holds, so an actor must not call one.
 """
 
+import logging
 import sys
 import threading
 import traceback
@@ -16,6 +17,23 @@ from tensact.actors.scheduling import scheduling
 # How long an answer, and a close, wait for the records that came before them.
 _CATCH_UP_SECONDS = 0.5
 _CLOSE_SECONDS = 2.0
+
+_log = logging.getLogger("tensact")
+
+
+def log_error(text: str, error: BaseException) -> None:
+    """Log from any thread. An actor leaves that to a passing thread, and waits only briefly."""
+    log = partial(_log.error, "%s", text, exc_info=error)
+    if scheduling.is_simulated or threading.get_ident() == threading.main_thread().ident:
+        log()
+        return
+    thread = threading.Thread(target=log, name="tensact-log", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # The system has no thread to give.
+        log()
+    else:
+        thread.join(_CATCH_UP_SECONDS)
 
 
 class LogRelay:

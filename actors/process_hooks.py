@@ -12,7 +12,7 @@ from tensact.actors.address import Address
 from tensact.actors.closing import abort, describe_work
 from tensact.actors.patience import wait_patiently
 from tensact.actors.unseen import forget_all_unseen, log_all_unseen
-from tensact.actors.waiting import Future, wait_for_all
+from tensact.actors.waiting import Future, thread_role, wait_for_all
 from tensact.tensors.errors import RuntimeStateError
 from tensact.tensors.failure import Failure
 
@@ -77,7 +77,8 @@ def _finish_after_other_threads() -> None:
 def _disown_runtimes() -> None:
     """A forked child has the handles, but none of the threads that would answer them."""
     Future.forks += 1
-    forget_all_unseen()
+    thread_role.is_actor = False  # A `submit` function may be the one that forked.
+    forget_all_unseen()  # They are the parent's to report.
     reason = "belongs to the process that this one was forked from; start a new Runtime here"
     for supervisor in list(supervisors):
         for address in supervisor.tree():

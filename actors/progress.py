@@ -1,11 +1,14 @@
 """How a load reports its progress: not at all, to a callback, or as a bar on standard error."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeAlias
 
 # Takes the checkpoint's bytes read so far, and their total.
 Report: TypeAlias = Callable[[int, int], object]
+
+_REDRAW_SECONDS = 0.1
 
 
 @contextmanager
@@ -25,8 +28,21 @@ def reporter(progress: bool | Report | None, title: str) -> Iterator[Report]:
             bars.TimeRemainingColumn(elapsed_when_finished=True),
         )
         console = Console(stderr=True)
+        # The load redraws the bar itself, since Ctrl-C could strand a thread that did.
         with bars.Progress(
-            *columns, console=console, redirect_stdout=False, redirect_stderr=False
+            *columns,
+            console=console,
+            auto_refresh=False,
+            redirect_stdout=False,
+            redirect_stderr=False,
         ) as bar:
-            task = bar.add_task(title, total=None)
-            yield lambda done, total: bar.update(task, completed=done, total=total)
+            task, drawn_at = bar.add_task(title, total=None), 0.0
+
+            def report(done: int, total: int) -> None:
+                nonlocal drawn_at
+                bar.update(task, completed=done, total=total)
+                if time.monotonic() - drawn_at >= _REDRAW_SECONDS:
+                    bar.refresh()
+                    drawn_at = time.monotonic()
+
+            yield report

@@ -19,7 +19,6 @@ from tensact.actors.device_actor import DeviceAddress
 from tensact.actors.placement import place
 from tensact.actors.scheduling import scheduling
 from tensact.actors.selector import Selector, check_config
-from tensact.actors.shielding import shielded
 from tensact.actors.supervisor import MAX_RESTARTS, DeviceSlot, Spawn, Supervisor, SupervisorAddress
 from tensact.actors.waiting import Future, Reply, Waiter, seconds
 from tensact.backends.backend import ProvidesSessions
@@ -76,7 +75,7 @@ class Runtime(Closable):
         process_hooks.supervisors.add(self._supervisor)
         arguments = self._supervisor, selector_address, board, self._blas_limit
         try:
-            shielded(partial(Supervisor.start, *arguments))
+            scheduling.uninterrupted(Supervisor.start, *arguments)
         except RuntimeError as error:  # The system has no thread to give.
             self._supervisor.kill(Failure(RuntimeStateError(f"runtime could not start: {error}")))
         if (failure := selector_address.dead) is not None:

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from tensact.backends.interrupts import uninterrupted
+
 
 class _Scheduling(threading.local):
     """This is read when a lock or queue is created, so simulation adds no cost to using one."""
@@ -19,6 +21,7 @@ class _Scheduling(threading.local):
         self.current_thread: Callable[[], threading.Thread] = threading.current_thread
         self.monotonic: Callable[[], float] = time.monotonic
         self.sleep: Callable[[float], None] = time.sleep
+        self.uninterrupted = uninterrupted
         # Whether a wait that needs no timeout looks again now and then, which hides a lost wake-up.
         self.rechecks = True
 

@@ -194,7 +194,7 @@ class Session(Operations[Tensor], Closable):
         future: Future[R] = Future()
         ticket = self._mailbox.send(Submit(future, fn, refs, [ref in written for ref in refs]), 0)
         for storage in map(storage_of, written):
-            storage.ticket, storage.rewritten = ticket, True
+            storage.note_write(ticket)
         return future
 
     def call(self, kernel: Any, /, *tensors: Any, out: Any = None, **scalars: Any) -> Any:
@@ -262,8 +262,7 @@ class Session(Operations[Tensor], Closable):
             or (disjoint is not None and (type(x := values[disjoint]) is View or x is storage))
         ):
             storage = self._check_in_place(plan, values, index)
-        storage.ticket = self._mailbox.send(Compute(plan, values, storage), plan.cost)
-        storage.rewritten = True
+        storage.note_write(self._mailbox.send(Compute(plan, values, storage), plan.cost))
 
     def _check_in_place(self, plan: Plan, values: list[Any], index: int) -> Storage:
         op, destination = plan.op, values[index]

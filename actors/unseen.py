@@ -1,16 +1,16 @@
 """Errors that no caller has been told of. Each is raised by `sync` or `close`, or else logged."""
 
 import contextlib
-import logging
 import weakref
 from collections.abc import Iterable
 
+from tensact.actors.log_relay import log_error
 from tensact.tensors.errors import TensactError
 from tensact.tensors.failure import Failure
 
 _MAX_UNSEEN = 1024
+NEVER_SEEN = "an error was never seen"
 
-_log = logging.getLogger("tensact")
 # Their callbacks are built in, so dropping a reminder that was cancelled takes no lock.
 _reminders: set[weakref.ref["_Reminder"]] = set()
 
@@ -30,7 +30,7 @@ class _Reminder:
     def log(self) -> None:
         if self._errors:
             error = self._errors.pop()
-            _log.error("an error was never seen: %s", error, exc_info=error)
+            log_error(f"{NEVER_SEEN}: {error}", error)
 
     __del__ = log
 
@@ -55,7 +55,7 @@ def log_all_unseen() -> None:
 
 
 def forget_all_unseen() -> None:
-    """For a forked child, since they are its parent's to report."""
+    """Log none of those that exist now."""
     for reminder in _live_reminders():
         reminder.cancel()
 

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import logging
 import numbers
 import threading
 from collections.abc import Callable, Generator, Iterable
@@ -10,6 +9,7 @@ from functools import partial
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 from tensact.actors.caller_context import CallerContext
+from tensact.actors.log_relay import log_error
 from tensact.actors.scheduling import Deadline, scheduling
 from tensact.actors.standard_waits import StateSnapshot, WaiterList
 from tensact.backends.backend import caller
@@ -22,8 +22,6 @@ from tensact.tensors.errors import (
 from tensact.tensors.failure import Failure
 
 T = TypeVar("T")
-
-_log = logging.getLogger("tensact")
 
 
 class _ThreadRole(threading.local):
@@ -193,7 +191,7 @@ class Future(concurrent.futures.Future[T]):
         except BaseException as error:
             if not isinstance(error, Exception) and not thread_role.is_actor:
                 raise
-            _log.exception("a future's callback failed")
+            log_error("a future's callback failed", error)
 
     def call_when_done(self, key: object, callback: Callable[[Any], object]) -> None:
         self._callbacks[key] = callback

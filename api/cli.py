@@ -2,18 +2,20 @@
 
 import argparse
 import json
+import logging
 import os
 import platform
 import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from importlib import metadata
 from typing import Any
 
 from tensact.actors.placement import PLACEMENTS
+from tensact.actors.unseen import NEVER_SEEN, forget_all_unseen
 from tensact.backends.cuda.probe import gpus
-from tensact.backends.threads import available_cores
+from tensact.backends.threads import default_threads
 from tensact.cli_output import note, progress, show
 from tensact.cli_report_file import writable, write_report
 from tensact.tensors.errors import TensactError
@@ -33,7 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if args.command == "info":
             return 0 if show("\n".join(_info())) else 2
-        return _simulate(args) if _is_simulation(parser, args) else _stress(args)
+        with _planted_errors_unlogged() if args.faults else nullcontext():
+            return _simulate(args) if _is_simulation(parser, args) else _stress(args)
     except TensactError as error:  # Faults under load are in the summary: this is from the start.
         note(f"error: {error}")
         return 2
@@ -98,7 +101,7 @@ def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[
 
 
 def _info() -> Iterator[str]:
-    yield f"Devices\n  {'cpu':<15}{available_cores()} cores, {platform.machine()}"
+    yield f"Devices\n  {'cpu':<15}{default_threads()} cores, {platform.machine()}"
     for index, name in enumerate(gpus()):
         yield f"  {f'cuda:{index}':<15}{name}"
     yield f"Versions\n  {'tensact':<15}{__version__}\n  {'python':<15}{platform.python_version()}"
@@ -110,6 +113,22 @@ def _info() -> Iterator[str]:
         yield f"  {name:<15}{version}"
     # CuPy's distribution is named after its CUDA version, so ask the module that `gpus` loaded.
     yield f"  {'cupy':<15}{getattr(sys.modules.get('cupy'), '__version__', 'not available')}"
+
+
+@contextmanager
+def _planted_errors_unlogged() -> Iterator[None]:
+    """The tester plants errors, and leaves some of them unread on purpose."""
+    logger = logging.getLogger("tensact")
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not record.getMessage().startswith(NEVER_SEEN)
+
+    logger.addFilter(is_news)
+    try:
+        yield
+    finally:
+        forget_all_unseen()
+        logger.removeFilter(is_news)
 
 
 def _simulate(args: argparse.Namespace) -> int:

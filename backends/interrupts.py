@@ -52,9 +52,21 @@ def uninterrupted(function: Callable[..., R], *arguments: Any) -> R:
     if threading.get_ident() != threading.main_thread().ident or sys.is_finalizing():
         return function(*arguments)
     task = Task(function, *arguments)
+    # Only a bare thread starts without a lock. It starts a second one, which `threading` knows,
+    # because logging from a bare thread would leave an entry there for good.
+    thread = threading.Thread(target=task.run, name="tensact-uninterrupted", daemon=True)
     try:
-        _thread.start_new_thread(task.run, ())  # Unlike `Thread.start`, this takes no lock.
+        _thread.start_new_thread(_start, (thread, task))
     except RuntimeError:  # The system has no thread to give.
         task.run()
     task.wait()
+    if thread.ident is not None:
+        thread.join()
     return task.take_result()
+
+
+def _start(thread: threading.Thread, task: Task[Any]) -> None:
+    try:
+        thread.start()
+    except RuntimeError:
+        task.run()

@@ -10,10 +10,6 @@ from typing import BinaryIO
 
 from tensact.tensors.errors import InvalidArgument
 
-# These outputs go where a symbolic link leads, as a shell's would. Any other takes the link's
-# place: a checkpoint's link often leads into a cache, to a file that other models share.
-_WRITTEN_THROUGH_LINKS = ("trace", "--report")
-
 
 class _Rehearsed(Exception):
     pass
@@ -27,9 +23,10 @@ def require_replaceable(what: str, path: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(
-    what: str, path: Path, pause: Callable[[], None] = lambda: None
+    what: str, path: Path, pause: Callable[[], None] = lambda: None, *, follow_link: bool = True
 ) -> Iterator[BinaryIO]:
-    is_link = what not in _WRITTEN_THROUGH_LINKS and _is_ordinary_link(path)
+    """Without `follow_link`, the file takes the place of a symbolic link at `path`."""
+    is_link = not follow_link and _is_ordinary_link(path)
     target = path.parent.resolve() / path.name if is_link else Path(os.path.realpath(path))
     try:
         old = target.stat()

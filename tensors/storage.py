@@ -64,6 +64,11 @@ class Storage:
             return False
         return True
 
+    def note_write(self, ticket: int) -> None:
+        """An in-place op was sent. Another thread's later op may have been noted first."""
+        self.ticket = ticket if ticket > self.ticket else self.ticket
+        self.rewritten = True
+
     @property
     def pinned(self) -> bool:
         """Whether it must stay strided."""

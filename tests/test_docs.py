@@ -49,7 +49,9 @@ def test_block_runs(code, tmp_path):
     run = subprocess.run(
         [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, timeout=60
     )
-    assert (run.returncode, run.stderr) == (0, "")
+    # A block that crashes its worker on purpose is warned of that.
+    unexpected = re.sub(r"(?m)^\S+ was (lost|restarted).*\n", "", run.stderr)
+    assert (run.returncode, unexpected) == (0, "")
 
 
 def test_fragments_are_python_and_no_block_escapes_by_its_label():

@@ -5,7 +5,7 @@ import weakref
 
 import numpy as np
 
-from tensact.backends.threads import ThreadPolicy, available_cores
+from tensact.backends.threads import ThreadPolicy, default_threads
 from tensact.tensors.dtypes import HostArray
 
 # From this size the allocator maps fresh pages, and faulting them in costs more than the copy.
@@ -20,7 +20,7 @@ class SnapshotMemory:
     def __init__(self) -> None:
         # The newest buffers, each with the array that was last given out over it.
         self._kept: list[tuple[HostArray, weakref.ref[HostArray]]] = []
-        self._threads = ThreadPolicy(min(_MAX_THREADS, available_cores()))
+        self._threads: ThreadPolicy | None = None
         self._lock = threading.Lock()
 
     def copy(self, data: HostArray) -> HostArray:
@@ -29,6 +29,7 @@ class SnapshotMemory:
             return data.copy()
         with self._lock:
             copy = self._take(data.nbytes)
+            self._threads = self._threads or ThreadPolicy(min(_MAX_THREADS, default_threads()))
             self._threads._copy(data, copy)
         return copy
 
@@ -50,4 +51,5 @@ class SnapshotMemory:
     def close(self) -> None:
         with self._lock:
             self._kept = []
-            self._threads._close()
+            if self._threads is not None:
+                self._threads._close()

@@ -5,7 +5,6 @@ import logging
 import os
 import threading
 import time
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,6 @@ from tensact.actors.device_actor import DeviceAddress
 from tensact.actors.mailbox import Mailbox
 from tensact.actors.messages import Receive, Sync
 from tensact.actors.scheduling import scheduling
-from tensact.actors.shielding import shielded
 from tensact.actors.supervisor import SupervisorAddress
 from tensact.actors.tracing import chrome
 from tensact.actors.tracing.lanes import Lane, Ring
@@ -151,9 +149,9 @@ class Trace(ClosedOnExit):
         self._recorder: Recorder | None = Recorder(supervisor, max_events)
         try:
             # Actors take the recorder's locks too, so Ctrl-C must not leave one held.
-            shielded(partial(self._start, supervisor, self._recorder))
+            scheduling.uninterrupted(self._start, supervisor, self._recorder)
         except KeyboardInterrupt:
-            shielded(self._discard)  # Nobody gets the handle that would close it.
+            scheduling.uninterrupted(self._discard)  # Nobody gets the handle that would close it.
             raise
 
     def _start(self, supervisor: SupervisorAddress, recorder: Recorder) -> None:
@@ -191,7 +189,7 @@ class Trace(ClosedOnExit):
             return
         if (recorder := self._recorder) is not None:
             recorder.wait(timeout)
-        shielded(self._stop_and_write)
+        scheduling.uninterrupted(self._stop_and_write)
 
     def _stop_and_write(self) -> None:
         with self._closing:

@@ -43,7 +43,8 @@ def drafting(path: Path, specs: Mapping[str, Spec], pause: Callable[[], None]) -
     """`pause` runs just before the file takes its place, and may raise to prevent that."""
     header, order = safetensors.pack_header(specs)
     starts = itertools.accumulate((specs[name].nbytes for name in order), initial=len(header))
-    with naming_errors("save", path), replacing("save", path, pause) as stream:
+    # A checkpoint's link often leads into a cache, to a file that other models share.
+    with naming_errors("save", path), replacing("save", path, pause, follow_link=False) as stream:
         stream.write(header)
         stream.flush()
         yield Draft(path, stream.name, dict(zip(order, starts, strict=False)))

@@ -184,7 +184,6 @@ def test_a_child_uses_a_back_end_that_its_parent_had_entered():
 def test_two_submit_functions_fork_at_once_while_the_app_is_in_an_import(tmp_path):
     (tmp_path / "app.py").write_text(
         textwrap.dedent("""
-            from concurrent.futures import ThreadPoolExecutor
             from __main__ import *
             together = threading.Barrier(2)
 
@@ -194,7 +193,7 @@ def test_two_submit_functions_fork_at_once_while_the_app_is_in_an_import(tmp_pat
 
             def work():
                 import app
-                ThreadPoolExecutor().submit(use, product).result()
+                use(product)
 
             with ta.Runtime() as rt:
                 device = rt.spawn()

@@ -146,11 +146,12 @@ def test_deadlines_are_kept_while_the_function_runs(local, doubler, monkeypatch)
     assert fn.batches == [[1, 2]]
 
 
-def test_closing_the_session_fails_waiting_requests_at_once(session, doubler):
+def test_dropping_the_sessions_work_fails_waiting_requests_at_once(session, doubler):
     fn = doubler(session)
     batcher = ta.Batcher(session, fn, max_delay=NEVER)
     future = batcher.submit(1)
-    session.close()
+    with pytest.raises(KeyError), session:
+        raise KeyError
     assert isinstance(future.exception(0), ta.RuntimeStateError)
     for use in (lambda: batcher.submit(2), lambda: ta.Batcher(session, fn)):
         with pytest.raises(ta.RuntimeStateError, match="closed"):

@@ -26,7 +26,7 @@ def copy_package(folder):
     package = folder / "control" / "tensact"
     shutil.copytree(ROOT / "api", package)
     for name in ("actors", "backends", "tensors"):
-        shutil.copytree(ROOT / name, package / name)
+        shutil.copytree(ROOT / name, package / name, dirs_exist_ok=True)
     compileall.compile_dir(package, quiet=1)
     return package.parent
 

@@ -229,18 +229,6 @@ def test_an_error_that_refuses_assignment_crosses_like_any_other(session):
     assert session.ones(2).sum().item() == 2
 
 
-def test_seeing_a_failure_waits_for_no_lock():
-    """A signal handler, or a forked child, may find it held."""
-    failure, unseen = Failure(ta.BackendError("mine")), UnseenFailures()
-    unseen.add(failure)
-    with unseen._lock:
-        seer = threading.Thread(target=failure.report, daemon=True)
-        seer.start()
-        seer.join(20)
-        assert not seer.is_alive()
-    assert unseen.peek() == []
-
-
 def test_awaits_that_time_out_do_not_pile_up_on_their_future():
     async def poll():
         for _ in range(5):

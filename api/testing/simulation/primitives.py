@@ -1,5 +1,6 @@
 """Simulated locks and queues, and their installation behind the actors' seam."""
 
+import operator
 import queue
 import weakref
 from collections import deque
@@ -124,6 +125,7 @@ def installed(scheduler: Scheduler) -> Iterator[None]:
         current_thread=lambda: scheduler.current,
         monotonic=lambda: scheduler.now,
         sleep=partial(_sleep, scheduler),
+        uninterrupted=operator.call,
     )
     try:
         yield
