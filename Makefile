@@ -26,7 +26,7 @@ test: env
 
 # Python 3.14 delivers Ctrl-C at more points than 3.11. If it is not installed, micromamba fetches it.
 CONCURRENCY_TESTS := tests/rules tests/actors tests/batching tests/simulation tests/placement \
-	tests/checkpoints/test_save_is_one_state.py tests/backends/test_ctrl_c.py tests/backends/test_forks.py
+	tests/checkpoints/test_save_is_one_state.py tests/backends/test_interrupted_calls.py tests/backends/test_forks.py
 PY314 := $(VENV)-3.14
 
 test-py314: | $(PY314)/bin/python
