@@ -18,7 +18,7 @@ from tensact.actors.messages import Sync
 from tensact.actors.scheduling import scheduling
 from tensact.actors.session import Session
 from tensact.actors.tensor import Tensor
-from tensact.actors.unseen import log_unless_seen
+from tensact.actors.unseen import abandon, log_unless_seen
 from tensact.actors.waiting import Future, safe_to_raise, thread_role
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import InvalidArgument, ShapeMismatch, as_tensact_error
@@ -134,6 +134,8 @@ class BatcherAddress(Address):
         return f"unanswered requests: {len(self.unanswered)}"
 
     def work_so_far(self) -> list[Future[Any]]:
+        self.max_delay = 0.0  # Only an ending asks, so no more requests are worth waiting for.
+        self.inbox.put(WAKE)
         return [request.future for request in self.oldest()]
 
     def stop_accepting(self) -> None:
@@ -261,9 +263,8 @@ class Runner(_Sleeper):
         self._wait_for_session()
         if batcher.dead is not None or batcher.mailbox.dead is not None:
             return  # The killer answers every request.
-        for failure in unseen.peek():
-            if failure not in earlier:
-                failure.hand_over()
+        # Some may be other callers' errors, so they are logged unless something shows them.
+        abandon([failure for failure in unseen.peek() if failure not in earlier])
         if len(batch) == 1:
             failure = Failure(as_tensact_error(batcher.name, outcome))
             log_unless_seen(failure)

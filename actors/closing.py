@@ -10,7 +10,13 @@ from tensact.actors.address import Address
 from tensact.actors.patience import wait_patiently
 from tensact.actors.scheduling import Deadline, scheduling
 from tensact.actors.unseen import abandon, raise_first
-from tensact.actors.waiting import Future, refuse_on_actor_thread, seconds, thread_role
+from tensact.actors.waiting import (
+    Future,
+    refuse_on_actor_thread,
+    seconds,
+    thread_role,
+    wait_for_all,
+)
 from tensact.tensors.errors import RuntimeStateError
 from tensact.tensors.failure import Failure
 
@@ -38,6 +44,26 @@ def describe_work(tree: list[Address]) -> str:
     ]
     more = f" and {len(named) - _MAX_NAMED} more" if len(named) > _MAX_NAMED else ""
     return ", ".join(named[:_MAX_NAMED]) + more
+
+
+def finish(address: Address, timeout: float | None, what: str) -> bool:
+    """Have a tree of actors do all that they have accepted, and end. False if time runs out."""
+    tree, deadline = list(address.tree()), Deadline(timeout)
+
+    def waited(wait: Callable[[float | None], bool]) -> bool:
+        return wait_patiently(what, wait, deadline.left(), partial(describe_work, tree))
+
+    # Batchers finish first, because their requests send to sessions and to other batchers.
+    feeders = [node for node in tree[1:] if node.feeds_parent]
+    others = [node for node in feeders if node.thread is not scheduling.current_thread()]
+    if not waited(partial(wait_for_all, [f for node in others for f in node.work_so_far()])):
+        return False
+    for node in feeders:
+        node.drain()
+    if not waited(partial(_join, feeders)):
+        return False
+    address.drain()
+    return waited(partial(_join, tree))
 
 
 def abort(address: Address, reason: str) -> None:
@@ -159,19 +185,10 @@ class Closable(ClosedOnExit):
 
     def _close(self, timeout: float | None) -> Closed:
         address = self._begin_close()
-        tree, deadline = list(address.tree()), Deadline(timeout)
-
-        def drain(first: list[Address], then_joined: list[Address]) -> bool:
-            for node in first:
-                node.drain()
-            join, awaited = partial(_join, then_joined), partial(describe_work, tree)
-            return wait_patiently("close", join, deadline.left(), awaited)
-
+        tree = list(address.tree())
         closed_before, drained = address.dead is not None, False
         try:
-            # A batcher's requests need their session to take new ops, so batchers finish first.
-            feeders = [node for node in tree[1:] if node.feeds_parent]
-            drained = not closed_before and drain(feeders, feeders) and drain([address], tree)
+            drained = not closed_before and finish(address, timeout, "close")
             late = ", ".join(node.name for node in tree if node.is_busy() and not closed_before)
         finally:
             if not drained:

@@ -20,6 +20,8 @@ def fusible_bytes(message: Any) -> int:
 
 
 def carries_upload(message: Any) -> bool:
+    if type(message) is Call:
+        return message.call.captured_bytes > 0
     return type(message) is Compute and any(x.role is Role.HOST for x in message.plan.operands)
 
 

@@ -9,7 +9,7 @@ import weakref
 from functools import partial
 
 from tensact.actors.address import Address
-from tensact.actors.closing import abort, describe_work
+from tensact.actors.closing import abort, describe_work, finish
 from tensact.actors.patience import wait_patiently
 from tensact.actors.unseen import forget_all_unseen, log_all_unseen
 from tensact.actors.waiting import Future, thread_role, wait_for_all
@@ -17,19 +17,28 @@ from tensact.tensors.errors import RuntimeStateError
 from tensact.tensors.failure import Failure
 
 supervisors: weakref.WeakSet[Address] = weakref.WeakSet()
+# The threads that carried the program on when the main thread ended.
+_outlive_main: list[threading.Thread] = []
 
 
 def _open_supervisors() -> list[Address]:
     return [supervisor for supervisor in list(supervisors) if supervisor.dead is None]
 
 
+def _has_crashed() -> bool:
+    """Whether an uncaught exception ends the program."""
+    # Python keeps that exception there. So do consoles and the like, for one that they caught.
+    traceback = getattr(sys, "last_traceback", None)
+    if traceback is None or traceback.tb_frame.f_back is not None or hasattr(sys, "ps1"):
+        return False
+    return not _outlive_main or isinstance(sys.last_value, KeyboardInterrupt)
+
+
 def _finish_accepted_work() -> None:
     """Runtimes stay open, because the app's own `atexit` hooks may still use them."""
-    # Python keeps an uncaught exception there. At a prompt, that one did not end the program.
-    if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
-        return
     try:
-        nodes = [node for supervisor in _open_supervisors() for node in supervisor.tree()]
+        running = [] if _has_crashed() else _open_supervisors()
+        nodes = [node for supervisor in running for node in supervisor.tree()]
         # Batchers send to sessions, so they come first.
         for feeders in (True, False):
             work = [f for node in nodes if node.feeds_parent is feeders for f in node.work_so_far()]
@@ -48,28 +57,34 @@ def _stop_runtimes() -> None:
 @atexit.register
 def _close_runtimes() -> None:
     try:
-        _finish_accepted_work()  # The hooks that ran before this one may have sent more.
-        _stop_runtimes()
+        _finish_accepted_work()  # Hooks may have sent more, and one runtime may feed another.
+        for supervisor in [] if _has_crashed() else _open_supervisors():
+            finish(supervisor, None, "exit")
     finally:
+        _stop_runtimes()
         log_all_unseen()
 
 
+def _other_foreground_threads() -> list[threading.Thread]:
+    """Those that the process waits for before it exits."""
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    return [thread for thread in others if thread.is_alive() and not thread.daemon]
+
+
 def _as_main_thread_ends() -> None:
+    _outlive_main.extend(_other_foreground_threads())
     # Registered last, it runs first: before a hook deletes a folder or shuts Ray down.
     atexit.register(_finish_accepted_work)
     multiprocessing = sys.modules.get("multiprocessing.process")
     if multiprocessing is not None and multiprocessing.parent_process() and _open_supervisors():
         # A child of multiprocessing may run no `atexit` hook, but does wait for its threads.
-        threading.Thread(target=_finish_after_other_threads, name="tensact-exit").start()
+        threading.Thread(
+            target=_finish_after_other_threads, name="tensact-exit", daemon=False
+        ).start()
 
 
 def _finish_after_other_threads() -> None:
-    this = threading.current_thread()
-    while others := [
-        thread
-        for thread in threading.enumerate()
-        if thread is not this and thread.is_alive() and not thread.daemon
-    ]:
+    while others := _other_foreground_threads():
         others[0].join()
     _close_runtimes()
 

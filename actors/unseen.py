@@ -15,24 +15,32 @@ NEVER_SEEN = "an error was never seen"
 _reminders: set[weakref.ref["_Reminder"]] = set()
 
 
-class _Reminder:
-    """Belongs to a failure, and logs its error if the failure is freed before anybody saw it."""
+class _SpentReminder:
+    """It has no finalizer, in which a Ctrl-C would be swallowed."""
 
-    __slots__ = ("__weakref__", "_errors")
-
-    def __init__(self, error: TensactError) -> None:
-        self._errors = [error]
-        _reminders.add(weakref.ref(self, _reminders.discard))
+    __slots__ = ("__weakref__", "errors")
+    errors: list[TensactError]
 
     def cancel(self) -> None:
-        self._errors.clear()
+        self.errors.clear()
+        self.__class__ = _SpentReminder
 
     def log(self) -> None:
-        if self._errors:
-            error = self._errors.pop()
+        for error in self.errors[:1]:
+            self.cancel()
             log_error(f"{NEVER_SEEN}: {error}", error)
 
-    __del__ = log
+
+class _Reminder(_SpentReminder):
+    """Belongs to a failure, and logs its error if the failure is freed before anybody saw it."""
+
+    __slots__ = ()
+
+    def __init__(self, error: TensactError) -> None:
+        self.errors = [error]
+        _reminders.add(weakref.ref(self, _reminders.discard))
+
+    __del__ = _SpentReminder.log
 
 
 def log_unless_seen(failure: Failure) -> None:
@@ -49,7 +57,7 @@ def log_all_unseen() -> None:
     """For the end of the process, which may never free them."""
     texts = set()
     for reminder in _live_reminders():
-        text = repr(reminder._errors)
+        text = repr(reminder.errors)
         (reminder.cancel if text in texts else reminder.log)()
         texts.add(text)
 

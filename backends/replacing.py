@@ -2,17 +2,43 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import stat
+import threading
+import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
+from tensact.backends.interrupts import uninterrupted
 from tensact.tensors.errors import InvalidArgument
 
 
 class _Rehearsed(Exception):
     pass
+
+
+class _Commits:
+    """Orders the writes to one path that overlap: the one that began last stands."""
+
+    def __init__(self) -> None:
+        self.numbers = itertools.count()
+        self._newest = -1
+        self._lock = threading.Lock()
+
+    def commit(self, number: int, draft: Path, target: Path) -> None:
+        with self._lock:
+            if number < self._newest:
+                draft.unlink()
+                return
+            draft.replace(target)
+            self._newest = number
+        _sync_folder(target.parent)
+
+
+_commits: weakref.WeakValueDictionary[Path, _Commits] = weakref.WeakValueDictionary()
 
 
 def require_replaceable(what: str, path: Path) -> None:
@@ -43,20 +69,21 @@ def replacing(
     if is_link:  # What is saved over a link is the saver's own, and may be saved over again.
         mode = mode & 0o777 | stat.S_IWUSR
     draft = target.with_name(f".{target.name[:48]}.{os.urandom(8).hex()}.tmp")
+    commits = _commits.setdefault(target, _Commits())
+    number = next(commits.numbers)
     try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
+        with open(draft, "xb", opener=partial(os.open, mode=mode)) as stream:
             yield stream
             stream.flush()
             if old is not None:
                 _inherit(draft, mode, -1 if is_link else old.st_uid, old.st_gid)
             os.fsync(stream.fileno())
         pause()
-        draft.replace(target)
+        uninterrupted(commits.commit, number, draft, target)
     except BaseException:
         with contextlib.suppress(OSError):
             draft.unlink()
         raise
-    _sync_folder(target.parent)
 
 
 def _is_ordinary_link(path: Path) -> bool:

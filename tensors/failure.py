@@ -40,6 +40,10 @@ class Failure:
     def hand_over(self) -> None:
         """A caller may now raise its cause, whose traceback would pin that caller's tensors."""
         self.withdraw()
+        self.silence()
+
+    def silence(self) -> None:
+        """This process will not log it."""
         if self.reminder is not None:
             self.reminder.cancel()
 

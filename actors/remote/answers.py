@@ -50,6 +50,8 @@ class Outbox:
         mailbox, trouble = self._mailbox, None
         news = [] if mailbox is None else mailbox.unseen.take()
         if failure is not None or news:
+            for each in news:
+                each.silence()  # The app logs it, if nobody sees it there.
 
             def described(failure: Failure | None) -> Any:
                 return failure and pickling.describe_failure(failure, attachments)

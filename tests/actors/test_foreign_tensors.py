@@ -101,7 +101,8 @@ def test_jax_reads_the_narrow_floats(local, dtype):
 
 def test_a_producer_that_numpy_cannot_read_is_named(local):
     class Producer:
-        __dlpack__ = local.ones(1, "bfloat16").__dlpack__
+        def __dlpack__(self, **_):
+            raise BufferError("no such dtype")
 
     with pytest.raises(ta.InvalidArgument, match=r"cannot read the \w+\.Producer"):
         local.tensor(Producer())

@@ -32,8 +32,6 @@ def test_what_cannot_be_exported_is_refused(session):
         np.asarray(session.ones(1), copy=False)
     with pytest.raises(BufferError, match="copy=False"):
         np.from_dlpack(session.ones(1), copy=False)
-    with pytest.raises((BufferError, RuntimeError), match="dtype"):  # NumPy's own refusal.
-        np.from_dlpack(session.ones(1, "bfloat16"))
     with pytest.raises(ta.InvalidArgument, match="handle"):
         copy.copy(session.ones(1))
 

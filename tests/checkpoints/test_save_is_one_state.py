@@ -48,6 +48,17 @@ def test_training_may_go_on_during_asave(s, path):
     np.testing.assert_equal(load_file(path), start)
 
 
+def test_an_older_asave_does_not_overwrite_a_newer_save(local, path):
+    async def main():
+        older = asyncio.create_task(ta.asave(path, {"step": local.full(1, 1)}))
+        await asyncio.sleep(0)
+        ta.save(path, {"step": local.full(1, 2)})
+        await older
+
+    asyncio.run(main())
+    assert (load_file(path), list(path.parent.iterdir())) == ({"step": 2}, [path])
+
+
 def test_no_other_threads_op_comes_between_the_reads_of_a_save(rt, path):
     sessions = [rt.spawn("cpu").session(max_pending_ops=64) for _ in range(2)]
     state = {f"w{n}": sessions[n % 2].zeros(1) for n in range(40)}

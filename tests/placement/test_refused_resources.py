@@ -32,6 +32,11 @@ def refuse(monkeypatch):
     return install
 
 
+def is_needed(name):
+    """A step that gets no thread against Ctrl-C runs on its caller's."""
+    return name.startswith("tensact") and name != "tensact-uninterrupted"
+
+
 def children():
     found = set()
     for entry in filter(str.isdigit, os.listdir("/proc")):
@@ -51,7 +56,7 @@ def test_whichever_thread_is_refused(where, threads, refuse, watch, eventually):
     before = set(threading.enumerate()), children(), set(watch.descriptors())
     for place in range(threads):
         picks = itertools.chain([False] * place, [True], itertools.repeat(False))
-        refused = refuse(lambda name, picks=picks: name.startswith("tensact") and next(picks))
+        refused = refuse(lambda name, picks=picks: is_needed(name) and next(picks))
         with (
             pytest.raises(ta.TensactError, match="can't start new thread"),
             ta.Runtime() as rt,

@@ -44,7 +44,27 @@ NORMAL_ENDS = {
             total = s.tensor(batch).sum(keepdims=True)
             pathlib.Path(PATH).write_text(str(total.item()))
             return total
-        ta.Batcher(s, write, max_delay=0.2).submit(3.0)
+        ta.Batcher(s, write, max_delay=600).submit(3.0)
+    """,
+    "after an error that a console caught": """
+        import code, contextlib, io
+        with contextlib.redirect_stderr(io.StringIO()):
+            code.InteractiveInterpreter().runsource("1 / 0")
+        rt, s = queue()
+    """,
+    "sent by a callback during the exit": """
+        s = ta.Runtime().spawn("cpu", placement=PLACEMENT).session()
+        def chain(left):
+            slow = s.submit(lambda _: time.sleep(0.1))
+            write = lambda: s.submit(lambda _: pathlib.Path(PATH).write_text("3.0"))
+            slow.add_done_callback(lambda _: chain(left - 1) if left else write())
+        chain(1)
+    """,
+    "in a child that a daemon thread forked": """
+        import multiprocessing
+        child = multiprocessing.get_context("fork").Process(target=queue, daemon=False)
+        thread = threading.Thread(target=child.start, daemon=True)
+        thread.start(); thread.join(); child.join()
     """,
     "in a forked child": """
         import multiprocessing
@@ -90,6 +110,11 @@ def test_queued_work_is_done_when_the_program_ends(tmp_path, where, ending):
     assert (tmp_path / "out").read_text() == "3.0"
 
 
+def test_a_thread_that_outlives_a_crashed_main_thread_has_its_work_done(tmp_path):
+    run(NORMAL_ENDS["on a late thread"] + "; 1 / 0", path=tmp_path / "out")
+    assert (tmp_path / "out").read_text() == "3.0"
+
+
 def test_work_on_ray_is_done_before_ray_shuts_down(tmp_path, ray_cluster):
     done = run("rt, s = queue()", "ray", path=tmp_path / "out", prelude=ray_cluster.join_source)
     assert (done.returncode, (tmp_path / "out").read_text()) == (0, "3.0")
@@ -128,6 +153,17 @@ def test_closing_answers_the_requests_of_batchers(rt, device, session, level):
     futures = [batcher.submit(n) for n in range(3)]
     {"session": session, "device": device, "runtime": rt}[level].close()
     assert [future.result(0) for future in futures] == [0, 2, 4]
+
+
+def test_closing_answers_a_batcher_that_feeds_another(rt, local):
+    inner = ta.Batcher(local, lambda batch: local.tensor(batch) + 1, max_delay=600)
+
+    def ask_inner(batch):
+        return local.tensor([inner.submit(n).result(PATIENCE) for n in batch])
+
+    future = ta.Batcher(local, ask_inner, max_delay=600).submit(1)
+    rt.close()
+    assert future.result(0) == 2
 
 
 def test_a_closing_session_accepts_nothing_that_it_would_drop(
@@ -201,6 +237,24 @@ def test_an_error_that_sync_passes_over_is_logged_once_nothing_can_show_it(
     eventually(logged)
     session.close()
     assert ["lost" in message for message in logged()] == [True]
+
+
+def test_an_error_that_was_seen_is_logged_by_neither_the_app_nor_a_worker(session, logged):
+    for _ in range(3):
+        assert session.submit(fail_with("seen")).exception(PATIENCE)
+    session.submit(lambda _: gc.collect()).result(PATIENCE)
+    session.close()
+    assert not logged()
+
+
+def test_a_failing_batch_does_not_swallow_another_callers_error(local, logged):
+    def fail_beside_another(_):
+        local.submit(fail_with("disk full"))
+        raise KeyError
+
+    with ta.Batcher(local, fail_beside_another) as batcher:
+        assert isinstance(batcher.submit(1).exception(PATIENCE), KeyError)
+    assert ["disk full" in message for message in logged()] == [True]
 
 
 def test_the_errors_of_a_dropped_runtime_are_logged(logged, eventually):

@@ -235,3 +235,27 @@ def test_coroutines_in_ready_take_turns_and_each_is_woken_about_once(rt, gate, m
     monkeypatch.setattr(type(session._mailbox), "has_room", counted)
     assert [x.item() for x in asyncio.run(main())] == [0, *range(2, 300)]
     assert len(looks) < 10 * 300
+
+
+def test_what_kernels_capture_never_passes_the_bound_either(
+    device, gate, background, eventually, stats_of
+):
+    table = np.zeros(1 << 20)
+
+    def add_first(out: ta.FusedOutputTensor, x: ta.FusedInputTensor):
+        first = float(table[0])
+        ta.foreach(lambda i: x[i] + first, out)
+
+    def chain(x):
+        for table[0] in range(6):
+            x = session.call(add_first, x)
+        return x
+
+    session = device.session(max_pending_bytes=3 * table.nbytes)
+    start = session.zeros(1 << 20, "float32")
+    held = gate(session)
+    total = background(chain, start)
+    eventually(lambda: session._mailbox.blocked)
+    assert stats_of(session).pending_bytes <= 3 * table.nbytes
+    held.open()
+    assert total.result(60)[0].item() == 15

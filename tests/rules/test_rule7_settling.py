@@ -2,7 +2,6 @@
 
 import asyncio
 import concurrent.futures
-import threading
 
 import numpy as np
 import pytest
@@ -147,24 +146,18 @@ def test_an_abandoned_aclose_leaves_the_unseen_error_for_a_later_close(
 
 
 @pytest.mark.parametrize("body_raises", [False, True])
-def test_a_block_whose_exit_is_cancelled_before_it_gets_a_thread_still_closes(local, body_raises):
-    release = threading.Event()
+def test_a_block_whose_exit_is_cancelled_still_closes(local, gate, body_raises):
+    held = gate(local)
 
     async def block():
         async with local:
-            asyncio.get_running_loop().call_soon(asyncio.current_task().cancel)
+            asyncio.current_task().cancel()
+            asyncio.get_running_loop().call_soon(held.open)
             if body_raises:
                 raise KeyError
 
-    async def main():
-        loop = asyncio.get_running_loop()
-        loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(1))
-        loop.run_in_executor(None, release.wait, 20)
-        with pytest.raises(asyncio.CancelledError):
-            await asyncio.create_task(block())
-        release.set()
-
-    asyncio.run(main())
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(block())
     with pytest.raises(ta.RuntimeStateError, match="closed"):
         local.ones(1)
 
