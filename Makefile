@@ -3,15 +3,10 @@ VENV ?= .venv
 JOBS ?= 2
 BIN := $(VENV)/bin
 
-# A strict editable install links each source file, so it is redone when their list changes.
-SOURCES := $(sort $(shell find api actors backends tensors -name '*.py'))
-LINKED := $(VENV)/linked-$(firstword $(shell echo $(SOURCES) | cksum))
-
 # The GPU targets run on $(PYTHON) if it has CuPy, and then install nothing; else on $(VENV).
 HAS_CUPY = $(shell $(PYTHON) -c 'from importlib.util import find_spec; print(find_spec("cupy") or "")')
-TREE := build/tree
 # At the time limit it is interrupted, so that pytest still reports what has run.
-GPU_PYTHON = PYTHONPATH=$(CURDIR)/$(TREE)$${PYTHONPATH:+:$$PYTHONPATH} \
+GPU_PYTHON = PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} \
 	timeout --foreground --verbose --signal INT --kill-after 15 450 $(if $(HAS_CUPY),$(PYTHON),$(BIN)/python)
 # nproc would obey OMP_NUM_THREADS.
 GPU_JOBS ?= $(shell env -u OMP_NUM_THREADS nproc)
@@ -25,12 +20,12 @@ test: env
 	$(BIN)/pytest -n $(JOBS) --dist loadgroup $(ARGS)
 
 # Python 3.14 delivers Ctrl-C at more points than 3.11. If it is not installed, micromamba fetches it.
-CONCURRENCY_TESTS := tests/rules tests/actors tests/batching tests/simulation tests/placement \
+CONCURRENCY_TESTS := tests/guarantees tests/actors tests/batching tests/simulation tests/placement \
 	tests/checkpoints/test_save_is_one_state.py tests/backends/test_interrupted_calls.py tests/backends/test_forks.py
 PY314 := $(VENV)-3.14
 
 test-py314: | $(PY314)/bin/python
-	$(PY314)/bin/python -m pip install -q -e '.[test]' --config-settings editable_mode=strict
+	$(PY314)/bin/python -m pip install -q -e '.[test]'
 	$(PY314)/bin/python -m pytest -n $(JOBS) --dist loadgroup $(CONCURRENCY_TESTS) $(ARGS)
 
 $(PY314)/bin/python:
@@ -68,26 +63,19 @@ gpu-shard-%:
 bench-gpu: gpu
 	$(GPU_PYTHON) benchmarks/gpu.py $(ARGS)
 
-# Links the folders under the package's name, as an install would, and stops if there is no GPU.
+# Stops if there is no GPU.
 gpu:
-	@rm -rf $(TREE) && mkdir -p $(TREE)/tensact
-	@ln -s $(addprefix $(CURDIR)/,$(wildcard api/*.py) api/testing actors backends tensors) $(TREE)/tensact
 	@$(if $(HAS_CUPY),,$(MAKE) --no-print-directory env)
 	@$(GPU_PYTHON) tests/cuda/require_gpu.py driver
 	@$(if $(HAS_CUPY),,$(MAKE) --no-print-directory $(VENV)/extra-toolkit)
 
-env: $(LINKED)
+env: $(VENV)/extra-dev
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(LINKED): pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.[dev]' --config-settings editable_mode=strict
-	@rm -f $(VENV)/linked-*
-	@touch $@
-
-$(VENV)/extra-%: pyproject.toml | $(LINKED)
-	$(BIN)/python -m pip install -q -e '.[$*]' --config-settings editable_mode=strict
+$(VENV)/extra-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[$*]'
 	@touch $@
 
 clean:

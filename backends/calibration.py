@@ -9,7 +9,7 @@ import numpy as np
 
 from tensact.backends.cpu import kernels as cpu_kernels
 from tensact.backends.lists import kernels as list_kernels
-from tensact.backends.threads import ThreadPolicy
+from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
 from tensact.tensors.costs import CostTable, Price, work_of
 from tensact.tensors.dtypes import DType

@@ -2,10 +2,10 @@
 
 import re
 
-from tensact.backends.backend import ProvidesSessions
 from tensact.backends.cpu.backend import CpuBackend
 from tensact.backends.cuda.backend import CudaBackend
 from tensact.backends.cuda.probe import has_gpu
+from tensact.backends.interface.backend import ProvidesSessions
 from tensact.tensors.errors import InvalidArgument
 
 

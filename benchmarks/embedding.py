@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 from scipy.special import erf
 
 import tensact as ta
-from tensact.backends.threads import available_cores
+from tensact.backends.system.threads import available_cores
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 example = importlib.import_module("embedding_service")

@@ -13,9 +13,9 @@ import numpy as np
 from harness import Figure, medians
 
 import tensact as ta
-from tensact.backends.executor import Tally
-from tensact.backends.executors import executor_for
-from tensact.backends.ledger import DeviceMemory, SessionMemory
+from tensact.backends.execution.executor import Tally
+from tensact.backends.execution.executors import executor_for
+from tensact.backends.execution.ledger import DeviceMemory, SessionMemory
 from tensact.tensors import ops
 from tensact.tensors.examples import example_plan
 from tensact.tensors.plan import Plan

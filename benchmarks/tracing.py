@@ -15,8 +15,8 @@ import numpy as np
 from harness import Figure, listing, require, take_turns
 
 import tensact as ta
-from tensact.actors.mailbox import Mailbox
-from tensact.actors.session_actor import SessionActor
+from tensact.actors.session.mailbox import Mailbox
+from tensact.actors.session.session_actor import SessionActor
 
 ROUND_TRIPS = 500
 CHAIN = 10_000

@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, settings
 from loopback_cluster import STAY_LOCAL, LoopbackCluster
 
 import tensact as ta
-from tensact.actors import closing
+from tensact.actors.core import stopping
 from tensact.actors.remote import process_link
 
 os.environ.update(STAY_LOCAL)  # Ray reads these as it is imported, which any test may cause.
@@ -152,7 +152,7 @@ def eventually():
 @pytest.fixture
 def patient_abort(monkeypatch):
     """An abort waits for its threads to end, even if the machine stalls for its usual second."""
-    monkeypatch.setattr(closing, "_GRACE_SECONDS", 20)
+    monkeypatch.setattr(stopping, "_GRACE_SECONDS", 20)
 
 
 @pytest.fixture

@@ -9,15 +9,15 @@ import pytest
 
 import tensact as ta
 from tensact import collectives, testing
-from tensact.actors.latency import Latency
-from tensact.actors.selector import Selector
-from tensact.actors.stats import DeviceStats, RuntimeStats, SessionStats
-from tensact.actors.tracing.trace import Trace
+from tensact.actors.observing.latency import Latency
 from tensact.backends.cuda.session import CudaAccess
 from tensact.backends.kernels.registry import Kernel
-from tensact.backends.threads import ThreadPolicy
+from tensact.backends.system.threads import ThreadPolicy
+from tensact.selector import Selector
+from tensact.stats import DeviceStats, RuntimeStats, SessionStats
 from tensact.tensors.operations import Operations
 from tensact.tensors.policy import Explanation
+from tensact.trace import Trace
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 

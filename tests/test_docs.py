@@ -73,7 +73,7 @@ def test_links_lead_to_files_and_headings():
 
 
 def test_paths_in_prose_exist():
-    path = re.compile(r"`((?:api|actors|backends|tensors|tests|examples|benchmarks)/[\w./]*)`")
+    path = re.compile(r"`((?:tensact|actors|backends|tensors|tests|examples|benchmarks)/[\w./]*)`")
     named = {name for page in PAGES for name in path.findall(prose(page))}
     assert named
     assert {name for name in named if not (ROOT / name).exists()} == set()

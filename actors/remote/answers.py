@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from tensact.actors.address import Address
-from tensact.actors.mailbox import Mailbox
+from tensact.actors.core.address import Address
 from tensact.actors.remote import pickling, wire
+from tensact.actors.session.mailbox import Mailbox
 from tensact.backends.cpu.conversion import convert, convert_into
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import as_tensact_error

@@ -19,7 +19,7 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from tensact.backends.threads import available_cores
+from tensact.backends.system.threads import available_cores
 from tensact.tensors.dtypes import HostArray
 
 # What a table entry stands for: an attachment in the stream, in a segment, or in a segment that a

@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
-from tensact.actors.address import Message
-from tensact.actors.caller_context import CallerContext, with_numpy_errors
-from tensact.actors.messages import (
+from tensact.actors.core.address import Message
+from tensact.actors.core.caller_context import CallerContext, with_numpy_errors
+from tensact.actors.remote import kernels, pickling, wire
+from tensact.actors.remote.remote_mailbox import Awaited, RemoteMailbox
+from tensact.actors.session.messages import (
     Call,
     Compute,
     Convert,
@@ -24,9 +26,7 @@ from tensact.actors.messages import (
     Submit,
     Sync,
 )
-from tensact.actors.remote import kernels, pickling, wire
-from tensact.actors.remote.remote_mailbox import Awaited, RemoteMailbox
-from tensact.actors.transfer import Transfer, TransferMessage
+from tensact.actors.session.transfer import Transfer, TransferMessage
 from tensact.backends.cpu.conversion import convert_into
 from tensact.tensors import frames, ops
 from tensact.tensors.blob import assign_plan, assignments

@@ -5,9 +5,12 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from tensact.actors.address import Message
-from tensact.actors.mailbox import Mailbox
-from tensact.actors.messages import (
+from tensact.actors.core.address import Message
+from tensact.actors.remote import kernels, pickling, wire
+from tensact.actors.remote.answers import Answer, ArrayAnswer, HeldAnswer, Outbox, ResultAnswer
+from tensact.actors.remote.link import Parcel, opened
+from tensact.actors.session.mailbox import Mailbox
+from tensact.actors.session.messages import (
     Call,
     Compute,
     Convert,
@@ -20,10 +23,7 @@ from tensact.actors.messages import (
     Submit,
     Sync,
 )
-from tensact.actors.remote import kernels, pickling, wire
-from tensact.actors.remote.answers import Answer, ArrayAnswer, HeldAnswer, Outbox, ResultAnswer
-from tensact.actors.remote.link import Parcel, opened
-from tensact.actors.transfer import Transfer, TransferMessage
+from tensact.actors.session.transfer import Transfer, TransferMessage
 from tensact.tensors import frames, ops
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import TensactError, as_tensact_error

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from tensact.actors.descriptors import fill_standard_descriptors
+from tensact.actors.core.replies import thread_role
 from tensact.actors.remote.channel import (
     IN_SEGMENT,
     INLINE,
@@ -21,10 +21,10 @@ from tensact.actors.remote.channel import (
     Channel,
     Entry,
 )
+from tensact.actors.remote.descriptors import fill_standard_descriptors
 from tensact.actors.remote.link import Attachment, Link, OnLost, OnPacket, opened
 from tensact.actors.remote.process_start import start_worker
-from tensact.actors.segments import Segment, SegmentPool, segment_of
-from tensact.actors.waiting import thread_role
+from tensact.actors.remote.segments import Segment, SegmentPool, segment_of
 from tensact.tensors.dtypes import HostArray
 
 # How long a worker whose socket has closed gets to exit by itself.

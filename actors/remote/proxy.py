@@ -8,11 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tensact.actors.address import WAKE, Address, Drain, HandleDropped, Message
-from tensact.actors.base import Actor
-from tensact.actors.fusible import joins_run, opens_run, shape_of, storages_read, storages_written
-from tensact.actors.fusing import Hold
-from tensact.actors.messages import (
+from tensact.actors.core.actor import Actor
+from tensact.actors.core.address import WAKE, Address, Drain, HandleDropped, Message
+from tensact.actors.core.replies import Waiter
+from tensact.actors.remote import pickling, wire
+from tensact.actors.remote.answers import Trouble
+from tensact.actors.remote.encoder import WINDOW_ELEMENTS, Encoder, Freed
+from tensact.actors.remote.link import Attachment, Parcel, opened
+from tensact.actors.remote.remote_mailbox import Awaited, RemoteMailbox
+from tensact.actors.session.messages import (
     Call,
     Compute,
     Convert,
@@ -27,13 +31,15 @@ from tensact.actors.messages import (
     Submit,
     Sync,
 )
-from tensact.actors.remote import pickling, wire
-from tensact.actors.remote.answers import Trouble
-from tensact.actors.remote.encoder import WINDOW_ELEMENTS, Encoder, Freed
-from tensact.actors.remote.link import Attachment, Parcel, opened
-from tensact.actors.remote.remote_mailbox import Awaited, RemoteMailbox
-from tensact.actors.transfer import Transfer, TransferMessage
-from tensact.actors.waiting import Waiter
+from tensact.actors.session.run_membership import (
+    joins_run,
+    opens_run,
+    shape_of,
+    storages_read,
+    storages_written,
+)
+from tensact.actors.session.runs import Hold
+from tensact.actors.session.transfer import Transfer, TransferMessage
 from tensact.backends.cpu.conversion import convert_into
 from tensact.backends.fusion.settings import MAX_RUN_OPS
 from tensact.tensors import frames

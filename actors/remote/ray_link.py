@@ -11,12 +11,12 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+from tensact.actors.core.replies import thread_role
 from tensact.actors.remote.link import Attachment, Connect, Link, OnLost, OnPacket, Parcel
 from tensact.actors.remote.ray_access import Ending, Kept, RayAccess, initialised_ray, summary
 from tensact.actors.remote.ray_options import actor_options
 from tensact.actors.remote.ray_parcel import RayParcel
 from tensact.actors.remote.ray_worker import Packet, TensactWorker
-from tensact.actors.waiting import thread_role
 from tensact.tensors.errors import InvalidArgument, RuntimeStateError, TensactError
 
 # A batch is one object in Ray's store, so it takes no further packet once it is this large.

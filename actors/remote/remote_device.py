@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tensact.actors.address import Address, Message
-from tensact.actors.device_actor import DeviceAddress, DeviceOwner, OpenSession, Ready
+from tensact.actors.core.address import Address, Message
+from tensact.actors.core.replies import thread_role
 from tensact.actors.remote import pickling, wire
 from tensact.actors.remote.answers import Trouble
 from tensact.actors.remote.link import Attachment, Connect, Link
 from tensact.actors.remote.proxy import SessionProxy
 from tensact.actors.remote.remote_mailbox import RemoteMailbox
-from tensact.actors.remote.slices import Feeds
 from tensact.actors.remote.snapshots import SnapshotMemory
+from tensact.actors.remote.trace_feeds import Feeds
 from tensact.actors.remote.worker_logs import LogReceiver
-from tensact.actors.waiting import thread_role
+from tensact.actors.session.device_actor import DeviceAddress, DeviceOwner, OpenSession, Ready
 from tensact.tensors.errors import DeviceLost, as_tensact_error
 from tensact.tensors.failure import Failure
 from tensact.tensors.policy import Policy, PolicyBoard

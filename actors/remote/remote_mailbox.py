@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tensact.actors.address import Message, refuse
-from tensact.actors.mailbox import Limits, Mailbox
+from tensact.actors.core.address import Message, refuse
 from tensact.actors.remote import wire
 from tensact.actors.remote.link import Link
+from tensact.actors.session.mailbox import Limits, Mailbox
+from tensact.backends.execution.ledger import SessionMemory
 from tensact.backends.fusion.settings import FUSION_ON, FusionSettings
-from tensact.backends.ledger import SessionMemory
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.spec import Spec
 

@@ -5,7 +5,7 @@ import weakref
 
 import numpy as np
 
-from tensact.backends.threads import ThreadPolicy, default_threads
+from tensact.backends.system.threads import ThreadPolicy, default_threads
 from tensact.tensors.dtypes import HostArray
 
 # From this size the allocator maps fresh pages, and faulting them in costs more than the copy.

@@ -4,18 +4,18 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from tensact.actors.closing import abort
-from tensact.actors.device_actor import DeviceActor, DeviceAddress, OpenSession
-from tensact.actors.mailbox import Limits, Mailbox
+from tensact.actors.core.stopping import abort
 from tensact.actors.remote import pickling, wire
 from tensact.actors.remote.answers import Answer, Outbox, SendPacket
 from tensact.actors.remote.hosted_session import HostedSession, Keep
-from tensact.actors.remote.slices import WorkerLane
+from tensact.actors.remote.trace_feeds import WorkerLane
 from tensact.actors.remote.worker_logs import LogSender, SendLog
-from tensact.backends.blas import BlasLimit
+from tensact.actors.session.device_actor import DeviceActor, DeviceAddress, OpenSession
+from tensact.actors.session.mailbox import Limits, Mailbox
 from tensact.backends.devices import resolve_device
+from tensact.backends.execution.ledger import DeviceMemory, SessionMemory
 from tensact.backends.fusion.settings import FusionSettings
-from tensact.backends.ledger import DeviceMemory, SessionMemory
+from tensact.backends.system.blas import BlasLimit
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import RuntimeStateError, as_tensact_error
 from tensact.tensors.failure import Failure

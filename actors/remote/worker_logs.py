@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensact.actors.log_relay import LogRelay
+from tensact.actors.core.log_relay import LogRelay
 from tensact.actors.remote import pickling, wire
 from tensact.tensors.errors import InvalidArgument
 

@@ -7,7 +7,7 @@ from tensact.backends.checkpoints import numpy_files, safetensors
 from tensact.backends.checkpoints.file_set import FileSet
 from tensact.backends.checkpoints.files import SourceFile, brief, refusal
 from tensact.backends.checkpoints.stored import Stored
-from tensact.backends.paths import MissingFile, naming_errors
+from tensact.backends.system.paths import MissingFile, naming_errors
 
 _HEAD_BYTES = 256
 _INDEX = ".safetensors.index.json"

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tensact.backends.checkpoints.files import SourceFile, refusal, touched_ns
-from tensact.backends.paths import naming_errors
+from tensact.backends.system.paths import naming_errors
 
 _REPLACED = "it was replaced during the load, whose shards may be of two versions; load again"
 

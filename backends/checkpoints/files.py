@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from tensact.backends.checkpoints import writers
-from tensact.backends.paths import naming_errors
+from tensact.backends.system.paths import naming_errors
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import InvalidArgument
 

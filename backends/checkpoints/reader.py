@@ -9,7 +9,7 @@ import numpy as np
 from tensact.backends.checkpoints.stored import COPIED_PIECE_BYTES, Read, Stored
 from tensact.backends.cpu.conversion import convert_into, float_like, narrow_rule
 from tensact.backends.cpu.quantization import quantize_into
-from tensact.backends.threads import ThreadPolicy
+from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import dtypes
 from tensact.tensors.conversion import as_bytes
 from tensact.tensors.dtypes import HostArray

@@ -5,7 +5,7 @@ import concurrent.futures.thread  # noqa: F401
 import importlib
 from typing import TYPE_CHECKING
 
-from tensact.backends.interrupts import uninterrupted
+from tensact.backends.system.interrupts import uninterrupted
 
 _NUMBA_MODULES = ("conversion_loops", "neural_loops", "vector_loops")
 

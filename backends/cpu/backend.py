@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tensact.backends.backend import Backend
-from tensact.backends.blas import following_limit
 from tensact.backends.cpu import kernels
 from tensact.backends.cpu.generator import generated
-from tensact.backends.kernel_session import KernelSession, NativeToken, require_native
-from tensact.backends.kernels.expression import LoopCall
-from tensact.backends.session import BackendSession
-from tensact.backends.threads import ThreadPolicy
+from tensact.backends.interface.backend import Backend
+from tensact.backends.interface.built_in_session import KernelSession, NativeToken, require_native
+from tensact.backends.interface.session import BackendSession
+from tensact.backends.loops.expression import LoopCall
+from tensact.backends.system.blas import following_limit
+from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors.arguments import at_least
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import RuntimeStateError

@@ -5,9 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from tensact.backends.blas import call_blas
 from tensact.backends.cpu.conversion import convert, convert_into
-from tensact.backends.threads import ThreadPolicy
+from tensact.backends.system.blas import call_blas
+from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
 from tensact.tensors.contraction import ContractionCache, Matrices, suits_blas
 from tensact.tensors.dtypes import KINDS, HostArray

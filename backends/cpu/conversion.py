@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensact.backends.threads import ThreadPolicy
+from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import conversion as reference
 from tensact.tensors import dtypes
 from tensact.tensors.dtypes import KINDS, NAMES, DType, HostArray

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensact.backends.cpu.conversion import COMPILED_FROM, convert, convert_into
 from tensact.backends.cpu.slabs import outlasts_waking, over_slabs, slab_axis
-from tensact.backends.threads import ThreadPolicy
+from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS, NAMES, DType, HostArray
 from tensact.tensors.plan import Kernel, Plan

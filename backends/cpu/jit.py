@@ -12,8 +12,8 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import overload
 
 from tensact.backends.cpu.disk_cache import LoopCache
-from tensact.backends.forks import between_forks
-from tensact.backends.interrupts import uninterrupted
+from tensact.backends.system.forks import between_forks
+from tensact.backends.system.interrupts import uninterrupted
 
 F = TypeVar("F", bound=Callable[..., Any])
 

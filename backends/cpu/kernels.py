@@ -16,7 +16,7 @@ from tensact.backends.cpu import (
     vectors,
 )
 from tensact.backends.cpu.conversion import convert, convert_into
-from tensact.backends.threads import ThreadPolicy
+from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import ops
 from tensact.tensors.contraction import ContractionCache
 from tensact.tensors.dtypes import KINDS, DType, HostArray

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensact.backends.cpu import neural_numpy
 from tensact.backends.cpu.conversion import convert, convert_into
-from tensact.backends.threads import ThreadPolicy
+from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.plan import Kernel, Plan

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensact.backends import scalar_math
+from tensact.backends.cpu import gelu_math
 from tensact.backends.cpu.polynomials import FITS
 from tensact.tensors.dtypes import HostArray
 
@@ -71,7 +71,7 @@ def erf(x: HostArray) -> HostArray:
 
 def gelu(x: HostArray) -> HostArray:
     if x.size <= _ONE_BY_ONE_UP_TO:
-        return _one_by_one(scalar_math.gelu, x)
+        return _one_by_one(gelu_math.gelu, x)
     a = np.minimum(np.abs(x), FITS[x.itemsize].tail_end)
     loss = _tail_ratio(a)
     loss *= a
@@ -85,8 +85,8 @@ def gelu(x: HostArray) -> HostArray:
 
 
 def gelu_tanh(x: HostArray) -> HostArray:
-    x = np.maximum(x, scalar_math.GELU_FLOOR)
-    divisor = np.exp((x * x * scalar_math.GELU_CUBIC + scalar_math.GELU_LINEAR) * x)
+    x = np.maximum(x, gelu_math.GELU_FLOOR)
+    divisor = np.exp((x * x * gelu_math.GELU_CUBIC + gelu_math.GELU_LINEAR) * x)
     divisor += 1
     x /= divisor
     return x

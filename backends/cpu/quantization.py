@@ -3,7 +3,7 @@
 import numpy as np
 
 from tensact.backends.cpu.conversion import COMPILED_FROM, WARM_FROM, float_like, narrow_rule
-from tensact.backends.threads import ThreadPolicy
+from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import conversion as reference
 from tensact.tensors.dtypes import DType, HostArray
 

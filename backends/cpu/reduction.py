@@ -10,7 +10,7 @@ import numpy as np
 from tensact.backends.cpu import vectors
 from tensact.backends.cpu.conversion import COMPILED_FROM, convert
 from tensact.backends.cpu.slabs import outlasts_waking, over_slabs, slab_axis
-from tensact.backends.threads import ThreadPolicy
+from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS, HostArray
 from tensact.tensors.plan import Kernel, Plan

@@ -5,7 +5,7 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from tensact.backends.threads import ThreadPolicy
+from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors.spec import Shape
 
 R = TypeVar("R")

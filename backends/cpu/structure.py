@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensact.backends.cpu.conversion import convert, convert_into
-from tensact.backends.threads import ThreadPolicy
+from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import ops, windows
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.layout import row_major

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tensact.backends.blas import call_blas
-from tensact.backends.threads import ThreadPolicy
+from tensact.backends.system.blas import call_blas
+from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import dtypes
 from tensact.tensors.conversion import convert
 from tensact.tensors.dtypes import KINDS, DType, HostArray

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from tensact.backends.backend import Backend
 from tensact.backends.cuda.allocation import DevicePool
 from tensact.backends.cuda.faults import classify, cuda_errors
 from tensact.backends.cuda.pinned import PinnedPool
@@ -13,7 +12,8 @@ from tensact.backends.cuda.probe import require_usable_gpu
 from tensact.backends.cuda.provider import cupy
 from tensact.backends.cuda.session import CudaSession
 from tensact.backends.cuda.stream import SessionStream
-from tensact.backends.session import BackendSession
+from tensact.backends.interface.backend import Backend
+from tensact.backends.interface.session import BackendSession
 from tensact.tensors.arguments import at_least
 from tensact.tensors.errors import DeviceLost
 

@@ -12,8 +12,8 @@ from tensact.backends.cuda.flag import Flag
 from tensact.backends.cuda.launch import Axis, Program, ceil_div
 from tensact.backends.cuda.loop_sources import Closing, LoopWriter
 from tensact.backends.cuda.prelude import BLOCK, PACK_BYTES
-from tensact.backends.kernels.array_checks import ArrayLayout, check_arrays
-from tensact.backends.kernels.expression import Loop, LoopCall
+from tensact.backends.loops.array_checks import ArrayLayout, check_arrays
+from tensact.backends.loops.expression import Loop, LoopCall
 from tensact.tensors.dtypes import NAMES
 from tensact.tensors.errors import InvalidArgument, Unsupported
 from tensact.tensors.layout import Layout, broadcast

@@ -10,7 +10,7 @@ from tensact.backends.cuda import formulas, sources
 from tensact.backends.cuda.formulas import Fold, Formula
 from tensact.backends.cuda.launch import Program
 from tensact.backends.cuda.prelude import PACK_BYTES
-from tensact.backends.kernels.expression import Apply, Index, Load, Lookup, Loop, Reduce, Scalar
+from tensact.backends.loops.expression import Apply, Index, Load, Lookup, Loop, Reduce, Scalar
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS, NAMES, DType
 from tensact.tensors.errors import Unsupported

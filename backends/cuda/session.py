@@ -8,8 +8,8 @@ from tensact.backends.cuda.allocation import as_cupy
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.copies import Borrowed
 from tensact.backends.cuda.stream import SessionStream
-from tensact.backends.kernel_session import KernelSession, NativeToken, require_native
-from tensact.backends.kernels.expression import LoopCall
+from tensact.backends.interface.built_in_session import KernelSession, NativeToken, require_native
+from tensact.backends.loops.expression import LoopCall
 from tensact.tensors import ops
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import BackendError, RuntimeStateError, TensactError

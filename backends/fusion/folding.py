@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from tensact.backends.executor import Executor
+from tensact.backends.execution.executor import Executor
 from tensact.backends.fusion.groups import Queued, storages_of
 from tensact.backends.fusion.holders import unheld_ids
 from tensact.backends.kernels.frame import ReadAt, WriteAt

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensact.backends.cpu.backend import CpuSession
-from tensact.backends.cpu.executor import CpuExecutor
 from tensact.backends.cuda.allocation import empty as empty_on_gpu
-from tensact.backends.cuda.executor import CudaExecutor
 from tensact.backends.cuda.session import CudaSession
-from tensact.backends.executor import Executor, Tally
+from tensact.backends.execution.cpu_executor import CpuExecutor
+from tensact.backends.execution.cuda_executor import CudaExecutor
+from tensact.backends.execution.executor import Executor, Tally
 from tensact.backends.fusion.groups import Queued, group_lengths, storages_of
 from tensact.backends.fusion.holders import may_free_an_operand, unheld_ids
 from tensact.backends.fusion.payoff import Payoff, Payoffs
 from tensact.backends.fusion.recipe import Described, Outline, Recipe, describe, recipe_for
-from tensact.backends.kernel_session import kernel_session_of
-from tensact.backends.kernels.expression import LoopCall
-from tensact.backends.session import BackendSession
+from tensact.backends.interface.built_in_session import kernel_session_of
+from tensact.backends.interface.session import BackendSession
+from tensact.backends.loops.expression import LoopCall
 from tensact.tensors.errors import OutOfMemory, Unsupported
 from tensact.tensors.failure import Failure, cancellation
 from tensact.tensors.spec import Spec

@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, cast
 
 from tensact.backends.fusion.groups import Queued, loop_shape, place_of
-from tensact.backends.kernels.builder import LoopBuilder, Value
-from tensact.backends.kernels.expression import Load, Loop
+from tensact.backends.loops.builder import LoopBuilder, Value
+from tensact.backends.loops.expression import Load, Loop
 from tensact.tensors import ops
 from tensact.tensors.dtypes import Number
 from tensact.tensors.plan import REDUCTIONS, Plan, plan_for

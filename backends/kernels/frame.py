@@ -9,18 +9,18 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensact.backends.cpu.backend import CpuSession
-from tensact.backends.cpu.executor import CpuExecutor
 from tensact.backends.cuda.allocation import as_cupy
 from tensact.backends.cuda.array import DeviceArray
-from tensact.backends.executor import Executor
-from tensact.backends.executors import loans_for
-from tensact.backends.kernel_session import KernelSession, native_of
-from tensact.backends.kernels.expression import LoopCall
+from tensact.backends.execution.cpu_executor import CpuExecutor
+from tensact.backends.execution.executor import Executor
+from tensact.backends.execution.executors import loans_for
+from tensact.backends.execution.loans import Loans
+from tensact.backends.interface.built_in_session import KernelSession, native_of
 from tensact.backends.kernels.interpreter import interpret
 from tensact.backends.kernels.lowering import Write, reachable, value_written
 from tensact.backends.kernels.recipes import lower
 from tensact.backends.kernels.traced import Axis, Element, Place, Traced
-from tensact.backends.lending import Loans
+from tensact.backends.loops.expression import LoopCall
 from tensact.tensors.errors import IndexOutOfRange, InvalidArgument, Unsupported
 from tensact.tensors.layout import Layout
 from tensact.tensors.spec import Shape

@@ -21,10 +21,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tensact.backends.cpu.executor import CpuExecutor
 from tensact.backends.cuda.allocation import empty
-from tensact.backends.cuda.executor import CudaExecutor, StreamExecutor
-from tensact.backends.executor import Executor
+from tensact.backends.execution.cpu_executor import CpuExecutor
+from tensact.backends.execution.cuda_executor import CudaExecutor, StreamExecutor
+from tensact.backends.execution.executor import Executor
 from tensact.backends.kernels.aliasing import is_same_view
 from tensact.backends.kernels.frame import Argument, FoldedInput, FoldedOutput, Frame
 from tensact.backends.kernels.signature import Signature, TensorParameter

@@ -11,10 +11,10 @@ from functools import partial, reduce
 from typing import Any, NamedTuple, TypeAlias
 
 from tensact.backends.kernels.aliasing import is_same_view, never_repeats, overlap
-from tensact.backends.kernels.builder import LoopBuilder, Value
-from tensact.backends.kernels.expression import LoopCall
 from tensact.backends.kernels.ranges import Box, Ranges, interior, rim
 from tensact.backends.kernels.traced import Applied, Axis, Constant, Element, Place, Traced
+from tensact.backends.loops.builder import LoopBuilder, Value
+from tensact.backends.loops.expression import LoopCall
 from tensact.tensors import ops
 from tensact.tensors.dtypes import BOOL, INT64
 from tensact.tensors.errors import IndexOutOfRange, InvalidArgument, Unsupported

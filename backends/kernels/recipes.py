@@ -3,9 +3,9 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from tensact.backends.kernels.expression import LoopCall
 from tensact.backends.kernels.lowering import Lowered, Lowering, Write, reachable
 from tensact.backends.kernels.traced import Applied, Axis, Constant, Element, Place, Traced
+from tensact.backends.loops.expression import LoopCall
 from tensact.tensors.dtypes import KINDS
 from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.layout import Layout

@@ -4,11 +4,11 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from tensact.backends.backend import Backend
-from tensact.backends.kernel_session import KernelSession
+from tensact.backends.interface.backend import Backend
+from tensact.backends.interface.built_in_session import KernelSession
+from tensact.backends.interface.session import BackendSession
 from tensact.backends.lists import kernels
 from tensact.backends.lists.loading import gather
-from tensact.backends.session import BackendSession
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.host import host_array
 from tensact.tensors.layout import Layout, overlaps_compact, row_major

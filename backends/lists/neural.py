@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tensact.backends import scalar_math
+from tensact.backends.cpu import gelu_math
 from tensact.tensors import ops
 from tensact.tensors.plan import Kernel, Plan
 from tensact.tensors.rounding import Values, rounder
@@ -53,7 +53,7 @@ def _layer_norm(plan: Plan) -> Kernel:
 
 
 def _gelu(plan: Plan) -> Kernel:
-    function = scalar_math.gelu_tanh if plan.attributes == ("tanh",) else scalar_math.gelu
+    function = gelu_math.gelu_tanh if plan.attributes == ("tanh",) else gelu_math.gelu
     finish = rounder(plan.dtype) or list
     return lambda x: finish(list(map(function, x)))
 

@@ -8,10 +8,7 @@ import math
 import numpy as np
 from loop_samples import Case, assert_same, edges, pairs, randoms
 
-from tensact.backends.kernels.expression import (
-    Index,
-    Lookup,
-)
+from tensact.backends.loops.expression import Index, Lookup
 from tensact.tensors import dtypes, ops
 from tensact.tensors.conversion import convert
 from tensact.tensors.dtypes import BOOL, FLOAT32, FLOAT64, INT64, KINDS, NAMES

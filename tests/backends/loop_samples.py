@@ -3,15 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from tensact.backends.kernels.expression import (
-    Apply,
-    Load,
-    Loop,
-    LoopCall,
-    Reduce,
-    Scalar,
-    Store,
-)
+from tensact.backends.loops.expression import Apply, Load, Loop, LoopCall, Reduce, Scalar, Store
 from tensact.tensors import dtypes
 from tensact.tensors.conversion import convert
 from tensact.tensors.dtypes import BOOL, KINDS

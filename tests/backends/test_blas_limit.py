@@ -10,7 +10,7 @@ import pytest
 import threadpoolctl
 
 import tensact as ta
-from tensact.backends import blas
+from tensact.backends.system import blas
 
 DEFAULT = 8
 

@@ -11,7 +11,7 @@ import pytest
 
 import tensact as ta
 from tensact.backends.cpu.vectors import COMPILED_FROM
-from tensact.backends.threads import ThreadPolicy
+from tensact.backends.system.threads import ThreadPolicy
 
 HALVES = [np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)]
 DTYPES = [*HALVES, *map(np.dtype, ["float32", "float64", "complex64", "complex128"])]

@@ -134,7 +134,7 @@ def test_a_fork_while_another_thread_holds_every_process_wide_lock():
         import cloudpickle, pykka
         from llvmlite.binding import ffi
         from numba.core.compiler_lock import global_compiler_lock
-        from tensact.backends import blas
+        from tensact.backends.system import blas
         from tensact.backends.cpu.generator import generated
 
         held, forked = threading.Event(), threading.Event()
@@ -224,7 +224,7 @@ def test_a_fork_during_an_import_that_a_sessions_import_waits_for(tmp_path, wait
         """)
     )
     source = """
-        from tensact.backends import forks
+        from tensact.backends.system import forks
         forks._BLOCKED_PATIENCE_SECONDS = 0.1
         forks._PATIENCE_SECONDS = float(sys.argv[1])
         waiting, forked = threading.Event(), threading.Event()

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 from loop_samples import Case, randoms
 
-from tensact.backends import threads
 from tensact.backends.cpu import slabs
 from tensact.backends.cpu.backend import CpuBackend
 from tensact.backends.cpu.generator import generated, loop_code, loop_rules, loop_walk
-from tensact.backends.kernels.expression import Index, Lookup
+from tensact.backends.loops.expression import Index, Lookup
+from tensact.backends.system import threads
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import BOOL, COMPLEX64, FLOAT32, FLOAT64, INT64
 from tensact.tensors.errors import InvalidArgument, Unsupported

@@ -45,7 +45,7 @@ def run(source):
 def test_a_split():
     source = """
         from concurrent.futures import ThreadPoolExecutor
-        from tensact.backends.threads import ThreadPolicy
+        from tensact.backends.system.threads import ThreadPolicy
 
         for step in itertools.count():
             policy, ran = ThreadPolicy(4), []
@@ -66,7 +66,7 @@ def test_a_split():
 def test_a_blas_limit():
     source = """
         import threadpoolctl
-        from tensact.backends import blas
+        from tensact.backends.system import blas
 
         counts = lambda: [each["num_threads"] for each in threadpoolctl.threadpool_info()]
         before = counts()

@@ -10,7 +10,7 @@ import pytest
 from fresh_process import run_program
 
 import tensact as ta
-from tensact.backends import threads
+from tensact.backends.system import threads
 
 SIZE = 1 << 20
 

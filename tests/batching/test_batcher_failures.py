@@ -16,8 +16,8 @@ import numpy as np
 import pytest
 
 import tensact as ta
-from tensact.actors import batcher_actor
-from tensact.actors.scheduling import scheduling
+from tensact.actors.core.scheduling import scheduling
+from tensact.actors.session import batcher_actor
 
 PATIENCE = 20
 NEVER = 3600

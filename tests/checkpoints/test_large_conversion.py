@@ -9,7 +9,7 @@ import pytest
 from checkpoint_samples import BFLOAT16, E4M3, E5M2
 
 from tensact.backends.cpu import conversion
-from tensact.backends.threads import ThreadPolicy
+from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import conversion as reference
 from tensact.tensors import dtypes
 

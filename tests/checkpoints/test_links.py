@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 import tensact as ta
-from tensact.cli_report_file import writable, write_report
+from tensact.cli.report_file import writable, write_report
 
 ARRAYS = {"a": np.arange(3.0)}
 

@@ -9,8 +9,8 @@ import pytest
 from safetensors.numpy import load_file
 
 import tensact as ta
-from tensact.actors import saving
-from tensact.backends.checkpoints import writing
+from tensact import checkpoint_save
+from tensact.backends.checkpoints import draft
 
 PATIENCE = 20
 
@@ -22,7 +22,7 @@ def path(tmp_path):
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(saving, "_PIECE_BYTES", 1 << 18)
+    monkeypatch.setattr(checkpoint_save, "_PIECE_BYTES", 1 << 18)
 
 
 @pytest.mark.usefixtures("small_pieces")
@@ -104,7 +104,7 @@ def test_a_save_holds_only_a_few_pieces(session, path):
 def test_a_gpu_downloads_no_further_ahead_than_the_file_is_written(rt, cuda, path, monkeypatch):
     from tensact.backends.cuda.stream import SessionStream
 
-    ahead, most, download, write = [], [], SessionStream.download, writing.Draft.write
+    ahead, most, download, write = [], [], SessionStream.download, draft.Draft.write
 
     def counted_download(*arguments):
         ahead.append(None)
@@ -117,7 +117,7 @@ def test_a_gpu_downloads_no_further_ahead_than_the_file_is_written(rt, cuda, pat
 
     x = rt.spawn(cuda).session().ones(1 << 19)
     monkeypatch.setattr(SessionStream, "download", counted_download)
-    monkeypatch.setattr(writing.Draft, "write", counted_write)
+    monkeypatch.setattr(draft.Draft, "write", counted_write)
     ta.save(path, {"x": x})
     assert (len(most), max(most)) == (16, 1)
     np.testing.assert_array_equal(load_file(path)["x"], np.ones(1 << 19))
@@ -128,7 +128,7 @@ def test_a_full_disk_under_a_session_fails_the_save_alone(session, path, monkeyp
         raise OSError(28, "No space left on device")
 
     path.write_bytes(b"old")
-    monkeypatch.setattr(writing, "as_bytes", full)
+    monkeypatch.setattr(draft, "as_bytes", full)
     with pytest.raises(OSError, match="No space") as caught:
         ta.save(path, {"x": session.ones(2)})
     assert caught.value.errno == 28

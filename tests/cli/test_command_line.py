@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tensact as ta
-from tensact.cli import main
+from tensact.cli.command import main
 
 COMMAND = [sys.executable, "-m", "tensact"]
 
@@ -90,16 +90,16 @@ def test_a_hang_exits_non_zero_and_says_who_waits(tmp_path):
     page = tmp_path / "report.html"
     script = f"""if True:
         import threading
-        from tensact import cli
-        from tensact.testing import steps, stress
+        from tensact.cli import command
+        from tensact.testing.stress import steps, runner
 
-        stuck, found_hang = threading.Event(), stress.Run._found_hang
+        stuck, found_hang = threading.Event(), runner.Run._found_hang
         def stall(p, x):
             x.tensor.session.submit(lambda _: stuck.set() or threading.Event().wait())
         steps.STEPS[stall] = 100
         # With so short a limit, a slow start would be a hang too.
-        stress.Run._found_hang = lambda run: stuck.is_set() and found_hang(run)
-        cli.main(["stress", "--hang-seconds=1", "--json", {f"--report={page}"!r}])
+        runner.Run._found_hang = lambda run: stuck.is_set() and found_hang(run)
+        command.main(["stress", "--hang-seconds=1", "--json", {f"--report={page}"!r}])
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=30)
     assert done.returncode == 1

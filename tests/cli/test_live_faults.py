@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 
 import tensact as ta
-from tensact.testing import injector, soak
-from tensact.testing.hangs import describe_waits
-from tensact.testing.stress import Options, Run, stress
+from tensact.testing import soak
+from tensact.testing.stress import injector
+from tensact.testing.stress.hangs import describe_waits
+from tensact.testing.stress.runner import Options, Run, stress
 
 IN_APP = {"close_session", "abort_session", "crash_session", "stall_session", "drop_session"}
 IN_APP |= {"quota", "full_mailbox", "change_selector"}

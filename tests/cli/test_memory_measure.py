@@ -17,14 +17,14 @@ pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs
 LEAKING_RUN = """
 import itertools, json
 import numpy as np
-from tensact.testing import steps, stress, timeline
+from tensact.testing.stress import steps, runner, timeline
 
 np.ones(16 << 20, np.uint8)  # From now on, glibc takes arrays up to this size from its heap.
 earlier = [np.ones(1 << 20, np.uint8) for _ in range({freed_mib})]
 kept = earlier[::20] + earlier[-1:]
 del earlier
 
-run, samples = stress.Run(stress.Options(600, threads=1, memory_ops=0)), itertools.count(1)
+run, samples = runner.Run(runner.Options(600, threads=1, memory_ops=0)), itertools.count(1)
 
 def leak_and_take_a_sample(*_):
     kept.extend(np.ones(1 << 20, np.uint8) for _ in range({leak_mib}))
@@ -40,7 +40,7 @@ print(json.dumps([fault["message"] for fault in run.watch()["faults"]]))
 FREEING_THREADS = """
 import os, threading
 import numpy as np
-from tensact.testing import leaks, stress
+from tensact.testing.stress import leaks, runner
 
 def allocate():
     together.wait(20)
@@ -48,7 +48,7 @@ def allocate():
         np.ones(2 << 20)
     together.wait(20)
 
-assert stress.stress(stress.Options(seconds=0.01, threads=0, memory_ops={memory_ops}))["ok"]
+assert runner.stress(runner.Options(seconds=0.01, threads=0, memory_ops={memory_ops}))["ok"]
 before, together = leaks.private_bytes(os.getpid()), threading.Barrier(8)
 threads = [threading.Thread(target=allocate) for _ in range(8)]
 for thread in threads:

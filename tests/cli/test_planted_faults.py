@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import tensact as ta
-from tensact.testing import leaks, steps
-from tensact.testing.stress import Options, Run, stress
+from tensact.testing.stress import leaks, steps
+from tensact.testing.stress.runner import Options, Run, stress
 
 
 class OffByOneBit(ta.BackendSession):

@@ -7,15 +7,15 @@ from collections import Counter
 import pytest
 
 import tensact as ta
-from tensact.actors import session_actor
-from tensact.actors.mailbox import Mailbox
-from tensact.backends.executor import Executor
+from tensact.actors.session import session_actor
+from tensact.actors.session.mailbox import Mailbox
+from tensact.backends.execution.executor import Executor
 from tensact.tensors import ops
 from tensact.tensors.failure import Failure
-from tensact.testing.causes import CANCELLED, Cause
-from tensact.testing.program import Program
-from tensact.testing.rig import Rig, is_planted
-from tensact.testing.steps import elementwise, moving, send_steps, step_seeds
+from tensact.testing.stress.causes import CANCELLED, Cause
+from tensact.testing.stress.program import Program
+from tensact.testing.stress.rig import Rig, is_planted
+from tensact.testing.stress.steps import elementwise, moving, send_steps, step_seeds
 
 
 @pytest.fixture

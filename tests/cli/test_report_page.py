@@ -10,11 +10,11 @@ from html.parser import HTMLParser
 
 import pytest
 
-from tensact import cli
-from tensact.cli import main
-from tensact.testing import page, timeline
-from tensact.testing.plots import Charts
-from tensact.testing.report import Report, describe
+from tensact.cli import command
+from tensact.cli.command import main
+from tensact.testing.stress import page, timeline
+from tensact.testing.stress.plots import Charts
+from tensact.testing.stress.report import Report, describe
 
 MIB = 1 << 20
 
@@ -136,7 +136,7 @@ def run_during_which(monkeypatch, tmp_path):
             happen()
             return report_of(lambda _: 50, 20).summary(timeline=True)
 
-        monkeypatch.setattr(cli, "stress", stress)
+        monkeypatch.setattr(command, "stress", stress)
         return main(["stress", f"--report={path}"])
 
     return run
@@ -169,10 +169,11 @@ def test_a_write_that_stops_halfway_keeps_the_old_page(tmp_path):
     path = tmp_path / "a.html"
     path.write_text("old")
     script = (
-        "import resource, sys; from tensact import cli; from tensact.testing.report import Report\n"
+        "import resource, sys; from tensact.cli import command as cli\n"
+        "from tensact.testing.stress.report import Report\n"
         "cli.stress = lambda *_: Report(0).summary(timeline=True)\n"
         "resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))\n"
-        "sys.exit(cli.main(['stress', '--report', sys.argv[1]]))"
+        "sys.exit(command.main(['stress', '--report', sys.argv[1]]))"
     )
     env = {**os.environ, "TMPDIR": str(tmp_path)}
     command = [sys.executable, "-B", "-c", script, path]

@@ -10,8 +10,8 @@ from loop_cases import Case, randoms
 import tensact as ta
 from tensact.backends.cuda import generated, launch
 from tensact.backends.cuda.backend import CudaBackend
-from tensact.backends.kernels.expression import Index, Lookup
 from tensact.backends.kernels.interpreter import interpret
+from tensact.backends.loops.expression import Index, Lookup
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import BOOL, COMPLEX64, FLOAT32, FLOAT64, INT64
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tensact.cli import main
-from tensact.testing.stress import Options, stress
+from tensact.cli.command import main
+from tensact.testing.stress.runner import Options, stress
 
 ROOT = Path(__file__).parents[2]
 TINY = {"vector": 300, "repeats": 2, "chain": 5, "side": 8, "chunks": 3, "rounds": 1, "warm_ups": 1}

@@ -13,7 +13,7 @@ from test_nvrtc import OLDEST, RECENT, compile_source
 import tensact as ta
 from tensact.backends.cuda import formulas
 from tensact.backends.cuda.loop_sources import LoopWriter
-from tensact.backends.kernels.builder import LoopBuilder
+from tensact.backends.loops.builder import LoopBuilder
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import BOOL, FLOAT32, FLOAT64, KINDS
 from tensact.tensors.plan import plan_for

@@ -282,6 +282,6 @@ def test_folds_stand_in_for_storage(local, monkeypatch):
         }
         run_kernel(executor, call, folds, [target])
 
-    monkeypatch.setattr("tensact.actors.kernel_calls.run_kernel", folding)
+    monkeypatch.setattr("tensact.backends.kernels.invocation.run_kernel", folding)
     result = run_fused(local, lambda out, x: ta.foreach(lambda i: x[1:, ::-1][i], out[:3]))
     np.testing.assert_array_equal(result, [*[GRID[0, ::-1] + 2] * 3, [1] * 5])

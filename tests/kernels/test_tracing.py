@@ -9,7 +9,7 @@ import pytest
 import tensact as ta
 from tensact.backends.cpu.backend import CpuSession
 from tensact.backends.kernels import lowering, recipes
-from tensact.backends.kernels.expression import Lookup
+from tensact.backends.loops.expression import Lookup
 from tensact.tensors.dtypes import ALL_NAMES
 
 GRID = np.arange(35, dtype=np.float32).reshape(5, 7) ** 2 % 23

@@ -19,35 +19,35 @@ HANG, WRONG, LEAK = ("hangs",), ("wrong_results",), ("leaks",)
 MUTANTS = (
     Mutant(
         "lost-wake-up",
-        "actors/mailbox.py",
+        "actors/session/mailbox.py",
         "        if self.blocked:\n            self._wake_first()\n",
         "        if len(self.blocked) == 1:\n            self._wake_first()\n",
         HANG,
     ),
     Mutant(
         "turn-not-passed-on",
-        "actors/mailbox.py",
+        "actors/session/mailbox.py",
         "self.blocked.remove(turn)\n        self._wake_first()\n",
         "self.blocked.remove(turn)\n",
         HANG,
     ),
     Mutant(
         "wake-before-delivery",
-        "actors/transfer.py",
+        "actors/session/transfer.py",
         "self.arrived.append(outcome)\n        self.target.post(WAKE)\n",
         "self.target.post(WAKE)\n        self.arrived.append(outcome)\n",
         HANG,
     ),
     Mutant(
         "write-overtakes-parked-ops",
-        "actors/session_actor.py",
+        "actors/session/session_actor.py",
         "is Compute and not backlog and",
         "is Compute and (not backlog or message.plan.destination is not None) and",
         WRONG,
     ),
     Mutant(
         "early-free",
-        "actors/session_actor.py",
+        "actors/session/session_actor.py",
         "payload = self.executor.share(storage_of(message.source))\n",
         "payload = self.executor.share(storage_of(message.source))\n"
         "                self.mailbox.memory.release(storage_of(message.source))\n",
@@ -55,7 +55,7 @@ MUTANTS = (
     ),
     Mutant(
         "credit-not-returned",
-        "actors/session_actor.py",
+        "actors/session/session_actor.py",
         "self._retire(transfer.cost)\n        self._completion.deliver(",
         "self._retire(0 if isinstance(outcome, Failure) else transfer.cost)\n"
         "        self._completion.deliver(",
@@ -64,14 +64,14 @@ MUTANTS = (
     ),
     Mutant(
         "transfer-aliases-source",
-        "backends/cpu/executor.py",
+        "backends/execution/cpu_executor.py",
         "if dtype == ref.spec.dtype:\n            return self.snapshot(ref)\n",
         "if dtype == ref.spec.dtype:\n            return np.asarray(self.read(ref), order='C')\n",
         WRONG,
     ),
     Mutant(
         "failed-write-left-stale",
-        "backends/executor.py",
+        "backends/execution/executor.py",
         "not (storage.sealed and storage.data is not None):",
         "storage.data is None:",
         WRONG,
@@ -79,7 +79,7 @@ MUTANTS = (
     ),
     Mutant(
         "cancel-races-start",
-        "actors/session_actor.py",
+        "actors/session/session_actor.py",
         """is None and not target.claim():
             self.executor.fail(target, cancellation(plan.op.name))
         else:
@@ -100,7 +100,7 @@ MUTANTS = (
     ),
     Mutant(
         "backlog-not-swept",
-        "actors/mailbox.py",
+        "actors/session/mailbox.py",
         "        for message in _drain(self.backlog):\n            refuse(message, self.dead)\n",
         "",
         HANG,
@@ -108,7 +108,7 @@ MUTANTS = (
     ),
     Mutant(
         "refused-send-not-delivered",
-        "actors/messages.py",
+        "actors/session/messages.py",
         "self.transfer.deliver(failure)",
         "self.transfer.arrived.append(failure)",
         HANG,
@@ -116,7 +116,7 @@ MUTANTS = (
     ),
     Mutant(
         "idle-session-pins-tensor",
-        "actors/session_actor.py",
+        "actors/session/session_actor.py",
         "            del message  # An idle session must pin no tensor.\n",
         "",
         LEAK,

@@ -24,9 +24,7 @@ SCHEDULES = 5000
 def copy_package(folder):
     """The package as an install lays it out, compiled once for all the copies made from it."""
     package = folder / "control" / "tensact"
-    shutil.copytree(ROOT / "api", package)
-    for name in ("actors", "backends", "tensors"):
-        shutil.copytree(ROOT / name, package / name, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "tensact", package)
     compileall.compile_dir(package, quiet=1)
     return package.parent
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensact as ta
-from tensact.actors import latency
+from tensact.actors.observing import latency
 
 
 def test_latency_runs_from_the_send_to_completion(rt, device, stalled):

@@ -32,7 +32,7 @@ def test_a_plain_call_records_until_the_runtime_closes(path, read, monkeypatch):
 def test_it_is_written_at_exit_but_not_by_a_forked_child(path, read):
     script = f"""if True:
         import os, sys, warnings, tensact as ta
-        assert "tensact.actors.tracing.trace" not in sys.modules
+        assert "tensact.trace" not in sys.modules
         warnings.simplefilter("ignore")
         rt = ta.Runtime()
         trace, s = rt.trace({str(path)!r}), rt.spawn().session()

@@ -7,8 +7,8 @@ import pytest
 from op_samples import assert_reduced, assert_result, assert_same
 
 import tensact as ta
-from tensact.backends import threads
 from tensact.backends.cpu import elementwise, reduction, slabs
+from tensact.backends.system import threads
 from tensact.testing.conformance.elementwise_oracle import ARITY, is_defined
 from tensact.testing.conformance.reduction_oracle import REDUCTIONS
 from tensact.testing.conformance.samples import BFLOAT16, BOOL, edges, sample

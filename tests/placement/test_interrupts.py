@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tensact.actors import segments
+from tensact.actors.remote import segments
 
 
 def is_interrupted(call, module, step):

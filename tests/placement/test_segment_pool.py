@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tensact.actors import segments
+from tensact.actors.remote import segments
 
 MIB = 1 << 20
 
@@ -161,7 +161,7 @@ def test_resident_tensors_leave_segments_for_transfers(rt, far, traffic, monkeyp
 def test_many_resident_tensors_fit_the_usual_descriptor_limit(python):
     printed = python("""
         import resource
-        from tensact.actors import segments
+        from tensact.actors.remote import segments
 
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
         segments.KEEP_FROM_BYTES = size = segments.MIN_BYTES  # So that these count as large.
@@ -188,7 +188,7 @@ def test_a_python_that_was_built_without_memfd_create_still_shares_memory(watch,
 )
 def test_everything_crosses_without_shared_memory(python, lack):
     printed = python(f"""
-        from tensact.actors import segments
+        from tensact.actors.remote import segments
 
         def refuse(*_):
             raise OSError(24, "Too many open files")

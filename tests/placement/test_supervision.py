@@ -19,7 +19,7 @@ import pytest
 
 import tensact as ta
 from tensact.actors.remote.channel import Channel
-from tensact.testing.rig import expect_losses
+from tensact.testing.stress.rig import expect_losses
 
 pytestmark = pytest.mark.usefixtures("patient_link")
 
@@ -245,7 +245,7 @@ def test_waits_for_a_restart_that_never_ends_run_out(rt, tmp_path, monkeypatch):
 
     device = rt.spawn(StartsOnce(), placement="process")
     kill(device)
-    monkeypatch.setattr("tensact.actors.device.START_SECONDS", 0.02)
+    monkeypatch.setattr("tensact.device.START_SECONDS", 0.02)
     for wait in (lambda: device.pid, lambda: device.session(timeout=0.02)):
         with pytest.raises(TimeoutError):
             wait()

@@ -139,7 +139,7 @@ def test_a_tensor_too_large_for_memory_fails_only_its_op(rt, worker, far):
 def test_a_worker_gives_back_the_memory_of_dropped_tensors(
     worker, far, watch, eventually, monkeypatch, source
 ):
-    monkeypatch.setattr("tensact.actors.segments.MAX_IDLE_BYTES", 0)
+    monkeypatch.setattr("tensact.actors.remote.segments.MAX_IDLE_BYTES", 0)
     size, other = 64 << 20, worker.session()
     makers = {
         "upload": lambda: far.tensor(np.ones(size, np.uint8)),

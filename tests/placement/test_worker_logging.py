@@ -9,7 +9,7 @@ from fractions import Fraction
 import pytest
 
 import tensact as ta
-from tensact.actors import log_relay
+from tensact.actors.core import log_relay
 
 log = logging.getLogger("app.model")
 

@@ -8,7 +8,7 @@ import pytest
 
 import tensact as ta
 from tensact import collectives
-from tensact.actors.address import WAKE
+from tensact.actors.core.address import WAKE
 from tensact.tensors.failure import Failure
 from tensact.testing import simulate
 from tensact.testing.simulation import watchdog

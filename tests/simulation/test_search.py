@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from tensact.actors.transfer import Transfer
-from tensact.cli import main
-from tensact.testing.faults import FAULTS
+from tensact.actors.session.transfer import Transfer
+from tensact.cli.command import main
 from tensact.testing.simulation.search import Search, search
+from tensact.testing.stress.faults import FAULTS
 
 SIMULATE = ["stress", "--simulate"]
 

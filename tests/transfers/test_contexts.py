@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensact as ta
-from tensact.actors.waiting import Waiter
+from tensact.actors.core.replies import Waiter
 
 
 def test_a_source_is_captured_and_a_destination_is_on_loan(open_session, stalled):

@@ -18,11 +18,11 @@ from tensact.backends.cpu.generator.loop_rules import (
 )
 from tensact.backends.cpu.generator.loop_walk import Form, cursors_of, plan_walk
 from tensact.backends.cpu.slabs import outlasts_waking, slab_axis
-from tensact.backends.forks import between_forks
-from tensact.backends.interrupts import uninterrupted
-from tensact.backends.kernels.array_checks import ArrayLayout
-from tensact.backends.kernels.expression import Lookup, Loop, LoopCall, Reduce, Scalar
-from tensact.backends.threads import ThreadPolicy
+from tensact.backends.loops.array_checks import ArrayLayout
+from tensact.backends.loops.expression import Lookup, Loop, LoopCall, Reduce, Scalar
+from tensact.backends.system.forks import between_forks
+from tensact.backends.system.interrupts import uninterrupted
+from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import ops
 from tensact.tensors.conversion import convert
 from tensact.tensors.dtypes import KINDS, HostArray

@@ -8,7 +8,7 @@ from tensact.backends.cpu.generator.lane_ops import applied
 from tensact.backends.cpu.generator.lane_values import BIT, Value, converted, stored_type
 from tensact.backends.cpu.generator.lanes import Lanes
 from tensact.backends.cpu.generator.loop_rules import JOINS, total_dtype
-from tensact.backends.kernels.expression import Reduce
+from tensact.backends.loops.expression import Reduce
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS, DType
 

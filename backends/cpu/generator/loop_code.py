@@ -22,7 +22,7 @@ from tensact.backends.cpu.generator.lanes import Lanes
 from tensact.backends.cpu.generator.loop_rules import total_dtype
 from tensact.backends.cpu.generator.loop_walk import Form, Pace, cursors_of
 from tensact.backends.cpu.generator.machine_code import new_function
-from tensact.backends.kernels.expression import Apply, Index, Load, Lookup, Scalar, Step
+from tensact.backends.loops.expression import Apply, Index, Load, Lookup, Scalar, Step
 from tensact.tensors import dtypes
 from tensact.tensors.dtypes import KINDS, DType
 

@@ -1,6 +1,6 @@
 """Which loops the CPU generates, and how their reductions are carried. It needs no compiler."""
 
-from tensact.backends.kernels.expression import Apply, Loop, Reduce, Step
+from tensact.backends.loops.expression import Apply, Loop, Reduce, Step
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS, DType
 from tensact.tensors.errors import Unsupported

@@ -8,8 +8,8 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensact.backends.kernels.array_checks import ArrayLayout, check_arrays
-from tensact.backends.kernels.expression import Index, Load, Loop
+from tensact.backends.loops.array_checks import ArrayLayout, check_arrays
+from tensact.backends.loops.expression import Index, Load, Loop
 from tensact.tensors.errors import Unsupported
 from tensact.tensors.spec import Shape
 

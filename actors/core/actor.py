@@ -1,0 +1,194 @@
+"""The one place that overrides Pykka's implementor hooks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import pykka
+from pykka._envelope import Envelope
+
+from tensact.actors.core.address import Address, Drain, HandleDropped, Message, refuse
+from tensact.actors.core.log_relay import log_error
+from tensact.actors.core.replies import thread_role
+from tensact.actors.core.scheduling import scheduling
+from tensact.actors.core.unseen_errors import abandon
+from tensact.tensors.errors import RuntimeStateError, TensactError
+from tensact.tensors.failure import Failure
+from tensact.tensors.tracebacks import release_frames
+
+# Thousands of threads that wake together spend their time fighting for the GIL.
+_DRAINED_AT_ONCE = 16
+
+
+@dataclass
+class ChildEnded(Message):
+    child: Address
+
+
+class _Inbox:
+    """What Pykka's own references put to, so that a late `ask` is refused and not lost."""
+
+    def __init__(self, address: Address) -> None:
+        self.put = address.post
+        self.get = address.inbox.get
+        self.empty = address.inbox.empty
+
+
+class Actor(pykka.Actor):
+    """A Pykka actor whose loop mends what would make a tensor runtime hang or leak.
+
+    However it ends, every message left is refused and its parent is told. Its crash stops no
+    other actor. It keeps no message while idle. Our own messages travel without an envelope;
+    Pykka's `tell`, `ask` and `stop` work as usual.
+    """
+
+    def __init__(self, address: Address, parent: Address | None) -> None:
+        self.address = address
+        self.parent = parent
+        super().__init__()
+
+    def _create_actor_inbox(self) -> Any:  # type: ignore[override]
+        return _Inbox(self.address)
+
+    @staticmethod
+    def _create_future() -> pykka.Future[Any]:
+        return pykka.ThreadingFuture()
+
+    def _start_actor_loop(self) -> None:
+        # A daemon, because the interpreter joins other threads before atexit could stop them.
+        thread = scheduling.Thread(
+            target=self._live, name=f"tensact-{self.address.name}", daemon=True
+        )
+        try:
+            thread.start()
+        except RuntimeError:
+            pykka.ActorRegistry.unregister(self.actor_ref)
+            raise
+        self.address.thread = thread
+
+    def _live(self) -> None:
+        thread_role.is_actor = True
+        self.address.thread = scheduling.current_thread()
+        try:
+            self.run()
+        except BaseException as error:
+            if self.address.dead is None:
+                self.on_crash(error)
+            release_frames(error)  # Whoever killed the actor may have kept it as the cause.
+        finally:
+            self.address.kill(Failure(self.stop_error()))
+            pykka.ActorRegistry.unregister(self.actor_ref)
+            self.actor_stopped.set()
+            self.address.sweep()
+            try:
+                self.on_exit()
+            finally:
+                if self.parent is not None:
+                    self.parent.post(ChildEnded(self.address))
+                elif self.address.is_dropped:  # Nobody is left to close it and hear of these.
+                    abandon(self.address.unseen.take())
+
+    def run(self) -> None:
+        """Handle messages until stopped. Subclasses wrap this in what their messages need."""
+        address, deliver, get = self.address, self.deliver, self.address.inbox.get
+        while address.dead is None:
+            deliver(get())
+
+    def deliver(self, message: Any) -> None:
+        if isinstance(message, Envelope):
+            self._open(message)
+        elif isinstance(message, Drain | HandleDropped):
+            self.on_drain()
+        elif self.address.dead is not None:
+            refuse(message, self.address.dead)
+        else:
+            try:
+                self.on_receive(message)
+            except BaseException as error:
+                self.on_crash(error)
+                message.refuse(self.address.dead)
+                raise
+
+    def _open(self, envelope: Envelope[Any]) -> None:
+        try:
+            response = self._handle_receive(envelope.message)
+        except Exception:
+            if envelope.reply_to is None:
+                raise
+            envelope.reply_to.set_exception()
+            return
+        if envelope.reply_to is not None:
+            envelope.reply_to.set(response)
+
+    def on_receive(self, message: Any) -> None:
+        """Ignores what it does not know, such as an app's broadcast to every Pykka actor."""
+
+    def on_stop(self) -> None:
+        self.address.kill(Failure(self.stop_error()))
+
+    def on_drain(self) -> None:
+        self.address.kill(Failure(RuntimeStateError(f"{self.address.name} is closed")))
+
+    def stop_error(self) -> TensactError:
+        """What callers are told when Pykka, and not a Drain, stopped the actor."""
+        return RuntimeStateError(f"{self.address.name} was stopped")
+
+    def on_crash(self, error: BaseException) -> None:
+        log_error(f"{self.address.name} crashed", error)
+        crash = type(self.stop_error())(f"{self.address.name} crashed: {error!r}")
+        crash.__cause__ = error
+        self.address.kill(Failure(crash))
+
+    def on_exit(self) -> None:
+        """Runs last on the actor's thread, however it ended."""
+
+
+class Parent(Actor):
+    """An actor whose children end before it does, and whose callers hear of their failures."""
+
+    draining = False
+    _undrained: Iterator[Address] = iter(())
+
+    def adopt(self, child: Address, kind: type[Actor], *arguments: Any) -> None:
+        """Start a child. If no thread can be had, the child's address says so."""
+        self.address.add_child(child)
+        if (watcher := self.address.watcher) is not None:
+            watcher.adopted(self.address, child)
+        try:
+            kind.start(child, self.address, *arguments)
+        except RuntimeError as error:
+            child.kill(Failure(RuntimeStateError(f"{child.name} could not start: {error}")))
+            self.address.post(ChildEnded(child))
+
+    def on_receive(self, message: Any) -> None:
+        if isinstance(message, ChildEnded):
+            child = message.child
+            if child.thread is not None:
+                child.thread.join()  # Telling us was its last act.
+            # Left with the child too, because whoever is closing it may not have looked yet.
+            self.address.unseen.add(*child.unseen.peek())
+            self.address.remove_child(child)
+            self.on_child_ended(child)
+            self._drain_more(1)
+            self._stop_if_drained()
+
+    def on_child_ended(self, child: Address) -> None:
+        """Runs once the child's thread has gone."""
+
+    def on_drain(self) -> None:
+        if not self.draining:
+            self.draining, children = True, self.address.children
+            for child in children:
+                child.stop_accepting()
+            self._undrained = (child for child in children if child.dead is None)
+            self._drain_more(_DRAINED_AT_ONCE)
+        self._stop_if_drained()
+
+    def _drain_more(self, count: int) -> None:
+        for child in islice(self._undrained, count):
+            child.drain()
+
+    def _stop_if_drained(self) -> None:
+        if self.draining and not self.address.has_children:
+            super().on_drain()

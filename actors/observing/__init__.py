@@ -1,0 +1,1 @@
+"""What a session records about itself: latency samples and a trace's events."""

@@ -1,0 +1,1 @@
+"""The device, session and batcher actors, and the messages that they take."""

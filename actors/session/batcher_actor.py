@@ -1,0 +1,311 @@
+"""A batcher's two actors: one runs the batches, and one keeps deadlines while that is busy."""
+
+import heapq
+import itertools
+import math
+import queue
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeAlias
+
+from tensact.actors.core.actor import Actor
+from tensact.actors.core.address import WAKE, Address
+from tensact.actors.core.futures import Future
+from tensact.actors.core.replies import safe_to_raise, thread_role
+from tensact.actors.core.scheduling import scheduling
+from tensact.actors.core.unseen_errors import abandon, log_unless_seen
+from tensact.actors.session.mailbox import Mailbox
+from tensact.actors.session.messages import Sync
+from tensact.tensors.dtypes import HostArray
+from tensact.tensors.errors import as_tensact_error
+from tensact.tensors.failure import Failure
+from tensact.tensors.tracebacks import release_frames
+
+Snapshots: TypeAlias = Future[HostArray] | list[Future[HostArray]]
+# Sends a batch's ops, and asks for their results.
+SendBatch: TypeAlias = Callable[[list[Any]], Snapshots | dict[Any, Snapshots]]
+
+# The clock is woken to sort new deadlines, and to drop those that are moot, once there are so many.
+_MAX_UNSORTED = 256
+
+_request_numbers = itertools.count()
+
+
+@dataclass(slots=True)
+class Request:
+    value: Any
+    future: Future[Any]
+    arrival: float
+    timeout: float
+    # Requests hold this and the actors do not, so that a function which refers to its own
+    # batcher does not keep an idle one alive.
+    send_batch: SendBatch
+    number: int = field(default_factory=_request_numbers.__next__)
+
+    @property
+    def deadline(self) -> float:
+        return self.arrival + self.timeout
+
+
+class BatcherAddress(Address):
+    """A child of its session's mailbox, so that whatever ends the session ends it too."""
+
+    feeds_parent = True
+
+    def __init__(self, mailbox: Mailbox, max_batch_size: int, max_delay: float) -> None:
+        super().__init__(f"{mailbox.name}/batcher")
+        self.mailbox = mailbox
+        self.max_batch_size = max_batch_size
+        self.max_delay = max_delay
+        self.clock = Address(f"{self.name}/clock")
+        self.add_child(self.clock)
+        # By number, in order of arrival. Any thread may add or remove one.
+        self.unanswered: OrderedDict[int, Request] = OrderedDict()
+        self._arrivals = 0
+        # The deadlines and numbers of requests that the clock has not heard of yet.
+        self.new_deadlines: deque[tuple[float, int]] = deque()
+        self.closing = False
+        # Each actor says what it must be woken for before it looks, so no request is missed.
+        self.wake_at_count: float = 1
+        self.alarm = math.inf
+
+    def add(self, request: Request, max_pending: int) -> bool:
+        """False if it is full or closing, or another sender came between; nothing is added then."""
+        number, future, arrivals = request.number, request.future, self._arrivals
+        future.call_when_done(self, partial(self._give_room_back, number))
+        if len(self.unanswered) >= max_pending:
+            return False
+        # One line without a call, which no other thread and no Ctrl-C can come into.
+        if self._arrivals == arrivals and not self.closing: self._arrivals += 1; self.unanswered[number] = request  # noqa: E501, E701, E702  # fmt: skip
+        else:
+            return False
+        if request.deadline < math.inf:
+            self.new_deadlines.append((request.deadline, number))
+            if request.deadline < self.alarm or len(self.new_deadlines) >= _MAX_UNSORTED:
+                self.clock.inbox.put(WAKE)
+        if len(self.unanswered) >= self.wake_at_count:
+            self.inbox.put(WAKE)
+        return True
+
+    def _give_room_back(self, number: int, _: object) -> None:
+        self.unanswered.pop(number, None)
+
+    def begin(self, request: Request) -> bool:
+        """Whether it is still wanted. If so, it can no longer be cancelled."""
+        if request.number in self.unanswered and request.future.begin():
+            return True
+        # Its canceller may not have given its room back yet, and the runner would spin until then.
+        self.unanswered.pop(request.number, None)
+        return False
+
+    def settle(self, request: Request, part: Any) -> None:
+        # Room is given back first, because the caller may submit again as soon as it hears.
+        if self.unanswered.pop(request.number, None) is not None:
+            request.future.settle(part)
+
+    def fail(self, request: Request, failure: Failure, error: Exception | None = None) -> None:
+        if self.unanswered.pop(request.number, None) is not None:
+            failure.withdraw()
+            request.future.fail(failure, error)
+
+    def expire(self, requests: Iterable[Request]) -> None:
+        now = scheduling.monotonic()
+        for request in requests:
+            if request.deadline <= now:
+                late = TimeoutError(f"{self.name}: no answer within {request.timeout} s")
+                self.fail(request, Failure(as_tensact_error("submit", late)), late)
+
+    def oldest(self, count: int | None = None) -> list[Request]:
+        while True:
+            try:
+                return list(itertools.islice(self.unanswered.values(), count))
+            except RuntimeError:  # Another thread added or removed one meanwhile.
+                continue
+
+    def is_busy(self) -> bool:
+        return self.dead is None and bool(self.unanswered)
+
+    def describe_work(self) -> str:
+        return f"unanswered requests: {len(self.unanswered)}"
+
+    def work_so_far(self) -> list[Future[Any]]:
+        self.max_delay = 0.0  # Only an ending asks, so no more requests are worth waiting for.
+        self.inbox.put(WAKE)
+        return [request.future for request in self.oldest()]
+
+    def stop_accepting(self) -> None:
+        self.closing = True
+
+    def sweep(self) -> None:
+        assert self.dead is not None
+        for request in self.oldest():
+            self.fail(request, self.dead)
+        super().sweep()
+
+    def attach(self) -> None:
+        self.mailbox.add_child(self)
+        # Checked after that store: either the session's killer sees us, or we see the kill.
+        if self.mailbox.dead is not None:
+            self.kill(self.mailbox.dead)
+
+
+class _Sleeper(Actor):
+    def sleep(self, until: float = math.inf) -> None:
+        """Handle one message, or none if the time comes first."""
+        left = max(0.0, until - scheduling.monotonic())
+        try:
+            message = self.address.inbox.get(True, left if left < threading.TIMEOUT_MAX else None)
+        except queue.Empty:
+            return
+        self.deliver(message)
+
+
+class Clock(_Sleeper):
+    def __init__(self, batcher: BatcherAddress) -> None:
+        super().__init__(batcher.clock, None)
+        self._batcher = batcher
+        # A heap of deadlines and request numbers. Those of answered requests are dropped late.
+        self._deadlines: list[tuple[float, int]] = []
+
+    def run(self) -> None:
+        batcher = self._batcher
+        while self.address.dead is None:
+            batcher.alarm = math.inf
+            self._sort_new_deadlines()
+            batcher.alarm = self._expire_due()
+            self.sleep(batcher.alarm)
+
+    def _sort_new_deadlines(self) -> None:
+        new, unanswered = self._batcher.new_deadlines, self._batcher.unanswered
+        for _ in range(len(new)):
+            heapq.heappush(self._deadlines, new.popleft())
+        if len(self._deadlines) > 2 * len(unanswered) + _MAX_UNSORTED:
+            self._deadlines = sorted(each for each in self._deadlines if each[1] in unanswered)
+
+    def _expire_due(self) -> float:
+        """Give the next deadline."""
+        while self._deadlines:
+            deadline, number = self._deadlines[0]
+            if (request := self._batcher.unanswered.get(number)) is not None:
+                if deadline > scheduling.monotonic():
+                    return deadline
+                self._batcher.expire([request])
+            heapq.heappop(self._deadlines)
+        return math.inf
+
+    def on_exit(self) -> None:
+        assert self.address.dead is not None
+        self._batcher.kill(self.address.dead)
+
+
+class Runner(_Sleeper):
+    """Runs one batch at a time, so between batches every unanswered request is a waiting one."""
+
+    def __init__(self, batcher: BatcherAddress) -> None:
+        super().__init__(batcher, None)
+        self._batcher = batcher
+        self._draining = False
+
+    def run(self) -> None:
+        while self.address.dead is None:
+            due = self._next_batch_due()
+            if due <= scheduling.monotonic():
+                self._batcher.wake_at_count = math.inf
+                self._run_batch()
+            elif self._draining:
+                super().on_drain()
+            else:
+                self.sleep(due)
+
+    def on_drain(self) -> None:
+        self._draining = True
+
+    def on_exit(self) -> None:
+        if self._batcher.clock.thread is not None:
+            self._batcher.clock.thread.join()
+        self._batcher.mailbox.remove_child(self._batcher)
+
+    def _next_batch_due(self) -> float:
+        batcher = self._batcher
+        batcher.wake_at_count = 1
+        oldest = next(iter(batcher.oldest(1)), None)
+        if oldest is None:
+            return math.inf
+        batcher.wake_at_count = batcher.max_batch_size
+        if self._draining or len(batcher.unanswered) >= batcher.max_batch_size:
+            return oldest.arrival
+        return oldest.arrival + batcher.max_delay
+
+    def _run_batch(self) -> None:
+        # Chosen only once the session is free, so that requests gather or expire until then.
+        self._wait_for_session()
+        self._run_isolating(self._batcher.oldest(self._batcher.max_batch_size))
+
+    def _run_isolating(self, batch: list[Request]) -> None:
+        """Halve a batch that fails, until each request at fault stands alone."""
+        batcher, unseen = self._batcher, self._batcher.mailbox.unseen
+        batcher.expire(batch)
+        batch = [each for each in batch if batcher.begin(each)]
+        if not batch or batcher.dead is not None:
+            return
+        earlier = set(unseen.peek())
+        outcome = self._attempt(batch)
+        if not isinstance(outcome, BaseException):
+            for request, part in zip(batch, outcome, strict=True):
+                batcher.settle(request, part)
+            return
+        # Several of its ops may have failed, and the result names only the first.
+        self._wait_for_session()
+        if batcher.dead is not None or batcher.mailbox.dead is not None:
+            return  # The killer answers every request.
+        # Some may be other callers' errors, so they are logged unless something shows them.
+        abandon([failure for failure in unseen.peek() if failure not in earlier])
+        if len(batch) == 1:
+            failure = Failure(as_tensact_error(batcher.name, outcome))
+            log_unless_seen(failure)
+            batcher.fail(batch[0], failure, safe_to_raise(outcome))
+        else:
+            self._run_isolating(batch[: len(batch) // 2])
+            self._run_isolating(batch[len(batch) // 2 :])
+
+    def _attempt(self, batch: list[Request]) -> list[Any] | BaseException:
+        try:
+            return self._compute(batch)
+        except BaseException as error:
+            release_frames(error)
+            return error
+
+    def _compute(self, batch: list[Request]) -> list[Any]:
+        thread_role.is_actor = False  # The function is a caller: it may wait for room or a value.
+        try:
+            snapshots = batch[0].send_batch([request.value for request in batch])
+        finally:
+            thread_role.is_actor = True
+        if not isinstance(snapshots, dict):
+            return self._parts(snapshots)
+        parts = {name: self._parts(each) for name, each in snapshots.items()}
+        return [{name: parts[name][index] for name in parts} for index in range(len(batch))]
+
+    def _parts(self, snapshots: Snapshots) -> list[HostArray]:
+        if isinstance(snapshots, list):
+            return [self._wait(snapshot).result(0) for snapshot in snapshots]
+        rows = self._wait(snapshots).result(0)
+        return [rows[index, ...].copy() for index in range(len(rows))]
+
+    def _wait_for_session(self) -> None:
+        if self._batcher.mailbox.is_busy():
+            reached: Future[None] = Future()
+            self._batcher.mailbox.post(Sync(reached))
+            self._wait(reached)
+
+    def _wait(self, future: Future[Any]) -> Future[Any]:
+        """Until it is done or the batcher is killed, and all the while hearing messages."""
+        put = self.address.inbox.put
+        if not future.done():
+            future.add_done_callback(lambda _: put(WAKE))
+        while not future.done() and self.address.dead is None:
+            self.sleep()
+        return future

@@ -1,0 +1,386 @@
+"""A session's address, with the back-pressure that bounds its queue."""
+
+import operator
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, TypeAlias, TypeVar
+
+import numpy as np
+
+from tensact.actors.core.address import WAKE, Address, Message, refuse
+from tensact.actors.core.futures import Future
+from tensact.actors.core.replies import refuse_on_actor_thread
+from tensact.actors.core.scheduling import scheduling
+from tensact.actors.observing.lane_switch import LaneSwitch
+from tensact.actors.observing.latency import Stopwatch
+from tensact.actors.session.messages import Sync
+from tensact.actors.session.run_membership import carries_upload, fusible_bytes, storages_read
+from tensact.backends.execution.executor import Tally
+from tensact.backends.execution.ledger import SessionMemory
+from tensact.backends.fusion.settings import FUSION_ON, MAX_RUN_OPS, FusionSettings
+from tensact.tensors.arguments import at_least
+from tensact.tensors.dtypes import HostArray
+from tensact.tensors.errors import DeviceLost, InvalidArgument, Overloaded, RuntimeStateError
+from tensact.tensors.failure import Failure
+from tensact.tensors.spec import Spec
+
+R = TypeVar("R")
+OnFull: TypeAlias = Literal["block", "raise"]
+
+DEFAULT_PENDING_OPS = 4096
+DEFAULT_PENDING_BYTES = 256 << 20
+# A blocked sender looks again this often, in case Ctrl-C cut short the thread due to wake it.
+_RECHECK_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_pending_ops: int
+    max_pending_bytes: int
+    on_full: OnFull
+
+    def __post_init__(self) -> None:
+        at_least("session", "max_pending_ops", self.max_pending_ops, 1)
+        at_least("session", "max_pending_bytes", self.max_pending_bytes, 1)
+        if self.on_full not in ("block", "raise"):
+            raise InvalidArgument(f"session: on_full is 'block' or 'raise', not {self.on_full!r}")
+
+
+@dataclass(slots=True)
+class Owed(Message):
+    """An answer that is known, and waits for the GPU to complete the work before it."""
+
+    give: Callable[[], None]
+    on_refusal: Callable[[Failure], None]
+
+    def refuse(self, failure: Failure) -> None:
+        self.on_refusal(failure)
+
+
+class Mailbox(Address):
+    """Counts work in and out.
+
+    Senders take no lock, which would make busy threads take turns through the kernel for every
+    op. CPython switches threads and raises KeyboardInterrupt only at calls and loops, and under a
+    debugger also between lines. So the statements that count work and put it stand on one line,
+    which runs only if no other sender has come since the look for room.
+    """
+
+    # What every op reads. The rest are too many for CPython's quick layout of an object's dict.
+    __slots__ = (
+        "_room_signals",
+        "_stop_due",
+        "blocked",
+        "dead",
+        "done_bytes",
+        "done_ops",
+        "is_closing",
+        "largest",
+        "max_bytes",
+        "max_ops",
+        "put",
+        "sent_bytes",
+        "sent_ops",
+        "start_due",
+    )
+
+    def __init__(
+        self, name: str, limits: Limits, memory: SessionMemory, fusion: FusionSettings = FUSION_ON
+    ) -> None:
+        super().__init__(name)
+        self.max_ops = int(limits.max_pending_ops)
+        self.max_bytes = int(limits.max_pending_bytes)
+        self._max_run = min(self.max_ops, MAX_RUN_OPS)
+        self.raises_when_full = limits.on_full == "raise"
+        self.memory = memory
+        self.tally = Tally()
+        self.put = self.inbox.put
+        self.is_closing = False
+        self.sent_ops = self.sent_bytes = self.done_ops = self.done_bytes = 0
+        # The counts of sent and of complete ops at which the stopwatch is next due.
+        self.stopwatch, self.start_due, self._stop_due = Stopwatch(), 0, 0
+        self.lane_switch = LaneSwitch()
+        # The largest cost since the queue was last empty, which `ready` makes room for.
+        self.largest = 0
+        # Blocked senders in order of arrival, so that small ops cannot starve a large one.
+        self.blocked: deque[threading.Lock] = deque()
+        # Each event loop's coroutines in `ready` queue on a lock, and only the first has a signal.
+        self._ready_lines: weakref.WeakValueDictionary[Any, Any] | None = None
+        self._room_signals: set[Future[None]] = set()
+        self.coroutines_waiting = 0
+        # The actor's: what waits behind a parked Receive, and the request that it is handling.
+        self.backlog: deque[Message] = deque()
+        self.running: Message | None = None
+        self.owed: deque[Owed] = deque()
+        # Set as the actor starts: the GPU that holds its tensors, and whether it takes and gives
+        # arrays in that GPU's memory. Any other session exchanges only NumPy arrays.
+        self.gpu: int | None = None
+        self.is_native_cuda = False
+        self.fusion = fusion
+        # The actor's: the bytes from which an op opens a run, and whether a run waits for more.
+        self.fuses_from = fusion.min_bytes
+        self.is_holding = False
+
+    def send(self, message: Message, cost: int, in_turn: bool = False) -> int:
+        """Queue work once there is room, and give its place in the order."""
+        while True:
+            if self.sent_ops >= self.start_due:
+                self.start_due = self.stopwatch.start(self.sent_ops + 1)
+            if self.dead is not None or self.is_closing:
+                self.require_accepting()
+            sent = self.sent_ops
+            pending = sent - self.done_ops
+            if cost > self.largest or not pending:
+                self.largest = cost
+            if (
+                (self.blocked and not in_turn)
+                or pending >= self.max_ops
+                or (self.sent_bytes - self.done_bytes + cost > self.max_bytes and pending and cost)
+            ) and not (
+                self._run_continued_by(message) == sent
+                and (in_turn or not self.blocked)
+                and pending < self._max_run
+            ):
+                if in_turn:
+                    return 0
+                return self._wait_for_room(cost, partial(self.send, message, cost, True))
+            put = self.put  # CPython is slow to look up an attribute that is called like a method.
+            if self.sent_ops == sent and not self.is_closing: self.sent_ops = sent + 1; self.sent_bytes += cost; put(message); break  # noqa: E501, E701, E702  # fmt: skip
+        if self.dead is not None:
+            self.sweep()
+        return sent + 1
+
+    def send_in_reserved_room(self, message: Message) -> int:
+        """`send`, for work without bytes of its own that belongs with the op sent before it."""
+        self.sent_ops = ticket = self.sent_ops + 1; self.put(message)  # noqa: E702  # fmt: skip
+        if self.dead is not None:
+            self.sweep()
+        return ticket
+
+    def _run_continued_by(self, message: Any) -> int | None:
+        """The place of the newest op that a large fusible op reads from.
+
+        If that op was the last sent, the two run as one and its result may never be stored. So,
+        like a single op, a run that has been let in is let in whole, whatever its results' bytes.
+        An upload is real memory already, so it always waits for room. A session that raises makes
+        no exception, because fusion must not change what raises.
+        """
+        # A run's narrow ops, such as those on its masks, have a sixteenth of its bytes at least.
+        is_small = 16 * fusible_bytes(message) < self.fuses_from
+        if self.raises_when_full or is_small or carries_upload(message):
+            return None
+        return max((storage.ticket for storage in storages_read(message)), default=None)
+
+    def retire(self, cost: int, ops: int = 1) -> None:
+        """Give back the room of work that is now complete."""
+        self.done_bytes += cost
+        self.done_ops = done = self.done_ops + ops
+        if done >= self._stop_due:
+            self._stop_due = self.stopwatch.stop(done)
+        if self.blocked:
+            self._wake_first()
+        if self._room_signals and self.has_room(self.largest):
+            self._signal_room()
+
+    def stage(self, spec: Spec) -> HostArray:
+        """Memory for an upload to be copied into, from which it reaches the session uncopied."""
+        return np.empty(spec.shape, spec.dtype)
+
+    def has_room(self, cost: int) -> bool:
+        pending = self.sent_ops - self.done_ops
+        return not pending or (
+            pending < self.max_ops
+            and (not cost or self.sent_bytes - self.done_bytes + cost <= self.max_bytes)
+        )
+
+    def is_awaited(self) -> bool:
+        """Whether somebody waits for room."""
+        return bool(self.blocked or self._room_signals)
+
+    def _end_hold(self) -> None:
+        if self.is_holding:
+            self.put(WAKE)
+
+    def is_busy(self) -> bool:
+        return self.dead is None and self.sent_ops != self.done_ops
+
+    def describe_work(self) -> str:
+        pending = f"pending ops: {self.sent_ops - self.done_ops}"
+        fn = getattr(self.running, "fn", None)
+        return pending if fn is None else f"{pending}, running {getattr(fn, '__name__', fn)}"
+
+    def work_so_far(self) -> list[Future[Any]]:
+        reached: Future[None] = Future()
+        self.post(Sync(reached))
+        return [reached]
+
+    def stop_accepting(self) -> None:
+        self.is_closing = True
+        self._wake_first()
+        self._signal_room()
+
+    def require_accepting(self) -> None:
+        self.require_open()
+        if self.is_closing:
+            raise RuntimeStateError(f"{self.name} is closed")
+
+    def require_open(self) -> None:
+        if self.dead is not None:
+            raise self.dead.report()
+
+    async def ready(self) -> None:
+        import asyncio
+
+        self.require_accepting()
+        if self.has_room(self.largest):
+            return
+        if self._ready_lines is None:
+            self._ready_lines = weakref.WeakValueDictionary()
+        self.coroutines_waiting += 1
+        try:
+            # The next in line runs only once this one has had the chance to send its op.
+            async with self._ready_lines.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+                await self._until_room()
+        finally:
+            self.coroutines_waiting -= 1
+
+    async def _until_room(self) -> None:
+        while True:
+            signal: Future[None] = Future()
+            try:
+                self._room_signals.add(signal)
+                self.require_accepting()
+                if self.has_room(self.largest):
+                    return
+                self._end_hold()
+                await signal
+            finally:
+                self._room_signals.discard(signal)
+
+    def _wait_for_room(self, cost: int, attempt: Callable[[], R]) -> R:
+        """Take a place in the line, and from its head repeat `attempt` until that is true."""
+        if self.raises_when_full:
+            self.largest = max(self.largest, cost)
+            raise Overloaded(
+                f"{self.name} is full: {self.sent_ops - self.done_ops} of {self.max_ops} ops and "
+                f"{self.sent_bytes - self.done_bytes} of {self.max_bytes} bytes are pending, and "
+                f"this op needs {cost} bytes"
+            )
+        refuse_on_actor_thread(f"sending to the full {self.name}")
+        turn = scheduling.Lock()
+        turn.acquire()
+        try:
+            try:
+                self.blocked.append(turn)
+                self._end_hold()
+                while True:
+                    self.require_accepting()
+                    if self.blocked[0] is turn and (outcome := attempt()):
+                        return outcome
+                    turn.acquire(True, _RECHECK_SECONDS if scheduling.rechecks else -1)
+            finally:
+                self._leave_line(turn)
+        except BaseException:
+            self._leave_line(turn)  # Ctrl-C may have struck as it was leaving.
+            raise
+
+    def _leave_line(self, turn: threading.Lock) -> None:
+        if turn in self.blocked:
+            self.blocked.remove(turn)
+        self._wake_first()
+
+    def _wake_first(self) -> None:
+        try:  # noqa: SIM105 (suppress() is slow, and this runs for every op of a flood)
+            self.blocked[0].release()
+        except (IndexError, RuntimeError):  # It has left, or is awake already.
+            pass
+
+    def _signal_room(self) -> None:
+        for signal in list(self._room_signals):
+            signal.settle(None)
+
+    def mark_dead(self, failure: Failure) -> None:
+        if self.is_busy() and isinstance(failure.error, DeviceLost):
+            self.unseen.add(failure)
+        super().mark_dead(failure)
+
+    def sweep(self) -> None:
+        assert self.dead is not None
+        # A stuck actor cannot answer, so even the request that it is handling is refused.
+        refuse(self.running, self.dead)
+        for answer in _drain(self.owed):
+            answer.refuse(self.dead)
+        for message in _drain(self.backlog):
+            refuse(message, self.dead)
+        super().sweep()
+        self._wake_first()
+        self._signal_room()
+        self.memory.release_all()
+
+
+def _drain(items: deque[R]) -> Iterator[R]:
+    """Takes each item once, even while other threads do the same."""
+    while True:
+        try:
+            yield items.popleft()
+        except IndexError:
+            return
+
+
+def send_pair(source: Mailbox, send: Message, target: Mailbox, receive: Message, cost: int) -> int:
+    """Queue work on two sessions, both or neither, and give its place on the target.
+
+    No place is held on one side while waiting on the other, so pairs cannot deadlock.
+    """
+    tickets: list[int] = []
+
+    def attempt(side: Mailbox, other: Mailbox) -> bool:
+        """True once there is no more to wait for on `side`."""
+        side.largest, other.largest = max(side.largest, cost), max(other.largest, cost)
+        for each in (source, target):
+            if each.sent_ops >= each.start_due:
+                each.start_due = each.stopwatch.start(each.sent_ops + 1)
+        both_puts = map(operator.call, (source.put, target.put), (send, receive))
+        while True:
+            source.require_accepting()
+            target.require_accepting()
+            sent = source.sent_ops, target.sent_ops, False, False
+            if not side.has_room(cost):
+                return False
+            if not other.has_room(cost):
+                return True
+            ticket = sent[1] + 1
+            # Both puts are one call, so neither Ctrl-C nor another thread can come between them.
+            if sent == (source.sent_ops, target.sent_ops, source.is_closing, target.is_closing): source.sent_ops += 1; source.sent_bytes += cost; target.sent_ops = ticket; target.sent_bytes += cost; list(both_puts); break  # noqa: E501, E701, E702  # fmt: skip
+        tickets.append(ticket)
+        return True
+
+    source.require_accepting()
+    target.require_accepting()
+    try:
+        if not source.blocked and not target.blocked:
+            attempt(source, target)
+        while not tickets:
+            source_full = source.blocked or not source.has_room(cost)
+            side, other = (source, target) if source_full else (target, source)
+            if side.blocked or not attempt(side, other):
+                side._wait_for_room(cost, partial(attempt, side, other))
+        return tickets[0]
+    finally:
+        for mailbox in (source, target):
+            if mailbox.dead is not None:
+                mailbox.sweep()
+
+
+def post_together(mailboxes: list[Mailbox], messages: list[Message]) -> None:
+    """Put each message in its mailbox, with no other thread's message between any two of them."""
+    try:
+        list(map(operator.call, [mailbox.put for mailbox in mailboxes], messages))
+    finally:
+        for mailbox in dict.fromkeys(mailboxes):
+            if mailbox.dead is not None:
+                mailbox.sweep()

@@ -1,0 +1,77 @@
+"""The name and arguments of each kind of slice. None refers to a tensor."""
+
+import string
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from tensact.actors.observing.lanes import Label, label
+from tensact.actors.session.messages import Call, Fetch, LoadBlob, Receive, Send, Submit
+from tensact.backends.kernels.invocation import KernelCall, members
+from tensact.backends.kernels.specs import trace_slice_arg
+from tensact.tensors.errors import TensactError
+from tensact.tensors.plan import Plan
+from tensact.tensors.spec import Spec
+
+
+def _lettered(specs: Sequence[Spec]) -> list[str]:
+    """An operand is named by its place. Numbers are left out."""
+    letters = string.ascii_lowercase
+    return [
+        trace_slice_arg(letters[at] if at < len(letters) else f"arg{at}", spec)
+        for at, spec in enumerate(specs)
+        if not spec.is_number
+    ]
+
+
+def of_plan(plan: Plan) -> Label:
+    tensors = [*_lettered(plan.inputs), trace_slice_arg("out", plan.result)]
+    return label(plan.op.name, "op", tensors=", ".join(tensors))
+
+
+def of_group(group: Sequence[Any], has_run: bool) -> Label:
+    """An op or a kernel, or several in one loop."""
+    if len(group) == 1:
+        (only,) = group
+        return _of_kernel(only.call, has_run) if type(only) is Call else of_plan(only.plan)
+    parts = [of_group([message], has_run) for message in group]
+    steps = {
+        f"op{at:02}": f"{name}({dict(arguments).get('tensors', '')})"
+        for at, (name, _, arguments) in enumerate(parts)
+    }
+    return label(f"fused: {', '.join(name for name, _, _ in parts)}", "fused", **steps)
+
+
+def _of_kernel(call: KernelCall, has_run: bool) -> Label:
+    """A worker loads a kernel as it first runs, and only then knows its parameters' names."""
+    tensors = _lettered([ref.spec for ref in call.refs])
+    try:
+        if has_run:
+            named = members(call.kernel._loaded()._signature, call.counts)
+            pairs = zip(named, call.refs, strict=True)
+            tensors = [trace_slice_arg(name, ref.spec) for (_, name, _), ref in pairs]
+    except TensactError:
+        pass
+    return label(call.kernel.name, "kernel", tensors=", ".join(tensors))
+
+
+def of_message(message: Any) -> tuple[Label, int | None] | None:
+    """A label, with the number of any transfer; or None for what is not shown."""
+    if isinstance(message, Submit):
+        name = getattr(message.fn, "__name__", type(message.fn).__name__)
+        return _on(f"submit: {name}", "submit", *[ref.spec for ref in message.tensors]), None
+    if isinstance(message, Fetch):
+        kind = "fetch" if message.transfer is None else "send"
+        return _on(kind, kind, message.source.spec), message.transfer
+    if isinstance(message, Send):
+        return _on("send", "send", message.source.spec), message.transfer.number
+    if isinstance(message, Receive) and message.transfer.number is not None:
+        return _on("receive", "receive", message.target.spec), message.transfer.number
+    if isinstance(message, LoadBlob):
+        return _on("copy_from_blob", "op", message.destination.spec), None
+    return None
+
+
+@lru_cache(maxsize=1024)
+def _on(name: str, category: str, *specs: Spec) -> Label:
+    return label(name, category, tensors=", ".join(_lettered(specs)))

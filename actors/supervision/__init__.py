@@ -1,0 +1,1 @@
+"""The supervisor, which starts and restarts devices, and the selector."""

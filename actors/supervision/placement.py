@@ -1,0 +1,80 @@
+"""From the arguments of `spawn` to the actor that will run the device."""
+
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tensact.actors.core.scheduling import scheduling
+from tensact.actors.session.device_actor import DeviceActor, DeviceOwner
+from tensact.actors.session.mailbox import Mailbox
+from tensact.backends.devices import device_kind, resolve_device
+from tensact.backends.interface.backend import ProvidesSessions
+from tensact.tensors.errors import InvalidArgument, Unsupported
+
+if TYPE_CHECKING:
+    from tensact.actors.remote.link import Connect
+    from tensact.actors.remote.segments import SegmentPool
+
+PLACEMENTS = ("thread", "process", "ray")
+
+
+class Placed(NamedTuple):
+    """All that the supervisor needs to start a device, and to start it again."""
+
+    kind: str
+    actor: type[DeviceOwner]
+    settings: Any
+    mailbox: Callable[..., Mailbox]
+
+
+def place(
+    device: str | ProvidesSessions,
+    placement: str,
+    threads: int | None,
+    memory_limit: int | None,
+    ray_options: Mapping[str, Any] | None,
+    pool: "SegmentPool",
+) -> Placed:
+    if placement not in PLACEMENTS:
+        raise InvalidArgument(f"spawn: placement is one of {PLACEMENTS}, not {placement!r}")
+    if ray_options is not None and placement != "ray":
+        raise InvalidArgument(f"spawn: ray_options need placement='ray', not {placement!r}")
+    if scheduling.is_simulated and placement != "thread":
+        raise Unsupported(f"spawn: a simulation runs on one thread, so not with {placement=}")
+    if placement == "thread":
+        kind, backend = resolve_device(device)
+        if scheduling.is_simulated and kind.startswith("cuda"):
+            raise Unsupported(f"spawn: a simulation cannot decide when {kind} finishes its work")
+        return Placed(kind, DeviceActor, backend, Mailbox)
+
+    from tensact.actors.remote import pickling
+    from tensact.actors.remote.remote_device import RemoteDeviceActor, WorkerSettings
+    from tensact.actors.remote.remote_mailbox import RemoteMailbox
+
+    kind = device_kind(device)  # The worker looks for the GPU; the app need not have one.
+    sent = device if isinstance(device, str) else pickling.dumps("spawn: the back end", device)
+    connect = _process(pool) if placement == "process" else _ray(kind, ray_options)
+    settings = WorkerSettings(connect, sent, threads, memory_limit)
+    return Placed(kind, RemoteDeviceActor, settings, RemoteMailbox)
+
+
+def _process(pool: "SegmentPool") -> "Connect":
+    import socket
+
+    if not hasattr(socket, "AF_UNIX"):  # The link's modules would not even import.
+        raise Unsupported("spawn: process placement needs Unix sockets")
+    if getattr(sys, "frozen", False) or not sys.executable:  # It would start the app again.
+        raise Unsupported(
+            "spawn: process placement needs a Python interpreter to start, and a frozen or "
+            "embedded app has none; use placement='thread'"
+        )
+    from tensact.actors.remote.process_link import ProcessLink
+
+    return partial(ProcessLink, pool)
+
+
+def _ray(kind: str, options: Mapping[str, Any] | None) -> "Connect":
+    from tensact.actors.remote.ray_link import ray_connector
+
+    return ray_connector(kind, options)

@@ -1,1 +1,0 @@
-"""`rt.trace`. Only `switch` is imported before a trace starts."""

@@ -1,8 +1,0 @@
-"""`python -m tensact`."""
-
-import sys
-
-from tensact.cli import main
-
-if __name__ == "__main__":
-    sys.exit(main())

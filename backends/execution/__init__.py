@@ -1,0 +1,1 @@
+"""Runs plans on a session's storages, through its back end."""

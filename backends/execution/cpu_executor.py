@@ -1,0 +1,279 @@
+"""Runs plans on the CPU's kernels directly, each in the representation that the policy picks."""
+
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensact.backends.cpu.backend import CpuSession
+from tensact.backends.cpu.conversion import convert, convert_into
+from tensact.backends.cpu.elementwise import bind_compact
+from tensact.backends.execution.executor import Executor, Tally
+from tensact.backends.execution.ledger import SessionMemory
+from tensact.backends.interface.session import BackendSession
+from tensact.backends.lists import kernels as list_kernels
+from tensact.tensors import ops
+from tensact.tensors.dtypes import BOOL, DType, HostArray
+from tensact.tensors.plan import ELEMENTWISE, Kernel, Plan
+from tensact.tensors.policy import Held, Policy, PolicyBoard
+from tensact.tensors.spec import Role, spec_of
+from tensact.tensors.storage import (
+    Ref,
+    Storage,
+    View,
+    storage_of,
+    strided_view,
+    to_list,
+    to_strided,
+)
+
+_MAX_STEPS = 4096
+# About what it costs, in nanoseconds, to keep account of an op that is not in its preferred form.
+_REGRET_COST = 500.0
+# Shows the reference count of an array that only its storage holds.
+_ALONE = Storage(spec_of((), BOOL))
+_ALONE.data = np.empty((), BOOL)
+
+
+class _Step:
+    """A plan under one policy: the form it prefers, and that form's kernel."""
+
+    __slots__ = (
+        "costs",
+        "form",
+        "is_list",
+        "kernel",
+        "loss",
+        "other_kernel",
+        "pair_kernel",
+        "patience",
+        "travelling",
+    )
+
+    def __init__(self, plan: Plan, policy: Policy, bind: Callable[[Plan, type], Kernel]) -> None:
+        prefers_list, self.costs = policy.preference(plan)
+        self.form: type = list if prefers_list else np.ndarray
+        self.is_list = int(prefers_list)
+        self.kernel = bind(plan, self.form)
+        self.other_kernel: Kernel | None = None
+        roles = [spec.role for spec in plan.operands]
+        self.travelling = Role.HOST in roles
+        # Two tensors in and a new one out: the commonest op, which `run` does without a loop.
+        self.pair_kernel: Kernel | None = None
+        if roles == [Role.TENSOR] * 2 and plan.destination is None:
+            self.pair_kernel = (None if prefers_list else bind_compact(plan)) or self.kernel
+        # What the other form loses on each op, and how much of that operands which are all in
+        # that form may lose before converting them is worth weighing.
+        self.loss = self.patience = 0.0
+        if self.costs is not None:
+            held = [Held(x, not prefers_list, False, 0.0) for x in plan.operands if not x.is_number]
+            as_list, as_strided = policy.weigh(self.costs, held)
+            self.patience = as_list - as_strided if prefers_list else as_strided - as_list
+            self.loss = abs(self.costs[0] - self.costs[1]) + _REGRET_COST
+
+
+class CpuExecutor(Executor):
+    def __init__(
+        self,
+        session: BackendSession,
+        native: CpuSession,
+        memory: SessionMemory,
+        board: PolicyBoard,
+        tally: Tally,
+    ) -> None:
+        super().__init__(session, memory)
+        self._native = native
+        self._board = board
+        self._policy: Policy = board.policy
+        self._tally = tally
+        self._picks = tally.picks
+        self._steps: dict[Plan, _Step] = {}
+        # Ledger.record, spelled out in `run` to save a call for each op.
+        self._entries, self._forget = memory.own.entries, memory.own.forget
+
+    def run(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
+        # The hot path: every tensor is whole, and already in the form that the op prefers.
+        step = self._steps.get(plan)
+        if step is None or self._policy is not self._board.policy:
+            step = self._new_step(plan)
+        if (kernel := step.pair_kernel) is not None:
+            x, y = operands
+            if type(x) is Storage is type(y):
+                x, y = x.data, y.data
+                if type(x) is step.form is type(y):
+                    target.data = kernel(x, y)
+                    self._picks[step.is_list] += 1
+                    self._entries[weakref.ref(target, self._forget)] = plan.result.nbytes
+                    return
+        in_place = plan.destination is not None
+        if in_place and (target.sealed or target.failure is not None):
+            self._prepare_destination(plan, operands, target)
+        form, kernel = step.form, step.kernel
+        values = []
+        for operand in operands:
+            if type(operand) is Storage:
+                operand = operand.data
+                if type(operand) is not form:
+                    break
+            elif type(operand) is View or (step.travelling and form is list):
+                break
+            values.append(operand)
+        if len(values) != len(operands):
+            stay = self._stay(step, operands)
+            form, kernel, values = stay or self._arrange(plan, step, operands, target)
+        result = kernel(*values)
+        self._picks[form is list] += 1
+        if not in_place:
+            target.data = result
+            self._entries[weakref.ref(target, self._forget)] = plan.result.nbytes
+
+    def can_fuse(self, plan: Plan) -> bool:
+        step = self._steps.get(plan)
+        if step is None or self._policy is not self._board.policy:
+            step = self._new_step(plan)
+        return not step.is_list
+
+    def is_spare(self, storage: Storage) -> bool:
+        if type(storage.data) is not np.ndarray or storage.frozen or storage.shared is not None:
+            return False
+        # Memory that it does not own may be a link's, and an array that is kept may be on loan.
+        flags = storage.data.flags
+        is_own = flags.owndata and flags.writeable
+        del flags  # It refers to the array.
+        return is_own and sys.getrefcount(storage.data) == sys.getrefcount(_ALONE.data)
+
+    def can_run_over(self, plan: Plan) -> bool:
+        return plan.op in ELEMENTWISE and plan.op is not ops.ASTYPE and not plan.has_out
+
+    def read(self, ref: Ref) -> HostArray:
+        storage = storage_of(ref)
+        data: Any = self._data(storage)
+        if type(data) is list:
+            data = storage.data = to_strided(data, storage.spec)
+            storage.regret = 0.0
+            self._tally.to_strided += 1
+        return strided_view(data, ref.layout) if isinstance(ref, View) else data
+
+    def snapshot(self, ref: Ref) -> HostArray:
+        if isinstance(ref, Storage) and type(ref.data) is list:
+            return to_strided(ref.data, ref.spec)
+        return self.read(ref).copy()
+
+    def snapshot_into(self, ref: Ref, into: HostArray) -> HostArray:
+        is_list = type(storage_of(ref).data) is list
+        source = self.snapshot(ref) if is_list else self.read(ref)
+        convert_into(source, into, self._native._thread_policy)
+        return into
+
+    def export(self, ref: Ref, dtype: DType) -> HostArray:
+        if dtype == ref.spec.dtype:
+            return self.snapshot(ref)
+        return convert(self.read(ref), dtype, self._native._thread_policy)
+
+    def freeze(self, storage: Storage) -> None:
+        super().freeze(storage)
+        self.convert(storage, strided=True)
+
+    def convert(self, storage: Storage, strided: bool) -> None:
+        if storage.data is None:
+            return
+        if strided or storage.pinned:
+            self.read(storage)
+        else:
+            self._read_list(storage)
+
+    def inspect(self, storage: Storage) -> Held:
+        if storage.pinned:
+            self.read(storage)
+        return Held(storage.spec, type(self._data(storage)) is list, storage.pinned, storage.regret)
+
+    def _new_step(self, plan: Plan) -> _Step:
+        if self._policy is not self._board.policy or len(self._steps) >= _MAX_STEPS:
+            self._policy = self._board.policy
+            self._steps.clear()
+        step = self._steps[plan] = _Step(plan, self._policy, self._bind)
+        return step
+
+    def _bind(self, plan: Plan, form: type) -> Kernel:
+        return list_kernels.bind(plan) if form is list else self._native._bind(plan)
+
+    def _stay(self, step: _Step, operands: Sequence[Any]) -> tuple[type, Kernel, list[Any]] | None:
+        """A quick answer for strided operands that have not yet earned a move into lists.
+
+        Most are results that will be read once, for which weighing would cost more than the op.
+        """
+        if step.other_kernel is None or not step.is_list:
+            return None
+        values, regret = [], 0.0
+        for operand in operands:
+            if type(operand) is Storage:
+                if type(operand.data) is not np.ndarray:
+                    return None
+                if not (operand.frozen or operand.views):
+                    regret += operand.regret
+                    operand.regret += step.loss
+                operand = operand.data
+            elif type(operand) is View:
+                operand = self.read(operand)
+            values.append(operand)
+        return (np.ndarray, step.other_kernel, values) if regret < step.patience else None
+
+    def _arrange(
+        self, plan: Plan, step: _Step, operands: Sequence[Any], target: Storage
+    ) -> tuple[type, Kernel, list[Any]]:
+        """Pick the form with conversions counted, and bring every operand into it."""
+        form = step.form
+        if plan.destination is not None and target.pinned:
+            form = np.ndarray
+        elif step.costs is not None:
+            form = self._weigh(plan, step, step.costs, operands)
+        if form is step.form:
+            kernel = step.kernel
+        else:
+            kernel = step.other_kernel = step.other_kernel or self._bind(plan, form)
+        if form is list:
+            values = [self._read_list(x) for x in operands]
+            if plan.destination is not None and values[plan.destination] is not target.data:
+                # A caller viewed or froze the destination just now, so that list is only a copy.
+                return self._arrange(plan, step, operands, target)
+            return form, kernel, values
+        return form, kernel, [self.read(x) if type(x) in (Storage, View) else x for x in operands]
+
+    def _weigh(
+        self, plan: Plan, step: _Step, costs: tuple[float, float], operands: Sequence[Any]
+    ) -> type:
+        storages = [x for x in operands if type(x) is Storage and not x.pinned]
+        if not any(type(storage.data) is list for storage in storages) and (
+            step.form is not list or not storages or plan.op is ops.UPLOAD
+        ):
+            return np.ndarray
+        held = [
+            Held(spec, type(x.data) is list, x.pinned, x.regret)
+            if type(x) is Storage
+            else Held(spec, False, True, 0.0)
+            for x, spec in zip(operands, plan.operands, strict=True)
+            if not spec.is_number
+        ]
+        as_list, as_strided = self._policy.weigh(costs, held)
+        form = list if as_list < as_strided else np.ndarray
+        if form is not step.form:
+            for storage in storages:
+                if type(storage.data) is not step.form:
+                    storage.regret += step.loss
+        return form
+
+    def _read_list(self, operand: Any) -> Any:
+        if type(operand) is Storage and not operand.pinned:
+            if type(self._data(operand)) is not list:
+                operand.data = to_list(operand.data)
+                operand.regret = 0.0
+                self._tally.to_list += 1
+            return operand.data
+        if type(operand) in (Storage, View):
+            operand = self.read(operand)
+        if type(operand) is not np.ndarray:
+            return operand
+        self._tally.to_list += 1
+        return to_list(operand)

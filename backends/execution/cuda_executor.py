@@ -1,0 +1,169 @@
+"""Runs plans on a CUDA stream. Nothing here waits for the GPU, but a wrapper's `download`.
+
+Only a take by indices that the host has not seen, and a loop with checks, wait: see `Flag`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensact.backends.cuda import kernels, lookup
+from tensact.backends.cuda.allocation import allocate, as_cupy, device_block
+from tensact.backends.cuda.array import DeviceArray
+from tensact.backends.cuda.copies import Borrowed, Handover
+from tensact.backends.cuda.elementwise import converted
+from tensact.backends.cuda.session import CudaSession
+from tensact.backends.cuda.stream import SessionStream
+from tensact.backends.execution.executor import Executor, Tally
+from tensact.backends.execution.ledger import SessionMemory
+from tensact.backends.interface.built_in_session import require_native
+from tensact.backends.interface.session import BackendSession
+from tensact.tensors import ops
+from tensact.tensors.dtypes import DType, HostArray
+from tensact.tensors.layout import row_major
+from tensact.tensors.memory import MemoryKind
+from tensact.tensors.plan import Kernel, Plan, plan_for
+from tensact.tensors.spec import Role, Spec
+from tensact.tensors.storage import Ref, Storage, View
+
+_MAX_KERNELS = 4096
+
+
+class StreamExecutor(Executor):
+    """For any session in a CUDA scope. Ops go through its methods, and are complete only later."""
+
+    def __init__(
+        self, session: BackendSession, memory: SessionMemory, stream: SessionStream
+    ) -> None:
+        super().__init__(session, memory)
+        self.stream = stream
+
+    def run(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
+        if target.memory is None or plan.destination is not None:
+            super().run(plan, operands, target)
+            return
+        with self.stream.allocating(target.memory):
+            super().run(plan, operands, target)
+        self.restore_memory(target)
+
+    def restore_memory(self, storage: Storage) -> None:
+        """Move a storage back to its own kind of memory, if its array was made in another."""
+        kind, data = storage.memory, storage.data
+        if kind is None or not isinstance(data, DeviceArray) or not storage.spec.size:
+            return
+        if self.stream.memory_of(data) != kind:
+            with self.stream.allocating(kind):
+                storage.data = converted(self._data(storage), data.dtype)
+
+    def share(self, storage: Storage) -> Handover:
+        return self.stream.hand_over(super().share(storage))
+
+    def receive_shared(self, payload: Handover, target: Storage) -> None:
+        super().receive_shared(self.stream.wait_for(payload), target)
+
+    def classify(self, what: str, error: BaseException) -> BaseException:
+        return self.stream.failed(what, error)
+
+    def _data(self, storage: Storage) -> Any:
+        data = super()._data(storage)
+        # Other sessions may drop a frozen buffer last, while this stream still reads it.
+        if storage.frozen or type(data) is Borrowed:
+            self.stream.hold(data)
+        return data
+
+
+class CudaExecutor(StreamExecutor):
+    """The direct path. Its snapshots get their values when the stream's next mark is reached."""
+
+    def __init__(
+        self, session: BackendSession, memory: SessionMemory, stream: SessionStream, tally: Tally
+    ) -> None:
+        super().__init__(session, memory, stream)
+        self._tally = tally
+        self._native = require_native("session", session, CudaSession)
+        self._kernels: dict[Plan, Kernel] = {}
+
+    def run(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
+        if plan.destination is not None:
+            self._prepare_destination(plan, operands, target)
+        elif target.memory is not None:
+            self._run_in(target.memory, plan, operands, target)
+            return
+        kernel = self._kernels.get(plan) or self._bind(plan)
+        values = map(self._operand, operands, plan.operands)
+        if plan.op is ops.TAKE and isinstance(operands[1], np.ndarray):
+            x, indices = values
+            result = kernel(x, lookup.checked_on_host(plan, operands[1], indices))
+        else:
+            result = kernel(*values)
+        self._tally.picks[0] += 1
+        if plan.destination is None:
+            self._store(target, result)
+
+    def _run_in(
+        self, kind: MemoryKind, plan: Plan, operands: Sequence[Any], target: Storage
+    ) -> None:
+        if operands and type(operands[0]) is Handover:  # It arrives in device memory.
+            self._store(target, self.stream.adopt(operands[0]))
+            self.restore_memory(target)
+        else:
+            kernel = self._kernels.get(plan) or self._bind(plan)
+            with self.stream.allocating(kind):
+                self._store(target, kernel(*map(self._operand, operands, plan.operands)))
+        self._tally.picks[0] += 1
+
+    def is_spare(self, storage: Storage) -> bool:
+        # Only this stream has used such a buffer, so a write comes after every earlier read.
+        return type(storage.data) is DeviceArray and not storage.frozen and storage.memory is None
+
+    def read(self, ref: Ref) -> Any:
+        if isinstance(ref, View):
+            whole = self._data(ref.storage)
+            return DeviceArray(whole.memory, whole.dtype, ref.layout)
+        return self._data(ref)
+
+    def snapshot(self, ref: Ref) -> HostArray:
+        return self.stream.download(self.read(ref))
+
+    def snapshot_on_device(self, ref: Ref) -> Any:
+        """A private CuPy array.
+
+        It lies outside the pool, because nobody knows on which stream it will last be read:
+        CUDA's own free waits for that, where the pool would reuse it at once.
+        """
+        source, spec = self.read(ref), ref.spec
+        memory = allocate(lambda: device_block(spec.nbytes))
+        copy = DeviceArray(memory, spec.dtype, row_major(spec.shape))
+        self.stream.hold(copy)
+        kernels.bind(plan_for(ops.ASSIGN, (), False, spec, spec))(copy, source)
+        return as_cupy(copy)
+
+    def export(self, ref: Ref, dtype: DType) -> HostArray:
+        source = self.read(ref)
+        return self.stream.download(source if source.dtype == dtype else converted(source, dtype))
+
+    def export_on_device(self, ref: Ref, dtype: DType) -> Handover:
+        """`export`, for a target that runs a CudaExecutor too."""
+        return self.stream.hand_over(converted(self.read(ref), dtype))
+
+    def _bind(self, plan: Plan) -> Kernel:
+        if len(self._kernels) >= _MAX_KERNELS:
+            self._kernels.clear()
+        kernel = self._kernels[plan] = (
+            _itself if plan.op is ops.UPLOAD else self._native._bind(plan)
+        )
+        return kernel
+
+    def _operand(self, operand: Any, spec: Spec) -> Any:
+        if spec.role is Role.TENSOR:
+            return self.read(operand)
+        if spec.role is not Role.HOST:
+            return operand
+        if type(operand) is Handover:
+            return self.stream.adopt(operand)
+        return self.stream.upload(operand)
+
+
+def _itself(array: DeviceArray) -> DeviceArray:
+    return array

@@ -1,0 +1,216 @@
+"""Runs plans on storages, through any BackendSession."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensact.backends.cpu.conversion import convert
+from tensact.backends.execution.ledger import SessionMemory
+from tensact.backends.interface.session import BackendSession, call_plan
+from tensact.backends.lists.backend import ListArray
+from tensact.tensors import ops
+from tensact.tensors.dtypes import DType, HostArray
+from tensact.tensors.errors import BackendError, InvalidArgument, RuntimeStateError
+from tensact.tensors.failure import Failure, Upstream
+from tensact.tensors.plan import Plan, plan_for
+from tensact.tensors.policy import Held
+from tensact.tensors.spec import Role, Spec, spec_of
+from tensact.tensors.storage import Ref, Storage, View, storage_of
+
+
+class Tally:
+    """What the selector, fusion and the cache of contraction plans did on one session."""
+
+    __slots__ = ("contraction_counts", "fused_loops", "fused_ops", "picks", "to_list", "to_strided")
+
+    def __init__(self) -> None:
+        self.picks = [0, 0]  # Strided, then list.
+        self.to_list = self.to_strided = self.fused_loops = self.fused_ops = 0
+        # Hits and misses. The cache does its own counting.
+        self.contraction_counts: Callable[[], tuple[int, int]] = lambda: (0, 0)
+
+    def counts(self) -> tuple[int, ...]:
+        fused = self.fused_loops, self.fused_ops
+        return *self.picks, self.to_list, self.to_strided, *self.contraction_counts(), *fused
+
+    def restore(self, counts: Sequence[int]) -> None:
+        *self.picks, self.to_list, self.to_strided, hits, misses = counts[:-2]
+        self.fused_loops, self.fused_ops = counts[-2:]
+        self.contraction_counts = lambda: (hits, misses)
+
+
+class Executor:
+    """Belongs to one session's thread. Operands are storages, views, host arrays and numbers.
+
+    A method that meets a failed operand raises `Upstream`.
+    """
+
+    def __init__(self, session: BackendSession, memory: SessionMemory) -> None:
+        self.session = session
+        self.memory = memory
+
+    def run(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
+        """Fill `target`: a new storage, or the one that an in-place op's destination lies in."""
+        if plan.destination is not None:
+            self._prepare_destination(plan, operands, target)
+        values = [self._operand(x, spec) for x, spec in zip(operands, plan.operands, strict=True)]
+        result = self._compute(plan, values)
+        if plan.destination is None:
+            self._store(target, result)
+
+    def run_within_limits(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
+        """`run`, for a session under a memory limit."""
+        self.reserve(plan, operands, target)
+        self.run(plan, operands, target)
+
+    def reserve(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
+        """Charge for an op's new result, or raise `OutOfMemory`."""
+        if plan.destination is None:
+            for operand in operands:  # An earlier failure is the first cause.
+                if isinstance(operand, Storage | View):
+                    self._data(storage_of(operand))
+            self.memory.reserve(plan.op.name, target)
+
+    def can_fuse(self, plan: Plan) -> bool:
+        """Whether the op would run on the arrays that a loop takes."""
+        return True
+
+    def is_spare(self, storage: Storage) -> bool:
+        """Whether the buffer of a storage that nobody holds may take another's values."""
+        return False
+
+    def can_run_over(self, plan: Plan) -> bool:
+        """Whether `run_over` takes this plan."""
+        return False
+
+    def run_over(
+        self, spare: Storage, plan: Plan, operands: Sequence[Any], target: Storage
+    ) -> None:
+        """`run`, into the buffer of an operand that is spare and has the result's spec."""
+        into_spare = plan_for(plan.op, plan.attributes, True, *plan.operands, plan.result)
+        self.run(into_spare, (*operands, spare), spare)
+        data = spare.data
+        self.memory.release(spare)
+        self._store(target, data)
+
+    def read(self, ref: Ref) -> Any:
+        """The back end's own value for a storage or a view, uncopied."""
+        data = self._data(storage_of(ref))
+        return self.session.view(data, *ref.layout) if isinstance(ref, View) else data
+
+    def snapshot(self, ref: Ref) -> HostArray:
+        """A private, writable copy on the host."""
+        value = self.read(ref)
+        array = np.asarray(self.session.download(value))
+        _check_result("download", ref.spec, array)
+        return _private(array, [value])
+
+    def snapshot_into(self, ref: Ref, into: HostArray) -> HostArray:
+        """`into`, filled and converted, where that saves a copy; or else a snapshot."""
+        return self.snapshot(ref)
+
+    def export(self, ref: Ref, dtype: DType) -> Any:
+        """A payload for a transfer: a copy, in `dtype`, that `receive` takes over."""
+        array = self.snapshot(ref)
+        return array if array.dtype == dtype else convert(array, dtype)
+
+    def receive(self, payload: Any, target: Storage) -> None:
+        self.run(upload_plan(target.spec), [payload], target)
+
+    def share(self, storage: Storage) -> Any:
+        """A payload for a transfer of frozen storage within the device, which copies nothing."""
+        self.freeze(storage)
+        data = self._data(storage)
+        self.memory.share(storage)
+        return data, storage.shared
+
+    def receive_shared(self, payload: Any, target: Storage) -> None:
+        target.data, target.shared = payload
+        self.memory.share(target)
+
+    def freeze(self, storage: Storage) -> None:
+        storage.sealed = True
+
+    def convert(self, storage: Storage, strided: bool) -> None:
+        """Change the representation, on a back end that has two."""
+
+    def inspect(self, storage: Storage) -> Held:
+        is_list = isinstance(self._data(storage), ListArray)
+        return Held(storage.spec, is_list, storage.pinned, 0.0, fixed=True)
+
+    def fail(self, storage: Storage, failure: Failure) -> None:
+        """Failure belongs to the storage, and its first cause stands. Frozen values stay."""
+        if storage.failure is None and not (storage.sealed and storage.data is not None):
+            storage.failure = failure
+            self.memory.release(storage)
+
+    def classify(self, what: str, error: BaseException) -> BaseException:
+        """A provider's error as one of ours, where its type alone does not say which."""
+        return error
+
+    def require_writable(self, what: str, storage: Storage) -> None:
+        """Catches a write that another thread's freeze overtook after the sender's check."""
+        if storage.sealed:
+            raise InvalidArgument(f"{what}: the destination {storage.spec} was frozen meanwhile")
+
+    def _data(self, storage: Storage) -> Any:
+        if storage.data is None:
+            if storage.failure is None:
+                raise RuntimeStateError(f"the storage of {storage.spec} was released")
+            raise Upstream(storage.failure)
+        return storage.data
+
+    def _operand(self, operand: Any, spec: Spec) -> Any:
+        if spec.role is Role.TENSOR:
+            return self.read(operand)
+        return self.session.upload(operand) if spec.role is Role.HOST else operand
+
+    def _store(self, target: Storage, data: Any) -> None:
+        target.data = data
+        self.memory.own.record(target, target.spec.nbytes)
+
+    def _prepare_destination(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
+        self.require_writable(plan.op.name, target)
+        if target.failure is None:
+            return
+        assert plan.destination is not None
+        covered = plan.overwrites and plan.operands[plan.destination].size == target.spec.size
+        refs = [storage_of(x) for x in operands if isinstance(x, Storage | View)]
+        if covered and refs.count(target) == 1:
+            # Every element is about to be replaced, so the failure ends here.
+            zeros = plan_for(ops.ZEROS, (target.spec.shape, target.spec.dtype), False)
+            self.run_within_limits(zeros, (), target)
+            target.failure = None
+
+    def _compute(self, plan: Plan, values: list[Any]) -> Any:
+        if plan.op is ops.UPLOAD:
+            result, values = values[0], []
+        else:
+            result = call_plan(self.session, plan, values)
+        if plan.destination is not None:
+            return None
+        _check_result(plan.op.name, plan.result, result)
+        is_numpy = isinstance(result, np.ndarray | np.generic)
+        return _private(np.asarray(result), values) if is_numpy else result
+
+
+def upload_plan(spec: Spec) -> Plan:
+    return plan_for(ops.UPLOAD, (), False, spec_of(spec.shape, spec.dtype, Role.HOST))
+
+
+def _check_result(what: str, spec: Spec, result: Any) -> None:
+    """Hold a user's back end to the op's rule, as far as its values describe themselves."""
+    shape, dtype = getattr(result, "shape", spec.shape), getattr(result, "dtype", None)
+    if result is None:
+        raise BackendError(f"{what}: the back end gave None where {spec} is due")
+    if tuple(shape) != spec.shape or (isinstance(dtype, np.dtype) and dtype != spec.dtype):
+        raise BackendError(f"{what}: the back end gave {dtype}{list(shape)} where {spec} is due")
+
+
+def _private(array: HostArray, sources: list[Any]) -> HostArray:
+    """`array`, copied unless it is compact, writable and apart from its sources."""
+    aliased = any(isinstance(x, np.ndarray) and np.may_share_memory(array, x) for x in sources)
+    if aliased or not (array.flags.c_contiguous and array.flags.writeable):
+        return np.array(array, order="C")
+    return array

@@ -1,0 +1,1 @@
+"""What a back end provides: `Backend` and `BackendSession`."""

@@ -1,0 +1,1 @@
+"""The loop language, which kernels and fusion write and the back ends compile."""

@@ -1,0 +1,178 @@
+"""Batcher: gathers requests from many threads or coroutines into one call on a session."""
+
+import copy
+import inspect
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensact.actors.core.address import Address
+from tensact.actors.core.caller_context import CallerContext
+from tensact.actors.core.futures import Future
+from tensact.actors.core.replies import seconds, thread_role
+from tensact.actors.core.scheduling import scheduling
+from tensact.actors.session.batcher_actor import BatcherAddress, Clock, Request, Runner, Snapshots
+from tensact.closable import Closable
+from tensact.session import Session
+from tensact.tensor import Tensor
+from tensact.tensors.arguments import at_least
+from tensact.tensors.errors import (
+    InvalidArgument,
+    Overloaded,
+    RuntimeStateError,
+    SessionEntryError,
+    ShapeMismatch,
+)
+from tensact.tensors.failure import Failure
+
+Output: TypeAlias = Tensor | list[Tensor]
+BatchFunction: TypeAlias = Callable[[list[Any]], Output | dict[Any, Output]]
+
+
+class Batcher(Closable):
+    """Calls `fn(requests)` on its own thread, one batch at a time, and gives each caller its part.
+
+    `fn` sends ops to `session`. It returns a Tensor with one row a request, a list with one Tensor
+    a request, or a dict of those. A batch that fails is run again in halves, so `fn` must be safe
+    to repeat.
+
+    A batch starts once it has `max_batch_size` requests, or its oldest has waited `max_delay`
+    seconds. At most `max_pending` requests may be unanswered.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        fn: BatchFunction,
+        *,
+        max_batch_size: int = 32,
+        max_delay: float = 0.002,
+        max_pending: int = 1024,
+    ) -> None:
+        if not isinstance(session, Session):
+            raise InvalidArgument(f"Batcher: expected a Session, not {type(session).__name__}")
+        if not callable(fn):
+            raise InvalidArgument(f"Batcher: {type(fn).__name__} is not callable")
+        if inspect.iscoroutinefunction(fn):
+            raise InvalidArgument("Batcher: fn runs on a thread, so it cannot be `async def`")
+        self._max_pending = at_least("Batcher", "max_pending", max_pending, 1)
+        size = min(at_least("Batcher", "max_batch_size", max_batch_size, 1), self._max_pending)
+        if not isinstance(max_delay, int | float | np.integer | np.floating) or not max_delay >= 0:
+            raise InvalidArgument(f"Batcher: max_delay is 0 or more seconds, not {max_delay!r}")
+        session._mailbox.require_accepting()
+        self._session = session
+        self._send_batch = partial(_send_batch, session, CallerContext(), fn)
+        self._address = BatcherAddress(session._mailbox, size, float(max_delay))
+        self._address.drain_when_dropped(self)
+        scheduling.uninterrupted(_start, self._address)
+        self._require_open()
+
+    def __repr__(self) -> str:
+        return f"Batcher({self._session.name!r}, pending={len(self._address.unanswered)})"
+
+    def submit(self, request: Any, /, *, timeout: float | None = None) -> Future[Any]:
+        """Queue a copy of `request`, or raise Overloaded. Never blocks.
+
+        The future gives this request's part of the result, and can be awaited. It fails with
+        TimeoutError after `timeout` seconds, and can be cancelled until its batch starts.
+        """
+        address, arrival = self._address, scheduling.monotonic()
+        limit = seconds("Batcher.submit", timeout)
+        self._refuse_in_function("submit to")
+        self._require_room()  # Also before the copy, so that a refusal is cheap.
+        future: Future[Any] = Future()
+        limit = math.inf if limit is None else limit
+        queued = Request(_captured(request), future, arrival, limit, self._send_batch)
+        while not address.add(queued, self._max_pending):
+            self._require_room()
+        # Checked after that: either the killer's sweep sees the request, or we see the kill.
+        if address.dead is not None:
+            address.sweep()
+        return future
+
+    def _refuse_own_threads(self, what: str) -> None:
+        super()._refuse_own_threads(what)
+        self._refuse_in_function("close")
+
+    def _refuse_in_function(self, action: str) -> None:
+        if scheduling.current_thread() is self._address.thread and not thread_role.is_actor:
+            raise SessionEntryError(f"{self._address.name}: its own function may not {action} it")
+
+    def _require_open(self) -> None:
+        if self._address.dead is not None:
+            raise self._address.dead.report()
+        if self._address.closing:
+            raise RuntimeStateError(f"{self._address.name} is closed")
+
+    def _require_room(self) -> None:
+        self._require_open()
+        if len(self._address.unanswered) >= self._max_pending:
+            raise Overloaded(
+                f"{self._address.name} is full: max_pending={self._max_pending} requests are "
+                "unanswered"
+            )
+
+    def _begin_close(self) -> Address:
+        self._address.closing = True
+        return self._address
+
+
+def _start(address: BatcherAddress) -> None:
+    try:
+        address.attach()
+        Clock.start(address)
+        Runner.start(address)
+    except RuntimeError as error:  # The system has no thread to give.
+        address.kill(Failure(RuntimeStateError(f"{address.name} could not start: {error}")))
+        address.mailbox.remove_child(address)
+
+
+def _send_batch(
+    session: Session, context: CallerContext, fn: BatchFunction, requests: list[Any]
+) -> Snapshots | dict[Any, Snapshots]:
+    """It takes `session` so that waiting requests keep that open."""
+    count, result = len(requests), context.run(fn, requests)
+    if isinstance(result, dict):
+        return {name: _fetch(output, count) for name, output in result.items()}
+    return _fetch(result, count)
+
+
+def _fetch(output: object, count: int) -> Snapshots:
+    tensors: list[Any] = output if isinstance(output, list) else [output]
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise InvalidArgument(
+                "Batcher: the function must return a Tensor, a list of Tensors or a dict of "
+                f"those, not {type(tensor).__name__}"
+            )
+    if isinstance(output, Tensor):
+        if output.shape[:1] != (count,):
+            raise ShapeMismatch(
+                f"Batcher: the function gave shape {output.shape} for a batch of {count}; "
+                "it needs one row a request"
+            )
+        return output.fetch()
+    if len(tensors) != count:
+        raise ShapeMismatch(
+            f"Batcher: the function gave a list of length {len(tensors)} for a batch of {count}; "
+            "it needs one Tensor a request"
+        )
+    return [tensor.fetch() for tensor in tensors]
+
+
+def _captured(request: Any) -> Any:
+    if type(request) is np.ndarray and not request.dtype.hasobject:
+        array = request.copy()
+        array.flags.writeable = False  # A batch that is run again must see the same values.
+        return array
+    try:
+        return copy.deepcopy(request)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise InvalidArgument(
+            f"Batcher.submit: the {type(request).__name__} cannot be copied: {error}"
+        ) from error

@@ -1,0 +1,127 @@
+"""Device: the handle to a device actor, which stays good across restarts."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from tensact.actors.core.address import Address
+from tensact.actors.core.replies import Waiter, refuse_on_actor_thread, seconds
+from tensact.actors.core.scheduling import scheduling
+from tensact.actors.session.device_actor import OpenSession, Ready
+from tensact.actors.session.mailbox import (
+    DEFAULT_PENDING_BYTES,
+    DEFAULT_PENDING_OPS,
+    Limits,
+    OnFull,
+)
+from tensact.actors.supervision.supervisor import DeviceSlot, Review, ToDevice
+from tensact.backends.execution.ledger import SessionMemory
+from tensact.closable import Closable
+from tensact.session import Session
+from tensact.tensors.arguments import at_least
+from tensact.tensors.errors import RuntimeStateError
+from tensact.tensors.failure import Failure
+
+if TYPE_CHECKING:
+    from tensact.runtime import Runtime
+
+# How long a caller waits for a device to start, or to open a session.
+START_SECONDS = 120.0
+
+
+class Device(Closable):
+    """Made by `Runtime.spawn`. Closing it closes its sessions."""
+
+    def __init__(self, runtime: "Runtime", slot: DeviceSlot, threads: int | None) -> None:
+        self._runtime = runtime
+        self._slot = slot
+        self._threads = threads
+        self._session_numbers = itertools.count()
+
+    @property
+    def name(self) -> str:
+        """How errors and statistics refer to it."""
+        return self._slot.name
+
+    @property
+    def pid(self) -> int:
+        """The process that its sessions run in. During a restart, this waits for the new one."""
+        address = self._slot.address
+        if address.dead is None and address.pid is not None:
+            return address.pid
+        waiter: Waiter[int] = Waiter("pid", START_SECONDS)
+        self._runtime._supervisor.post(ToDevice(self._slot, Ready(waiter)))
+        return waiter.wait()
+
+    def __repr__(self) -> str:
+        return f"Device({self.name!r})"
+
+    def session(
+        self,
+        *,
+        threads: int | None = None,
+        memory_limit: int | None = None,
+        max_pending_ops: int = DEFAULT_PENDING_OPS,
+        max_pending_bytes: int = DEFAULT_PENDING_BYTES,
+        on_full: OnFull = "block",
+        timeout: float | None = START_SECONDS,
+    ) -> Session:
+        """Open a session, with a thread and a queue of its own.
+
+        `threads` bounds its own kernels, and defaults to the device's. An op that would take its
+        tensors past `memory_limit` bytes fails with `OutOfMemory`. When either bound on
+        pending work is reached, a sender blocks, or with `on_full="raise"` gets `Overloaded`.
+        `timeout` bounds this call, which waits while the device is frozen or restarting.
+        """
+        limits = Limits(max_pending_ops, max_pending_bytes, on_full)
+        with self._opening(threads, memory_limit, limits, timeout) as session:
+            session.sync(timeout)
+        return session
+
+    async def asession(
+        self,
+        *,
+        threads: int | None = None,
+        memory_limit: int | None = None,
+        max_pending_ops: int = DEFAULT_PENDING_OPS,
+        max_pending_bytes: int = DEFAULT_PENDING_BYTES,
+        on_full: OnFull = "block",
+        timeout: float | None = START_SECONDS,
+    ) -> Session:
+        """`session`, without blocking the event loop."""
+        limits = Limits(max_pending_ops, max_pending_bytes, on_full)
+        with self._opening(threads, memory_limit, limits, timeout) as session:
+            await session.async_sync(timeout)
+        return session
+
+    @contextmanager
+    def _opening(
+        self, threads: int | None, memory_limit: int | None, limits: Limits, timeout: float | None
+    ) -> Iterator[Session]:
+        """Open a session, and end it again if its caller's wait fails or is abandoned."""
+        refuse_on_actor_thread("session")
+        timeout = seconds("session", timeout)
+        threads = self._threads if threads is None else at_least("session", "threads", threads, 1)
+        name = f"{self.name}/session-{next(self._session_numbers)}"
+        if memory_limit is not None:
+            memory_limit = at_least("session", "memory_limit", memory_limit, 0)
+        memory = SessionMemory(self._slot.memory, name, memory_limit)
+        mailbox = self._slot.placed.mailbox(name, limits, memory)
+        session = Session(self, mailbox, threads)
+        if (hook := self._slot.hook) is not None and hook.thread is scheduling.current_thread():
+            hook.opened.add(mailbox)
+        try:
+            self._runtime._supervisor.post(ToDevice(self._slot, OpenSession(mailbox, threads)))
+            yield session
+        except BaseException as error:
+            mailbox.kill(Failure(RuntimeStateError(f"{name} was abandoned as it opened")))
+            if isinstance(error, TimeoutError):
+                raise TimeoutError(f"session: {self.name} opened none within {timeout} s") from None
+            raise
+
+    def _begin_close(self) -> Address:
+        self._slot.retired = Failure(RuntimeStateError(f"{self.name} is closed"))
+        self._runtime._hooks.pop(self.name, None)
+        self._runtime._supervisor.post(Review(self._slot))  # It may be waiting for a restart.
+        return self._slot.address

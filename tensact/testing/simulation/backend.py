@@ -1,0 +1,38 @@
+"""The CPU back end as the simulated random programs use it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tensact.actors.core.scheduling import scheduling
+from tensact.backends.cpu.backend import CpuBackend, CpuSession
+from tensact.backends.interface.session import BackendSession
+from tensact.backends.kernels.interpreter import interpret
+from tensact.backends.loops.expression import LoopCall
+from tensact.tensors.plan import Kernel, Plan
+
+
+class _Session(CpuSession):
+    def _bind(self, plan: Plan) -> Kernel:
+        kernel = super()._bind(plan)
+
+        def yielding(*operands: Any) -> Any:
+            scheduling.sleep(0)  # A large op would let go of the GIL here.
+            return kernel(*operands)
+
+        return yielding
+
+    def run_loop(self, call: LoopCall, /) -> int | None:
+        """A compile would take as long as many schedules."""
+        return interpret(self, call)
+
+    def _has_compiled(self, call: LoopCall) -> bool:
+        return False
+
+
+class Cpu(CpuBackend):
+    @contextmanager
+    def scope(self) -> Iterator[BackendSession]:
+        with super().scope() as session:
+            assert isinstance(session, CpuSession)
+            yield _Session(session._thread_policy)

@@ -1,0 +1,1 @@
+"""The stress tester: random programs, or a user's scenario, on real threads and under faults."""

@@ -1,0 +1,62 @@
+"""Compares what a result settled with to what NumPy and the model of failure say."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensact.testing.stress.causes import Origin
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Check:
+    """A result on its way. With no bound, it must match bit for bit, NaN payloads aside."""
+
+    label: str
+    future: Future[Any]
+    origin: Origin
+    expected: Array
+    bound: Any = None
+
+    def complaint(self) -> str | None:
+        """What is wrong with it, once it has settled and its origin is resolved."""
+        error, origin = self.future.exception(), self.origin
+        if error is None and not origin.must_fail:
+            return self._mismatch(np.asarray(self.future.result()))
+        if error is not None and any(cause.explains(error) for cause in origin.causes):
+            return None
+        due = " or ".join(sorted(map(str, origin.causes)))
+        if error is None:
+            return f"{self.label} has a value, but should have failed with {due}"
+        reason = f"only {due} is in its past" if due else "no fault touched it"
+        return f"{self.label} failed with {type(error).__name__}: {error}; but {reason}"
+
+    def _mismatch(self, got: Array) -> str | None:
+        want = self.expected
+        if got.shape != want.shape or got.dtype != want.dtype:
+            return f"{self.label} is {got.dtype}{got.shape}, not {want.dtype}{want.shape}"
+        if got.tobytes() == want.tobytes():
+            return None
+        right = np.isnan(got) & np.isnan(want)
+        if self.bound is not None:
+            right |= (got == want) | (np.abs(got.astype(np.complex128) - want) <= self.bound)
+        else:
+            right |= (got == want) & (np.signbit(got.real) == np.signbit(want.real))
+        if right.all():
+            return None
+        at = tuple(int(i) for i in np.argwhere(~right)[0])
+        return f"{self.label} at {at} is {got[at]!r}, but NumPy gives {want[at]!r}"
+
+
+def is_tame(twin: Array, limit: float = 1e12) -> bool:
+    """Whether it is single or double precision, and far enough from overflow for error bounds."""
+    return twin.dtype.char in "fd" and bool((np.abs(twin) < limit).all())
+
+
+def error_bound(dtype: Any, terms: int, magnitude: Any) -> Any:
+    info = np.finfo(dtype)
+    return terms * (float(info.eps) * magnitude + float(info.tiny))

@@ -1,0 +1,109 @@
+"""Says which actor waits for what. It only reads, takes no lock and asks no actor anything."""
+
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tensact.actors.core.address import WAKE, Address
+from tensact.actors.session.mailbox import Mailbox
+from tensact.actors.session.messages import Receive
+from tensact.runtime import Runtime
+from tensact.tensors.plan import Plan
+from tensact.testing.counts import counted
+
+_STACK_DEPTH = 3
+# Where an actor waits for its next message.
+_IDLE = ("Actor.run", "Supervisor.run", "SessionActor._handle_messages", "SessionProxy.run")
+
+
+def describe_waits(rt: Runtime) -> list[str]:
+    """A line for each actor with something unfinished, or else one that says that there is none."""
+    addresses = list(rt._supervisor.tree())
+    lines = []
+    for address in addresses:
+        facts = list(_facts(address, addresses))
+        if facts:
+            lines.append(f"{address.name}: {'; '.join([*facts, *_whereabouts(address)])}")
+    return lines or ["every actor is idle, with nothing queued"]
+
+
+def _facts(address: Address, everyone: list[Address]) -> Iterator[str]:
+    if address.dead is not None:
+        yield f"stopped ({address.dead.error}), but has not ended"
+        return
+    if getattr(address, "pid", 0) is None:
+        yield "waits for its worker to start"
+    if isinstance(address, Mailbox):
+        yield from _session_facts(address, everyone)
+    if queued := address.inbox.qsize():
+        yield f"{queued} unread in its inbox"
+
+
+def _session_facts(mailbox: Mailbox, everyone: list[Address]) -> Iterator[str]:
+    if (running := _running(mailbox)) is not None:
+        yield f"running {running}"
+    backlog = list(mailbox.backlog)
+    if backlog and isinstance(backlog[0], Receive):
+        transfer = backlog[0].transfer
+        state = f"from {transfer.source}" + ", which has arrived" * bool(transfer.arrived)
+        yield f"parked on a transfer of {transfer.spec} {state}, with {len(backlog) - 1} behind it"
+    elif backlog:
+        yield f"holds back {_tally(backlog)}"
+    if awaited := [each.message for each in list(getattr(mailbox, "awaited", {}).values())]:
+        pid = next((getattr(a, "pid", None) for a in everyone if mailbox in a.children), None)
+        yield f"awaits answers to {_tally(awaited)} from its worker, process {pid}"
+    if mailbox.owed:
+        yield f"{counted(len(mailbox.owed), 'answer')} waiting for its GPU stream"
+    ops, nbytes = mailbox.sent_ops - mailbox.done_ops, mailbox.sent_bytes - mailbox.done_bytes
+    if ops or nbytes:
+        max_ops, max_bytes = counted(mailbox.max_ops, "op"), counted(mailbox.max_bytes, "byte")
+        yield f"{ops:,} of {max_ops} and {nbytes:,} of {max_bytes} pending"
+    if mailbox.blocked:
+        yield f"{counted(len(mailbox.blocked), 'sender')} blocked for room"
+    if mailbox.coroutines_waiting:
+        yield f"{counted(mailbox.coroutines_waiting, 'coroutine')} waiting in ready()"
+
+
+def _running(mailbox: Mailbox) -> str | None:
+    """Ordinary ops are too quick to be noted as running, so ask the actor's stack."""
+    if (message := mailbox.running) is not None:
+        return _named(message)
+    frame = _frame(mailbox)
+    for each, _ in traceback.walk_stack(frame) if frame is not None else ():
+        if "plan" in each.f_code.co_varnames and isinstance(
+            plan := each.f_locals.get("plan"), Plan
+        ):
+            return repr(plan)
+    return None
+
+
+def _frame(address: Address) -> Any:
+    return sys._current_frames().get(getattr(address.thread, "ident", None) or 0)
+
+
+def _whereabouts(address: Address) -> list[str]:
+    frame = _frame(address)
+    if frame is None or frame.f_code.co_qualname in _IDLE:
+        return []
+    calls = traceback.extract_stack(frame, _STACK_DEPTH)[::-1]
+    places = (f"{call.name} ({Path(call.filename).name}:{call.lineno})" for call in calls)
+    return [f"its thread is in {' < '.join(places)}"]
+
+
+def _named(message: Any) -> str:
+    if message is None or message is WAKE:
+        return "ops"
+    if hasattr(message, "plan"):
+        return repr(message.plan)
+    name = type(message).__name__.lower()
+    if hasattr(message, "fn"):
+        return f"{name}({getattr(message.fn, '__name__', type(message.fn).__name__)})"
+    return name
+
+
+def _tally(messages: Iterable[Any]) -> str:
+    counts = Counter(map(_named, messages)).most_common(5)
+    return ", ".join(name if count == 1 else f"{count} x {name}" for name, count in counts)

@@ -1,0 +1,219 @@
+"""Looks for tensors, threads, descriptors, segments and workers that outlive their use."""
+
+import contextlib
+import ctypes
+import gc
+import mmap
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from tensact.actors.remote.descriptors import fill_standard_descriptors
+from tensact.device import Device
+from tensact.runtime import Runtime
+from tensact.session import Session
+from tensact.tensors.errors import DeviceLost
+from tensact.tensors.storage import Storage
+from tensact.testing.counts import counted
+
+if TYPE_CHECKING:
+    from tensact.stats import SessionStats
+
+SEGMENT_NAME = "/memfd:tensact"
+_M_TRIM_THRESHOLD, _FIRST_TRIM_THRESHOLD = -1, 128 << 10
+
+
+def held_memory(rt: Runtime) -> list[str]:
+    found = []
+    for device in rt.stats().devices:
+        tensors = sum(session.live_tensors for session in device.sessions)
+        if tensors or device.live_bytes:
+            held = f"{counted(tensors, 'tensor')}, {counted(device.live_bytes, 'byte')}"
+            found.append(f"{device.name} still holds {held}")
+    leased = sum(segment.lease() is not None for segment in rt._supervisor.pool._segments)
+    return [*found, f"{counted(leased, 'shared segment')} still in use"] if leased else found
+
+
+def held_room(sessions: Iterable["SessionStats"]) -> list[str]:
+    return [
+        f"{each.name} still counts {counted(each.pending_ops, 'op')} and "
+        f"{counted(each.pending_bytes, 'byte')} as pending"
+        for each in sessions
+        if each.pending_ops or each.pending_bytes
+    ]
+
+
+def open_sessions(rt: Runtime, expected: Iterable[Session]) -> list[str]:
+    strays = {each.name for each in rt.stats().sessions} - {each.name for each in expected}
+    return [f"{name} is still open" for name in sorted(strays)]
+
+
+class Process(NamedTuple):
+    """A process id, with what tells it from another machine's or a later use of the same."""
+
+    pid: int
+    identity: tuple[str, str] | None
+
+    @classmethod
+    def this(cls) -> "Process":
+        return cls(os.getpid(), _identity(os.getpid()))
+
+    def is_here(self) -> bool:
+        return self.identity is not None and _identity(self.pid) == self.identity
+
+
+def worker_of(device: Device) -> Process:
+    """As the worker itself tells it, so that no other process is ever taken for it."""
+    with device.session() as session:
+        return session.submit(lambda _: Process.this()).result()
+
+
+def trim_heap(*_: object) -> None:
+    """glibc keeps each thread's heap at its largest, which would hide a leak or mimic one."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+
+
+def keep_heap_trimmed(*_: object) -> None:
+    """Trim, and hold glibc to the thresholds that it starts with, for the process's life.
+
+    It raises them as large arrays are freed, until each thread's heap keeps up to 64 MiB at its
+    top, which `trim_heap` cannot reach.
+    """
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(_M_TRIM_THRESHOLD, _FIRST_TRIM_THRESHOLD)
+    trim_heap()
+
+
+def private_bytes(pid: int) -> int | None:
+    """Resident memory, but for libraries and shared segments."""
+    pages = [int(field) for field in _read(f"/proc/{pid}/statm").split()]
+    return (pages[1] - pages[2]) * mmap.PAGESIZE if pages and pages[1] else None
+
+
+@dataclass(frozen=True)
+class Census:
+    """What a process holds at one moment."""
+
+    threads: frozenset[str]
+    # Sockets and segments are counted apart from the other descriptors.
+    descriptors: int
+    sockets: int
+    segments: int
+
+    @classmethod
+    def take(cls) -> "Census":
+        gc.collect()  # Else a descriptor that old garbage closes later would cancel a leaked one.
+        # A foreign library's thread gets a dummy that stays listed for good.
+        threads = {t for t in threading.enumerate() if not isinstance(t, threading._DummyThread)}
+        targets = _descriptor_targets()
+        sockets = sum(target.startswith("socket:") for target in targets)
+        segments = sum(target.startswith(SEGMENT_NAME) for target in targets)
+        return cls(
+            frozenset(f"{t.name} ({t.native_id})" for t in threads - {threading.current_thread()}),
+            len(targets) - sockets - segments,
+            sockets,
+            segments + _read("/proc/self/maps").count(SEGMENT_NAME),
+        )
+
+    def beyond(self, before: "Census", placement: str) -> list[str]:
+        found = [f"thread {name} is still running" for name in self.threads - before.threads]
+        extra = self.descriptors - before.descriptors
+        if placement != "ray":  # Ray connects its processes as it sees fit, and stays connected.
+            extra += self.sockets - before.sockets
+        return [*found, f"{counted(extra, 'more descriptor')} open"] if extra > 0 else found
+
+
+class Baseline:
+    """The app's process before it starts a runtime."""
+
+    def __init__(self, placement: str) -> None:
+        self._placement = placement
+        fill_standard_descriptors()  # As the first worker's start would, for good.
+        self._before = Census.take()
+
+    def growth(self) -> list[str]:
+        now = Census.take()
+        found = now.beyond(self._before, self._placement)
+        if now.segments > self._before.segments:
+            found.append("shared segments are still open or mapped")
+        return found
+
+
+class WorkerWatch:
+    """Looks inside a device's worker, from a session of its own."""
+
+    def __init__(self, device: Device, placement: str) -> None:
+        self._name, self._placement = f"the worker of {device.name}", placement
+        self.session = device.session()
+        self.process = self.session.submit(lambda _: Process.this()).result()
+        self._before = self._census()
+        # The back end keeps some for itself.
+        self._own_storages = self.session.submit(_count_storages).result()
+
+    def send_if_idle(self, job: Callable[[object], None]) -> None:
+        """It does not wait, because the worker may be frozen."""
+        mailbox = self.session._mailbox
+        if not mailbox.is_busy():
+            with contextlib.suppress(DeviceLost):
+                self.session.submit(job)
+
+    def held_tensors(self) -> list[str]:
+        """The app's statistics say only what it has told the worker to free."""
+        count = self.session.submit(_count_storages).result() - self._own_storages
+        return [f"{self._name} still holds {counted(count, 'tensor')}"] if count > 0 else []
+
+    def growth(self) -> list[str]:
+        found = self._census().beyond(self._before, self._placement)
+        return [f"in {self._name}, {message}" for message in found]
+
+    def survival(self) -> list[str]:
+        """A worker on another machine cannot be seen from here, and passes."""
+        if self.process.is_here():
+            return [f"{self._name}, process {self.process.pid}, is still there"]
+        return []
+
+    def _census(self) -> Census:
+        return self.session.submit(lambda _: Census.take()).result()
+
+
+def _count_storages(_: object) -> int:
+    gc.collect()
+    return sum(type(each) is Storage for each in gc.get_objects())
+
+
+def _identity(pid: int) -> tuple[str, str] | None:
+    """The machine's boot and the process's start time, since pids are reused."""
+    fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    return (_read("/proc/sys/kernel/random/boot_id"), fields[19]) if fields else None
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _descriptor_targets() -> list[str]:
+    """What each open descriptor refers to, or "" where the system does not say."""
+    names = os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else []
+    targets = [""] * len(names)
+    for index, name in enumerate(names):
+        with contextlib.suppress(OSError):
+            targets[index] = os.readlink(f"/dev/fd/{name}")
+    return targets
+
+
+def lasting(find: Callable[[], list[str]], grace: float) -> list[str]:
+    """What `find` still reports after `grace` seconds, since releases are asynchronous."""
+    deadline = time.monotonic() + grace
+    while (found := find()) and time.monotonic() < deadline:
+        gc.collect()
+        time.sleep(0.02)
+    return found
