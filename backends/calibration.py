@@ -14,7 +14,7 @@ from tensact.tensors import dtypes, ops
 from tensact.tensors.costs import CostTable, Price, work_of
 from tensact.tensors.dtypes import DType
 from tensact.tensors.errors import Unsupported
-from tensact.tensors.examples import example_plan
+from tensact.tensors.plan import example_plan
 from tensact.tensors.spec import Shape, spec_of
 from tensact.tensors.storage import to_list, to_strided
 

@@ -17,8 +17,7 @@ from tensact.backends.execution.executor import Tally
 from tensact.backends.execution.executors import executor_for
 from tensact.backends.execution.ledger import DeviceMemory, SessionMemory
 from tensact.tensors import ops
-from tensact.tensors.examples import example_plan
-from tensact.tensors.plan import Plan
+from tensact.tensors.plan import Plan, example_plan
 from tensact.tensors.policy import Policy, PolicyBoard
 from tensact.tensors.storage import Storage
 

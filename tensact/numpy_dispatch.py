@@ -14,26 +14,19 @@ import numpy as np
 from tensact.tensors import arguments, dtypes, ops
 from tensact.tensors.dtypes import KINDS, DType
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch, Unsupported
-from tensact.tensors.host import Handle, host_array
+from tensact.tensors.host import Handle, shaped
 from tensact.tensors.layout import broadcasts_to
+from tensact.tensors.ops.definition import NUMPY_FUNCTIONS, UFUNCS
+from tensact.tensors.ops.elementwise import BITWISE, as_bool
 from tensact.tensors.rank_zero import ScalarSpec
 from tensact.tensors.spec import Spec
 from tensact.tensors.storage import layout_of
-from tensact.tensors.ufuncs import BITWISE, RENAMED
 
 if TYPE_CHECKING:
     from tensact.session import Session
     from tensact.tensor import Tensor
 
-# SciPy's `erf` is found by its name too.
-_SAME_NAME = """
-    add subtract multiply divide floor_divide remainder negative sign maximum minimum clip matmul
-    equal not_equal less less_equal greater greater_equal logical_and logical_or logical_xor
-    logical_not exp log sin cos tanh sqrt expm1 log1p erf
-"""
-_UFUNC_OPS = {**{name: name for name in _SAME_NAME.split()}, **RENAMED}
 _KIND_ORDER = "buifc"
-_REDUCERS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
 _ACCUMULATORS = ("sum", "prod", "mean", "add.reduce", "multiply.reduce")
 
 
@@ -105,14 +98,9 @@ def _written(name: str, result: "Tensor", out: "Tensor | None") -> "Tensor":
     return result._session._apply(ops.ASSIGN, (out, result))
 
 
-def _shaped(what: str, operand: Any) -> Any:
-    """Whatever has a shape and a dtype, as it is, and anything else as an array."""
-    return operand if isinstance(operand, Handle) else host_array(what, operand)
-
-
 def _logical_form(name: str, operands: Sequence[Any]) -> str:
     for operand in operands:
-        dtype = _shaped(name, operand).dtype
+        dtype = shaped(name, operand).dtype
         if dtype != dtypes.BOOL:
             raise Unsupported(f"{name}: takes bool operands only, not {dtype}")
     return BITWISE[name]
@@ -122,8 +110,7 @@ def call_ufunc(
     x: "Tensor", name: str, method: str, operands: Sequence[Any], options: dict[str, Any]
 ) -> "Tensor":
     session = x._session
-    if method == "reduce" and name in _REDUCERS:
-        reduce = _FUNCTIONS[_REDUCERS[name]]
+    if method == "reduce" and (reduce := _FUNCTIONS.get(f"{name}.reduce")):
         options = {"axis": 0, **options, "out": options.get("out", (None,))[0]}
         reduced: Tensor = _call(f"{name}.reduce", reduce, session, operands, options)
         return reduced
@@ -133,14 +120,16 @@ def call_ufunc(
     if options:
         _refuse(f"{name} with {', '.join(options)}=")
     if name == "square":
-        is_bool = _shaped(name, *operands).dtype == dtypes.BOOL  # Which gives int8.
+        is_bool = shaped(name, *operands).dtype == dtypes.BOOL  # Which gives int8.
         op, operands = "multiply", [*operands, np.int8(1) if is_bool else operands[0]]
     elif name == "isnan":
         op, operands = "not_equal", [*operands, *operands]
+    elif name in BITWISE:
+        op = _logical_form(name, operands)
     else:
-        op = _logical_form(name, operands) if name in BITWISE else _UFUNC_OPS.get(name, "")
+        op = UFUNCS[name].name if name in UFUNCS else ""
     if name in _UFUNC_FORMULAS:
-        return _written(name, _UFUNC_FORMULAS[name](session, _shaped(name, *operands)), out)
+        return _written(name, _UFUNC_FORMULAS[name](session, shaped(name, *operands)), out)
     if not op:
         _refuse(name)
     if out is None:
@@ -200,7 +189,7 @@ _signature = cache(inspect.signature)
 def _wider_dtype(name: str, a: Any, out: "Tensor") -> DType | None:
     """NumPy accumulates in the dtype of a wider `out`, where that of `a` might overflow."""
     _require_tensor_out(name, out)
-    a = _shaped(name, a)
+    a = shaped(name, a)
     is_storage = any(dtypes.NAMES[x.dtype] in dtypes.FLOAT8S for x in (a, out))
     if is_storage or KINDS[out.dtype] not in "fc":
         return None
@@ -212,26 +201,11 @@ def _wider_dtype(name: str, a: Any, out: "Tensor") -> DType | None:
 
 def _mean_as(s: "Session", a: Any, dtype: DType, axis: Any = None, keepdims: bool = False) -> Any:
     total = s.sum(a, axis, dtype=dtype, keepdims=keepdims)
-    return total / (_shaped("mean", a).size // max(total.size, 1))
-
-
-def _accumulate(
-    name: str, s: "Session", a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
-) -> Any:
-    return getattr(s, name)(a, axis, dtype=dtype, keepdims=keepdims)
-
-
-def _reduce(name: str, s: "Session", a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return getattr(s, name)(a, axis, keepdims=keepdims)
+    return total / (shaped("mean", a).size // max(total.size, 1))
 
 
 def _truth(name: str, s: "Session", a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return getattr(s, name)(_as_bool(s, a), axis, dtype=bool, keepdims=keepdims)
-
-
-def _as_bool(s: "Session", a: Any) -> Any:
-    a = _shaped("where", a)
-    return a if a.dtype == dtypes.BOOL else s.not_equal(a, 0)
+    return getattr(s, name)(as_bool(s, a), axis, dtype=bool, keepdims=keepdims)
 
 
 def _ravel(s: "Session", a: "Tensor") -> "Tensor":
@@ -267,62 +241,17 @@ def _axes(what: str, axis: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     return arguments.normalize_axes(what, arguments.integers(what, "axis", axis), shape)
 
 
-def _dot(s: "Session", a: Any, b: Any) -> "Tensor":
-    a, b = _shaped("dot", a), _shaped("dot", b)
-    left, right = a.ndim, b.ndim
-    if not left or not right:
-        return s.multiply(a, b)
-    return s.dot_general(a, b, (((left - 1,), (max(right - 2, 0),)), ((), ())))
-
-
-def _clip(
-    s: "Session", a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
-) -> "Tensor":
-    if (min is not None and a_min is not None) or (max is not None and a_max is not None):
-        raise InvalidArgument("clip: a bound is given twice, as a_min and min, or a_max and max")
-    a = _shaped("clip", a)  # To NumPy, a Python number is weak only as a bound.
-    return s.clip(a, a_min if min is None else min, a_max if max is None else max)
-
-
-def _like(s: "Session", a: "Tensor", fill_value: Any, dtype: Any = None) -> "Tensor":
-    return s.full(a.shape, fill_value, a.dtype if dtype is None else dtype)
-
-
-# Each takes the session, then the arguments of NumPy's function that it can honour.
+# Each takes the session, then the arguments of NumPy's function that it can honour. Those that mean
+# one op come from its definition.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: partial(_accumulate, name) for name in ("sum", "prod")},
-    **{name: partial(_reduce, name) for name in ("max", "min", "mean", "argmax", "argmin")},
-    "amax": partial(_reduce, "max"),
-    "amin": partial(_reduce, "min"),
+    **NUMPY_FUNCTIONS,
     "any": partial(_truth, "sum"),
     "all": partial(_truth, "prod"),
-    "where": lambda s, condition, x, y: s.where(_as_bool(s, condition), x, y),
-    "clip": _clip,
-    "real": lambda s, val: s.real(val),
-    "imag": lambda s, val: s.imag(val),
-    "astype": lambda s, x, dtype: s.astype(x, dtype),
     "copy": lambda s, a: a[...] if type(a._ref.spec) is ScalarSpec else s.copy(a),
-    "reshape": lambda s, a, shape: s.reshape(a, shape),
     "ravel": _ravel,
-    "transpose": lambda s, a, axes=None: a.T if axes is None else s.permute_dims(a, axes),
     "swapaxes": _swapaxes,
     "expand_dims": _expand_dims,
     "squeeze": _squeeze,
-    "broadcast_to": lambda s, array, shape: s.broadcast_to(array, shape),
-    "flip": lambda s, m, axis=None: s.flip(m, axis),
-    "diagonal": lambda s, a, offset=0, axis1=0, axis2=1: s.diagonal(
-        a, offset=offset, axis1=axis1, axis2=axis2
-    ),
-    "tril": lambda s, m, k=0: s.tril(m, k),
-    "triu": lambda s, m, k=0: s.triu(m, k),
-    "concatenate": lambda s, arrays, axis=0: s.concat(arrays, axis),
-    "stack": lambda s, arrays, axis=0: s.stack(arrays, axis),
-    "take": lambda s, a, indices, axis=None: s.take(a, indices, axis),
-    "dot": _dot,
-    "vdot": lambda s, a, b: s.vdot(a, b),
-    "zeros_like": lambda s, a, dtype=None: _like(s, a, 0, dtype),
-    "ones_like": lambda s, a, dtype=None: _like(s, a, 1, dtype),
-    "full_like": _like,
     "shape": lambda s, a: a.shape,
     "ndim": lambda s, a: a.ndim,
     "size": lambda s, a: a.size,

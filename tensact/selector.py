@@ -4,11 +4,12 @@ from tensact.actors.core.address import Address
 from tensact.actors.core.replies import Waiter
 from tensact.actors.session.messages import Convert
 from tensact.actors.supervision.selector_actor import Calibrate, Configure
+from tensact.backends.lists.kernels import has_kernel
 from tensact.tensor import Tensor, require_tensor
 from tensact.tensors import ops
 from tensact.tensors.errors import InvalidArgument
-from tensact.tensors.examples import example_plan
 from tensact.tensors.ops import OperationType
+from tensact.tensors.plan import example_plan
 from tensact.tensors.policy import Explanation, PolicyBoard
 from tensact.tensors.selection import TensorConfig, default_config, should_use_strided
 from tensact.tensors.storage import storage_of
@@ -58,12 +59,14 @@ class Selector:
             )
         require_tensor("explain", tensor)
         named = ops.OPS[op] if isinstance(op, str) else _STANDS_FOR_CLASS[op]
-        plan = example_plan(named, tensor.shape, tensor.dtype)
         held = tensor._inspect("explain")
         if held.fixed:
             return Explanation(
                 "list" if held.is_list else "strided", "this back end has one representation"
             )
+        if not has_kernel(named):
+            return Explanation("strided", f"{named.name} has no list kernel")
+        plan = example_plan(named, tensor.shape, tensor.dtype)
         count = sum(not spec.is_number for spec in plan.operands)
         return self._board.policy.explain(plan, [held._replace(spec=tensor._ref.spec)] * count)
 

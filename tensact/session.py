@@ -13,7 +13,15 @@ from tensact.actors.core.replies import Waiter, seconds
 from tensact.actors.core.scheduling import scheduling
 from tensact.actors.core.unseen_errors import raise_first
 from tensact.actors.session.mailbox import Mailbox, send_pair
-from tensact.actors.session.messages import Compute, Freeze, Receive, Send, Submit, Sync
+from tensact.actors.session.messages import (
+    Compute,
+    ComputeSeveral,
+    Freeze,
+    Receive,
+    Send,
+    Submit,
+    Sync,
+)
 from tensact.actors.session.transfer import Transfer
 from tensact.backends.cpu.conversion import convert_into
 from tensact.backends.cuda import interop
@@ -31,8 +39,9 @@ from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.host import host_array
 from tensact.tensors.layout import overlaps_compact
 from tensact.tensors.memory import MemoryKind, special_kind
-from tensact.tensors.operations import Operations
-from tensact.tensors.plan import Attributes, Plan, check_destination, overlap_error, plan_for
+from tensact.tensors.ops import Operations
+from tensact.tensors.ops.definition import Attributes
+from tensact.tensors.plan import Plan, check_destination, overlap_error, plan_for
 from tensact.tensors.rank_zero import RankZero, ScalarSpec
 from tensact.tensors.spec import WEAK_SPECS, Role, Spec, spec_of
 from tensact.tensors.storage import Ref, Storage, View, layout_of, storage_of
@@ -253,6 +262,18 @@ class Session(Operations[Tensor], Closable):
         storage = Storage(plan.result)
         storage.ticket = self._mailbox.send(Compute(plan, values, storage), plan.cost)
         return Tensor(self, storage)
+
+    def _apply_several(
+        self, op: ops.Op, operands: Sequence[Any], attributes: Attributes = ()
+    ) -> list[Tensor]:
+        described = [self._other_operand(op.name, operand) for operand in operands]
+        plan = plan_for(op, attributes, False, *(spec for spec, _ in described))
+        values, targets = [value for _, value in described], list(map(Storage, plan.results))
+        plan.convert_scalars(values)
+        ticket = self._mailbox.send(ComputeSeveral(plan, values, targets), plan.cost)
+        for storage in targets:
+            storage.ticket = ticket
+        return [Tensor(self, storage) for storage in targets]
 
     def _send_in_place(self, plan: Plan, values: list[Any], index: int) -> None:
         storage, disjoint = values[index], plan.op.disjoint

@@ -18,7 +18,7 @@ from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import InvalidArgument, ShapeMismatch, Unsupported
 from tensact.tensors.failure import cancellation
 from tensact.tensors.host import Handle
-from tensact.tensors.operations import ShapeLike, Value
+from tensact.tensors.ops.definition import ShapeLike, Value
 from tensact.tensors.policy import Held
 from tensact.tensors.spec import Shape
 from tensact.tensors.storage import Ref, Representation, View, storage_of

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from tensact.tensors.layout import Layout, permuted, reshaped, row_major
-from tensact.tensors.rules.contraction import DimensionNumbers, Sides, sides_of
+from tensact.tensors.ops.contraction import DimensionNumbers, Sides, sides_of
 from tensact.tensors.spec import Shape
 
 Strides: TypeAlias = tuple[int, ...]

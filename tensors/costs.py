@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS, DType
+from tensact.tensors.ops.contraction import terms_of
 from tensact.tensors.plan import Plan
-from tensact.tensors.rules.contraction import terms_of
 
 # Converting holds the GIL and a list takes four times the memory, whatever time it would save.
 MAX_LIST_ELEMENTS = 8192
@@ -61,7 +61,7 @@ def dtype_group(dtype: DType) -> str:
 
 
 def work_of(plan: Plan) -> int:
-    if plan.op in (ops.MATMUL, ops.DOT_GENERAL):
+    if plan.op.kind is ops.Kind.CONTRACTION:
         numbers = plan.attributes[0] if plan.attributes else None
         return plan.result.size * terms_of(plan.operands[0].shape, numbers)
     return 0 if plan.op.position is not None else max(plan.size, plan.result.size)

@@ -34,6 +34,11 @@ def host_array(what: str, data: Any, dtype: DType | None = None) -> HostArray:
     return array if array.dtype.isnative else array.astype(native)
 
 
+def shaped(what: str, operand: Any) -> Any:
+    """A Tensor as it is, and anything else as an array."""
+    return operand if isinstance(operand, Handle) else host_array(what, operand)
+
+
 def _from_array_like(what: str, data: Any, dtype: DType | None) -> HostArray:
     if foreign.is_torch_tensor(data):
         return foreign.torch_values(what, data)

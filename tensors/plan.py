@@ -4,22 +4,16 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeAlias
 
-from tensact.tensors import ops
+from tensact.tensors.dtypes import DType
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch
 from tensact.tensors.layout import Layout
-from tensact.tensors.ops import SET_ELEMENT, Op
+from tensact.tensors.ops import Op
+from tensact.tensors.ops.definition import Attributes
 from tensact.tensors.rounding import scalar_converter
-from tensact.tensors.rules import elementwise, reduction
-from tensact.tensors.spec import Role, Spec, check_limits
+from tensact.tensors.spec import Role, Shape, Spec, check_limits, spec_of
 
-Attributes: TypeAlias = tuple[Any, ...]
 # Takes a plan's operands. It gives the result, or else writes the destination among them.
 Kernel: TypeAlias = Callable[..., Any]
-
-# The ops that a fused loop can hold, by the family of their rule.
-ELEMENTWISE = {op for op in ops.OPS.values() if op.rule.__module__ == elementwise.__name__}
-REDUCTIONS = {op for op in ops.OPS.values() if op.rule.__module__ == reduction.__name__}
-REDUCTIONS.add(ops.NORM_SQUARED)
 
 
 class Plan:
@@ -33,11 +27,13 @@ class Plan:
         "dtype",
         "fusible_bytes",
         "has_out",
+        "has_several",
         "inputs",
         "op",
         "operands",
         "overwrites",
         "result",
+        "results",
         "scalars",
         "size",
     )
@@ -48,9 +44,14 @@ class Plan:
         self.has_out = has_out
         self.operands = operands
         self.inputs = operands[:-1] if has_out else operands
-        outcome = op.rule(op.name, self.inputs, *attributes)
-        check_limits(op.name, outcome.shape, outcome.dtype.itemsize)
-        self.result = op.rank_zero.result(outcome.shape, outcome.dtype, *operands[:1])
+        outcomes = op.rule(op.name, self.inputs, *attributes)
+        self.has_several = isinstance(outcomes, list)
+        outcome, *_ = outcomes = outcomes if isinstance(outcomes, list) else [outcomes]
+        for each in outcomes:
+            check_limits(op.name, each.shape, each.dtype.itemsize)
+        first = operands[0] if operands else None
+        self.results = [op.rank_zero.result(each.shape, each.dtype, first) for each in outcomes]
+        self.result = self.results[0]
         # What the op computes in.
         self.dtype = outcome.dtype if outcome.operand_dtype is None else outcome.operand_dtype
         self.destination = len(self.inputs) if has_out else op.destination
@@ -59,26 +60,28 @@ class Plan:
         # Whether the op sets every element of its destination without reading one.
         self.overwrites = self.destination is not None and (
             not (op.reads_destination or outcome.accumulates)
-            or (op is SET_ELEMENT and self.result.size == 1)
+            or (op.position is not None and self.result.size == 1)
         )
         # The largest operand decides the representation.
         tensors = [spec for spec in operands if not spec.is_number]
         self.size = max(spec.size for spec in tensors or [self.result])
         # The bytes of its largest tensor, if a loop could run it together with others, or else 0.
         self.fusible_bytes = 0
-        if self.result.size and (op in ELEMENTWISE or op in REDUCTIONS or op is ops.ASSIGN):
+        if self.result.size and op.fusible:
             self.fusible_bytes = max(spec.nbytes for spec in (self.result, *tensors))
         # Bytes that the op holds or will allocate, for back-pressure.
         carried = sum(spec.nbytes for spec in operands if spec.role is Role.HOST)
-        self.cost: int = max(carried, self.result.nbytes if self.destination is None else 0)
+        made = sum(spec.nbytes for spec in self.results) if self.destination is None else 0
+        self.cost: int = max(carried, made)
         self.scalars = tuple(
             (index, scalar_converter(spec.dtype, self.dtype, spec.role is Role.WEAK))
-            for index, spec in enumerate(operands[: op.indices_from])
-            if spec.is_number and index != op.position
+            for index, spec in enumerate(operands)
+            if spec.is_number and index != op.position and index not in op.indices
         )
 
     def __repr__(self) -> str:
-        return f"{self.op.name}({', '.join(map(repr, self.operands))}) -> {self.result}"
+        operands, results = (", ".join(map(repr, each)) for each in (self.operands, self.results))
+        return f"{self.op.name}({operands}) -> {results}"
 
     def convert_scalars(self, values: list[Any]) -> None:
         """Make each scalar among `values` a Python number that the plan's dtype holds exactly."""
@@ -94,6 +97,13 @@ class Plan:
 
 
 plan_for = lru_cache(maxsize=4096)(Plan)
+
+
+def example_plan(op: Op, shape: Shape, dtype: DType) -> Plan:
+    """A typical plan of an op with a list kernel, which the selector measures and explains."""
+    x = spec_of(shape, dtype)
+    operands, attributes = ((x,) * op.arity, ()) if op.example is None else op.example(x)
+    return Plan(op, attributes, False, *operands)
 
 
 def _check_out(op: Op, result: Spec, out: Spec) -> None:

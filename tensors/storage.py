@@ -1,6 +1,7 @@
 """Storage, views of it, and its two CPU representations."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -99,6 +100,19 @@ def storage_of(ref: Ref) -> Storage:
 
 def layout_of(ref: Ref) -> Layout:
     return ref.layout if isinstance(ref, View) else row_major(ref.spec.shape)
+
+
+def claim_all(storages: Sequence[Storage]) -> bool:
+    """Win the right to start all the ops that make these, or, if one is cancelled, none."""
+    claimed = [storage for storage in storages if storage.claim()]
+    if len(claimed) < len(storages):
+        unclaim(claimed)
+    return len(claimed) == len(storages)
+
+
+def unclaim(storages: Sequence[Storage]) -> None:
+    for storage in storages:
+        storage.unclaimed = True
 
 
 def to_list(array: HostArray) -> list[Any]:

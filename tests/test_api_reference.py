@@ -15,7 +15,7 @@ from tensact.backends.kernels.registry import Kernel
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.selector import Selector
 from tensact.stats import DeviceStats, RuntimeStats, SessionStats
-from tensact.tensors.operations import Operations
+from tensact.tensors.ops import Operations
 from tensact.tensors.policy import Explanation
 from tensact.trace import Trace
 

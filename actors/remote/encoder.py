@@ -15,6 +15,7 @@ from tensact.actors.remote.remote_mailbox import Awaited, RemoteMailbox
 from tensact.actors.session.messages import (
     Call,
     Compute,
+    ComputeSeveral,
     Convert,
     Fetch,
     Freeze,
@@ -36,7 +37,7 @@ from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.failure import Failure, cancellation
 from tensact.tensors.plan import Plan
 from tensact.tensors.spec import Role, Spec, spec_of
-from tensact.tensors.storage import Ref, Storage, View, storage_of
+from tensact.tensors.storage import Ref, Storage, View, claim_all, storage_of
 
 # Work in the worker can no longer be cancelled, so it gets about 50 ms of it at a time.
 WINDOW_ELEMENTS = 1 << 26
@@ -159,6 +160,21 @@ class Encoder:
             record[3 + index] = wire.attach(self._attachments, record[3 + index])
         self.records.append(record)
 
+    def compute_several(self, message: ComputeSeveral) -> None:
+        plan, targets = message.plan, message.targets
+        plan_number, work, hosts = self._plans.get(plan) or self._define(plan)
+        if not claim_all(targets):
+            self._count(plan.cost, 0)
+            for target in targets:
+                self._fail(target, cancellation(plan.op.name))
+            return
+        self._count(plan.cost, work)
+        operands = [_described(x) if isinstance(x, Storage | View) else x for x in message.operands]
+        for index in hosts:
+            operands[index] = wire.attach(self._attachments, operands[index])
+        numbers = list(map(self._register, targets))
+        self.records.append((wire.COMPUTE_SEVERAL, plan_number, numbers, operands))
+
     def load_blob(self, message: LoadBlob) -> bool:
         """Hand over one piece, or else give True: all have gone, and the loan is over."""
         target = storage_of(message.destination)
@@ -188,7 +204,7 @@ class Encoder:
     def _define(self, plan: Plan) -> tuple[int, int, list[int]]:
         if len(self._plans) >= _MAX_PLANS:
             self._plans.clear()
-        work = work_of(plan) // (_MATMUL_SPEEDUP if plan.op in (ops.MATMUL, ops.DOT_GENERAL) else 1)
+        work = work_of(plan) // (_MATMUL_SPEEDUP if plan.op.kind is ops.Kind.CONTRACTION else 1)
         hosts = [index for index, spec in enumerate(plan.operands) if spec.role is Role.HOST]
         defined = self._plans[plan] = len(self._plans), work, hosts
         self.records.append((wire.PLAN, defined[0], wire.describe_plan(plan)))

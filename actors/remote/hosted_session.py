@@ -13,6 +13,7 @@ from tensact.actors.session.mailbox import Mailbox
 from tensact.actors.session.messages import (
     Call,
     Compute,
+    ComputeSeveral,
     Convert,
     Fetch,
     Freeze,
@@ -107,6 +108,18 @@ class HostedSession:
             if self._next_memory is not None:
                 storages[number].memory, self._next_memory = self._next_memory, None
         self._queue(Compute(plan, operands, storages[number]), plan.cost)
+
+    def _compute_several(self, number: int, made: Sequence[int], described: Sequence[Any]) -> None:
+        (plan, tensors, hosts), operands = self._plans[number], list(described)
+        for index in tensors:
+            operands[index] = self._ref(operands[index])
+        for index in hosts:
+            operands[index] = wire.as_array(
+                self._attachments[operands[index]], plan.operands[index]
+            )
+        targets = list(map(Storage, plan.results))
+        self._storages.update(zip(made, targets, strict=True))
+        self._queue(ComputeSeveral(plan, operands, targets), plan.cost)
 
     def _memory(self, kind: MemoryKind) -> None:
         """For the result of the op that follows."""
@@ -254,6 +267,7 @@ def _spec_in(header: bytes) -> Spec:
 
 _HANDLERS: dict[int, Callable[..., None]] = {
     wire.PLAN: HostedSession._plan,
+    wire.COMPUTE_SEVERAL: HostedSession._compute_several,
     wire.MEMORY: HostedSession._memory,
     wire.REVIVE: HostedSession._revive,
     wire.FETCH: HostedSession._fetch,

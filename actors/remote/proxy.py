@@ -19,6 +19,7 @@ from tensact.actors.remote.remote_mailbox import Awaited, RemoteMailbox
 from tensact.actors.session.messages import (
     Call,
     Compute,
+    ComputeSeveral,
     Convert,
     Fetch,
     Freeze,
@@ -344,6 +345,7 @@ class SessionProxy(Actor):
 
 
 _ENCODERS: dict[type, Callable[[Encoder, Any], Any]] = {
+    ComputeSeveral: Encoder.compute_several,
     Call: Encoder.call,
     Fetch: Encoder.fetch,
     Spool: Encoder.spool,

@@ -24,6 +24,7 @@ from tensact.tensors.spec import Role, Spec, spec_of
 # or a bare integer, which frees that storage.
 (
     COMPUTE,
+    COMPUTE_SEVERAL,
     PLAN,
     FETCH,
     SYNC,
@@ -45,7 +46,7 @@ from tensact.tensors.spec import Role, Spec, spec_of
     TRACE,
     LOG_LEVELS,
     LOGS_HANDLED,
-) = range(22)
+) = range(23)
 
 # The session number of records for the device itself, and of the answer to HELLO.
 DEVICE = 0

@@ -27,6 +27,15 @@ class Compute(Message):
 
 
 @dataclass(slots=True)
+class ComputeSeveral(Message):
+    """Work: run an op that has several results, each with a new storage."""
+
+    plan: Plan
+    operands: Sequence[Any]
+    targets: Sequence[Storage]
+
+
+@dataclass(slots=True)
 class Call(Message):
     """Work: run a kernel."""
 

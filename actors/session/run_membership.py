@@ -4,7 +4,7 @@ from typing import Any
 
 from tensact.actors.session.messages import Call, Compute
 from tensact.backends.fusion.groups import loop_shape, storages_of
-from tensact.tensors.plan import REDUCTIONS
+from tensact.tensors.ops import Kind
 from tensact.tensors.spec import Role, Shape
 from tensact.tensors.storage import Storage
 
@@ -28,7 +28,9 @@ def carries_upload(message: Any) -> bool:
 def opens_run(message: Any, min_bytes: int) -> bool:
     """Whether it is large, and could be fused with what comes after it."""
     if type(message) is Compute:
-        return message.plan.fusible_bytes >= min_bytes and message.plan.op not in REDUCTIONS
+        return (
+            message.plan.fusible_bytes >= min_bytes and message.plan.op.kind is not Kind.REDUCTION
+        )
     if fusible_bytes(message) < min_bytes:
         return False
     return any(io_spec.fused for io_spec in message.call.io_specs[: message.call.made])

@@ -12,6 +12,7 @@ from tensact.actors.session.mailbox import Mailbox
 from tensact.actors.session.messages import (
     Call,
     Compute,
+    ComputeSeveral,
     Convert,
     Fetch,
     FetchOnDevice,
@@ -48,7 +49,7 @@ from tensact.tensors.failure import Failure, Upstream, cancellation
 from tensact.tensors.plan import plan_for
 from tensact.tensors.policy import PolicyBoard
 from tensact.tensors.spec import WEAK_SPECS
-from tensact.tensors.storage import Storage, storage_of
+from tensact.tensors.storage import Storage, claim_all, storage_of
 
 if TYPE_CHECKING:
     from tensact.actors.observing.lanes import Lane
@@ -201,6 +202,20 @@ class SessionActor(Actor):
                 self.executor.fail(target, self._failure(repr(plan), error))
         retire = self._retire  # Quicker than a call in the form of a method's.
         retire(plan.cost)
+
+    def _compute_several(self, message: ComputeSeveral) -> None:
+        plan, failure = message.plan, None
+        if not claim_all(message.targets):
+            failure = cancellation(plan.op.name)
+        else:
+            try:
+                self.executor.run_several(plan, message.operands, message.targets)
+            except BaseException as error:
+                failure = self._failure(repr(plan), error)
+        if failure is not None:
+            for target in message.targets:
+                self.executor.fail(target, failure)
+        self._retire(plan.cost)
 
     def _run_kernel(self, message: Call) -> None:
         with self._span([message]):
@@ -355,6 +370,7 @@ def _must_park(message: Receive) -> bool:
 
 _HANDLERS: dict[type, Callable[[SessionActor, Any], None]] = {
     Compute: SessionActor._compute,
+    ComputeSeveral: SessionActor._compute_several,
     Call: SessionActor._run_kernel,
     LoadBlob: SessionActor._load_blob,
     Revive: SessionActor._revive,

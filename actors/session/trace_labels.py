@@ -6,7 +6,15 @@ from functools import lru_cache
 from typing import Any
 
 from tensact.actors.observing.lanes import Label, label
-from tensact.actors.session.messages import Call, Fetch, LoadBlob, Receive, Send, Submit
+from tensact.actors.session.messages import (
+    Call,
+    ComputeSeveral,
+    Fetch,
+    LoadBlob,
+    Receive,
+    Send,
+    Submit,
+)
 from tensact.backends.kernels.invocation import KernelCall, members
 from tensact.backends.kernels.specs import trace_slice_arg
 from tensact.tensors.errors import TensactError
@@ -25,7 +33,7 @@ def _lettered(specs: Sequence[Spec]) -> list[str]:
 
 
 def of_plan(plan: Plan) -> Label:
-    tensors = [*_lettered(plan.inputs), trace_slice_arg("out", plan.result)]
+    tensors = [*_lettered(plan.inputs), *(trace_slice_arg("out", spec) for spec in plan.results)]
     return label(plan.op.name, "op", tensors=", ".join(tensors))
 
 
@@ -60,6 +68,8 @@ def of_message(message: Any) -> tuple[Label, int | None] | None:
     if isinstance(message, Submit):
         name = getattr(message.fn, "__name__", type(message.fn).__name__)
         return _on(f"submit: {name}", "submit", *[ref.spec for ref in message.tensors]), None
+    if isinstance(message, ComputeSeveral):
+        return of_plan(message.plan), None
     if isinstance(message, Fetch):
         kind = "fetch" if message.transfer is None else "send"
         return _on(kind, kind, message.source.spec), message.transfer

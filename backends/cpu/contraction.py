@@ -11,8 +11,8 @@ from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
 from tensact.tensors.contraction import ContractionCache, Matrices, suits_blas
 from tensact.tensors.dtypes import KINDS, HostArray
+from tensact.tensors.ops.contraction import terms_of
 from tensact.tensors.plan import Kernel, Plan
-from tensact.tensors.rules.contraction import terms_of
 
 # np.matmul keeps the GIL for an output of up to this many elements, however large its inputs.
 _MATMUL_KEEPS_GIL_UP_TO = 500

@@ -21,44 +21,6 @@ Formula: TypeAlias = Callable[..., Any]
 # From here on, a formula's extra calls cost less than the slow loop that they avoid.
 _LONG = 1 << 12
 
-_UFUNCS: dict[ops.Op, np.ufunc] = {
-    ops.ADD: np.add,
-    ops.SUBTRACT: np.subtract,
-    ops.MULTIPLY: np.multiply,
-    ops.DIVIDE: np.divide,
-    ops.FLOOR_DIVIDE: np.floor_divide,
-    ops.REMAINDER: np.remainder,
-    ops.NEGATIVE: np.negative,
-    ops.ABS: np.absolute,
-    ops.SIGN: np.sign,
-    ops.MAXIMUM: np.maximum,
-    ops.MINIMUM: np.minimum,
-    ops.EQUAL: np.equal,
-    ops.NOT_EQUAL: np.not_equal,
-    ops.LESS: np.less,
-    ops.LESS_EQUAL: np.less_equal,
-    ops.GREATER: np.greater,
-    ops.GREATER_EQUAL: np.greater_equal,
-    ops.LOGICAL_AND: np.logical_and,
-    ops.LOGICAL_OR: np.logical_or,
-    ops.LOGICAL_XOR: np.logical_xor,
-    ops.LOGICAL_NOT: np.logical_not,
-    ops.SQRT: np.sqrt,
-    ops.EXP: np.exp,
-    ops.LOG: np.log,
-    ops.SIN: np.sin,
-    ops.COS: np.cos,
-    ops.TANH: np.tanh,
-    ops.EXPM1: np.expm1,
-}
-# The 16-bit loops for these give the float32 result, rounded once, on every processor.
-_EXACT_IN_HALVES = {ops.ADD, ops.SUBTRACT, ops.MULTIPLY, ops.DIVIDE, ops.NEGATIVE, ops.SQRT}
-# These take several times as long as reading their operands does.
-_SLOW = {
-    *(ops.FLOOR_DIVIDE, ops.REMAINDER, ops.POW, ops.RSQRT),
-    *(ops.EXP, ops.EXPM1, ops.LOG, ops.LOG1P, ops.SIN, ops.COS, ops.TANH),
-}
-
 
 def _copy(x: HostArray, out: HostArray) -> HostArray:
     out[...] = x
@@ -152,7 +114,7 @@ def _formula(plan: Plan) -> Formula:
         return _long_clip if is_large or (is_long and has_plain_bounds) else _short_clip
     if op is ops.WHERE:
         return _long_where if is_long and plan.dtype.itemsize <= 8 else _short_where
-    return _UFUNCS.get(op) or _FOR_EVERY_KIND[op]
+    return _FOR_EVERY_KIND[op] if op.ufunc is None else getattr(np, op.ufunc)
 
 
 def _working_dtype(plan: Plan) -> DType:
@@ -160,7 +122,7 @@ def _working_dtype(plan: Plan) -> DType:
     if plan.op is ops.WHERE:
         return plan.dtype
     is_small = plan.result.size < COMPILED_FROM
-    if is_small and plan.op in _EXACT_IN_HALVES:
+    if is_small and plan.op.is_exact:
         return plan.dtype
     return dtypes.working_dtype(plan.dtype)
 
@@ -186,7 +148,7 @@ def _loader(spec: Spec, dtype: DType, threads: ThreadPolicy) -> Callable[[Any], 
 
 
 def _gains_from_threads(plan: Plan) -> bool:
-    if plan.op in _SLOW or KINDS[plan.dtype] == "c":
+    if plan.op.is_costly or KINDS[plan.dtype] == "c":
         return True
     return outlasts_waking(sum(x.nbytes for x in (*plan.inputs, plan.result)))
 
@@ -277,13 +239,11 @@ def bind(plan: Plan, threads: ThreadPolicy) -> Kernel:
 def bind_compact(plan: Plan) -> Kernel | None:
     """A bare ufunc, where compact operands make its own result compact and of the right dtype."""
     result = plan.result
-    if plan.op not in _UFUNCS or not result.shape or result.size >= COMPILED_FROM:
+    if plan.op.kind is not ops.Kind.ELEMENTWISE or plan.op.library is not None:
+        return None
+    if not result.shape or result.size >= COMPILED_FROM:
         return None
     alike = all((x.shape, x.dtype) == (result.shape, plan.dtype) for x in plan.operands)
-    return _UFUNCS[plan.op] if alike and _working_dtype(plan) == plan.dtype else None
-
-
-_COMPOSED = (ops.CONJ, ops.REAL, ops.IMAG, ops.CLIP, ops.WHERE, ops.RSQRT, ops.LOG1P, ops.POW)
-BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], Kernel]] = dict.fromkeys(
-    (*_UFUNCS, *_COMPOSED), bind
-)
+    formula = _formula(plan)
+    is_bare = isinstance(formula, np.ufunc) and _working_dtype(plan) == plan.dtype
+    return formula if alike and is_bare else None

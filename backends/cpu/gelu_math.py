@@ -1,12 +1,8 @@
-"""gelu on Python floats, and the constants that its other kernels share."""
+"""gelu on Python floats."""
 
 import math
 
-# (1 + tanh(u)) / 2 is 1 / (1 + exp(-2 * u)), which does not cancel. These are the terms of -2 * u.
-GELU_LINEAR = -2 * math.sqrt(2 / math.pi)
-GELU_CUBIC = 0.044715 * GELU_LINEAR
-# From here down gelu is -0.0 in every dtype. Stopping here keeps -inf from giving NaN.
-GELU_FLOOR = -40.0
+from tensact.tensors.ops.neural import GELU_CUBIC, GELU_FLOOR, GELU_LINEAR
 
 _ROOT_HALF = math.sqrt(0.5)
 

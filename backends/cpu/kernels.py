@@ -9,19 +9,18 @@ import numpy as np
 from tensact.backends.cpu import (
     contraction,
     elementwise,
-    lookup,
     neural,
     reduction,
-    structure,
     vectors,
 )
 from tensact.backends.cpu.conversion import convert, convert_into
+from tensact.backends.cpu.library import NumpyLibrary
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import ops
 from tensact.tensors.contraction import ContractionCache
 from tensact.tensors.dtypes import KINDS, DType, HostArray
+from tensact.tensors.ops.creation import arange_spacing
 from tensact.tensors.plan import Kernel, Plan
-from tensact.tensors.rules.creation import arange_spacing
 
 
 def _full(plan: Plan) -> Kernel:
@@ -59,6 +58,10 @@ def _as(array: HostArray, dtype: DType) -> HostArray:
     return array if array.dtype == dtype else convert(array, dtype)
 
 
+def _converted(plan: Plan, threads: ThreadPolicy) -> Kernel:
+    return partial(convert, dtype=plan.dtype, threads=threads)
+
+
 def _assign(plan: Plan, threads: ThreadPolicy) -> Kernel:
     if plan.inputs[1].is_number:
         return np.ndarray.fill
@@ -89,15 +92,13 @@ _BINDERS: dict[ops.Op, Callable[[Plan], Kernel]] = {
     ops.SET_ELEMENT: _set_element,
 }
 _THREADED_BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], Kernel]] = {
-    ops.ASTYPE: lambda plan, threads: partial(convert, dtype=plan.dtype, threads=threads),
+    ops.ASTYPE: _converted,
     ops.ASSIGN: _assign,
     ops.VDOT: vectors.bind_vdot,
     ops.NORM_SQUARED: vectors.bind_norm_squared,
     ops.AXPBY: vectors.bind_axpby,
-    **elementwise.BINDERS,
+    ops.COPY: _converted,
     **reduction.BINDERS,
-    **structure.BINDERS,
-    **lookup.BINDERS,
     **neural.BINDERS,
 }
 
@@ -107,4 +108,8 @@ def bind(plan: Plan, threads: ThreadPolicy, cache: ContractionCache | None = Non
         return contraction.BINDERS[plan.op](plan, threads, cache or ContractionCache())
     if plan.op in _THREADED_BINDERS:
         return _THREADED_BINDERS[plan.op](plan, threads)
-    return _BINDERS[plan.op](plan)
+    if plan.op in _BINDERS:
+        return _BINDERS[plan.op](plan)
+    if plan.op.kind is ops.Kind.ELEMENTWISE and plan.op.library is None:
+        return elementwise.bind(plan, threads)
+    return NumpyLibrary(threads).bind(plan)

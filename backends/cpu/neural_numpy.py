@@ -9,6 +9,7 @@ import numpy as np
 from tensact.backends.cpu import gelu_math
 from tensact.backends.cpu.polynomials import FITS
 from tensact.tensors.dtypes import HostArray
+from tensact.tensors.ops import neural
 
 # Up to here, a Python call for each element costs less than a NumPy call for each coefficient.
 _ONE_BY_ONE_UP_TO = 128
@@ -85,8 +86,8 @@ def gelu(x: HostArray) -> HostArray:
 
 
 def gelu_tanh(x: HostArray) -> HostArray:
-    x = np.maximum(x, gelu_math.GELU_FLOOR)
-    divisor = np.exp((x * x * gelu_math.GELU_CUBIC + gelu_math.GELU_LINEAR) * x)
+    x = np.maximum(x, neural.GELU_FLOOR)
+    divisor = np.exp((x * x * neural.GELU_CUBIC + neural.GELU_LINEAR) * x)
     divisor += 1
     x /= divisor
     return x

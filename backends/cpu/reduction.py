@@ -13,8 +13,8 @@ from tensact.backends.cpu.slabs import outlasts_waking, over_slabs, slab_axis
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS, HostArray
+from tensact.tensors.ops.reduction import reduced_axes
 from tensact.tensors.plan import Kernel, Plan
-from tensact.tensors.rules.reduction import reduced_axes
 
 # Reduces an array, or a slab of it, into `out`, which has only the kept axes.
 Reducer: TypeAlias = Callable[[HostArray, HostArray], Any]

@@ -10,12 +10,13 @@ import math
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from tensact.backends.cpu import gelu_math, polynomials
+from tensact.backends.cpu import polynomials
 from tensact.backends.cpu.generator import lanes
 from tensact.backends.cpu.generator.lanes import Lanes, polynomial, scalar_function
 from tensact.backends.cpu.polynomials import FITS, SIN_FIT
+from tensact.tensors.ops import neural
 
-SOURCES = (__file__, lanes.__file__, polynomials.__file__, gelu_math.__file__)
+SOURCES = (__file__, lanes.__file__, polynomials.__file__, neural.__file__)
 
 _LN2 = Fraction("0.69314718055994530941723212145817656807")
 _TURNS_A_RADIAN = Fraction(0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E4107F94, 2**208)
@@ -175,8 +176,8 @@ def _gelu(x: Lanes) -> Lanes:
 
 
 def _gelu_tanh(x: Lanes) -> Lanes:
-    x = x.at_least(gelu_math.GELU_FLOOR)
-    exponent = (x * x).multiply_add(gelu_math.GELU_CUBIC, gelu_math.GELU_LINEAR) * x
+    x = x.at_least(neural.GELU_FLOOR)
+    exponent = (x * x).multiply_add(neural.GELU_CUBIC, neural.GELU_LINEAR) * x
     return x / (_exp(exponent) + 1)
 
 

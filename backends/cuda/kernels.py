@@ -22,9 +22,9 @@ from tensact.tensors import dtypes, ops
 from tensact.tensors.contraction import ContractionCache
 from tensact.tensors.dtypes import KINDS, NAMES
 from tensact.tensors.layout import Layout
+from tensact.tensors.ops.creation import arange_spacing
+from tensact.tensors.ops.reduction import reduced_axes
 from tensact.tensors.plan import Kernel, Plan
-from tensact.tensors.rules.creation import arange_spacing
-from tensact.tensors.rules.reduction import reduced_axes
 from tensact.tensors.spec import WEAK_SPECS, spec_of
 
 

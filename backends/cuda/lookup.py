@@ -16,8 +16,9 @@ from tensact.backends.cuda.prelude import DTYPE_CODES
 from tensact.tensors import ops
 from tensact.tensors.dtypes import NAMES, HostArray
 from tensact.tensors.layout import Layout
+from tensact.tensors.ops.gather import Windows, windows_of
+from tensact.tensors.ops.lookup import require_in_range
 from tensact.tensors.plan import Kernel, Plan
-from tensact.tensors.rules.lookup import Windows, require_in_range, windows_of
 from tensact.tensors.spec import MAX_RANK, Shape, spec_of
 from tensact.tensors.windows import clamped_block
 

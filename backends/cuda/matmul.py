@@ -14,9 +14,9 @@ from tensact.tensors.contraction import ContractionCache, Matrices, Product, pro
 from tensact.tensors.dtypes import KINDS, DType
 from tensact.tensors.errors import BackendError
 from tensact.tensors.layout import Layout, permuted, row_major
+from tensact.tensors.ops.contraction import terms_of
 from tensact.tensors.plan import Kernel, Plan
 from tensact.tensors.rounding import scalar_converter
-from tensact.tensors.rules.contraction import terms_of
 from tensact.tensors.spec import WEAK_SPECS, Spec, spec_of
 
 _PRODUCTS = Fold("matmul", "xy", "add(total, multiply(x, y))", over_totals=SUM)

@@ -18,8 +18,8 @@ from tensact.backends.cuda.launch import Program, Strides, walk_over
 from tensact.backends.cuda.lookup import Start, components, starts_argument, window_strides
 from tensact.tensors.dtypes import INT64, NAMES, HostArray
 from tensact.tensors.layout import row_major
+from tensact.tensors.ops.gather import windows_of
 from tensact.tensors.plan import Kernel, Plan
-from tensact.tensors.rules.lookup import windows_of
 from tensact.tensors.spec import spec_of
 
 

@@ -15,7 +15,8 @@ from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import BackendError, RuntimeStateError, TensactError
 from tensact.tensors.host import host_array
 from tensact.tensors.layout import Layout, overlaps_compact
-from tensact.tensors.plan import Attributes, Kernel, Plan
+from tensact.tensors.ops.definition import Attributes
+from tensact.tensors.plan import Kernel, Plan
 from tensact.tensors.spec import Spec
 
 R = TypeVar("R")

@@ -16,7 +16,8 @@ from tensact.backends.interface.session import BackendSession
 from tensact.backends.lists import kernels as list_kernels
 from tensact.tensors import ops
 from tensact.tensors.dtypes import BOOL, DType, HostArray
-from tensact.tensors.plan import ELEMENTWISE, Kernel, Plan
+from tensact.tensors.ops import Kind
+from tensact.tensors.plan import Kernel, Plan
 from tensact.tensors.policy import Held, Policy, PolicyBoard
 from tensact.tensors.spec import Role, spec_of
 from tensact.tensors.storage import (
@@ -53,7 +54,8 @@ class _Step:
     )
 
     def __init__(self, plan: Plan, policy: Policy, bind: Callable[[Plan, type], Kernel]) -> None:
-        prefers_list, self.costs = policy.preference(plan)
+        has_choice = list_kernels.has_kernel(plan.op)
+        prefers_list, self.costs = policy.preference(plan) if has_choice else (False, None)
         self.form: type = list if prefers_list else np.ndarray
         self.is_list = int(prefers_list)
         self.kernel = bind(plan, self.form)
@@ -145,7 +147,7 @@ class CpuExecutor(Executor):
         return is_own and sys.getrefcount(storage.data) == sys.getrefcount(_ALONE.data)
 
     def can_run_over(self, plan: Plan) -> bool:
-        return plan.op in ELEMENTWISE and plan.op is not ops.ASTYPE and not plan.has_out
+        return plan.op.kind is Kind.ELEMENTWISE and plan.op is not ops.ASTYPE and not plan.has_out
 
     def read(self, ref: Ref) -> HostArray:
         storage = storage_of(ref)

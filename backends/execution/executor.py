@@ -64,6 +64,14 @@ class Executor:
         self.reserve(plan, operands, target)
         self.run(plan, operands, target)
 
+    def run_several(self, plan: Plan, operands: Sequence[Any], targets: Sequence[Storage]) -> None:
+        """`run`, for an op with several results."""
+        values = [self._operand(x, spec) for x, spec in zip(operands, plan.operands, strict=True)]
+        for target in targets:
+            self.memory.reserve(plan.op.name, target)
+        for target, result in zip(targets, call_plan(self.session, plan, values), strict=True):
+            self._store(target, _checked(plan.op.name, target.spec, result, values))
+
     def reserve(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
         """Charge for an op's new result, or raise `OutOfMemory`."""
         if plan.destination is None:
@@ -190,13 +198,18 @@ class Executor:
             result = call_plan(self.session, plan, values)
         if plan.destination is not None:
             return None
-        _check_result(plan.op.name, plan.result, result)
-        is_numpy = isinstance(result, np.ndarray | np.generic)
-        return _private(np.asarray(result), values) if is_numpy else result
+        return _checked(plan.op.name, plan.result, result, values)
 
 
 def upload_plan(spec: Spec) -> Plan:
     return plan_for(ops.UPLOAD, (), False, spec_of(spec.shape, spec.dtype, Role.HOST))
+
+
+def _checked(what: str, spec: Spec, result: Any, operands: list[Any]) -> Any:
+    """A back end's result, as a value that a storage may keep."""
+    _check_result(what, spec, result)
+    is_numpy = isinstance(result, np.ndarray | np.generic)
+    return _private(np.asarray(result), operands) if is_numpy else result
 
 
 def _check_result(what: str, spec: Spec, result: Any) -> None:

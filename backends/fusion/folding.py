@@ -10,7 +10,7 @@ from tensact.backends.fusion.holders import unheld_ids
 from tensact.backends.kernels.frame import ReadAt, WriteAt
 from tensact.backends.kernels.invocation import KernelCall, describe, run_kernel
 from tensact.backends.kernels.traced import Traced, apply_plan
-from tensact.tensors.plan import ELEMENTWISE
+from tensact.tensors.ops import Kind
 from tensact.tensors.spec import Role
 from tensact.tensors.storage import Ref, Storage, View, storage_of
 
@@ -58,7 +58,8 @@ def foldable_after(executor: Executor, call: KernelCall, ops: Sequence[Queued]) 
 def _is_plain(executor: Executor, op: Queued) -> bool:
     plan = op.plan
     travels = any(spec.role is Role.HOST for spec in plan.operands)
-    return plan.op in ELEMENTWISE and not plan.has_out and not travels and executor.can_fuse(plan)
+    is_step = plan.op.fusible and plan.op.kind is Kind.ELEMENTWISE
+    return is_step and not plan.has_out and not travels and executor.can_fuse(plan)
 
 
 def _output_read_by(call: KernelCall, ops: Sequence[Queued]) -> int | None:

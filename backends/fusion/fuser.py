@@ -24,7 +24,7 @@ from tensact.backends.loops.expression import LoopCall
 from tensact.tensors.errors import OutOfMemory, Unsupported
 from tensact.tensors.failure import Failure, cancellation
 from tensact.tensors.spec import Spec
-from tensact.tensors.storage import Storage
+from tensact.tensors.storage import Storage, claim_all, unclaim
 
 _MAX_RECIPES = 256
 # The host's clock cannot time a stream, so a GPU's times are estimated from these.
@@ -179,7 +179,7 @@ class Fuser:
             if self._run_loop(group, described, known):
                 return known, True
             self._unreserve(group)
-        _unclaim(made)
+        unclaim(made)
         return known, False
 
     def _look_up(self, outline: Outline) -> _Known | None:
@@ -269,19 +269,6 @@ class Fuser:
         if self._cpu is None:
             return launches * _GPU_LAUNCH_SECONDS + traffic / _GPU_BYTES_A_SECOND
         return self.host.now() - start
-
-
-def claim_all(storages: list[Storage]) -> bool:
-    """Win the right to start all the ops that make these, or, if one is cancelled, none."""
-    claimed = [storage for storage in storages if storage.claim()]
-    if len(claimed) < len(storages):
-        _unclaim(claimed)
-    return len(claimed) == len(storages)
-
-
-def _unclaim(storages: list[Storage]) -> None:
-    for storage in storages:
-        storage.unclaimed = True
 
 
 def _is_sound(group: list[Queued]) -> bool:

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from tensact.tensors.layout import Layout, row_major
-from tensact.tensors.plan import REDUCTIONS, Plan
+from tensact.tensors.ops import Kind
+from tensact.tensors.plan import Plan
 from tensact.tensors.spec import Shape
 from tensact.tensors.storage import Storage, View, storage_of
 
@@ -32,7 +33,7 @@ def storages_of(operands: Iterable[Any]) -> list[Storage]:
 
 
 def loop_shape(plan: Plan) -> Shape:
-    return plan.operands[0].shape if plan.op in REDUCTIONS else plan.result.shape
+    return plan.operands[0].shape if plan.op.kind is Kind.REDUCTION else plan.result.shape
 
 
 def group_lengths(run: Iterable[Queued]) -> list[int]:
@@ -52,7 +53,7 @@ def group_lengths(run: Iterable[Queued]) -> list[int]:
             if not stretch.add(op):  # It overlaps itself, as in x[1:] += x[:-1].
                 lengths.append(1)
                 stretch = _Stretch(shape)
-        if op.plan.op in REDUCTIONS:
+        if op.plan.op.kind is Kind.REDUCTION:
             lengths += stretch.lengths()
             stretch = _Stretch(())
     return lengths + stretch.lengths()

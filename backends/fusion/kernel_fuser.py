@@ -6,8 +6,9 @@ from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 from tensact.backends.fusion.folding import Fold, foldable_after, foldable_before
-from tensact.backends.fusion.fuser import Fuser, claim_all
+from tensact.backends.fusion.fuser import Fuser
 from tensact.backends.fusion.payoff import Payoff
+from tensact.tensors.storage import claim_all
 
 
 class _Trial(NamedTuple):

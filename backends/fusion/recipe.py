@@ -9,7 +9,8 @@ from tensact.backends.loops.builder import LoopBuilder, Value
 from tensact.backends.loops.expression import Load, Loop
 from tensact.tensors import ops
 from tensact.tensors.dtypes import Number
-from tensact.tensors.plan import REDUCTIONS, Plan, plan_for
+from tensact.tensors.ops import Kind
+from tensact.tensors.plan import Plan, plan_for
 from tensact.tensors.spec import Shape, Spec
 from tensact.tensors.storage import Storage, View, storage_of
 
@@ -115,7 +116,7 @@ def recipe_for(outline: Outline) -> Recipe | None:
         traffic += plan.result.nbytes
         if plan.op is ops.NORM_SQUARED:
             plan = plan_for(ops.SUM_SQUARES, (None, False), False, *plan.operands)
-        if plan.op in REDUCTIONS:
+        if plan.op.kind is Kind.REDUCTION:
             builder.reduce(plan, target, inputs[0], target)
             reduced.append(target)
             continue

@@ -17,14 +17,8 @@ from tensact.tensors.errors import (
     as_tensact_error,
 )
 from tensact.tensors.layout import Layout, check_window, row_major
-from tensact.tensors.plan import (
-    Attributes,
-    Kernel,
-    Plan,
-    check_destination,
-    overlap_error,
-    plan_for,
-)
+from tensact.tensors.ops.definition import Attributes
+from tensact.tensors.plan import Kernel, Plan, check_destination, overlap_error, plan_for
 from tensact.tensors.spec import Spec, spec_of
 
 

@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from tensact.backends.library.composites import COMPOSITIONS, compose
+from tensact.backends.library.composites import compose
 from tensact.backends.loops.expression import LoopCall
 from tensact.tensors import ops
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import Unsupported
 from tensact.tensors.layout import Layout
-from tensact.tensors.operations import Operations
-from tensact.tensors.plan import Attributes, Plan
+from tensact.tensors.ops import Operations
+from tensact.tensors.ops.definition import Attributes
+from tensact.tensors.plan import Plan
 from tensact.tensors.spec import WEAK_SPECS, Role
 from tensact.tensors.storage import strided_view
 
@@ -80,7 +81,7 @@ class BackendSession(Operations[Any]):
     def _apply(
         self, op: ops.Op, operands: Sequence[Any], attributes: Attributes = (), out: Any = None
     ) -> Any:
-        if op in COMPOSITIONS:
+        if op.composite is not None:
             return compose(self, op, operands, attributes)
         return call_op(self._fallback(op.name), op, operands, attributes, out)
 

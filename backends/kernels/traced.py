@@ -12,11 +12,11 @@ from tensact.tensors import arguments, dtypes, ops
 from tensact.tensors.dtypes import BOOL, INT64, DType, Number
 from tensact.tensors.errors import InvalidArgument, Unsupported
 from tensact.tensors.layout import Layout
-from tensact.tensors.operations.elementwise import Elementwise
-from tensact.tensors.plan import Attributes, Plan, plan_for
+from tensact.tensors.ops.definition import UFUNCS, Attributes
+from tensact.tensors.ops.elementwise import BITWISE, Elementwise
+from tensact.tensors.plan import Plan, plan_for
 from tensact.tensors.spec import spec_of
 from tensact.tensors.storage import Storage
-from tensact.tensors.ufuncs import BITWISE, RENAMED
 
 _serials = itertools.count()
 
@@ -219,10 +219,12 @@ def _ufunc(name: str, operands: Sequence[Any]) -> Any:
                 "integer's bits with % and //"
             )
         name = BITWISE[name]
-    function = _COMPOSED.get(name) or getattr(_OPS, RENAMED.get(name, name), None)
-    if function is None:
+    if name in _COMPOSED:
+        return _COMPOSED[name](*operands)
+    op = UFUNCS.get(name) or ops.OPS.get(name)
+    if op is None or not op.fusible:
         raise Unsupported(f"numpy.{name} cannot be traced")
-    return function(*operands)
+    return getattr(_OPS, op.name)(*operands)
 
 
 def _where(condition: Any, x: Any, y: Any) -> Traced:

@@ -2,13 +2,16 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from tensact.backends.cpu import kernels as cpu_kernels
 from tensact.backends.interface.backend import Backend
 from tensact.backends.interface.built_in_session import KernelSession
 from tensact.backends.interface.session import BackendSession
 from tensact.backends.lists import kernels
 from tensact.backends.lists.loading import gather
+from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.host import host_array
 from tensact.tensors.layout import Layout, overlaps_compact, row_major
@@ -55,9 +58,11 @@ class ListSession(KernelSession):
         return ListArray(x.values, x.dtype, placed, x.writable)
 
     def _bind(self, plan: Plan) -> Kernel:
+        if not kernels.has_kernel(plan.op):
+            return partial(self._on_numpy, plan, cpu_kernels.bind(plan, ThreadPolicy(1)))
         kernel, result = kernels.bind(plan), plan.result
 
-        def on_arrays(*operands: Any) -> ListArray | None:
+        def on_lists(*operands: Any) -> ListArray | None:
             lists = [x.read() if isinstance(x, ListArray) else x for x in operands]
             values = kernel(*lists)
             if plan.destination is None:
@@ -65,7 +70,14 @@ class ListSession(KernelSession):
             operands[plan.destination].write(lists[plan.destination])
             return None
 
-        return on_arrays
+        return on_lists
+
+    def _on_numpy(self, plan: Plan, kernel: Kernel, *operands: Any) -> Any:
+        arrays = [self.download(x) if isinstance(x, ListArray) else x for x in operands]
+        result = kernel(*arrays)
+        if plan.destination is None:
+            return list(map(self.upload, result)) if plan.has_several else self.upload(result)
+        return operands[plan.destination].write(to_list(arrays[plan.destination]))
 
     def _locate(self, x: ListArray) -> tuple[ListArray, Layout]:
         return ListArray(x.values, x.dtype, row_major((len(x.values),)), x.writable), x.layout
@@ -78,7 +90,7 @@ class ListSession(KernelSession):
 
 
 class ListBackend(Backend):
-    """Computes in plain Python. Slow, and easy to read: a reference for other back ends."""
+    """Holds lists, and computes in plain Python the ops that the selector chooses a form for."""
 
     def scope(self) -> AbstractContextManager[BackendSession]:
         return nullcontext(ListSession())

@@ -1,14 +1,11 @@
-"""The elementwise and analytic ops in plain Python."""
+"""Arithmetic, comparisons and logic in plain Python."""
 
 import cmath
-import math
 import operator
-from array import array
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeAlias
 
-from tensact.backends.lists import complex_math, real_math
+from tensact.backends.lists import ieee
 from tensact.backends.lists.loading import loader, rounding, unchanged
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS
@@ -23,16 +20,6 @@ def _maximum(a: Any, b: Any) -> Any:
 
 def _minimum(a: Any, b: Any) -> Any:
     return a if a < b or a != a else b
-
-
-def _integer_power(base: int, exponent: int) -> int:
-    if exponent < 0:
-        return pow(base, exponent & 1, 2**64) if abs(base) == 1 else 0
-    return pow(base, exponent, 2**64)
-
-
-def _single(x: float) -> float:
-    return array("f", (x,))[0]
 
 
 _ANY_KIND: Functions = {
@@ -59,44 +46,11 @@ _ANY_KIND: Functions = {
     ops.LOGICAL_NOT: operator.not_,
     ops.WHERE: lambda condition, a, b: a if condition else b,
 }
-_INTEGER: Functions = {
-    ops.FLOOR_DIVIDE: lambda a, b: a // b if b else 0,
-    ops.REMAINDER: lambda a, b: a % b if b else 0,
-    ops.SIGN: lambda x: (x > 0) - (x < 0),
-    ops.POW: _integer_power,
-}
-_REAL: Functions = {
-    ops.DIVIDE: real_math.divide,
-    ops.FLOOR_DIVIDE: partial(real_math.floor_divide, _single),
-    ops.REMAINDER: real_math.remainder,
-    ops.SIGN: real_math.sign,
-    ops.SQRT: real_math.sqrt,
-    ops.RSQRT: real_math.rsqrt,
-    ops.EXP: real_math.exp,
-    ops.EXPM1: real_math.expm1,
-    ops.LOG: real_math.log,
-    ops.LOG1P: real_math.log1p,
-    ops.SIN: real_math.sin,
-    ops.COS: real_math.cos,
-    ops.TANH: math.tanh,
-    ops.ERF: math.erf,
-    ops.POW: real_math.power,
-}
-_DOUBLE: Functions = {**_REAL, ops.FLOOR_DIVIDE: partial(real_math.floor_divide, float)}
+_REAL: Functions = {ops.DIVIDE: ieee.divide, ops.SQRT: ieee.sqrt}
 _COMPLEX: Functions = {
-    ops.DIVIDE: complex_math.divide,
-    ops.ABS: complex_math.magnitude,
-    ops.SIGN: complex_math.sign,
+    ops.DIVIDE: ieee.divide_complex,
     ops.SQRT: cmath.sqrt,
-    ops.RSQRT: complex_math.rsqrt,
-    ops.EXP: complex_math.exp,
-    ops.EXPM1: complex_math.expm1,
-    ops.LOG: complex_math.log,
-    ops.LOG1P: complex_math.log1p,
-    ops.SIN: complex_math.sin,
-    ops.COS: complex_math.cos,
-    ops.TANH: complex_math.tanh,
-    ops.POW: complex_math.power,
+    ops.ABS: ieee.magnitude,
 }
 # These give a bool, or one of their operands.
 _NEED_NO_ROUNDING = {
@@ -107,8 +61,7 @@ _NEED_NO_ROUNDING = {
 
 
 def _function(plan: Plan) -> Callable[..., Any]:
-    real = _DOUBLE if plan.dtype == dtypes.FLOAT64 else _REAL
-    functions = {"f": real, "c": _COMPLEX}.get(KINDS[plan.dtype], _INTEGER)
+    functions = _COMPLEX if KINDS[plan.dtype] == "c" else _REAL
     return functions.get(plan.op) or _ANY_KIND[plan.op]
 
 

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tensact.backends.lists import contraction, elementwise, lookup, neural, reduction, structure
+from tensact.backends.lists import contraction, elementwise, reduction
 from tensact.backends.lists.loading import loader, rounding, unchanged
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS
+from tensact.tensors.ops.creation import arange_spacing
 from tensact.tensors.plan import Kernel, Plan
 from tensact.tensors.rounding import Values, caster
-from tensact.tensors.rules.creation import arange_spacing
 
 
 def _constant(value: int, plan: Plan) -> Kernel:
@@ -89,21 +89,24 @@ _BINDERS: dict[ops.Op, Callable[[Plan], Kernel]] = {
     ops.ASSIGN: _assign,
     ops.GET_ELEMENT: lambda plan: lambda values, position: [values[position]],
     ops.SET_ELEMENT: _set_element,
+    ops.COPY: lambda plan: list,
+    ops.MATMUL: contraction.bind_matmul,
     ops.VDOT: _vdot,
     ops.NORM_SQUARED: _norm_squared,
     ops.AXPBY: _axpby,
     **elementwise.BINDERS,
     **reduction.BINDERS,
-    **structure.BINDERS,
-    **lookup.BINDERS,
-    **contraction.BINDERS,
-    **neural.BINDERS,
 }
+
+
+def has_kernel(op: ops.Op) -> bool:
+    """Any other op runs strided."""
+    return op in _BINDERS
 
 
 def bind(plan: Plan) -> Kernel:
     kernel = _BINDERS[plan.op](plan)
-    if not plan.has_out or plan.op is ops.DOT_GENERAL:  # Which reads and writes `out` itself.
+    if not plan.has_out:
         return kernel
 
     def into_out(*operands: Any) -> None:

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any, TypeAlias
 
-from tensact.backends.lists import complex_math, real_math
+from tensact.backends.lists import ieee
 from tensact.backends.lists.loading import gather, loader, rounding, zero_of
 from tensact.tensors import ops
 from tensact.tensors.dtypes import KINDS, DType
 from tensact.tensors.layout import permuted, row_major
+from tensact.tensors.ops.reduction import reduced_axes
 from tensact.tensors.plan import Kernel, Plan
 from tensact.tensors.rounding import Values
-from tensact.tensors.rules.reduction import reduced_axes
 
 # Makes one result from its terms.
 Fold: TypeAlias = Callable[[Values], Any]
@@ -32,7 +32,7 @@ def _prod(dtype: DType) -> Fold:
 
 def _mean(dtype: DType) -> Fold:
     total = _sum(dtype)
-    divide = complex_math.divide if KINDS[dtype] == "c" else real_math.divide
+    divide = ieee.divide_complex if KINDS[dtype] == "c" else ieee.divide
     return lambda terms: divide(total(terms), len(terms))
 
 

@@ -17,8 +17,9 @@ from tensact.backends.loops.expression import (
 )
 from tensact.tensors import arguments, ops
 from tensact.tensors.dtypes import INT64, DType, Number
-from tensact.tensors.plan import Attributes, Plan, plan_for
-from tensact.tensors.rules.reduction import reduced_axes
+from tensact.tensors.ops.definition import Attributes
+from tensact.tensors.ops.reduction import reduced_axes
+from tensact.tensors.plan import Plan, plan_for
 from tensact.tensors.spec import Shape, spec_of
 
 

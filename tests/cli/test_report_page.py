@@ -169,9 +169,9 @@ def test_a_write_that_stops_halfway_keeps_the_old_page(tmp_path):
     path = tmp_path / "a.html"
     path.write_text("old")
     script = (
-        "import resource, sys; from tensact.cli import command as cli\n"
+        "import resource, sys; from tensact.cli import command\n"
         "from tensact.testing.stress.report import Report\n"
-        "cli.stress = lambda *_: Report(0).summary(timeline=True)\n"
+        "command.stress = lambda *_: Report(0).summary(timeline=True)\n"
         "resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))\n"
         "sys.exit(command.main(['stress', '--report', sys.argv[1]]))"
     )

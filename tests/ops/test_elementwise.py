@@ -8,7 +8,6 @@ from op_samples import assert_result, assert_same, is_double, refused
 
 import tensact as ta
 from tensact.tensors import ops
-from tensact.tensors.rules import elementwise as rules
 from tensact.testing.conformance.elementwise_oracle import (
     ANALYTIC,
     ARITY,
@@ -76,7 +75,7 @@ def check(s, name, *operands):
 
 
 def test_the_suite_knows_every_op_of_these_families():
-    table = {name for name, op in ops.OPS.items() if op.rule.__module__ == rules.__name__}
+    table = {name for name, op in ops.OPS.items() if op.kind is ops.Kind.ELEMENTWISE}
     assert table - {"astype"} == set(ARITY)
 
 

@@ -6,6 +6,7 @@ from op_samples import refused
 
 import tensact as ta
 from tensact.backends.calibration import calibrate
+from tensact.backends.lists.kernels import has_kernel
 from tensact.tensors import ops
 
 
@@ -15,7 +16,8 @@ def test_every_op_is_explained_at_any_rank(rt):
     for form in ("list", "strided"):
         rt.selector.configure(ta.TensorConfig(**{f"force_{form}": True}))
         for name, x in itertools.product(ops.OPS, tensors):
-            assert rt.selector.explain(name, x).representation == form, (name, x.shape)
+            due = form if has_kernel(ops.OPS[name]) else "strided"
+            assert rt.selector.explain(name, x).representation == due, (name, x.shape)
     rt.selector.configure(None)
     for name in ops.OPS:
         if ops.OPS[name].position is None:

@@ -10,7 +10,8 @@ from tensact.backends.interface.session import BackendSession, call_plan
 from tensact.tensors import arguments, ops
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import Unsupported
-from tensact.tensors.plan import Attributes, Plan, plan_for
+from tensact.tensors.ops.definition import Attributes
+from tensact.tensors.plan import Plan, plan_for
 from tensact.tensors.spec import spec_of
 from tensact.testing.conformance.expected import Expected, exactly, first, spelled
 from tensact.testing.conformance.layouts import Placed, compact
@@ -166,7 +167,7 @@ def _require_row_major(session: BackendSession, result: Any, values: HostArray) 
 
 def _inputs(plan: Plan, operands: list[Any], expected: Expected, actual: HostArray) -> str:
     inputs = [x.values if isinstance(x, Placed) else np.asarray(x) for x in operands]
-    is_elementwise = plan.op.rule.__module__ == ops.ADD.rule.__module__
+    is_elementwise = plan.op.kind is ops.Kind.ELEMENTWISE
     if is_elementwise and spelled(actual) == spelled(expected.values):
         at = first(expected.wrong(actual))
         elements = [np.broadcast_to(x, actual.shape)[at] for x in inputs[: len(plan.inputs)]]

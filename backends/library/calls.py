@@ -1,0 +1,101 @@
+"""Runs an op by its library call, with NumPy on the CPU and with CuPy on CUDA."""
+
+import abc
+from collections.abc import Sequence
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+from tensact.tensors import dtypes
+from tensact.tensors.dtypes import DType, Number
+from tensact.tensors.errors import Unsupported
+from tensact.tensors.ops import Kind
+from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.spec import Spec
+
+
+class Library(abc.ABC):
+    """How a back end's values become arrays of `xp`, and back.
+
+    The libraries lack bfloat16 and float8, so those are exposed as unsigned integers of their size.
+    """
+
+    xp: Any
+
+    @abc.abstractmethod
+    def expose(self, value: Any) -> Any:
+        """An array of `xp` over the same memory."""
+
+    @abc.abstractmethod
+    def adopt(self, array: Any, dtype: DType) -> Any:
+        """The reverse of `expose`, for a compact array that nothing else refers to."""
+
+    @abc.abstractmethod
+    def empty(self, spec: Spec) -> Any: ...
+
+    @abc.abstractmethod
+    def constant(self, number: Number, dtype: DType) -> Any:
+        """A value of rank 0."""
+
+    @abc.abstractmethod
+    def convert(self, value: Any, dtype: DType) -> Any:
+        """A new, compact value."""
+
+    @abc.abstractmethod
+    def assign(self, destination: Any, value: Any) -> None: ...
+
+    def bind(self, plan: Plan) -> Kernel:
+        op, count = plan.op, len(plan.inputs)
+        call = op.library or op.ufunc
+        if call is None:
+            raise Unsupported(f"{op.name}: this back end has no kernel for it")
+        function = attrgetter(call)(self.xp) if isinstance(call, str) else partial(call, self.xp)
+        attributes = dict(zip(op.attributes, plan.attributes, strict=True))
+        widen = (lambda dtype: dtype) if op.kind is Kind.MOVEMENT else dtypes.working_dtype
+        loaders = [
+            partial(self._load_index, spec)
+            if at in op.indices
+            else partial(self._load, spec, plan.dtype, widen(plan.dtype))
+            for at, spec in enumerate(plan.inputs)
+        ]
+        is_empty = not any(spec.size for spec in plan.results)
+        # Indices are checked even where they select nothing.
+        has_indices = any(spec.size for at, spec in enumerate(plan.inputs) if at in op.indices)
+
+        def kernel(*operands: Any) -> Any:
+            if is_empty and not (has_indices and op.checks_indices):
+                results = [self.empty(spec) for spec in plan.results]
+            else:
+                arrays = [load(x) for load, x in zip(loaders, operands, strict=False)]
+                outcome = function(*arrays, **attributes)
+                pairs = zip(outcome if plan.has_several else [outcome], plan.results, strict=True)
+                results = [self._own(x, spec, widen(spec.dtype), arrays) for x, spec in pairs]
+            if plan.has_out:
+                self.assign(operands[count], results[0])
+            return results if plan.has_several else results[0]
+
+        return kernel
+
+    def _load_index(self, spec: Spec, operand: Any) -> Any:
+        return operand if spec.is_number else self.expose(operand)
+
+    def _load(self, spec: Spec, dtype: DType, working: DType, operand: Any) -> Any:
+        if spec.is_number:
+            operand = self.constant(operand, dtype)
+        elif spec.dtype != dtype:
+            operand = self.convert(operand, dtype)
+        return self.expose(operand if working == dtype else self.convert(operand, working))
+
+    def _own(self, outcome: Any, spec: Spec, working: DType, sources: Sequence[Any]) -> Any:
+        """What the library gave, as a new, compact value. It may have given a view."""
+        xp = self.xp
+        array = xp.asarray(outcome)
+        is_view = array.base is not None or any(array is source for source in sources)
+        if not array.flags.c_contiguous or (is_view and _may_alias(xp, array, sources)):
+            array = array.copy(order="C")
+        value = self.adopt(array, working)
+        return value if value.dtype == spec.dtype else self.convert(value, spec.dtype)
+
+
+def _may_alias(xp: Any, array: Any, sources: Sequence[Any]) -> bool:
+    return any(isinstance(x, xp.ndarray) and xp.may_share_memory(array, x) for x in sources)

@@ -1,0 +1,45 @@
+"""Every op's definition, one file for each family. `ops.TANH` is the definition of `tanh`."""
+
+from typing import TYPE_CHECKING
+
+from tensact.tensors.ops.contraction import Contraction
+from tensact.tensors.ops.creation import Creation
+from tensact.tensors.ops.definition import (
+    OPS,
+    VIEW_OPS,
+    Kind,
+    Op,
+    OperationType,
+    T,
+    ViewOp,
+)
+from tensact.tensors.ops.elementwise import Elementwise
+from tensact.tensors.ops.gather import Gather
+from tensact.tensors.ops.lookup import SLICE, Lookup
+from tensact.tensors.ops.neural import Neural
+from tensact.tensors.ops.reduction import Reduction
+from tensact.tensors.ops.structure import Structure
+
+__all__ = ["OPS", "SLICE", "VIEW_OPS", "Kind", "Op", "OperationType", "Operations", "ViewOp"]
+
+
+class Operations(
+    Creation[T],
+    Elementwise[T],
+    Structure[T],
+    Reduction[T],
+    Lookup[T],
+    Gather[T],
+    Contraction[T],
+    Neural[T],
+):
+    """The ops' methods, which sessions and back-end sessions share.
+
+    Broadcasting and promotion follow NumPy 2. `out` must match the result's shape and dtype.
+    """
+
+
+globals().update({name.upper(): op for name, op in OPS.items()})
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Op: ...
