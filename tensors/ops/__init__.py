@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from tensact.tensors.ops.contraction import Contraction
 from tensact.tensors.ops.creation import Creation
 from tensact.tensors.ops.definition import (
     OPS,
@@ -15,6 +14,7 @@ from tensact.tensors.ops.definition import (
 )
 from tensact.tensors.ops.elementwise import Elementwise
 from tensact.tensors.ops.gather import Gather
+from tensact.tensors.ops.linalg import LinearAlgebra
 from tensact.tensors.ops.lookup import SLICE, Lookup
 from tensact.tensors.ops.neural import Neural
 from tensact.tensors.ops.reduction import Reduction
@@ -30,7 +30,7 @@ class Operations(
     Reduction[T],
     Lookup[T],
     Gather[T],
-    Contraction[T],
+    LinearAlgebra[T],
     Neural[T],
 ):
     """The ops' methods, which sessions and back-end sessions share.

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -17,15 +17,22 @@ from tensact.testing.conformance.expected import Expected, exactly, first, spell
 from tensact.testing.conformance.layouts import Placed, compact
 from tensact.testing.conformance.samples import BOOL
 
+Several: TypeAlias = Callable[..., Sequence[Expected]]
+
 
 class Departure(Exception):
     """What the back end did wrong."""
 
 
 class Trial:
-    """The arguments of an op's method. With `expected=None`, the op must fail."""
+    """The arguments of an op's method. With `expected=None`, the op must fail.
 
-    def __init__(self, expected: Expected | None, /, *given: Any, **keywords: Any) -> None:
+    For an op with several results, `expected` takes them all and gives what each must be.
+    """
+
+    def __init__(
+        self, expected: Expected | Several | None, /, *given: Any, **keywords: Any
+    ) -> None:
         self.expected = expected
         self.given = [_placed(x) for x in given]
         self.keywords = {name: _placed(x) for name, x in keywords.items()}
@@ -52,18 +59,20 @@ def _described(x: Any) -> str:
     return str(x) if isinstance(x, np.dtype) else repr(x)
 
 
-class _Planner(BackendSession):
-    """Gives the plan and the operands that a Session would queue for a call."""
+class _Planned(Exception):
+    """Carries the plan and the operands that a Session would queue for a call."""
 
+
+class _Planner(BackendSession):
     def _apply(
         self, op: ops.Op, operands: Sequence[Any], attributes: Attributes = (), out: Any = None
-    ) -> tuple[Plan, list[Any]]:
+    ) -> NoReturn:
         given = list(operands) if out is None else [*operands, out]
         pairs = [arguments.as_scalar(op.name, x) or (spec_of(x.shape, x.dtype), x) for x in given]
         plan = plan_for(op, attributes, out is not None, *(spec for spec, _ in pairs))
         values = [value for _, value in pairs]
         plan.convert_scalars(values)
-        return plan, values
+        raise _Planned(plan, values)
 
 
 class Staging:
@@ -122,24 +131,30 @@ def download(session: BackendSession, x: Any) -> HostArray:
 
 def run_trial(session: BackendSession, name: str, trial: Trial) -> None:
     """Raises `Departure`, or whatever the back end does."""
-    plan, operands = getattr(_Planner(), name)(*trial.given, **trial.keywords)
+    try:
+        getattr(_Planner(), name)(*trial.given, **trial.keywords)
+    except _Planned as planned:
+        plan, operands = planned.args
     staging = Staging(session, operands)
     values = [staging.value(x) for x in operands]
     if trial.expected is None:
         _require_failure(session, plan, values)
         return
     result = call_plan(session, plan, values)
-    if isinstance(result, np.generic):  # The runtime takes these as rank 0.
-        result = np.asarray(result)
+    given = result if plan.has_several else [result]
+    # The runtime takes NumPy's scalars as rank 0.
+    results = [np.asarray(x) if isinstance(x, np.generic) else x for x in given]
     destination = None if plan.destination is None else operands[plan.destination]
     if destination is None:
-        actual = np.array(download(session, result))
+        actuals = [np.array(download(session, x)) for x in results]
     else:
-        actual = destination.within(staging.download(destination))
-    if mismatch := trial.expected.mismatch(actual):
-        raise Departure(mismatch + _inputs(plan, operands, trial.expected, actual))
+        actuals = [destination.within(staging.download(destination))]
+    dues = trial.expected(*actuals) if callable(trial.expected) else [trial.expected]
+    for due, actual in zip(dues, actuals, strict=True):
+        if mismatch := due.mismatch(actual):
+            raise Departure(mismatch + _inputs(plan, operands, due, actual))
     staging.require_unchanged(destination)
-    if destination is None:
+    for result, actual in zip(results, actuals, strict=True) if destination is None else ():
         _require_row_major(session, result, actual)
         if staging.is_aliased_by(result, actual):
             raise Departure("the result shares memory with an operand")
