@@ -319,6 +319,11 @@ class Elementwise(Dispatch[T]):
         """The cosine, of radians."""
         return self._apply(OPS["cos"], (x,), (), out)
 
+    @Op(_real_analytic, Kind.ELEMENTWISE, ufunc="arctan2", is_costly=True)
+    def atan2(self, x1: T | Value, x2: T | Value, /, *, out: T | None = None) -> T:
+        """The angle of the point (x2, x1), in radians from -pi to pi."""
+        return self._binary(OPS["atan2"], x1, x2, out)
+
     @_costly(_analytic, ufunc="tanh")
     def tanh(self, x: T | Value, /, *, out: T | None = None) -> T:
         """The hyperbolic tangent."""

@@ -16,13 +16,13 @@ ANALYTIC = ["exp", "log", "sin", "cos", "tanh", "sqrt", "rsqrt", "expm1", "log1p
 # These may give either zero where both are on offer.
 PICKING = ["maximum", "minimum", "clip"]
 UNARY = ["negative", "conj", "real", "imag", "abs", "sign", "logical_not", *ANALYTIC]
-BINARY = [*ARITHMETIC_OPS, "floor_divide", "remainder", "pow", *PICKING[:2]]
+BINARY = [*ARITHMETIC_OPS, "floor_divide", "remainder", "pow", "atan2", *PICKING[:2]]
 BINARY += COMPARISONS + LOGICAL[:3]
 ARITY = {**dict.fromkeys(UNARY, 1), **dict.fromkeys(BINARY, 2), "where": 3, "clip": 3}
 
-_REAL_ONLY = {"floor_divide", "remainder", "erf", *PICKING, *COMPARISONS[2:], *LOGICAL}
+_REAL_ONLY = {"floor_divide", "remainder", "erf", "atan2", *PICKING, *COMPARISONS[2:], *LOGICAL}
 _NOT_FOR_BOOL = {"subtract", "negative", "sign"}
-_ROUNDED = {*ANALYTIC, "pow"} - {"sqrt"}
+_ROUNDED = {*ANALYTIC, "pow", "atan2"} - {"sqrt"}
 _EXACT_FOR_COMPLEX = {"negative", "conj", "real", "imag", "where", "equal", "not_equal"}
 
 
@@ -77,7 +77,7 @@ def operand_dtype(name: str, operands: Sequence[Any]) -> DType:
     is_brain = [getattr(x, "dtype", None) == BFLOAT16 for x in values]
     kinds = [np.float16 if brain else x for x, brain in zip(values, is_brain, strict=True)]
     dtype = np.result_type(*kinds)
-    if dtype.kind in "biu" and name in ("divide", "floor_divide", "remainder", "pow", *ANALYTIC):
+    if dtype.kind in "biu" and name in (*_ROUNDED, "sqrt", "divide", "floor_divide", "remainder"):
         numpys = getattr(np, "sqrt" if name in ANALYTIC else name)
         dtype = numpys(*[np.ones(1, dtype)] * ARITY[name]).dtype
     return BFLOAT16 if dtype == np.float16 and any(is_brain) else dtype
