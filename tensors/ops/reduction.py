@@ -1,4 +1,4 @@
-"""The ops that reduce `axis`: one axis, several, or by default all."""
+"""The ops that reduce `axis`: one axis, several, or by default all; and running totals."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from tensact.tensors import arguments, dtypes
 from tensact.tensors.arguments import normalize_axes
 from tensact.tensors.dtypes import KINDS, DType
-from tensact.tensors.errors import ShapeMismatch
+from tensact.tensors.errors import InvalidArgument, ShapeMismatch
 from tensact.tensors.ops.checks import (
     Outcome,
     Specs,
@@ -72,6 +72,36 @@ def _extreme(op: str, specs: Specs, axis: Axes, keepdims: bool) -> Outcome:
 def _extreme_position(op: str, specs: Specs, axis: Axes, keepdims: bool) -> Outcome:
     shape, dtype, *_ = _extreme(op, specs, axis, keepdims)
     return Outcome(shape, dtypes.INT64, dtype)
+
+
+def _running(
+    op: str, specs: Specs, axis: int | None, dtype: DType | None, initial: bool
+) -> Outcome:
+    shape = list(specs[0].shape or (1,))
+    if axis is None and len(shape) > 1:
+        raise InvalidArgument(f"{op}: shape {specs[0].shape} has several axes; name one")
+    shape[normalize_axes(op, (axis or 0,), tuple(shape))[0]] += initial
+    return Outcome(tuple(shape), _accumulation(op, specs, None, dtype, False).dtype)
+
+
+def _running_sums(xp: Any, x: Any, axis: int | None, dtype: Any, include_initial: bool) -> Any:
+    """x has been converted to the dtype that it is summed in."""
+    axis = (axis or 0) % max(x.ndim, 1)
+    sums = xp.cumsum(xp.atleast_1d(x), axis, x.dtype)
+    if not include_initial:
+        return sums
+    zeros = xp.zeros((*sums.shape[:axis], 1, *sums.shape[axis + 1 :]), x.dtype)
+    return xp.concatenate([zeros, sums], axis)
+
+
+def _numpy_cumsum(s: Any, a: Any, axis: int | None = None, dtype: Any = None) -> Any:
+    return s.cumulative_sum(a.reshape(-1) if axis is None else a, axis=axis, dtype=dtype)
+
+
+def _numpy_cumulative_sum(
+    s: Any, x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Any:
+    return s.cumulative_sum(x, axis=axis, dtype=dtype, include_initial=include_initial)
 
 
 def _numpy_accumulation(
@@ -159,6 +189,33 @@ class Reduction(Dispatch[T]):
     def argmin(self, x: T, /, axis: ShapeLike | None = None, *, keepdims: bool = False) -> T:
         """The row-major position, within the reduced axes, of the first NaN or least value."""
         return self._reduce(OPS["argmin"], x, axis, keepdims)
+
+    @Op(
+        _running,
+        attributes=("axis", "dtype", "include_initial"),
+        library=_running_sums,
+        numpy={"cumsum": _numpy_cumsum, "cumulative_sum": _numpy_cumulative_sum},
+    )
+    def cumulative_sum(
+        self,
+        x: T,
+        /,
+        *,
+        axis: int | None = None,
+        dtype: DTypeLike | None = None,
+        include_initial: bool = False,
+    ) -> T:
+        """The running sums along `axis`, which a vector may leave out.
+
+        With `include_initial` they start from 0. Integers widen to 64 bits by default.
+        """
+        what = "cumulative_sum"
+        attributes = (
+            None if axis is None else arguments.integer(what, "axis", axis),
+            None if dtype is None else dtypes.resolve_dtype(what, dtype),
+            arguments.flag(what, "include_initial", include_initial),
+        )
+        return self._apply(OPS[what], (x,), attributes)
 
     def _reduce(self, op: Op, x: T, axis: Any, keepdims: Any) -> T:
         if keepdims is not False and keepdims is not True:  # Spelled out to save a call.

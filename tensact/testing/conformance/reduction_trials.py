@@ -56,6 +56,29 @@ def _reduction(name: str, dtype: DType) -> Iterator[Trial]:
         yield Trial(exactly(due), np.array([2.75, 3.75], dtype), dtype=due.dtype)
 
 
+def _cumulative_sum(dtype: DType) -> Iterator[Trial]:
+    def trial(x: Placed, axis: int | None = None, include_initial: bool = False) -> Trial:
+        """Each running sum is the plain sum of its terms, with zeros in place of the later ones."""
+        terms = np.moveaxis(np.atleast_1d(x.values), axis or 0, -1)
+        counts = np.arange(0 if include_initial else 1, terms.shape[-1] + 1)
+        is_counted = np.arange(terms.shape[-1]) < counts[:, None]
+        padded = np.where(is_counted, terms[..., None, :], np.zeros((), dtype))
+        due = reduced("sum", np.moveaxis(padded, -2, (axis or 0) % terms.ndim), -1)
+        return Trial(due, x, axis=axis, include_initial=include_initial)
+
+    if dtype not in ARITHMETIC:
+        return
+    for turn, x in enumerate(under_every_layout(sample((2, 3, 4), dtype))):
+        yield trial(x, turn % 3 - 1, bool(turn % 2))
+    for shape, include_initial in itertools.product([(), (5,), (0,)], [False, True]):
+        yield trial(compact(sample(shape, dtype)), None, include_initial)
+    if dtype not in COMPLEXES:
+        yield trial(compact(edge_pairs("sum", dtype)), 1)
+    if dtype in FLOATS:  # Each term is converted first.
+        due = np.array([2, 5], np.int32)
+        yield Trial(exactly(due), np.array([2.75, 3.75], dtype), dtype=due.dtype)
+
+
 def _near(exact: Any, dtype: DType) -> Expected:
     exact = np.asarray(exact)
     bound = epsilon(dtype) * (1 if dtype.itemsize == 2 else 16) * np.maximum(np.abs(exact), 1)
@@ -93,6 +116,7 @@ _FORMS = ("none", "tanh")
 
 TRIALS: dict[str, Trials] = {
     **{name: partial(_reduction, name) for name in REDUCTIONS},
+    "cumulative_sum": _cumulative_sum,
     "softmax": _softmax,
     "layer_norm": _layer_norm,
     "gelu": _gelu,
