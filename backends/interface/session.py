@@ -8,7 +8,7 @@ import numpy as np
 from tensact.backends.library.composites import compose
 from tensact.backends.loops.expression import LoopCall
 from tensact.tensors import ops
-from tensact.tensors.dtypes import HostArray
+from tensact.tensors.dtypes import KINDS, HostArray
 from tensact.tensors.errors import Unsupported
 from tensact.tensors.layout import Layout
 from tensact.tensors.ops import Operations
@@ -102,12 +102,17 @@ class BackendSession(Operations[Any]):
 def call_plan(session: BackendSession, plan: Plan, values: list[Any]) -> Any:
     """Run a plan through the session's own method. Scalars among `values` are converted already."""
     for index, _ in plan.scalars:
-        if plan.operands[index].role is Role.SCALAR:
+        # Beside integers alone, a Python integer that became a float would promote differently.
+        if plan.operands[index].role is Role.SCALAR or _makes_floats_of_integers(plan):
             values[index] = plan.dtype.type(values[index])
         elif plan.operands[index] is WEAK_SPECS[bool]:
             values[index] = bool(values[index])  # As 1, it would promote differently.
     inputs, out = (values[:-1], values[-1]) if plan.has_out else (values, None)
     return call_op(session, plan.op, inputs, plan.attributes, out)
+
+
+def _makes_floats_of_integers(plan: Plan) -> bool:
+    return KINDS[plan.dtype] == "f" and all(KINDS[spec.dtype] in "biu" for spec in plan.operands)
 
 
 def call_op(
