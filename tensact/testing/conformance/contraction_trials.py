@@ -1,6 +1,7 @@
-"""Trials of the products that sum over axes, and of the vector ops."""
+"""Trials of the products that sum over axes, of the vector ops, and of factorizations."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -128,9 +129,38 @@ def _axpby(dtype: DType) -> Iterator[Trial]:
     yield trial(2, compact(rows), 0, compact(with_extremes((2, 4), dtype)))
 
 
+def _factors(a: HostArray, inner: int, q: HostArray, r: HostArray) -> list[Expected]:
+    """Signs are the back end's choice, so each factor is worked out from the other one."""
+    dtype = a.dtype if a.dtype in INEXACT else np.dtype(np.float64)
+    shapes = (*a.shape[:-1], inner), (*a.shape[:-2], inner, a.shape[-1])
+    if (q.shape, r.shape) != shapes:
+        return [Expected(np.zeros(shape, dtype)) for shape in shapes]
+    a, q, slack = wide(a), np.nan_to_num(wide(q)), 16 * epsilon(dtype)
+    adjoint = q.conj().swapaxes(-1, -2)
+    # These leave Q as it is only if its columns are orthonormal, and they span those of x.
+    true_q = q + np.abs(adjoint @ q - np.eye(inner)).max(initial=0)
+    true_r = np.triu(adjoint @ a)
+    true_r = true_r + np.abs(q @ true_r - a).max(initial=0)
+    scale = np.abs(a).max(initial=0)
+    return [
+        Expected(true_q.astype(dtype), true_q, slack, signed_zeros=False),
+        Expected(true_r.astype(dtype), true_r, 2 * slack * scale, signed_zeros=False),
+    ]
+
+
+def _qr(dtype: DType) -> Iterator[Trial]:
+    if dtype not in ARITHMETIC:
+        return
+    others = [sample(shape, dtype) for shape in [(2, 5), (2, 3, 3), (3, 0), (0, 2, 2)]]
+    for x in [*under_every_layout(sample((4, 3), dtype)), *map(compact, others)]:
+        yield Trial(partial(_factors, x.values, min(x.shape[-2:])), x)
+        yield Trial(partial(_factors, x.values, x.shape[-2]), x, mode="complete")
+
+
 TRIALS: dict[str, Trials] = {
     "matmul": _matmul,
     "dot_general": _dot_general,
+    "qr": _qr,
     "vdot": _vdot,
     "norm_squared": _norm_squared,
     "axpby": _axpby,
