@@ -22,7 +22,7 @@ from tensact.backends.checkpoints.reader import Reader
 from tensact.backends.checkpoints.stored import Stored
 from tensact.backends.execution.executor import upload_plan
 from tensact.backends.system.paths import path_argument
-from tensact.backends.system.threads import ThreadPolicy
+from tensact.backends.system.threads import ThreadPolicy, end_threads
 from tensact.interrupt import Interrupt
 from tensact.progress import Report, reporter
 from tensact.quantization import QUANTIZED, Per, check_per, floating_dtype, scale_shape
@@ -213,7 +213,7 @@ class Load:
         self._receipts.popleft().result()
 
     def _release(self, files: FileSet) -> None:
-        self._threads._close()  # First, because a thread may still be reading.
+        end_threads(self._threads)  # First, because a thread may still be reading.
         files.close()
 
     def _abandon(self, files: FileSet, error: BaseException) -> None:

@@ -5,7 +5,7 @@ import weakref
 
 import numpy as np
 
-from tensact.backends.system.threads import ThreadPolicy, default_threads
+from tensact.backends.system.threads import ThreadPolicy, default_threads, end_threads
 from tensact.tensors.dtypes import HostArray
 
 # From this size the allocator maps fresh pages, and faulting them in costs more than the copy.
@@ -30,7 +30,8 @@ class SnapshotMemory:
         with self._lock:
             copy = self._take(data.nbytes)
             self._threads = self._threads or ThreadPolicy(min(_MAX_THREADS, default_threads()))
-            self._threads._copy(data, copy)
+            # One core cannot saturate memory.
+            self._threads.split(data.size, lambda a, b: np.copyto(copy[a:b], data[a:b]))
         return copy
 
     def _take(self, nbytes: int) -> HostArray:
@@ -52,4 +53,4 @@ class SnapshotMemory:
         with self._lock:
             self._kept = []
             if self._threads is not None:
-                self._threads._close()
+                end_threads(self._threads)

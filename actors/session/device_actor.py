@@ -9,7 +9,7 @@ from tensact.actors.core.address import Address, Message
 from tensact.actors.session.mailbox import Mailbox
 from tensact.actors.session.messages import Request
 from tensact.actors.session.session_actor import SessionActor
-from tensact.backends.interface.backend import Backend, ProvidesSessions
+from tensact.backends.interface.backend import ProvidesSessions, with_threads
 from tensact.tensors.errors import DeviceLost, RuntimeStateError, TensactError
 from tensact.tensors.failure import Failure
 from tensact.tensors.policy import PolicyBoard
@@ -76,6 +76,6 @@ class DeviceActor(DeviceOwner):
 
     def open_session(self, message: OpenSession) -> None:
         backend = self._backend
-        if message.threads is not None and isinstance(backend, Backend):
-            backend = backend._with_threads(message.threads)
+        if message.threads is not None:
+            backend = with_threads(backend, message.threads)
         self.adopt(message.mailbox, SessionActor, backend, self._board)

@@ -15,7 +15,7 @@ from tensact.backends.interface.built_in_session import KernelSession, NativeTok
 from tensact.backends.interface.session import BackendSession
 from tensact.backends.loops.expression import LoopCall
 from tensact.backends.system.blas import following_limit
-from tensact.backends.system.threads import ThreadPolicy
+from tensact.backends.system.threads import ThreadPolicy, end_threads
 from tensact.tensors.arguments import at_least
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import RuntimeStateError
@@ -35,7 +35,7 @@ class CpuSession(KernelSession):
 
     def __init__(self, thread_policy: ThreadPolicy) -> None:
         super().__init__()
-        self._thread_policy = thread_policy
+        self.thread_policy = thread_policy
         self._kernels: dict[Plan, Kernel] = {}
 
     def native_session(self) -> NativeToken:
@@ -49,10 +49,10 @@ class CpuSession(KernelSession):
         return np.array(x, order="C")
 
     def run_loop(self, call: LoopCall, /) -> int | None:
-        """Compiles the loop, however small, unless `_has_compiled`: the caller weighs that wait."""
-        return generated.run_loop(call, self._thread_policy)
+        """Compiles the loop, however small, unless `has_compiled`: the caller weighs that wait."""
+        return generated.run_loop(call, self.thread_policy)
 
-    def _has_compiled(self, call: LoopCall) -> bool:
+    def has_compiled(self, call: LoopCall) -> bool:
         """Whether `run_loop` would start at once. Asking compiles and imports nothing."""
         return generated.has_compiled(call)
 
@@ -65,14 +65,12 @@ class CpuSession(KernelSession):
             )
         return spec
 
-    def _bind(self, plan: Plan) -> Kernel:
+    def bind(self, plan: Plan) -> Kernel:
         kernel = self._kernels.get(plan)
         if kernel is None:
             if len(self._kernels) >= _MAX_KERNELS:
                 self._kernels.clear()
-            kernel = self._kernels[plan] = kernels.bind(
-                plan, self._thread_policy, self._contractions
-            )
+            kernel = self._kernels[plan] = kernels.bind(plan, self.thread_policy, self.contractions)
         return kernel
 
     def _locate(self, x: HostArray) -> tuple[HostArray, Layout]:
@@ -102,7 +100,7 @@ class CpuBackend(Backend):
             with np.errstate(all="ignore"), following_limit():
                 yield CpuSession(thread_policy)
         finally:
-            thread_policy._close()
+            end_threads(thread_policy)
 
     def _with_threads(self, threads: int) -> Backend:
         backend = copy.copy(self)
@@ -112,4 +110,4 @@ class CpuBackend(Backend):
 
 def with_cpu_session(token: object, fn: Callable[[ThreadPolicy], R]) -> R:
     """Run `fn` on the thread policy behind a CPU session, or behind its native token."""
-    return fn(require_native("with_cpu_session", token, CpuSession)._thread_policy)
+    return fn(require_native("with_cpu_session", token, CpuSession).thread_policy)

@@ -27,7 +27,7 @@ class CudaSession(KernelSession):
 
     def __init__(self, stream: SessionStream) -> None:
         super().__init__()
-        self._stream = stream
+        self.stream = stream
 
     def native_session(self) -> NativeToken:
         return NativeToken(self)
@@ -35,36 +35,36 @@ class CudaSession(KernelSession):
     def upload(self, array: HostArray, /) -> DeviceArray:
         source = host_array("upload", array)
         try:
-            with self._stream.current():
-                return self._stream.upload(source)
+            with self.stream.current():
+                return self.stream.upload(source)
         except Exception as error:
-            raise self._stream.failed("upload", error) from error
+            raise self.stream.failed("upload", error) from error
 
     def download(self, x: DeviceArray, /) -> HostArray:
         """Waits, but only for this session's stream."""
         self._reach("download", x)
         try:
-            with self._stream.current():
-                result = self._stream.download(x)
-                self._stream.drain_midway()
+            with self.stream.current():
+                result = self.stream.download(x)
+                self.stream.drain_midway()
         except Exception as error:
-            raise self._stream.failed("download", error) from error
-        self._stream.pinned.trim()
+            raise self.stream.failed("download", error) from error
+        self.stream.pinned.trim()
         return result
 
     def run_loop(self, call: LoopCall, /) -> int | None:
-        """Compiles the loop unless `_has_compiled`. With checks, it waits for this stream."""
+        """Compiles the loop unless `has_compiled`. With checks, it waits for this stream."""
         for array in call.arrays:
             self._reach("run_loop", array)
         try:
-            with self._stream.current():
+            with self.stream.current():
                 return generated.run_loop(call)
         except TensactError:
             raise
         except Exception as error:
-            raise self._stream.failed("run_loop", error) from error
+            raise self.stream.failed("run_loop", error) from error
 
-    def _has_compiled(self, call: LoopCall) -> bool:
+    def has_compiled(self, call: LoopCall) -> bool:
         """Whether `run_loop` would launch at once. Asking compiles nothing."""
         return generated.has_compiled(call)
 
@@ -72,24 +72,24 @@ class CudaSession(KernelSession):
         self, op: ops.Op, operands: Sequence[Any], attributes: Attributes = (), out: Any = None
     ) -> Any:
         try:
-            with self._stream.current():
+            with self.stream.current():
                 return super()._apply(op, operands, attributes, out)
         except BackendError as error:
-            raise self._stream.failed(op.name, error) from error.__cause__
+            raise self.stream.failed(op.name, error) from error.__cause__
 
     def _reach(self, what: str, x: Any) -> Spec:
         spec = super()._reach(what, x)
-        if spec.size and x.memory.device_id != self._stream.gpu:
+        if spec.size and x.memory.device_id != self.stream.gpu:
             raise RuntimeStateError(
-                f"{what}: a session on cuda:{self._stream.gpu} cannot reach {x!r} on "
+                f"{what}: a session on cuda:{self.stream.gpu} cannot reach {x!r} on "
                 f"cuda:{x.memory.device_id}"
             )
         if type(x) is Borrowed:
-            self._stream.hold(x.owner)
+            self.stream.hold(x.owner)
         return spec
 
-    def _bind(self, plan: Plan) -> Kernel:
-        return kernels.bind(plan, self._contractions)
+    def bind(self, plan: Plan) -> Kernel:
+        return kernels.bind(plan, self.contractions)
 
     def _locate(self, x: DeviceArray) -> tuple[DeviceArray, Layout]:
         span = x.layout.span()
@@ -121,7 +121,7 @@ class CudaAccess:
     @property
     def stream(self) -> Any:
         """The `cupy.cuda.Stream`. It is current already, as is its device."""
-        return self._session._stream.raw
+        return self._session.stream.raw
 
     def raw(self, array: DeviceArray) -> Any:
         """A CuPy array over the same memory, with bfloat16 as uint16 and float8 as uint8.

@@ -166,13 +166,13 @@ class CpuExecutor(Executor):
     def snapshot_into(self, ref: Ref, into: HostArray) -> HostArray:
         is_list = type(storage_of(ref).data) is list
         source = self.snapshot(ref) if is_list else self.read(ref)
-        convert_into(source, into, self._native._thread_policy)
+        convert_into(source, into, self._native.thread_policy)
         return into
 
     def export(self, ref: Ref, dtype: DType) -> HostArray:
         if dtype == ref.spec.dtype:
             return self.snapshot(ref)
-        return convert(self.read(ref), dtype, self._native._thread_policy)
+        return convert(self.read(ref), dtype, self._native.thread_policy)
 
     def freeze(self, storage: Storage) -> None:
         super().freeze(storage)
@@ -199,7 +199,7 @@ class CpuExecutor(Executor):
         return step
 
     def _bind(self, plan: Plan, form: type) -> Kernel:
-        return list_kernels.bind(plan) if form is list else self._native._bind(plan)
+        return list_kernels.bind(plan) if form is list else self._native.bind(plan)
 
     def _stay(self, step: _Step, operands: Sequence[Any]) -> tuple[type, Kernel, list[Any]] | None:
         """A quick answer for strided operands that have not yet earned a move into lists.

@@ -90,8 +90,8 @@ class CudaExecutor(StreamExecutor):
         elif target.memory is not None:
             self._run_in(target.memory, plan, operands, target)
             return
-        kernel = self._kernels.get(plan) or self._bind(plan)
-        values = map(self._operand, operands, plan.operands)
+        kernel = self._kernels.get(plan) or self.bind(plan)
+        values = map(self.operand, operands, plan.operands)
         if plan.op is ops.TAKE and isinstance(operands[1], np.ndarray):
             x, indices = values
             result = kernel(x, lookup.checked_on_host(plan, operands[1], indices))
@@ -99,18 +99,18 @@ class CudaExecutor(StreamExecutor):
             result = kernel(*values)
         self._tally.picks[0] += 1
         if plan.destination is None:
-            self._store(target, result)
+            self.store(target, result)
 
     def _run_in(
         self, kind: MemoryKind, plan: Plan, operands: Sequence[Any], target: Storage
     ) -> None:
         if operands and type(operands[0]) is Handover:  # It arrives in device memory.
-            self._store(target, self.stream.adopt(operands[0]))
+            self.store(target, self.stream.adopt(operands[0]))
             self.restore_memory(target)
         else:
-            kernel = self._kernels.get(plan) or self._bind(plan)
+            kernel = self._kernels.get(plan) or self.bind(plan)
             with self.stream.allocating(kind):
-                self._store(target, kernel(*map(self._operand, operands, plan.operands)))
+                self.store(target, kernel(*map(self.operand, operands, plan.operands)))
         self._tally.picks[0] += 1
 
     def is_spare(self, storage: Storage) -> bool:
@@ -147,15 +147,13 @@ class CudaExecutor(StreamExecutor):
         """`export`, for a target that runs a CudaExecutor too."""
         return self.stream.hand_over(converted(self.read(ref), dtype))
 
-    def _bind(self, plan: Plan) -> Kernel:
+    def bind(self, plan: Plan) -> Kernel:
         if len(self._kernels) >= _MAX_KERNELS:
             self._kernels.clear()
-        kernel = self._kernels[plan] = (
-            _itself if plan.op is ops.UPLOAD else self._native._bind(plan)
-        )
+        kernel = self._kernels[plan] = _itself if plan.op is ops.UPLOAD else self._native.bind(plan)
         return kernel
 
-    def _operand(self, operand: Any, spec: Spec) -> Any:
+    def operand(self, operand: Any, spec: Spec) -> Any:
         if spec.role is Role.TENSOR:
             return self.read(operand)
         if spec.role is not Role.HOST:

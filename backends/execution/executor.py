@@ -54,10 +54,10 @@ class Executor:
         """Fill `target`: a new storage, or the one that an in-place op's destination lies in."""
         if plan.destination is not None:
             self._prepare_destination(plan, operands, target)
-        values = [self._operand(x, spec) for x, spec in zip(operands, plan.operands, strict=True)]
+        values = [self.operand(x, spec) for x, spec in zip(operands, plan.operands, strict=True)]
         result = self._compute(plan, values)
         if plan.destination is None:
-            self._store(target, result)
+            self.store(target, result)
 
     def run_within_limits(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
         """`run`, for a session under a memory limit."""
@@ -66,11 +66,11 @@ class Executor:
 
     def run_several(self, plan: Plan, operands: Sequence[Any], targets: Sequence[Storage]) -> None:
         """`run`, for an op with several results."""
-        values = [self._operand(x, spec) for x, spec in zip(operands, plan.operands, strict=True)]
+        values = [self.operand(x, spec) for x, spec in zip(operands, plan.operands, strict=True)]
         for target in targets:
             self.memory.reserve(plan.op.name, target)
         for target, result in zip(targets, call_plan(self.session, plan, values), strict=True):
-            self._store(target, _checked(plan.op.name, target.spec, result, values))
+            self.store(target, _checked(plan.op.name, target.spec, result, values))
 
     def reserve(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
         """Charge for an op's new result, or raise `OutOfMemory`."""
@@ -100,7 +100,7 @@ class Executor:
         self.run(into_spare, (*operands, spare), spare)
         data = spare.data
         self.memory.release(spare)
-        self._store(target, data)
+        self.store(target, data)
 
     def read(self, ref: Ref) -> Any:
         """The back end's own value for a storage or a view, uncopied."""
@@ -169,12 +169,12 @@ class Executor:
             raise Upstream(storage.failure)
         return storage.data
 
-    def _operand(self, operand: Any, spec: Spec) -> Any:
+    def operand(self, operand: Any, spec: Spec) -> Any:
         if spec.role is Role.TENSOR:
             return self.read(operand)
         return self.session.upload(operand) if spec.role is Role.HOST else operand
 
-    def _store(self, target: Storage, data: Any) -> None:
+    def store(self, target: Storage, data: Any) -> None:
         target.data = data
         self.memory.own.record(target, target.spec.nbytes)
 

@@ -22,13 +22,13 @@ def executor_for(
 ) -> Executor:
     """A native token opens the direct path. Without one, every op goes through its method."""
     if (computing := kernel_session_of(session)) is not None:
-        tally.contraction_counts = computing._contractions.counts
+        tally.contraction_counts = computing.contractions.counts
     cpu = native_of(session, CpuSession)
     if cpu is not None:
         return CpuExecutor(session, cpu, memory, board, tally)
     cuda = native_of(session, CudaSession)
     if cuda is not None:
-        return CudaExecutor(session, memory, cuda._stream, tally)
+        return CudaExecutor(session, memory, cuda.stream, tally)
     stream = entered_stream()
     return Executor(session, memory) if stream is None else StreamExecutor(session, memory, stream)
 

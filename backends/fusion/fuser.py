@@ -88,7 +88,7 @@ class Fuser:
                 self._run_group(run, length)
 
     def payoff_of(self, code: Hashable, steps: int, conditions: Hashable) -> Payoff:
-        threads = self._cpu and self._cpu._thread_policy.threads
+        threads = self._cpu and self._cpu.thread_policy.threads
         return self._payoffs.of(code, steps, type(self._runner), (conditions, threads))
 
     def count_loop(self, ops: int, kernels: int = 0) -> None:
@@ -229,7 +229,7 @@ class Fuser:
             return False
         scalars = [described.numbers[number] for number in recipe.scalars]
         call, compilation = LoopCall(recipe.loop, recipe.shape, arrays, scalars), payoff.compilation
-        compiles = not self._has_compiled(call)
+        compiles = not self.has_compiled(call)
         if compiles and not (self.is_eager or compilation.is_paid_for):
             return False
         try:
@@ -238,7 +238,7 @@ class Fuser:
         except BaseException as error:
             compilation.is_declined = True
             # A refusal and a compiler's failure both come before the first write.
-            may_have_written = recipe.overwrites and self._has_compiled(call)
+            may_have_written = recipe.overwrites and self.has_compiled(call)
             if isinstance(error, Unsupported) or not may_have_written:
                 return False
             failure = self.host.failure(repr(group[0].plan), error)
@@ -248,22 +248,22 @@ class Fuser:
         for number, slot in recipe.results:
             if (home := recipe.slots[slot][0]) != number:
                 executor.memory.release(tensors[home])
-            executor._store(tensors[number], arrays[slot])
+            executor.store(tensors[number], arrays[slot])
         seconds = self.seconds_since(start, 1, recipe.fused_traffic)
         payoff.record_fused(seconds, recipe.size, compiles)
         self.count_loop(len(group))
         return True
 
-    def _has_compiled(self, call: LoopCall) -> bool:
+    def has_compiled(self, call: LoopCall) -> bool:
         try:
-            return self._builtin._has_compiled(call)
+            return self._builtin.has_compiled(call)
         except Exception:  # Running it meets that again, before it writes.
             return False
 
     def _array(self, tensor: Any, spec: Spec) -> Any:
         if type(tensor) is Storage and tensor.data is None:
             return np.empty(spec.shape, spec.dtype) if self._cpu else empty_on_gpu(spec)
-        return self.executor._operand(tensor, spec)
+        return self.executor.operand(tensor, spec)
 
     def seconds_since(self, start: float, launches: int, traffic: int) -> float:
         if self._cpu is None:

@@ -79,3 +79,8 @@ class Backend:
     def _with_threads(self, threads: int) -> "Backend":
         """This back end, with its own kernels bounded to `threads`."""
         return self
+
+
+def with_threads(backend: ProvidesSessions, threads: int) -> ProvidesSessions:
+    """That back end, with its own kernels bounded to `threads` if it has any."""
+    return backend._with_threads(threads) if isinstance(backend, Backend) else backend

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tensact.backends.interface.session import BackendSession
+from tensact.backends.interface.session import BackendSession, delegate_of
 from tensact.tensors import arguments, dtypes, ops
 from tensact.tensors.contraction import ContractionCache
 from tensact.tensors.errors import (
@@ -29,10 +29,10 @@ class KernelSession(BackendSession, abc.ABC):
 
     def __init__(self) -> None:
         super().__init__()
-        self._contractions = ContractionCache()
+        self.contractions = ContractionCache()
 
     @abc.abstractmethod
-    def _bind(self, plan: Plan) -> Kernel: ...
+    def bind(self, plan: Plan) -> Kernel: ...
 
     @abc.abstractmethod
     def _locate(self, x: Any) -> tuple[Any, Layout]:
@@ -83,7 +83,7 @@ class KernelSession(BackendSession, abc.ABC):
         try:
             # A function given to `submit` has its caller's settings, but ops give IEEE results.
             with np.errstate(all="ignore"):
-                result = self._bind(plan)(*values)
+                result = self.bind(plan)(*values)
         except Exception as error:
             raise as_tensact_error(op.name, error) from error
         return result if plan.destination is None else values[plan.destination]
@@ -142,7 +142,7 @@ def native_of(source: object, kind: type[S]) -> S | None:
 def kernel_session_of(session: BackendSession | None) -> KernelSession | None:
     """The built-in session that a session is, wraps or has the token of."""
     while session is not None and not isinstance(session, KernelSession):
-        session = native_of(session, KernelSession) or session._delegate  # type: ignore[type-abstract]
+        session = native_of(session, KernelSession) or delegate_of(session)  # type: ignore[type-abstract]
     return session
 
 

@@ -99,6 +99,10 @@ class BackendSession(Operations[Any]):
         return self._delegate
 
 
+def delegate_of(session: BackendSession) -> BackendSession | None:
+    return session._delegate
+
+
 def call_plan(session: BackendSession, plan: Plan, values: list[Any]) -> Any:
     """Run a plan through the session's own method. Scalars among `values` are converted already."""
     for index, _ in plan.scalars:

@@ -183,9 +183,9 @@ def _allocate(executor: Executor, storage: Storage) -> None:
     if executor.memory.is_limited:
         executor.memory.reserve("call", storage)
     if isinstance(executor, CpuExecutor):
-        executor._store(storage, np.empty(spec.shape, spec.dtype))
+        executor.store(storage, np.empty(spec.shape, spec.dtype))
     elif isinstance(executor, CudaExecutor):
-        executor._store(storage, empty(spec))
+        executor.store(storage, empty(spec))
     else:
         executor.run(plan_for(ops.ZEROS, (spec.shape, spec.dtype), False), (), storage)
 

@@ -57,7 +57,7 @@ class ListSession(KernelSession):
         placed = layout._replace(offset=x.layout.offset + layout.offset)
         return ListArray(x.values, x.dtype, placed, x.writable)
 
-    def _bind(self, plan: Plan) -> Kernel:
+    def bind(self, plan: Plan) -> Kernel:
         if not kernels.has_kernel(plan.op):
             return partial(self._on_numpy, plan, cpu_kernels.bind(plan, ThreadPolicy(1)))
         kernel, result = kernels.bind(plan), plan.result

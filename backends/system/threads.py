@@ -11,10 +11,7 @@ from itertools import pairwise
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-import numpy as np
-
 from tensact.backends.system.interrupts import Task, uninterrupted
-from tensact.tensors.dtypes import HostArray
 
 R = TypeVar("R")
 
@@ -115,11 +112,6 @@ class ThreadPolicy:
                 task.wait()
         return [own, *(task.take_result() for task in tasks)]
 
-    def _copy(self, source: HostArray, destination: HostArray) -> None:
-        """Between compact arrays of one size and dtype. One core cannot saturate memory."""
-        left, right = source.reshape(-1), destination.reshape(-1)
-        self.split(left.size, lambda start, stop: np.copyto(right[start:stop], left[start:stop]))
-
     def _has_helpers(self, wanted: int) -> bool:
         """Start the threads that are missing, and say whether any can take a part."""
         if self._pool.process != os.getpid():  # A forked child has none of its parent's.
@@ -145,3 +137,8 @@ class ThreadPolicy:
         if not sys.is_finalizing():
             for thread in self._pool.threads:
                 thread.join()
+
+
+def end_threads(policy: ThreadPolicy) -> None:
+    """For the policy's owner. It is no method, because users are lent the policy."""
+    policy._close()

@@ -168,12 +168,12 @@ def test_a_large_loop_has_one_call_a_thread_and_no_temporary(session, monkeypatc
 
 
 def test_new_sizes_and_scalars_compile_nothing(session, compiled):
-    assert not session._has_compiled(scaled(np.ones(5), 2.0, ops.POW)[0].call())
+    assert not session.has_compiled(scaled(np.ones(5), 2.0, ops.POW)[0].call())
     assert not compiled
     for shape, exponent in [((5,), 2.0), ((1,), 3.0), ((40, 50), 0.25), ((), -1.0)]:
         case, got = scaled(np.full(shape, 16.0), exponent, ops.POW)
         session.run_loop(case.call())
-        assert session._has_compiled(case.call())
+        assert session.has_compiled(case.call())
         assert (got == 16**exponent).all()
     assert len(compiled) == 1
 
@@ -185,7 +185,7 @@ def test_the_least_recently_used_loop_is_freed(session, compiled, monkeypatch):
         session.run_loop(call)
     engine = weakref.ref(generated._compiled[compiled[1]]._engine)
     session.run_loop(c)
-    assert [session._has_compiled(call) for call in (a, b, c)] == [True, False, True]
+    assert [session.has_compiled(call) for call in (a, b, c)] == [True, False, True]
     assert engine() is None
 
 
@@ -223,7 +223,7 @@ def test_what_is_declined_writes_nothing(session):
         "steps": case_with((4,), FLOAT32, long_chain),
     }
     for reason, (case, out) in declined.items():
-        assert not session._has_compiled(case.call())
+        assert not session.has_compiled(case.call())
         with pytest.raises(Unsupported, match=reason):
             session.run_loop(case.call())
         assert not out.any()

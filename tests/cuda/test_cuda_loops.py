@@ -153,12 +153,12 @@ def test_only_checks_wait_and_a_reduction_keeps_no_terms(double, on_double):
 
 
 def test_new_sizes_and_scalars_compile_nothing(session, compiled):
-    assert not session._has_compiled(uploaded(session, scaled(np.ones(5, FLOAT32), 2.0)[0]))
+    assert not session.has_compiled(uploaded(session, scaled(np.ones(5, FLOAT32), 2.0)[0]))
     assert not compiled
     for shape, factor in [((5,), 2.0), ((1,), 3.0), ((40, 50), 0.25), ((), -1.0)]:
         case, got = scaled(np.full(shape, 16, FLOAT32), factor)
         case.run(session)
-        assert session._has_compiled(uploaded(session, case))
+        assert session.has_compiled(uploaded(session, case))
         assert (got == 16 * factor).all()
     assert len(compiled) == 1
 
@@ -211,7 +211,7 @@ def test_what_is_declined_launches_nothing(double, on_double):
         case.store(x := case.load(np.ones(4, FLOAT32)))
         extend(case, x)
         call = uploaded(on_double, case)
-        assert not on_double._has_compiled(call)
+        assert not on_double.has_compiled(call)
         with pytest.raises(ta.Unsupported, match=reason):
             on_double.run_loop(call)
     assert not double.launches

@@ -15,6 +15,7 @@ from tensact.testing.conformance.samples import (
     BOOL,
     COMPLEXES,
     INEXACT,
+    INTEGERS,
     epsilon,
     sample,
     wide,
@@ -152,6 +153,8 @@ def _qr(dtype: DType) -> Iterator[Trial]:
     if dtype not in ARITHMETIC:
         return
     others = [sample(shape, dtype) for shape in [(2, 5), (2, 3, 3), (3, 0), (0, 2, 2)]]
+    if dtype in INTEGERS:
+        others.append(with_extremes((3, 3), dtype))
     for x in [*under_every_layout(sample((4, 3), dtype)), *map(compact, others)]:
         yield Trial(partial(_factors, x.values, min(x.shape[-2:])), x)
         yield Trial(partial(_factors, x.values, x.shape[-2]), x, mode="complete")

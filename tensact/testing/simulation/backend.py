@@ -13,8 +13,8 @@ from tensact.tensors.plan import Kernel, Plan
 
 
 class _Session(CpuSession):
-    def _bind(self, plan: Plan) -> Kernel:
-        kernel = super()._bind(plan)
+    def bind(self, plan: Plan) -> Kernel:
+        kernel = super().bind(plan)
 
         def yielding(*operands: Any) -> Any:
             scheduling.sleep(0)  # A large op would let go of the GIL here.
@@ -26,7 +26,7 @@ class _Session(CpuSession):
         """A compile would take as long as many schedules."""
         return interpret(self, call)
 
-    def _has_compiled(self, call: LoopCall) -> bool:
+    def has_compiled(self, call: LoopCall) -> bool:
         return False
 
 
@@ -35,4 +35,4 @@ class Cpu(CpuBackend):
     def scope(self) -> Iterator[BackendSession]:
         with super().scope() as session:
             assert isinstance(session, CpuSession)
-            yield _Session(session._thread_policy)
+            yield _Session(session.thread_policy)
