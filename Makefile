@@ -11,13 +11,16 @@ GPU_PYTHON = PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} \
 # nproc would obey OMP_NUM_THREADS.
 GPU_JOBS ?= $(shell env -u OMP_NUM_THREADS nproc)
 
-.PHONY: run test test-py314 mutants test-gpu lint format bench bench-peers bench-gpu gpu env clean
+.PHONY: run test test-quick test-py314 mutants test-gpu lint format bench bench-peers bench-gpu gpu env clean
 
-run: env
+run: $(VENV)/installed
 	$(BIN)/python examples/conjugate_gradient.py $(ARGS)
 
 test: env
 	$(BIN)/pytest -n $(JOBS) --dist loadgroup $(ARGS)
+
+test-quick: $(VENV)/extra-test
+	$(BIN)/pytest -q -n $(JOBS) --dist loadgroup --quick $(ARGS)
 
 # Python 3.14 delivers Ctrl-C at more points than 3.11. If it is not installed, micromamba fetches it.
 CONCURRENCY_TESTS := tests/guarantees tests/actors tests/batching tests/simulation tests/placement \
@@ -32,7 +35,7 @@ $(PY314)/bin/python:
 	python3.14 -m venv $(PY314) 2>/dev/null || \
 		micromamba create -q -y -p $(abspath $(PY314)) -c conda-forge python=3.14 pip
 
-mutants: env
+mutants: $(VENV)/installed
 	$(BIN)/python tests/mutants/run_mutants.py $(ARGS)
 
 lint: env
@@ -45,10 +48,10 @@ format: env
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-bench: env $(VENV)/extra-bench
+bench: $(VENV)/extra-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-bench-peers: env $(VENV)/extra-peers
+bench-peers: $(VENV)/extra-peers
 	$(BIN)/python benchmarks/peers.py $(ARGS)
 
 # Compiling kernels takes most of the time, so each core runs a shard. That needs no pytest plugin.
@@ -65,7 +68,7 @@ bench-gpu: gpu
 
 # Stops if there is no GPU.
 gpu:
-	@$(if $(HAS_CUPY),,$(MAKE) --no-print-directory env)
+	@$(if $(HAS_CUPY),,$(MAKE) --no-print-directory $(VENV)/extra-test $(VENV)/extra-cuda13)
 	@$(GPU_PYTHON) tests/cuda/require_gpu.py driver
 	@$(if $(HAS_CUPY),,$(MAKE) --no-print-directory $(VENV)/extra-toolkit)
 
@@ -73,6 +76,11 @@ env: $(VENV)/extra-dev
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+# Each target installs only what it needs.
+$(VENV)/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e .
+	@touch $@
 
 $(VENV)/extra-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e '.[$*]'
