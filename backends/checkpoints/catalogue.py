@@ -12,7 +12,7 @@ from tensact.backends.system.paths import MissingFile, naming_errors
 _HEAD_BYTES = 256
 _INDEX = ".safetensors.index.json"
 _ONE_OF_MANY = re.compile(r"-\d+-of-0*([2-9]|[1-9]\d+)\.safetensors$")
-# What is often found in a checkpoint's place, by how it starts.
+# Files that are often mistaken for a checkpoint: how each starts, and what to tell the user.
 _IMPOSTORS = {
     rb"(\xef\xbb\xbf)?version https://(git-lfs|hawser)": (
         "it is a Git LFS pointer, not the file itself; run `git lfs pull`"
@@ -103,7 +103,7 @@ def _scan_index(index: SourceFile, files: FileSet) -> list[Stored]:
 
 
 def _shard_path(index: SourceFile, shard: str) -> Path:
-    """Only the name is judged: a model hub's cache is made of links that lead elsewhere."""
+    """Checks the name and not where it leads, since a model hub's cache is made of links."""
     name = PureWindowsPath(shard)  # It knows both separators, and drives.
     if name.anchor or ".." in name.parts:
         raise refusal(index.path, f"the shard name {brief(shard)} leaves the folder")

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tensact.backends.checkpoints import safetensors
+from tensact.backends.checkpoints.stored import COPIED_PIECE_BYTES
 from tensact.backends.system.atomic_write import replacing
 from tensact.backends.system.paths import naming_errors
 from tensact.tensors.conversion import as_bytes
@@ -16,13 +17,10 @@ from tensact.tensors.dtypes import HostArray
 from tensact.tensors.indexing import blocks
 from tensact.tensors.spec import Spec
 
-# An array that is not compact is copied this much at a time.
-_BLOCK_BYTES = 4 << 20
-
 
 @dataclass(frozen=True)
 class Draft:
-    """A file that has its header. Any threads may fill in its tensors, in any order."""
+    """A temporary file with its header written. Any thread may fill in any of its tensors."""
 
     target: Path
     temporary: str
@@ -33,17 +31,17 @@ class Draft:
         with naming_errors("save", self.target), open(self.temporary, "r+b") as stream:
             stream.seek(offset)
             is_big_endian = array.dtype.str.startswith(">")
-            for key in blocks(array.shape, _BLOCK_BYTES // array.itemsize):
+            for key in blocks(array.shape, COPIED_PIECE_BYTES // array.itemsize):
                 compact = np.ascontiguousarray(array[key])
                 stream.write(as_bytes(compact.byteswap() if is_big_endian else compact).data)
 
 
 @contextmanager
 def drafting(path: Path, specs: Mapping[str, Spec], pause: Callable[[], None]) -> Iterator[Draft]:
-    """`pause` runs just before the file takes its place, and may raise to prevent that."""
+    """`pause` runs just before the new file replaces the old one, and may raise to prevent that."""
     header, order = safetensors.pack_header(specs)
     starts = itertools.accumulate((specs[name].nbytes for name in order), initial=len(header))
-    # A checkpoint's link often leads into a cache, to a file that other models share.
+    # A link is replaced, not followed: it often leads to a cached file that other models share.
     with naming_errors("save", path), replacing("save", path, pause, follow_link=False) as stream:
         stream.write(header)
         stream.flush()

@@ -18,7 +18,7 @@ from tensact.backends.system.paths import naming_errors
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import InvalidArgument
 
-# How long a writer is given to finish, and how long after its last write it counts as at work.
+# How long a load waits for a writer, and for how long after its last write a writer counts as busy.
 _WRITER_PATIENCE_SECONDS = 1.0
 _WRITER_ACTIVE_SECONDS = 60.0
 # One call of write() sets the timestamps as it begins, and may go on for this long.
@@ -60,10 +60,11 @@ class SourceFile:
         return self._watched.st_size
 
     def watch(self, pause: Callable[[], None]) -> None:
-        """Take the file as it now is for the version to load. `pause` may raise."""
+        """Make the file's present contents the version to load. `pause` is called while waiting."""
         has_writer = self._await_writer(pause)
         self._watched = self._status()
         touched = touched_ns(self._watched)
+        # For this long after that change, a further write might not show in the timestamps.
         blind_for = _TICK_SECONDS if touched % 10**9 else _COARSE_TICK_SECONDS
         if has_writer is None:
             blind_for = _LONGEST_WRITE_SECONDS
@@ -76,9 +77,9 @@ class SourceFile:
         self._checksums = [] if is_blind or has_writer or self._await_writer(pause) else None
 
     def confirm(self, pause: Callable[[], None]) -> bool:
-        """Raise if it was written to. False if that is in doubt, and it must be read again.
+        """Raise if the file was written to. Give False if it may have been, and must be read again.
 
-        A rename or a chmod leaves the same trace as a rewrite that restores the modification time.
+        The timestamps cannot tell a rename or a chmod from a rewrite that restores the mtime.
         """
         if self._checksums is not None:
             self._await_writer(pause)
@@ -105,7 +106,7 @@ class SourceFile:
         """Up to `nbytes` bytes."""
         data = np.empty(max(0, min(nbytes, self.size - offset)), np.uint8)
         self.read_into(offset, data)
-        self.require_unwritten()  # Or a header that was half rewritten would be called damaged.
+        self.require_unwritten()  # Otherwise a half-rewritten header would be reported as damaged.
         return data.tobytes()
 
     def read_into(self, offset: int, buffer: HostArray) -> None:
@@ -138,11 +139,11 @@ class SourceFile:
             return os.fstat(self.stream.fileno())
 
     def _await_writer(self, pause: Callable[[], None]) -> bool | None:
-        """Refuse a file that is being written. Otherwise, whether an idle writer has it open."""
+        """Refuse a file that is being written. Otherwise give `has_writer`'s last answer."""
         deadline = time.monotonic() + _WRITER_PATIENCE_SECONDS
         while has_writer := writers.has_writer(self.stream.fileno()):
             status = self._status()
-            written = min(status.st_mtime_ns, touched_ns(status))  # The first may be set ahead.
+            written = min(status.st_mtime_ns, touched_ns(status))  # An mtime may lie in the future.
             if _age(written) > _WRITER_ACTIVE_SECONDS or writers.is_held_idle(status):
                 break
             if time.monotonic() > deadline:

@@ -8,8 +8,6 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
@@ -17,36 +15,23 @@ from numpy.lib import format as npy
 from tensact.backends.checkpoints.files import SourceFile, brief, refusal
 from tensact.backends.checkpoints.stored import COPIED_PIECE_BYTES, Read, Stored, checked_shape
 from tensact.tensors import dtypes
-from tensact.tensors.dtypes import DType, HostArray
+from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import DTypeMismatch, TensactError
-from tensact.tensors.spec import Shape
 
 NPY_MAGIC = b"\x93NUMPY"
 ZIP_MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
 # NumPy refuses a header of over 10,000 bytes, but only after it has read it.
 _HEAD_BYTES = 10_016
-# Where a member's own header gives the lengths of its two variable fields.
+# Reads the lengths of the name and the extra field from the header before a member's data.
 _LOCAL_HEADER = struct.Struct("<26xHH")
 
 
-class _Header(NamedTuple):
-    length: int
-    shape: Shape
-    dtype: DType
-    is_fortran: bool
-    is_swapped: bool
-
-
 def scan_npy(file: SourceFile) -> list[Stored]:
-    where = str(file.path)
-    length, shape, dtype, is_fortran, is_swapped = _header(
-        where, file.read(0, _HEAD_BYTES), file.size
-    )
-    return [Stored(file.path.stem, where, shape, dtype, file, length, is_fortran, is_swapped)]
+    return [_array(file, file.path.stem, str(file.path), file.read(0, _HEAD_BYTES), file.size)]
 
 
-def _header(where: str, head: bytes, size: int) -> _Header:
-    """Parses the start of an .npy file of `size` bytes, and checks it against that size."""
+def _array(file: SourceFile, name: str, where: str, head: bytes, size: int) -> Stored:
+    """The array in `size` bytes of .npy data that start with `head`. Its offset is within those."""
     stream = io.BytesIO(head)
     try:
         major, minor = npy.read_magic(stream)
@@ -75,7 +60,7 @@ def _header(where: str, head: bytes, size: int) -> _Header:
         )
     if needed < size:
         raise refusal(where, f"{size - needed} stray bytes follow its array")
-    return _Header(stream.tell(), shape, dtype, is_fortran, not stored.isnative)
+    return Stored(name, where, shape, dtype, file, stream.tell(), is_fortran, not stored.isnative)
 
 
 @contextmanager
@@ -114,48 +99,37 @@ def _member(file: SourceFile, archive: zipfile.ZipFile, member: zipfile.ZipInfo)
     # Python inflates the other methods without a bound, and NumPy writes none of them.
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise refusal(where, f"it is compressed by method {member.compress_type}, not by deflate")
+
+    def verify(pause: Callable[[], None]) -> None:
+        """Reading to the end checks the CRC, and shows whether the stated size is true."""
+        size = 0
+        with _refusing_damage(file, where), archive.open(member) as stream:
+            while block := stream.read(COPIED_PIECE_BYTES // 4):
+                size += len(block)
+                pause()
+        if size != member.file_size:
+            claim = member.file_size
+            raise refusal(where, f"it is truncated: it has {size} bytes, and claims {claim}")
+
+    @contextmanager
+    def inflate() -> Iterator[Read]:
+        def read(nbytes: int) -> HostArray:
+            with _refusing_damage(file, where):
+                return np.frombuffer(stream.read(nbytes), np.uint8, nbytes)
+
+        with _refusing_damage(file, where):
+            stream = archive.open(member)
+        with stream:
+            read(array.offset)
+            yield read
+
     with _refusing_damage(file, where), archive.open(member) as stream:
         head = stream.read(_HEAD_BYTES)
     if not head.startswith(NPY_MAGIC):
         raise refusal(where, "it is not an .npy array")
-    length, shape, dtype, is_fortran, is_swapped = _header(where, head, member.file_size)
-    name = member.filename.removesuffix(".npy")
-    verify = partial(_verify, file, where, archive, member)
-    stored = Stored(name, where, shape, dtype, file, 0, is_fortran, is_swapped, verify)
+    array = _array(file, member.filename.removesuffix(".npy"), where, head, member.file_size)
     if member.compress_type == zipfile.ZIP_DEFLATED:
-        return replace(stored, inflate=partial(_inflated, file, where, archive, member, length))
+        return replace(array, verify=verify, inflate=inflate)
     fields = _LOCAL_HEADER.unpack(file.read(member.header_offset, _LOCAL_HEADER.size))
-    start = member.header_offset + _LOCAL_HEADER.size + sum(fields) + length
-    return replace(stored, offset=start)
-
-
-def _verify(
-    file: SourceFile,
-    where: str,
-    archive: zipfile.ZipFile,
-    member: zipfile.ZipInfo,
-    pause: Callable[[], None],
-) -> None:
-    """Reading to the end checks the CRC. Only that shows whether the stated size is true."""
-    size = 0
-    with _refusing_damage(file, where), archive.open(member) as stream:
-        while block := stream.read(COPIED_PIECE_BYTES // 4):
-            size += len(block)
-            pause()
-    if size != member.file_size:
-        raise refusal(where, f"it is truncated: it has {size} bytes, and claims {member.file_size}")
-
-
-@contextmanager
-def _inflated(
-    file: SourceFile, where: str, archive: zipfile.ZipFile, member: zipfile.ZipInfo, skipped: int
-) -> Iterator[Read]:
-    def read(nbytes: int) -> HostArray:
-        with _refusing_damage(file, where):
-            return np.frombuffer(stream.read(nbytes), np.uint8, nbytes)
-
-    with _refusing_damage(file, where):
-        stream = archive.open(member)
-    with stream:
-        read(skipped)
-        yield read
+    start = member.header_offset + _LOCAL_HEADER.size + sum(fields)
+    return replace(array, verify=verify, offset=start + array.offset)

@@ -19,7 +19,7 @@ def _madvise() -> Any:
 
 
 def prefer_huge_pages(arrays: Iterable[HostArray]) -> None:
-    """For new arrays, before any is written.
+    """Call this on new arrays, before any of them is written.
 
     Faulting in small pages takes longer than converting into them. NumPy gives this advice only
     for an array of 4 MiB or more, but smaller ones that were allocated together lie side by side,

@@ -18,14 +18,14 @@ from tensact.tensors.indexing import blocks
 # A thread reads this much and converts it while it is still in the cache. Smaller pieces lose
 # more to Python's calls than they gain.
 PIECE_BYTES = 2 << 20
-# The threads share this much of a tensor. Then progress is reported and Ctrl-C is heard.
+# The threads divide this much of a tensor among them, and then report progress and check Ctrl-C.
 STRETCH_BYTES = 64 << 20
 
 _ONE_THREAD = ThreadPolicy(1)
 
 
 class Reader:
-    """`advance` is told of the file's bytes as they are done with, and may raise."""
+    """`advance` is called with the number of bytes that have just been finished, and may raise."""
 
     def __init__(self, threads: ThreadPolicy, advance: Callable[[int], None]) -> None:
         self._threads, self._advance = threads, advance
@@ -71,7 +71,7 @@ class Reader:
     def _quantize_long_row(
         self, stored: Stored, values: HostArray, first: int, width: int
     ) -> np.float32:
-        """Reads it twice: to find its scale, which is returned, and then to apply that."""
+        """Reads the row twice: to find its scale, which is returned, and then to apply that."""
         from tensact.backends.cpu import conversion_loops as loops
 
         like, rule, peaks = float_like(stored.dtype), narrow_rule(values.dtype), []
@@ -125,10 +125,8 @@ class Reader:
 
     def _convert_in_order(self, stored: Stored, destination: HostArray) -> None:
         """For a compressed or Fortran-order array, which is read from its start to its end."""
-        target, itemsize = (
-            destination.T if stored.is_fortran else destination,
-            stored.dtype.itemsize,
-        )
+        target = destination.T if stored.is_fortran else destination
+        itemsize = stored.dtype.itemsize
         with stored.inflate() if stored.inflate else _uncompressed(stored) as read:
             for key in blocks(target.shape, COPIED_PIECE_BYTES // itemsize):
                 piece = target[key]
@@ -150,7 +148,7 @@ def _elements(stored: Stored, buffer: HostArray, start: int, stop: int) -> HostA
 
 
 def _typed(stored: Stored, raw: HostArray) -> HostArray:
-    # Any byte but 0 is True, and only 1 may stand for that in memory, so bools are converted.
+    # In a file any byte but 0 means True, but in memory only 1 may. So bools are read as uint8.
     return raw if stored.dtype == dtypes.BOOL else raw.view(stored.dtype)
 
 

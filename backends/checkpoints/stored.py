@@ -11,26 +11,26 @@ from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.spec import Shape, check_limits
 
-# Gives the next so many bytes of a tensor.
+# Takes a count, and gives that many of a tensor's next bytes.
 Read: TypeAlias = Callable[[int], HostArray]
 
-# What is inflated, reordered or written at a time.
+# How much is inflated, reordered or written at a time.
 COPIED_PIECE_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
 class Stored:
     name: str
-    where: str  # How errors refer to it.
+    where: str  # What error messages call the tensor.
     shape: Shape
     dtype: DType  # In native order, whatever the file's is.
     file: SourceFile
     offset: int  # Of its first element, unless it is compressed.
     is_fortran: bool = False
     is_swapped: bool = False
-    # The part of the check that has to read all of its bytes.
+    # Checks all its bytes, if the format has a checksum. It calls its argument between pieces.
     verify: Callable[[Callable[[], None]], None] | None = None
-    # Opens it, if it is compressed.
+    # Opens the tensor for reading from its start, if it is compressed.
     inflate: Callable[[], AbstractContextManager[Read]] | None = None
 
     @property
@@ -43,7 +43,7 @@ class Stored:
 
     @property
     def is_flat(self) -> bool:
-        """Whether any run of its elements, in row-major order, is a run of the file's bytes."""
+        """Whether the file holds its elements uncompressed and in row-major order."""
         return self.inflate is None and not self.is_fortran
 
 

@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-# These refuse a lease whenever their server has not granted one, writer or no writer.
+# These file systems refuse a lease that their server has not granted, even with no writer.
 _NETWORK_SYSTEMS = {"nfs", "nfs4", "cifs", "smb3"}
 
 
@@ -42,7 +42,7 @@ def _is_local(descriptor: int) -> bool:
 
 
 def is_held_idle(file: os.stat_result) -> bool:
-    """Whether this process has it open for writing, and only at its start or its end.
+    """Whether this process has the file open for writing, positioned only at its start or end.
 
     That is how a NamedTemporaryFile or a memmap is held once it has been filled.
     """
