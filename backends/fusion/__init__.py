@@ -1,1 +1,1 @@
-"""Runs a session's queued elementwise ops as one loop, where that is the same and faster."""
+"""Runs a session's queued elementwise ops as one loop, if that is faster."""

@@ -8,15 +8,15 @@ from tensact.backends.execution.executor import Executor
 from tensact.backends.fusion.groups import Queued, storages_of
 from tensact.backends.fusion.holders import unheld_ids
 from tensact.backends.kernels.frame import ReadAt, WriteAt
-from tensact.backends.kernels.invocation import KernelCall, describe, run_kernel
+from tensact.backends.kernels.invocation import KernelCall, run_kernel
 from tensact.backends.kernels.traced import Traced, apply_plan
-from tensact.tensors.ops import Kind
+from tensact.backends.loops.expression import is_step
 from tensact.tensors.spec import Role
 from tensact.tensors.storage import Ref, Storage, View, storage_of
 
 
 def foldable_before(executor: Executor, ops: Sequence[Queued], call: KernelCall) -> int:
-    """How many of `ops`, from the last, make only what the kernel's fused inputs are made of."""
+    """How many of the last `ops` give results that only the kernel's fused inputs need."""
     unheld, written = unheld_ids(ops, call.refs), call.written()
     pairs = list(zip(call.refs, call.io_specs, strict=True))
     # The storages that a hook could compute, and those that something needs in memory.
@@ -24,7 +24,7 @@ def foldable_before(executor: Executor, ops: Sequence[Queued], call: KernelCall)
     needed = {storage_of(x) for x, io in pairs if not io.fused or io.mut or type(x) is View}
     for count, op in enumerate(reversed(ops)):
         is_private = op.target in wanted and op.target not in needed and id(op.target) in unheld
-        if not (is_private and _is_plain(executor, op)):
+        if not (is_private and _is_foldable(executor, op)):
             return count
         if any(x in written for x in storages_of(op.operands)):
             return count
@@ -37,14 +37,14 @@ def foldable_before(executor: Executor, ops: Sequence[Queued], call: KernelCall)
 
 
 def foldable_after(executor: Executor, call: KernelCall, ops: Sequence[Queued]) -> int:
-    """How many of `ops`, from the first, go on from one fused output, element by element."""
+    """How many of the first `ops` compute element by element from one of the fused outputs."""
     at = _output_read_by(call, ops)
     if at is None:
         return 0
     derived: set[Any] = {call.refs[at]}
     written = call.written()
     for count, op in enumerate(ops):
-        if not _is_plain(executor, op) or op.plan.result.shape != call.refs[at].spec.shape:
+        if not _is_foldable(executor, op) or op.plan.result.shape != call.refs[at].spec.shape:
             return count
         others = storages_of([x for x in op.operands if type(x) is View or x not in derived])
         if len(others) == len(storages_of(op.operands)):
@@ -55,11 +55,10 @@ def foldable_after(executor: Executor, call: KernelCall, ops: Sequence[Queued]) 
     return len(ops)
 
 
-def _is_plain(executor: Executor, op: Queued) -> bool:
+def _is_foldable(executor: Executor, op: Queued) -> bool:
     plan = op.plan
-    travels = any(spec.role is Role.HOST for spec in plan.operands)
-    is_step = plan.op.fusible and plan.op.kind is Kind.ELEMENTWISE
-    return is_step and not plan.has_out and not travels and executor.can_fuse(plan)
+    uploads = any(spec.role is Role.HOST for spec in plan.operands)
+    return is_step(plan.op) and not plan.has_out and not uploads and executor.can_fuse(plan)
 
 
 def _output_read_by(call: KernelCall, ops: Sequence[Queued]) -> int | None:
@@ -78,10 +77,6 @@ class Fold:
         self._output = _output_read_by(call, after)
         self.size = max(ref.spec.size for ref in call.refs)
 
-    @property
-    def name(self) -> str:
-        return describe(self._call)
-
     def made(self) -> list[Storage]:
         """The new storages, which are claimed together."""
         outputs = map(storage_of, self._call.refs[: self._call.made])
@@ -92,20 +87,20 @@ class Fold:
         return [*self._call.written(), *(op.target for op in self._after)]
 
     def key(self) -> Hashable:
-        """Tells apart folds that would compile differently, and keeps no tensor or kernel alive."""
-        steps = tuple((op.plan.op, op.plan.dtype, id(op.target) in self._unheld) for op in self.ops)
+        """Differs between folds that compile differently. It keeps no tensor or kernel alive."""
+        ops = tuple((op.plan.op, op.plan.dtype, id(op.target) in self._unheld) for op in self.ops)
         kinds = tuple((x.spec.dtype, len(x.spec.shape)) for x in self._call.refs)
-        return self._call.kernel.name, id(self._call.kernel), len(self._before), steps, kinds
+        return self._call.kernel.name, id(self._call.kernel), len(self._before), ops, kinds
 
     def traffic(self) -> tuple[int, int]:
-        """The bytes read and written, apart and folded."""
+        """The bytes that are read and written without folding, and with it."""
         uses = [*self._call.refs, *(x for op in self.ops for x in (*op.operands, op.target))]
         tensors = [x for x in uses if type(x) is Storage or type(x) is View]
         unstored = {x for x in self._hooked() if id(x) in self._unheld}
         apart = sum(x.spec.nbytes for x in tensors)
         return apart, sum(x.spec.nbytes for x in set(tensors) - unstored)
 
-    def is_sound(self) -> bool:
+    def can_run(self) -> bool:
         """Whether nothing that is read has failed, and something that is written will be read."""
         made = set(self.made())
         read = storages_of([*self._call.refs, *(x for op in self.ops for x in op.operands)])
@@ -126,6 +121,7 @@ class Fold:
         run_kernel(executor, self._call, folds, stored)
 
     def _hooked(self) -> list[Storage]:
+        """The results that the hooks compute."""
         outputs = [] if self._output is None else [storage_of(self._call.refs[self._output])]
         return [*outputs, *(op.target for op in self.ops)]
 

@@ -1,4 +1,4 @@
-"""Runs each group of a run as one loop, or else op by op with its dead buffers reused."""
+"""Runs each group of a run as one loop, or else op by op, reusing buffers that nobody holds."""
 
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
@@ -14,10 +14,10 @@ from tensact.backends.cuda.session import CudaSession
 from tensact.backends.execution.cpu_executor import CpuExecutor
 from tensact.backends.execution.cuda_executor import CudaExecutor
 from tensact.backends.execution.executor import Executor, Tally
+from tensact.backends.fusion.group_loop import Described, GroupLoop, Outline, describe, loop_for
 from tensact.backends.fusion.groups import Queued, group_lengths, storages_of
 from tensact.backends.fusion.holders import may_free_an_operand, unheld_ids
 from tensact.backends.fusion.payoff import Payoff, Payoffs
-from tensact.backends.fusion.recipe import Described, Outline, Recipe, describe, recipe_for
 from tensact.backends.interface.built_in_session import kernel_session_of
 from tensact.backends.interface.session import BackendSession
 from tensact.backends.loops.expression import LoopCall
@@ -26,7 +26,7 @@ from tensact.tensors.failure import Failure, cancellation
 from tensact.tensors.spec import Spec
 from tensact.tensors.storage import Storage, claim_all, unclaim
 
-_MAX_RECIPES = 256
+_MAX_KNOWN_LOOPS = 256
 # The host's clock cannot time a stream, so a GPU's times are estimated from these.
 _GPU_LAUNCH_SECONDS = 10e-6
 _GPU_BYTES_A_SECOND = 1e12
@@ -39,12 +39,12 @@ class Host(NamedTuple):
     failure: Callable[[str, BaseException], Failure]
     is_stopped: Callable[[], bool]
     now: Callable[[], float]
-    # For a trace: what runs inside it stands for these messages.
+    # Opens a trace's span for the work of these messages.
     span: Callable[[Sequence[Any]], AbstractContextManager[Any]]
 
 
 class _Known(NamedTuple):
-    recipe: Recipe
+    built: GroupLoop
     payoff: Payoff
 
 
@@ -58,10 +58,13 @@ def loop_runner(session: BackendSession) -> BackendSession | None:
 
 
 class Fuser:
-    """Belongs to one session's thread. Whatever is unusual about a group sends it op by op, so
-    failures, cancellations and limits take the path that they would without fusion.
+    """Belongs to one session's thread.
 
-    Every local that names a storage makes it look held, so each step has a frame of its own.
+    A group that meets a failure, a cancellation or a memory limit runs op by op, exactly as it
+    would without fusion.
+
+    A local variable that names a storage makes it look held (see `holders`). The work is therefore
+    divided into small methods, whose variables are gone before the next one counts references.
     """
 
     def __init__(
@@ -82,7 +85,7 @@ class Fuser:
         self._known: dict[Outline, _Known | None] = {}
 
     def run_ops(self, run: deque[Any], count: int) -> None:
-        """Take the first `count` ops off `run`, and settle and retire each."""
+        """Take the first `count` ops off `run`, run them, and tell the host of each."""
         for length in group_lengths(islice(run, count)) if count > 1 else [1] * count:
             if not self.host.is_stopped():
                 self._run_group(run, length)
@@ -101,12 +104,12 @@ class Fuser:
         if length == 1:
             self.run_first(run)
             return
-        known, is_settled = self._try_loop([*islice(run, length)])
-        if is_settled:
+        known, has_run = self._try_loop([*islice(run, length)])
+        if has_run:
             for _ in range(length):
                 self.host.retire(run.popleft().plan.cost)
-        elif known and known.payoff.compilation.is_declined and known.recipe.loop.reduction:
-            self._run_group(run, length - 1)  # The back end may take the rest.
+        elif known and known.payoff.compilation.is_declined and known.built.loop.reduction:
+            self._run_group(run, length - 1)  # The back end may take it without the reduction.
             self.run_first(run)
         else:
             self._run_unfused(run, length, known)
@@ -124,10 +127,10 @@ class Fuser:
         for _ in range(length):
             succeeded &= self.run_first(run)
         if known is not None and succeeded:
-            recipe = known.recipe
-            seconds = self.seconds_since(start, length, recipe.unfused_traffic)
-            avoidable = 1 - recipe.fused_traffic / recipe.unfused_traffic
-            known.payoff.record_unfused(seconds, recipe.size, avoidable)
+            built = known.built
+            seconds = self.seconds_since(start, length, built.unfused_traffic)
+            avoidable = 1 - built.fused_traffic / built.unfused_traffic
+            known.payoff.record_unfused(seconds, built.size, avoidable)
 
     def _run_alone(self, op: Queued) -> bool:
         executor, plan = self.executor, op.plan
@@ -149,7 +152,7 @@ class Fuser:
         return True
 
     def _spare_operand(self, op: Queued) -> Storage | None:
-        """An operand that dies with the op, and whose buffer fits the result."""
+        """An operand that nobody holds after the op, and whose buffer fits the result."""
         if not (may_free_an_operand(op) and self.executor.can_run_over(op.plan)):
             return None
         unheld = unheld_ids((op,))
@@ -161,7 +164,7 @@ class Fuser:
         return None
 
     def _try_loop(self, group: list[Queued]) -> tuple[_Known | None, bool]:
-        """What is known of the group's loop, if it could run, and whether it has."""
+        """Gives the group's loop, if it can have one, and whether that loop has now been run."""
         executor = self.executor
         if not all(executor.can_fuse(op.plan) for op in group):
             return None, False
@@ -170,7 +173,7 @@ class Fuser:
         known = self._look_up(described.outline)
         if known is None or known.payoff.compilation.is_declined:
             return known, False
-        if not (self.is_eager or known.payoff.should_fuse()) or not _is_sound(group):
+        if not (self.is_eager or known.payoff.should_fuse()) or not _can_run(group):
             return known, False
         made = [op.target for op in group if op.plan.destination is None]
         if not claim_all(made):
@@ -187,12 +190,12 @@ class Fuser:
             return self._known[outline]
         except KeyError:
             pass
-        if len(self._known) >= _MAX_RECIPES:
+        if len(self._known) >= _MAX_KNOWN_LOOPS:
             self._known.clear()
-        known, recipe = None, recipe_for(outline)
-        if recipe is not None:
-            code, steps = (recipe.loop, len(recipe.shape)), len(recipe.loop.steps)
-            known = _Known(recipe, self.payoff_of(code, steps, recipe.conditions))
+        known, built = None, loop_for(outline)
+        if built is not None:
+            code, steps = (built.loop, len(built.shape)), len(built.loop.steps)
+            known = _Known(built, self.payoff_of(code, steps, built.conditions))
         self._known[outline] = known
         return known
 
@@ -220,16 +223,16 @@ class Fuser:
                 self.executor.memory.release(op.target)
 
     def _run_loop(self, group: list[Queued], described: Described, known: _Known) -> bool:
-        """False if it did not run, and has changed nothing."""
-        executor, tensors, (recipe, payoff) = self.executor, described.tensors, known
+        """Gives False if the loop did not run. Nothing has changed then."""
+        executor, tensors, (built, payoff) = self.executor, described.tensors, known
         start = self.host.now()
         try:
-            arrays = [self._array(tensors[number], spec) for number, spec in recipe.slots]
-        except Exception:  # Such as a lack of memory, which the op at fault will meet again.
+            arrays = [self._array(tensors[number], spec) for number, spec in built.slots]
+        except Exception:  # Such as a lack of memory. Running op by op will report it.
             return False
-        scalars = [described.numbers[number] for number in recipe.scalars]
-        call, compilation = LoopCall(recipe.loop, recipe.shape, arrays, scalars), payoff.compilation
-        compiles = not self.has_compiled(call)
+        scalars = [described.numbers[number] for number in built.scalars]
+        call, compilation = LoopCall(built.loop, built.shape, arrays, scalars), payoff.compilation
+        compiles = not self._has_compiled(call)
         if compiles and not (self.is_eager or compilation.is_paid_for):
             return False
         try:
@@ -238,26 +241,26 @@ class Fuser:
         except BaseException as error:
             compilation.is_declined = True
             # A refusal and a compiler's failure both come before the first write.
-            may_have_written = recipe.overwrites and self.has_compiled(call)
+            may_have_written = built.overwrites and self._has_compiled(call)
             if isinstance(error, Unsupported) or not may_have_written:
                 return False
             failure = self.host.failure(repr(group[0].plan), error)
             for op in group:
                 executor.fail(op.target, failure)
             return True
-        for number, slot in recipe.results:
-            if (home := recipe.slots[slot][0]) != number:
+        for number, slot in built.results:
+            if (home := built.slots[slot][0]) != number:
                 executor.memory.release(tensors[home])
             executor.store(tensors[number], arrays[slot])
-        seconds = self.seconds_since(start, 1, recipe.fused_traffic)
-        payoff.record_fused(seconds, recipe.size, compiles)
+        seconds = self.seconds_since(start, 1, built.fused_traffic)
+        payoff.record_fused(seconds, built.size, compiles)
         self.count_loop(len(group))
         return True
 
-    def has_compiled(self, call: LoopCall) -> bool:
+    def _has_compiled(self, call: LoopCall) -> bool:
         try:
             return self._builtin.has_compiled(call)
-        except Exception:  # Running it meets that again, before it writes.
+        except Exception:  # Running the loop will raise this again, before it writes.
             return False
 
     def _array(self, tensor: Any, spec: Spec) -> Any:
@@ -271,7 +274,7 @@ class Fuser:
         return self.host.now() - start
 
 
-def _is_sound(group: list[Queued]) -> bool:
+def _can_run(group: list[Queued]) -> bool:
     """Whether no operand has failed, and no destination has been frozen."""
     made = {op.target for op in group if op.plan.destination is None}
     return not any(

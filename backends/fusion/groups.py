@@ -1,4 +1,4 @@
-"""Divides a run of queued ops into the groups that one loop each can stand for."""
+"""Divides a run of queued ops into groups, each of which can become one loop."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, TypeAlias
@@ -9,12 +9,12 @@ from tensact.tensors.plan import Plan
 from tensact.tensors.spec import Shape
 from tensact.tensors.storage import Storage, View, storage_of
 
-# Some elements of a storage: all of them in order, or those under a layout.
+# A storage with the layout of a view of it, or with None for all its elements in order.
 Place: TypeAlias = tuple[Storage, Layout | None]
 
 
 class Queued(Protocol):
-    """An op as it waits. `target` is its new storage, or the one that it writes in place."""
+    """A queued op. `target` is its new storage, or the one that it writes in place."""
 
     plan: Plan
     operands: Sequence[Any]
@@ -67,11 +67,11 @@ class _Stretch:
         # The one layout that each storage is reached through, or ... if there are several.
         self._layouts: dict[Storage, object] = {}
         self._last_writers: dict[Storage, int] = {}
-        # For each op, the last one that needs what it wrote.
+        # For each op, the position of the last op that reads what it wrote.
         self._last_readers: list[int] = []
 
     def add(self, op: Queued) -> bool:
-        """False if the op does not fit, and then no other may be added."""
+        """Gives False if the op does not fit. No other op may be added after that."""
         layouts, writers, index = self._layouts, self._last_writers, len(self._last_readers)
         sources = []
         for operand in op.operands:
@@ -92,7 +92,7 @@ class _Stretch:
         return True
 
     def lengths(self) -> list[int]:
-        """Cut wherever no value crosses, so that a chain's loop is the same in any company."""
+        """Split wherever no result is read later, so unrelated ops do not change a chain's loop."""
         lengths, start, end = [], 0, 0
         for index, last_reader in enumerate(self._last_readers):
             end = max(end, last_reader)

@@ -1,8 +1,8 @@
 """Finds the storages that only some queued ops still refer to.
 
-Storage is freed by reference counting, so the counts already say who holds it. An error can go one
-way only: a passing reference from a frame or a debugger makes a storage look held, and it is then
-stored as usual. One that looks unheld can never be reached again.
+Storage is freed by reference counting, so the counts already say who holds it. A mistake is always
+on the safe side: a passing reference from a local variable or a debugger makes a storage look held,
+and its values are then stored as usual. A storage that looks unheld can never be reached again.
 """
 
 import sys
@@ -18,7 +18,8 @@ def unheld_ids(ops: Iterable[Queued], arguments: Sequence[Ref] = ()) -> set[int]
     `arguments` are those of a kernel that goes with the ops.
     """
     own = _own_references(ops, arguments)
-    # One call, so no other thread runs in between. The control shows what counting itself adds.
+    # This is one C call, so no other thread runs between two counts. The first key is an object
+    # that nobody else holds, whose count shows how many references the counting itself adds.
     control, *counts = map(sys.getrefcount, own)
     others = {id(ref): n - control - own[ref] for ref, n in zip([*own][1:], counts, strict=True)}
     for ref in own:
@@ -28,7 +29,7 @@ def unheld_ids(ops: Iterable[Queued], arguments: Sequence[Ref] = ()) -> set[int]
 
 
 def may_free_an_operand(op: Queued) -> bool:
-    """A quick look that spares most single ops the exact count. It is never relied on."""
+    """A quick test that lets most single ops skip `unheld_ids`. A wrong answer only costs time."""
     for x in op.operands:
         # The op's reference, `x` and the argument; and one more if it is used twice.
         if type(x) is Storage and sys.getrefcount(x) <= 3 + (op.operands[0] is op.operands[-1]):

@@ -1,4 +1,4 @@
-"""Runs a kernel with the ops around it folded in, once that has paid off and if it is faster."""
+"""Runs a kernel with the ops around it folded in, where `payoff` finds that worth while."""
 
 from collections import deque
 from collections.abc import Callable
@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 from tensact.backends.fusion.folding import Fold, foldable_after, foldable_before
 from tensact.backends.fusion.fuser import Fuser
 from tensact.backends.fusion.payoff import Payoff
+from tensact.backends.kernels.invocation import describe
 from tensact.tensors.storage import claim_all
 
 
 class _Trial(NamedTuple):
     payoff: Payoff
     size: int
-    apart_traffic: int
+    unfolded_traffic: int
     folded_traffic: int
 
 
@@ -26,14 +27,14 @@ class KernelFuser:
         self._run_alone = run_alone
 
     def run_through(self, run: deque[Any], at: int) -> None:
-        """Take off `run` its first kernel, which is at `at`, and the ops before and folded in."""
+        """Run and remove the ops before `run[at]`, that kernel, and the ops that fold into it."""
         fuser = self._fuser
         before, after = self._foldable(run, at)
         fuser.run_ops(run, at - before)
         if fuser.host.is_stopped():
             return
-        trial, is_settled = self._try_fold(run, before, after) if before + after else (None, False)
-        if is_settled:
+        trial, has_run = self._try_fold(run, before, after) if before + after else (None, False)
+        if has_run:
             for index in range(before + 1 + after):
                 fuser.host.retire((run[0].call if index == before else run[0].plan).cost)
                 run.popleft()
@@ -46,8 +47,8 @@ class KernelFuser:
         succeeded = all(x.failure is None for x in run.popleft().call.written())
         fuser.run_ops(run, after)
         if trial is not None and succeeded:
-            seconds = fuser.seconds_since(start, before + 1 + after, trial.apart_traffic)
-            avoidable = 1 - trial.folded_traffic / trial.apart_traffic
+            seconds = fuser.seconds_since(start, before + 1 + after, trial.unfolded_traffic)
+            avoidable = 1 - trial.folded_traffic / trial.unfolded_traffic
             trial.payoff.record_unfused(seconds, trial.size, avoidable)
 
     def _foldable(self, run: deque[Any], at: int) -> tuple[int, int]:
@@ -60,11 +61,11 @@ class KernelFuser:
         return before, foldable_after(executor, call, following)
 
     def _try_fold(self, run: deque[Any], before: int, after: int) -> tuple[_Trial | None, bool]:
-        """How to record the time that the ops take apart, and whether they are settled already."""
+        """Gives where to record the time if they run unfolded, and whether they have run folded."""
         fuser = self._fuser
         later = [*islice(run, before + 1, before + 1 + after)]
         fold = Fold([*islice(run, before)], run[before].call, later)
-        if not fold.is_sound():
+        if not fold.can_run():
             return None, False
         payoff = fuser.payoff_of(fold.key(), len(fold.ops), fold.size.bit_length())
         trial = _Trial(payoff, fold.size, *fold.traffic())
@@ -75,7 +76,7 @@ class KernelFuser:
             with fuser.host.span([*islice(run, before + 1 + after)]):
                 fold.run(fuser.executor)
         except BaseException as error:
-            failure = fuser.host.failure(fold.name, error)
+            failure = fuser.host.failure(describe(run[before].call), error)
             for storage in fold.written():
                 fuser.executor.fail(storage, failure)
         else:

@@ -1,28 +1,26 @@
-"""Decides for each loop whether compiling it has paid off, and then whether it is the faster."""
+"""Decides when a loop is worth compiling, and then whether it beats running its ops one by one.
+
+A loop is compiled once the time that it would have saved so far covers the price of compiling it.
+"""
 
 import math
-import os
-import threading
-from collections import OrderedDict
 from collections.abc import Hashable
-from typing import TypeVar
-
-V = TypeVar("V")
+from functools import lru_cache
 
 _MAX_LOOPS = 1024
 # Seconds to compile a loop, for each of its steps, and to load the compiler if it is not loaded.
 _LOOP_PRICE = 0.02
 _STEP_PRICE = 0.002
 _COMPILER_PRICE = 0.25
-# Each way is timed this often before they are compared, and its best time counts.
+# Each way, fused and unfused, is timed this often before their best times are compared.
 _TRIALS = 2
-# The slower way is tried again, in case it was disturbed, once that costs this small a part of
-# the time since its last try. The part halves each time.
+# A timing may have been disturbed, so the slower way is tried again when that would cost this share
+# of the time since its last try. The share halves after each try.
 _FIRST_RETRY_SHARE = 1 / 50
 
 
 class Compilation:
-    """One loop on one kind of back end, at any size."""
+    """What compiling one loop costs and has earned, on one kind of back end and at any size."""
 
     def __init__(self, steps: int, backend: type, warm_backends: set[type]) -> None:
         self._price = _LOOP_PRICE + _STEP_PRICE * steps
@@ -38,13 +36,13 @@ class Compilation:
         return self.forgone >= self._price + is_first * _COMPILER_PRICE
 
     def record_compiling(self) -> None:
-        """Other strides, or the back end's dropping the code, must be paid for afresh."""
+        """Start saving again, since other strides or evicted code would need another compile."""
         self._warm_backends.add(self._backend)
         self.forgone = 0.0
 
 
 class Payoff:
-    """A loop's record under like conditions. A race between sessions only loses a sample."""
+    """A loop's timings at similar sizes and layouts. Sessions that race only lose a sample."""
 
     def __init__(self, compilation: Compilation) -> None:
         self.compilation = compilation
@@ -72,7 +70,7 @@ class Payoff:
     def record_unfused(self, seconds: float, size: int, avoidable: float) -> None:
         """`avoidable` is the part of the memory traffic that the loop would have spared."""
         self._record(0, seconds / size)
-        if self._samples[0] > 1:  # A first run pays for imports and for kernels of its own.
+        if self._samples[0] > 1:  # A first run pays for imports and for compiling native kernels.
             self.compilation.forgone += self._best[0] * size * avoidable
 
     def record_fused(self, seconds: float, size: int, compiled: bool) -> None:
@@ -91,30 +89,15 @@ class Payoffs:
     """The records of the loops that were looked up most recently."""
 
     def __init__(self) -> None:
-        self._compilations: OrderedDict[Hashable, Compilation] = OrderedDict()
-        self._payoffs: OrderedDict[Hashable, Payoff] = OrderedDict()
-        self._warm_backends: set[type] = set()
-        self._lock = threading.Lock()
+        warm: set[type] = set()
+        cached = lru_cache(_MAX_LOOPS)
+        self._compilation = cached(lambda _, steps, backend: Compilation(steps, backend, warm))
+        self._payoff = cached(lambda compilation, _: Payoff(compilation))
 
     def of(self, code: Hashable, steps: int, backend: type, conditions: Hashable) -> Payoff:
-        with self._lock:
-            fresh = Compilation(steps, backend, self._warm_backends)
-            compilation = _kept(self._compilations, (code, backend), fresh)
-            return _kept(self._payoffs, (compilation, conditions), Payoff(compilation))
-
-    def after_fork(self) -> None:
-        self._lock = threading.Lock()
-
-
-def _kept(table: OrderedDict[Hashable, V], key: Hashable, fresh: V) -> V:
-    value = table.setdefault(key, fresh)
-    table.move_to_end(key)
-    if len(table) > _MAX_LOOPS:
-        table.popitem(last=False)
-    return value
+        """`code` identifies the compiled loop, and `conditions` what else affects its speed."""
+        return self._payoff(self._compilation(code, steps, backend), conditions)
 
 
 # Compiled code belongs to the process, so its sessions pay for it together.
 PROCESS_PAYOFFS = Payoffs()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=PROCESS_PAYOFFS.after_fork)

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-# A run takes no more ops than this, which bounds a loop's code and what cannot be cancelled.
+# The most ops in a run. This bounds a loop's code, and the work that is past cancelling.
 MAX_RUN_OPS = 32
-# No op has this many bytes.
+# As `min_bytes`, this turns fusion off, since no op is so large.
 NEVER = 1 << 63
 
 
@@ -13,7 +13,7 @@ class FusionSettings(NamedTuple):
     min_bytes: int = 4 << 20
     # Whether to compile and use every loop at once, whatever that costs.
     eager: bool = False
-    # How long a run waits, in all, for its successors.
+    # How long a run waits, in all, for more ops to arrive.
     hold_seconds: float = 1e-3
 
 

@@ -5,8 +5,16 @@ from typing import Any
 import numpy as np
 
 from tensact.backends.interface.session import BackendSession, call_op
-from tensact.backends.loops.builder import operands_of
-from tensact.backends.loops.expression import Index, Load, Lookup, LoopCall, Reduce, Scalar, Step
+from tensact.backends.loops.expression import (
+    Index,
+    Load,
+    Lookup,
+    LoopCall,
+    Reduce,
+    Scalar,
+    Step,
+    operands_of,
+)
 from tensact.tensors import ops
 from tensact.tensors.dtypes import INT64
 from tensact.tensors.spec import Shape

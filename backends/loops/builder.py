@@ -14,6 +14,7 @@ from tensact.backends.loops.expression import (
     Scalar,
     Step,
     Store,
+    operands_of,
 )
 from tensact.tensors import arguments, ops
 from tensact.tensors.dtypes import INT64, DType, Number
@@ -31,7 +32,7 @@ class Value(NamedTuple):
 
 
 class LoopBuilder:
-    """Equal steps are made once, and `finish` drops those that nothing needs.
+    """Equal steps are added only once, and `finish` drops those that nothing needs.
 
     Arrays with the same `key` share a slot; by default an array's key is its identity. Numbers
     never share one, so that the loop is the same whatever their values.
@@ -104,12 +105,12 @@ class LoopBuilder:
         self._reduction = Reduce(self._slot(array, key), plan.op, step, axes, plan.result.dtype)
 
     def check(self, fault: Value) -> int:
-        """Watch a bool value. Running the loop gives this number if it was ever true."""
+        """Add a check, and give its number. The loop reports that if `fault` is true anywhere."""
         self._checks.append(fault.step)
         return len(self._checks) - 1
 
     def finish(self) -> LoopCall:
-        """Steps, arrays and scalars are numbered afresh, so that dead ones leave no trace."""
+        """Renumbers steps, arrays and scalars, so that unused ones do not change the loop's key."""
         steps, reduction = list(self._places), self._reduction
         live = {*self._stores.values(), *self._checks, *([reduction.value] if reduction else [])}
         for place in reversed(range(len(steps))):
@@ -151,9 +152,3 @@ class LoopBuilder:
         if slot == len(self._arrays):
             self._arrays.append(array)
         return slot
-
-
-def operands_of(step: Step) -> tuple[int, ...]:
-    if isinstance(step, Apply):
-        return step.operands
-    return (step.position,) if isinstance(step, Lookup) else ()

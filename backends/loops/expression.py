@@ -1,4 +1,4 @@
-"""The expression form: one loop over a shape, which kernels and fusion write and generators read.
+"""The loop language: one loop over a shape, which kernels and fusion write and generators read.
 
 A `Loop` holds no size, stride or scalar value, so it is the key of its compiled code. It cannot
 reach outside its arrays: an array is walked in step with the loop, or is a flat table whose
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from tensact.tensors.dtypes import DType, Number
-from tensact.tensors.ops import Op
+from tensact.tensors.ops import Kind, Op
 from tensact.tensors.spec import Shape
 
 
@@ -62,6 +62,17 @@ class Apply:
 Step: TypeAlias = Index | Scalar | Load | Lookup | Apply
 
 
+def is_step(op: Op) -> bool:
+    """Whether the op can be an `Apply` step."""
+    return op.fusible and op.kind is Kind.ELEMENTWISE
+
+
+def operands_of(step: Step) -> tuple[int, ...]:
+    if isinstance(step, Apply):
+        return step.operands
+    return (step.position,) if isinstance(step, Lookup) else ()
+
+
 class Store(NamedTuple):
     """Write a step's value to an injective array of the loop's shape and that step's dtype."""
 
@@ -81,7 +92,7 @@ class Reduce(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """Steps are named by their places. At each index, all loads come before any store."""
+    """A step is named by its position. At each index, all loads come before any store."""
 
     steps: tuple[Step, ...]
     stores: tuple[Store, ...]

@@ -1,4 +1,7 @@
-"""From a group of queued ops to its loop, by way of an outline that names no tensor."""
+"""Builds the loop for a group of queued ops.
+
+The group is first reduced to an outline that holds no tensor, so its loop can be cached.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -23,7 +26,7 @@ class Outline(NamedTuple):
 
     # Each op's plan, operands and destination.
     ops: tuple[tuple[Plan, tuple[int, ...], int], ...]
-    # Those that nobody can read afterwards, and among them the inputs with a buffer to spare.
+    # The tensors that nobody can read afterwards, and those of them whose buffers may be reused.
     unheld: tuple[int, ...]
     spare: tuple[int, ...]
     # Views that are not compact.
@@ -32,12 +35,14 @@ class Outline(NamedTuple):
 
 class Described(NamedTuple):
     outline: Outline
-    # By their numbers: storages, views and the host arrays that travel with an op.
+    # The storages, views and host arrays that the outline's numbers stand for.
     tensors: list[Any]
     numbers: list[Number]
 
 
-class Recipe(NamedTuple):
+class GroupLoop(NamedTuple):
+    """The loop for an outline, and how to give it the tensors and numbers of a group."""
+
     loop: Loop
     shape: Shape
     size: int
@@ -51,7 +56,7 @@ class Recipe(NamedTuple):
     # Bytes read and written.
     unfused_traffic: int
     fused_traffic: int
-    # What, beside the loop, decides which way is faster.
+    # What else decides whether fusing is faster: the sizes, roughly, and the layouts.
     conditions: Hashable
 
 
@@ -80,26 +85,26 @@ def describe(
         at = plan.destination
         target = number_of(op.target, plan.result) if at is None else operands[at]
         rows.append((plan, operands, target))
-    dead, spare, strided = [], [], []
+    unreadable, spare, strided = [], [], []
     for number, x in enumerate(tensors):
         if type(x) is View and not x.layout.is_compact:
             strided.append(number)
         if (type(x) is Storage or type(x) is View) and id(storage_of(x)) in unheld:
-            dead.append(number)
+            unreadable.append(number)
             if type(x) is Storage and not x.views and is_spare(x):
                 spare.append(number)
-    outline = Outline(tuple(rows), tuple(dead), tuple(spare), tuple(strided))
+    outline = Outline(tuple(rows), tuple(unreadable), tuple(spare), tuple(strided))
     return Described(outline, tensors, numbers)
 
 
-def recipe_for(outline: Outline) -> Recipe | None:
-    """None if nothing that the ops make is ever read."""
+def loop_for(outline: Outline) -> GroupLoop | None:
+    """Gives None if nothing that the ops make is ever read."""
     shape = loop_shape(outline.ops[0][0])
-    # Its arrays and scalars are only their numbers here.
+    # The builder gets the outline's numbers in place of arrays and scalars.
     builder = LoopBuilder(shape)
     specs: dict[int, Spec] = {}
     values: dict[int, Value] = {}
-    written: dict[int, bool] = {}  # Whether each is new.
+    written: dict[int, bool] = {}  # For each tensor that is written, whether it is new.
     reduced: list[int] = []
     scalar_count = traffic = 0
     for plan, operands, target in outline.ops:
@@ -126,6 +131,7 @@ def recipe_for(outline: Outline) -> Recipe | None:
         else:
             values[target] = builder.apply_plan(plan, inputs)
 
+    # The tensor whose buffer each new result goes to: its own, or a spare input's.
     homes = {target: target for target in reduced}
     spare = [number for number in outline.spare if specs[number].shape == shape]
     for target, is_new in written.items():
@@ -142,9 +148,9 @@ def recipe_for(outline: Outline) -> Recipe | None:
         return None
     loaded = {step.array for step in loop.steps if isinstance(step, Load)}
     stored = {store.array for store in loop.stores}
-    walks = tuple((specs[x].shape == shape, x in outline.strided) for x in arrays)
+    layouts = tuple((specs[x].shape == shape, x in outline.strided) for x in arrays)
     size = math.prod(shape)
-    return Recipe(
+    return GroupLoop(
         loop,
         shape,
         size,
@@ -154,5 +160,5 @@ def recipe_for(outline: Outline) -> Recipe | None:
         overwrites=bool(loaded & stored),
         unfused_traffic=traffic,
         fused_traffic=sum(specs[arrays[slot]].nbytes for slot in (*loaded, *stored)),
-        conditions=(size.bit_length(), sum(shape[-1:]).bit_length(), walks),
+        conditions=(size.bit_length(), sum(shape[-1:]).bit_length(), layouts),
     )
