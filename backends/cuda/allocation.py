@@ -10,7 +10,7 @@ import numpy as np
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.faults import is_out_of_memory
 from tensact.backends.cuda.provider import cupy
-from tensact.tensors.dtypes import FROM_ML_DTYPES, NAMES
+from tensact.tensors.dtypes import FROM_ML_DTYPES, NAMES, DType
 from tensact.tensors.layout import row_major
 from tensact.tensors.spec import Spec
 
@@ -25,7 +25,7 @@ def size_class(nbytes: int) -> int:
 
 
 def device_block(size: int) -> Any:
-    """Straight from the driver."""
+    """A new block from the driver, outside every pool."""
     cuda = cupy().cuda
     return cuda.MemoryPointer(cuda.Memory(size), 0)
 
@@ -51,7 +51,7 @@ class DevicePool:
         return pool.malloc(size)
 
     def free_idle(self) -> None:
-        """On the current GPU."""
+        """Give the current GPU's idle blocks back to the driver."""
         for pool in self._by_class.copy().values():
             pool.free_all_blocks()
 
@@ -71,7 +71,7 @@ def allocate(attempt: Callable[[], Any]) -> Any:
 
 
 def made_room(error: Exception) -> bool:
-    """Whether the error is a lack of memory, and so worth one more try without our idle blocks."""
+    """If the error is a lack of memory, free our pools' idle blocks and give True."""
     if not is_out_of_memory(error):
         return False
     for reference in _pools.copy():
@@ -86,11 +86,14 @@ def empty(spec: Spec) -> DeviceArray:
     return DeviceArray(memory, spec.dtype, row_major(spec.shape))
 
 
+def cupy_dtype(dtype: DType) -> DType:
+    """What stands for `dtype` in CuPy: uint16 for bfloat16, and uint8 for float8."""
+    return np.dtype(f"u{dtype.itemsize}") if NAMES[dtype] in FROM_ML_DTYPES else dtype
+
+
 def as_cupy(array: DeviceArray) -> Any:
-    """The same memory as a cupy.ndarray, with bfloat16 as uint16 and float8 as uint8."""
-    dtype, layout, itemsize = array.dtype, array.layout, array.dtype.itemsize
-    if NAMES[dtype] in FROM_ML_DTYPES:
-        dtype = np.dtype(f"u{itemsize}")
+    """The same memory as a cupy.ndarray of `cupy_dtype`."""
+    dtype, layout, itemsize = cupy_dtype(array.dtype), array.layout, array.dtype.itemsize
     if not layout.size:
         return cupy().ndarray(layout.shape, dtype, array.memory)
     memory = array.memory + layout.offset * itemsize if layout.offset else array.memory

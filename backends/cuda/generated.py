@@ -1,4 +1,4 @@
-"""Runs a `Loop` as one generated kernel, and one more where blocks share a reduction's output."""
+"""Runs a `Loop` as one generated CUDA kernel, and a second if blocks share a reduced output."""
 
 import math
 from functools import lru_cache
@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tensact.backends.cuda import launch, reduction, sources
-from tensact.backends.cuda.allocation import empty
-from tensact.backends.cuda.flag import Flag
+from tensact.backends.cuda.allocation import allocate, empty
 from tensact.backends.cuda.launch import Axis, Program, ceil_div
 from tensact.backends.cuda.loop_sources import Closing, LoopWriter
 from tensact.backends.cuda.prelude import BLOCK, PACK_BYTES
+from tensact.backends.cuda.provider import cupy
 from tensact.backends.loops.array_checks import ArrayLayout, check_arrays
 from tensact.backends.loops.expression import Loop, LoopCall
 from tensact.tensors.dtypes import NAMES
@@ -101,9 +101,10 @@ class _Launch:
         program = _programs.get(form) or self._generate(form)
         arguments: list[Any] = [np.uint64(arrays[slot].address) for slot in self._addressed]
         arguments += [number(call.scalars[slot]) for slot, number in self._numbers]
-        flag = Flag(len(loop.checks)) if loop.checks else None
-        if flag:
-            arguments.append(flag.argument)
+        flags = None  # A thread that fails a check stores 1 in that check's flag.
+        if loop.checks:
+            flags = allocate(lambda: cupy().zeros(len(loop.checks), np.int32))
+            arguments.append(flags)
         if loop.reduction and closing:
             out = arrays[loop.reduction.array]
             totals = out if splits == 1 else empty(spec_of((self._outputs, splits), closing.total))
@@ -112,7 +113,11 @@ class _Launch:
                 last.run(out.address, totals.address)
         else:
             program.launch(grid, (*arguments, *geometry))
-        return flag.wait_for_first_raised() if flag else None
+        if flags is None:
+            return None
+        # This waits for the stream, because no later op may use the result of a failed loop.
+        failed = np.flatnonzero(flags.get())
+        return int(failed[0]) if failed.size else None
 
     def _axes(self, shape: Shape, layouts: tuple[ArrayLayout, ...]) -> list[Axis]:
         writer, rank = self._writer, len(shape)
@@ -128,7 +133,7 @@ class _Launch:
         return _Route(form, *reduction.share_out(kept, inner, self._terms, rank=rank))
 
     def _packed_route(self, axes: list[Axis]) -> tuple[_Route | None, list[int]]:
-        """And the arrays that it needs aligned."""
+        """The route that loads packs, if the axes allow one, and the arrays it needs aligned."""
         writer, (size, steps) = self._writer, axes[0]
         if size == 1:  # Idle threads read a uniform input too, which would race with a write.
             steps = (1,) * len(steps)

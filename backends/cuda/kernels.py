@@ -1,6 +1,7 @@
-"""Kernels on device arrays. They launch on the current stream and every result is new and compact.
+"""Binds a plan to CUDA's native kernel for its op, or else to the op's library call.
 
-None waits for the stream, but a take whose indices the host has not seen.
+What is bound launches on the current stream, and each result is new and compact. Only a take
+waits for the stream, and only if the host has not seen its indices.
 """
 
 from collections.abc import Callable
@@ -9,23 +10,26 @@ from typing import Any
 
 import numpy as np
 
-from tensact.backends.cuda import formulas, launch, lookup, neural, sources, structure
-from tensact.backends.cuda.allocation import empty
+from tensact.backends.cuda import formulas
 from tensact.backends.cuda.array import DeviceArray
-from tensact.backends.cuda.elementwise import Map, copier
+from tensact.backends.cuda.elementwise import Map, converted, copier
 from tensact.backends.cuda.formulas import Fold, formula_of
+from tensact.backends.cuda.library import CupyLibrary
+from tensact.backends.cuda.lookup import bind_take
 from tensact.backends.cuda.matmul import bind_contraction
-from tensact.backends.cuda.prelude import BLOCK
 from tensact.backends.cuda.reduction import Reduction
-from tensact.backends.cuda.scatter import bind_scatter_add
+from tensact.backends.cuda.scatter import add_in_order
 from tensact.tensors import dtypes, ops
 from tensact.tensors.contraction import ContractionCache
-from tensact.tensors.dtypes import KINDS, NAMES
+from tensact.tensors.dtypes import KINDS, DType
 from tensact.tensors.layout import Layout
 from tensact.tensors.ops.creation import arange_spacing
+from tensact.tensors.ops.gather import scattered
 from tensact.tensors.ops.reduction import reduced_axes
 from tensact.tensors.plan import Kernel, Plan
 from tensact.tensors.spec import WEAK_SPECS, spec_of
+
+_LONGEST_JOINED_STRIDE = 2**31
 
 
 def _elementwise(plan: Plan) -> Kernel:
@@ -51,29 +55,41 @@ def _assign(plan: Plan) -> Kernel:
 
 
 def _arange(plan: Plan) -> Kernel:
-    start, _, step, dtype = plan.attributes
-    spec = plan.result
-    bounds: tuple[Any, Any]
-    if KINDS[dtype] in "iu":  # Arithmetic modulo 2**64 is exact for every integer dtype.
-        bounds = np.uint64(start % 2**64), np.uint64(step % 2**64)
-    else:
-        bounds = np.float64(start), np.float64(arange_spacing(start, step))
-    program = sources.arange(NAMES[dtype], NAMES[bounds[0].dtype])
-    grid, size = launch.grid_of(launch.ceil_div(spec.size, BLOCK)), np.int64(spec.size)
+    def spaced(xp: Any, start: Any, stop: Any, step: Any, dtype: DType) -> Any:
+        if KINDS[dtype] in "iu":  # Arithmetic modulo 2**64 is exact for every integer dtype.
+            start, step = np.uint64(start % 2**64), np.uint64(step % 2**64)
+        else:
+            start, step = np.float64(start), np.float64(arange_spacing(start, step))
+        values = xp.arange(plan.result.size, dtype=start.dtype)
+        values *= step
+        values += start
+        return values
 
-    def arange() -> DeviceArray:
-        out = empty(spec)
-        if spec.size:
-            program.launch(grid, (np.uint64(out.address), size, *bounds))
-        return out
+    return CupyLibrary().bind_call(plan, spaced)
 
-    return arange
+
+def _join(plan: Plan) -> Kernel:
+    """CuPy joins many small parts with their strides cut to 32 bits, so larger ones are copied."""
+    join = CupyLibrary().bind(plan)
+
+    def within_reach(x: DeviceArray) -> DeviceArray:
+        longest = max(map(abs, x.layout.strides), default=0) * x.dtype.itemsize
+        return x if longest < _LONGEST_JOINED_STRIDE else converted(x, x.dtype)
+
+    return lambda *parts: join(*map(within_reach, parts))
+
+
+def _scatter_add(plan: Plan) -> Kernel:
+    return CupyLibrary().bind_call(plan, partial(scattered, add_at=add_in_order))
 
 
 def _element(array: DeviceArray, position: int) -> DeviceArray:
     """The rank-0 view at a row-major position."""
     shape, strides, offset = array.layout
-    return array.under(Layout((), (), offset + launch.offset_of(shape, strides, position)))
+    for length, stride in zip(reversed(shape), reversed(strides), strict=True):
+        position, index = divmod(position, length)
+        offset += index * stride
+    return array.under(Layout((), (), offset))
 
 
 def _get_element(plan: Plan) -> Kernel:
@@ -110,26 +126,33 @@ def _in_double(fold: Fold, plan: Plan) -> Kernel:
 _BINDERS: dict[ops.Op, Callable[[Plan], Kernel]] = {
     **dict.fromkeys(formulas.ELEMENTWISE, _elementwise),
     **dict.fromkeys(formulas.REDUCTIONS, _reduction),
-    **structure.BINDERS,
-    **lookup.BINDERS,
-    **neural.BINDERS,
     ops.ZEROS: partial(_constant, 0),
     ops.ONES: partial(_constant, 1),
     ops.FULL: _copy,
-    ops.ARANGE: _arange,
     ops.ASTYPE: _copy,
     ops.COPY: _copy,
     ops.ASSIGN: _assign,
     ops.GET_ELEMENT: _get_element,
     ops.SET_ELEMENT: _set_element,
-    ops.SCATTER_ADD: bind_scatter_add,
     ops.VDOT: partial(_in_double, formulas.VDOT),
     ops.NORM_SQUARED: partial(_in_double, formulas.NORM_SQUARED),
+    # These go to CuPy, with a correction.
+    ops.ARANGE: _arange,
+    ops.CONCAT: _join,
+    ops.STACK: _join,
+    ops.TAKE: bind_take,
+    ops.SCATTER_ADD: _scatter_add,
 }
 
 
+def needs_composite(op: ops.Op) -> bool:
+    """Whether the op has only a composite here, which takes a session to run."""
+    return op.composite is not None and not (op in _BINDERS or op.library or op.ufunc)
+
+
 def bind(plan: Plan, contractions: ContractionCache | None = None) -> Kernel:
-    """For every op but upload. The kernel takes DeviceArrays and Python numbers."""
+    """For any op but upload and those that need a composite. It takes DeviceArrays and numbers."""
     if plan.op in (ops.MATMUL, ops.DOT_GENERAL):
         return bind_contraction(plan, contractions or ContractionCache())
-    return _BINDERS[plan.op](plan)
+    binder = _BINDERS.get(plan.op) or CupyLibrary().bind
+    return binder(plan)

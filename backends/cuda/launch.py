@@ -1,7 +1,6 @@
-"""Compiling and launching a kernel, and the arguments that describe strided operands."""
+"""Compiling and launching a CUDA kernel, and the arguments that describe strided operands."""
 
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,7 +25,7 @@ Axis: TypeAlias = tuple[int, Strides]
 
 
 class Program:
-    """One kernel. It is compiled when first launched; CuPy then keeps a copy for each device."""
+    """One CUDA kernel. It is compiled when first launched; CuPy then keeps a copy for each GPU."""
 
     __slots__ = ("_loaded", "body", "name")
 
@@ -62,11 +61,6 @@ class Program:
             self._loaded = module, kernel
         return kernel
 
-    def launch_over(self, size: int, *arguments: Any) -> None:
-        """With a thread for each of `size` elements, if any. `size` is its first argument."""
-        if size:
-            self.launch(grid_of(ceil_div(size, BLOCK)), (np.int64(size), *arguments))
-
 
 def ceil_div(count: int, each: int) -> int:
     return -(-count // each)
@@ -76,17 +70,8 @@ def grid_of(blocks: int) -> tuple[int]:
     return (min(blocks, MAX_BLOCKS),)
 
 
-def offset_of(shape: Sequence[int], strides: Strides, position: int) -> int:
-    """Of the element at a row-major position."""
-    offset = 0
-    for length, stride in zip(reversed(shape), reversed(strides), strict=True):
-        position, index = divmod(position, length)
-        offset += index * stride
-    return offset
-
-
 def axes_of(shape: Sequence[int], strides: Sequence[Strides]) -> list[Axis]:
-    """From a shape and each operand's strides over it."""
+    """The axes of `shape`, given each operand's strides over it."""
     return [(length, tuple(own[at] for own in strides)) for at, length in enumerate(shape)]
 
 
@@ -117,9 +102,3 @@ def walk_argument(axes: Sequence[Axis], room: int = MAX_RANK) -> HostArray:
     walk["strides"][0, :, :rank] = np.transpose([strides for _, strides in reversed(axes)])
     # CuPy reads `__array_interface__` at each launch, which is slow for a dtype with fields.
     return walk.view(f"V{walk.itemsize}")
-
-
-@lru_cache(maxsize=1024)
-def walk_over(shape: tuple[int, ...], *strides: Strides) -> HostArray:
-    """The `Walk` over a shape in row-major order, for operands with these strides."""
-    return walk_argument(merged(axes_of(shape, strides), len(strides)))

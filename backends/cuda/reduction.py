@@ -21,7 +21,7 @@ _BUSY_BLOCKS = 4096
 _MANY_OUTPUTS = 1 << 17
 _WARP = 32
 # The least work that is worth another thread in a block, and another block.
-_TERMS_A_LANE = 4
+_TERMS_A_THREAD = 4
 _LOADS_A_SPLIT = 16
 
 
@@ -51,15 +51,15 @@ def _size(axes: Sequence[Axis]) -> int:
     return math.prod(length for length, _ in axes)
 
 
-def lanes_and_gap(kept: Sequence[Axis], reduced: Sequence[Axis]) -> tuple[int, int]:
+def _team_and_gap(kept: Sequence[Axis], reduced: Sequence[Axis]) -> tuple[int, int]:
     """How many threads of a block share an output, and how far apart they lie."""
-    outputs, lanes = _size(kept), min(BLOCK, _power_of_two_from(_size(reduced) // _TERMS_A_LANE))
+    outputs, team = _size(kept), min(BLOCK, _power_of_two_from(_size(reduced) // _TERMS_A_THREAD))
     if outputs == 1 or max(map(abs, kept[-1][1])) >= max(map(abs, reduced[-1][1])):
-        return lanes, 1
+        return team, 1
     # Outputs lie closer together than terms do, so neighbouring threads take outputs.
     width = BLOCK if outputs >= _MANY_OUTPUTS else min(_WARP, _power_of_two_from(outputs))
-    lanes = min(lanes, BLOCK // width)
-    return lanes, BLOCK // lanes
+    team = min(team, BLOCK // width)
+    return team, BLOCK // team
 
 
 def share_out(
@@ -74,13 +74,13 @@ def share_out(
 
     `count` is of the whole reduction's terms for each output.
     """
-    outputs, terms, (lanes, gap) = _size(kept), _size(reduced), lanes_and_gap(kept, reduced)
-    tiles = ceil_div(outputs, BLOCK // lanes)
-    wanted = min(_BUSY_BLOCKS // tiles, terms // (lanes * _LOADS_A_SPLIT))
+    outputs, terms, (team, gap) = _size(kept), _size(reduced), _team_and_gap(kept, reduced)
+    tiles = ceil_div(outputs, BLOCK // team)
+    wanted = min(_BUSY_BLOCKS // tiles, terms // (team * _LOADS_A_SPLIT))
     splits = max(wanted, 1) if may_split else 1
     arguments = (
         *map(np.int64, (outputs, terms, count)),
-        *map(np.int32, (lanes, gap, splits)),
+        *map(np.int32, (team, gap, splits)),
         *(launch.walk_argument(axes, rank) for axes in (kept, reduced)),
     )
     return launch.grid_of(tiles * splits), arguments, splits

@@ -1,6 +1,7 @@
 """The CUDA back end's session: every op is launched on one stream."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from tensact.backends.cuda import generated, kernels
@@ -9,6 +10,7 @@ from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.copies import Borrowed
 from tensact.backends.cuda.stream import SessionStream
 from tensact.backends.interface.built_in_session import KernelSession, NativeToken, require_native
+from tensact.backends.library.composites import compose
 from tensact.backends.loops.expression import LoopCall
 from tensact.tensors import ops
 from tensact.tensors.dtypes import HostArray
@@ -21,6 +23,8 @@ from tensact.tensors.spec import Spec
 
 R = TypeVar("R")
 
+_MAX_PLANS = 4096
+
 
 class CudaSession(KernelSession):
     _array_type = DeviceArray
@@ -28,6 +32,7 @@ class CudaSession(KernelSession):
     def __init__(self, stream: SessionStream) -> None:
         super().__init__()
         self.stream = stream
+        self._bind = lru_cache(_MAX_PLANS)(partial(kernels.bind, contractions=self.contractions))
 
     def native_session(self) -> NativeToken:
         return NativeToken(self)
@@ -89,7 +94,13 @@ class CudaSession(KernelSession):
         return spec
 
     def bind(self, plan: Plan) -> Kernel:
-        return kernels.bind(plan, self.contractions)
+        if kernels.needs_composite(plan.op):
+            return partial(self._compose, plan)
+        return self._bind(plan)
+
+    def _compose(self, plan: Plan, *operands: Any) -> Any:
+        result = compose(self, plan.op, operands[: len(plan.inputs)], plan.attributes)
+        return self.assign(operands[-1], result) if plan.has_out else result
 
     def _locate(self, x: DeviceArray) -> tuple[DeviceArray, Layout]:
         span = x.layout.span()

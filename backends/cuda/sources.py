@@ -1,4 +1,4 @@
-"""Generates each kernel's source.
+"""Generates the source of the elementwise and the reducing CUDA kernels.
 
 A source depends on a formula and on dtypes, given by name. Shapes, strides, scalars and the dtypes
 that are converted on loading are arguments, so the number of sources is small and fixed.
@@ -11,10 +11,6 @@ from tensact.backends.cuda.formulas import COPY, Fold, Formula
 from tensact.backends.cuda.launch import Program
 from tensact.backends.cuda.prelude import DTYPE_CODES
 from tensact.tensors.dtypes import FLOAT8S, HALVES
-
-# In a block, `lanes` threads that lie `gap` apart share each of `width` slots.
-LANES = """const int width = BLOCK / lanes, lane = threadIdx.x / gap % lanes;
-    const int slot = gap == 1 ? threadIdx.x / lanes : threadIdx.x % gap;"""
 
 
 def number_type(dtype: str) -> str:
@@ -109,30 +105,32 @@ def whole_fold(fold: Fold, total: str, result: str, terms: str) -> str:
 
 def fold_parameters(walk: str) -> str:
     """Those of a `strided_fold`, as `reduction.share_out` gives them."""
-    counts = "int64 outputs, int64 terms, int64 count, int lanes, int gap, int splits"
+    counts = "int64 outputs, int64 terms, int64 count, int team, int gap, int splits"
     return f"{counts}, const {walk} kept, const {walk} reduced"
 
 
 def strided_fold(fold: Fold, total: str, result: str, operands: int, terms: str) -> str:
     """The body of a reduction over any axes. `terms` adds each `step`th term from `i` to `total`.
 
-    Each output has a slot: see LANES. With `splits` above 1, that many blocks share it, and `out`
-    gets a total from each in place of the result.
+    A block works on `width` outputs at a time. Each is shared by a `team` of threads that lie `gap`
+    apart. With `splits` above 1, that many blocks share an output, and `out` gets a total from each
+    in place of the result.
     """
     return f"""
     typedef {total} Total;
     __shared__ Total shared[BLOCK];
-    {LANES}
-    const int64 jobs = (outputs + width - 1) / width * splits, step = (int64)lanes * splits;
+    const int width = BLOCK / team, member = threadIdx.x / gap % team;
+    const int slot = gap == 1 ? threadIdx.x / team : threadIdx.x % gap;
+    const int64 jobs = (outputs + width - 1) / width * splits, step = (int64)team * splits;
     for (int64 job = blockIdx.x; job < jobs; job += gridDim.x) {{
         const int64 output = job / splits * width + slot, split = job % splits;
         Total total = {fold.start};
         if (output < outputs) {{
-            int64 first[{operands}] = {{}}, i = split * lanes + lane;
+            int64 first[{operands}] = {{}}, i = split * team + member;
             advance(first, kept, output);{terms}
         }}
-        total = block_total<Total, {fold.combine}>(shared, total, lane, lanes, gap);
-        if (lane != 0 || output >= outputs) continue;
+        total = block_total<Total, {fold.combine}>(shared, total, member, team, gap);
+        if (member != 0 || output >= outputs) continue;
         if (splits == 1) (({result}*)out)[output] = cast<{result}>({fold.finish});
         else ((Total*)out)[output * splits + split] = total;
     }}
@@ -198,14 +196,3 @@ def strided_reduction(fold: Fold, dtype: str, total: str, result: str) -> Progra
 def finishing_reduction(fold: Fold, total: str, result: str) -> Program:
     """Over the totals that the blocks of a first pass left."""
     return strided_reduction(fold.over_totals or fold, total, total, result)
-
-
-@cache
-def arange(dtype: str, carrier: str) -> Program:
-    """start + i * step, worked out in `carrier`."""
-    body = f"""
-    for (int64 i = THREAD; i < size; i += THREADS)
-        out[i] = cast<{dtype}>(add(multiply(({carrier})i, step), start));
-"""
-    parameters = f"{dtype}* out, int64 size, {carrier} start, {carrier} step"
-    return program(f"arange_{dtype}", parameters, body)

@@ -1,1 +1,1 @@
-"""Runs an op that a back end has no kernel for, by its library call or its composite."""
+"""Runs an op that a back end has no native kernel for: by library call or composite."""

@@ -1,7 +1,7 @@
 """Runs an op by its library call, with NumPy on the CPU and with CuPy on CUDA."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from tensact.tensors import dtypes
 from tensact.tensors.dtypes import DType, Number
 from tensact.tensors.errors import Unsupported
-from tensact.tensors.ops import Kind
+from tensact.tensors.ops import Kind, Op
 from tensact.tensors.plan import Kernel, Plan
 from tensact.tensors.spec import Spec
 
@@ -44,20 +44,32 @@ class Library(abc.ABC):
     @abc.abstractmethod
     def assign(self, destination: Any, value: Any) -> None: ...
 
+    def working_dtype(self, op: Op, dtype: DType) -> DType:
+        """The dtype in which the library gets an operand of `dtype`, or gives such a result."""
+        return dtype if op.kind is Kind.MOVEMENT else dtypes.working_dtype(dtype)
+
+    def may_be_view(self, array: Any) -> bool:
+        """False if the array is known to own its memory, which saves comparing addresses."""
+        return array.base is not None
+
     def bind(self, plan: Plan) -> Kernel:
-        op, count = plan.op, len(plan.inputs)
-        call = op.library or op.ufunc
+        call = plan.op.library or plan.op.ufunc
         if call is None:
-            raise Unsupported(f"{op.name}: this back end has no kernel for it")
+            raise Unsupported(f"{plan.op.name}: this back end has no kernel for it")
+        return self.bind_call(plan, call)
+
+    def bind_call(self, plan: Plan, call: str | Callable[..., Any]) -> Kernel:
+        """Compute the plan by `call`, which has the form of an op's `library`."""
+        op, count = plan.op, len(plan.inputs)
         function = attrgetter(call)(self.xp) if isinstance(call, str) else partial(call, self.xp)
         attributes = dict(zip(op.attributes, plan.attributes, strict=True))
-        widen = (lambda dtype: dtype) if op.kind is Kind.MOVEMENT else dtypes.working_dtype
         loaders = [
             partial(self._load_index, spec)
             if at in op.indices
-            else partial(self._load, spec, plan.dtype, widen(plan.dtype))
+            else partial(self._load, spec, plan.dtype, self.working_dtype(op, plan.dtype))
             for at, spec in enumerate(plan.inputs)
         ]
+        due = [(spec, self.working_dtype(op, spec.dtype)) for spec in plan.results]
         is_empty = not any(spec.size for spec in plan.results)
         # Indices are checked even where they select nothing.
         has_indices = any(spec.size for at, spec in enumerate(plan.inputs) if at in op.indices)
@@ -68,8 +80,8 @@ class Library(abc.ABC):
             else:
                 arrays = [load(x) for load, x in zip(loaders, operands, strict=False)]
                 outcome = function(*arrays, **attributes)
-                pairs = zip(outcome if plan.has_several else [outcome], plan.results, strict=True)
-                results = [self._own(x, spec, widen(spec.dtype), arrays) for x, spec in pairs]
+                pairs = zip(outcome if plan.has_several else [outcome], due, strict=True)
+                results = [self._own(x, spec, working, arrays) for x, (spec, working) in pairs]
             if plan.has_out:
                 self.assign(operands[count], results[0])
             return results if plan.has_several else results[0]
@@ -90,7 +102,7 @@ class Library(abc.ABC):
         """What the library gave, as a new, compact value. It may have given a view."""
         xp = self.xp
         array = xp.asarray(outcome)
-        is_view = array.base is not None or any(array is source for source in sources)
+        is_view = self.may_be_view(array) or any(array is source for source in sources)
         if not array.flags.c_contiguous or (is_view and _may_alias(xp, array, sources)):
             array = array.copy(order="C")
         value = self.adopt(array, working)

@@ -42,7 +42,7 @@ def _compose(
 
 
 def _described(what: str, x: Any) -> Spec | None:
-    """A back end's values need not have a shape and a NumPy dtype."""
+    """The operand's spec, or None for a back end's value that has no shape and NumPy dtype."""
     if scalar := arguments.as_scalar(what, x):
         return scalar[0]
     if hasattr(x, "shape") and isinstance(getattr(x, "dtype", None), np.dtype):

@@ -191,7 +191,10 @@ def _gathered(xp: Any, x: Any, indices: Any, slice_sizes: Shape, **numbers: Any)
     return found.transpose(np.argsort(windows.batch_first(len(shape))).tolist())
 
 
-def _scattered(xp: Any, x: Any, indices: Any, updates: Any, **numbers: Any) -> Any:
+def scattered(
+    xp: Any, x: Any, indices: Any, updates: Any, add_at: Any = np.add.at, **numbers: Any
+) -> Any:
+    """scatter_add's library call. CUDA brings an `add_at` that adds in NumPy's order."""
     if not updates.size:
         return x
     windows = windows_of(indices, list(numbers.values()))
@@ -213,7 +216,7 @@ def _scattered(xp: Any, x: Any, indices: Any, updates: Any, **numbers: Any) -> A
             inside = inside & (at >= 0) & (at < x.shape[axis])
             position = position + at * strides[axis]
         position = xp.broadcast_to(xp.where(xp.asarray(inside), position, x.size), values.shape)
-        xp.add.at(flat, position.ravel(), values.ravel())  # NumPy's quick loop is for vectors only.
+        add_at(flat, position.ravel(), values.ravel())  # NumPy's quick loop is for vectors only.
     return result
 
 
@@ -251,7 +254,7 @@ class Gather(Dispatch[T]):
         )
 
     @_by_windows(
-        _scatter_add, attributes=_SCATTER_NUMBERS, library=_scattered, rank_zero=RankZero.ARRAY
+        _scatter_add, attributes=_SCATTER_NUMBERS, library=scattered, rank_zero=RankZero.ARRAY
     )
     def scatter_add(
         self,

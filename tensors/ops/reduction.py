@@ -87,6 +87,7 @@ def _running(
 def _running_sums(xp: Any, x: Any, axis: int | None, dtype: Any, include_initial: bool) -> Any:
     """x has been converted to the dtype that it is summed in."""
     axis = (axis or 0) % max(x.ndim, 1)
+    # Given no axis, CuPy would use a scan whose order of additions varies from run to run.
     sums = xp.cumsum(xp.atleast_1d(x), axis, x.dtype)
     if not include_initial:
         return sums

@@ -140,7 +140,9 @@ def _padded(xp: Any, x: Any, value: Any, low: Shape, high: Shape, interior: Shap
         start = before + first * step
         shape.append(length)
         kept.append(slice(first, first + count) if count else slice(0))
-        places.append(slice(start, start + count * step, min(step, length)) if count else slice(0))
+        # CuPy takes no bound beyond a machine word, and `step` may be one.
+        stop = min(start + count * step, length)
+        places.append(slice(start, stop, min(step, length)) if count else slice(0))
     result = xp.empty(shape, x.dtype)
     result[...] = value
     result[tuple(places)] = x[tuple(kept)]

@@ -7,15 +7,7 @@ from collections import defaultdict
 from unittest import mock
 
 import tensact as ta
-from tensact.backends.cuda import (
-    elementwise,
-    formulas,
-    kernels,
-    launch,
-    lookup_sources,
-    neural,
-    sources,
-)
+from tensact.backends.cuda import elementwise, formulas, kernels, launch, scatter, sources
 from tensact.tensors import dtypes, ops
 from tensact.tensors.plan import Plan
 from tensact.tensors.spec import WEAK_SPECS, spec_of
@@ -26,15 +18,12 @@ _DTYPE_IN_NAME = re.compile("_(" + "|".join(dtypes.ALL_NAMES) + ")")
 
 def requests(op, first, second):
     """The attributes and operands of each form of `op`, for two dtypes."""
-    x, y, indices = spec_of((3, 3), first), spec_of((3, 3), second), spec_of((3, 1), dtypes.INT64)
-    rows, inner = ((1,), (0,), (0,), None, (), ()), (((1,), (0,)), ((), ()))
+    x, y, inner = spec_of((3, 3), first), spec_of((3, 3), second), (((1,), (0,)), ((), ()))
     match op:
         case ops.ZEROS | ops.ONES:
             return [(((3,), first), ())]
         case ops.FULL:
             return [(((3,), first), (NUMBER,))]
-        case ops.ARANGE:
-            return [((0, 3, 1, first), ())]
         case ops.ASTYPE:
             return [((second,), (x,))]
         case ops.SUM | ops.PROD:
@@ -49,30 +38,10 @@ def requests(op, first, second):
             return [((), (x, NUMBER, spec_of((), second)))]
         case ops.COPY | ops.NORM_SQUARED:
             return [((), (x,))]
-        case ops.DIAGONAL | ops.EMBED_DIAGONAL:
-            return [((0, 0, 1), (x,))]
-        case ops.TRIL | ops.TRIU | ops.SOFTMAX:
-            return [((0,), (x,))]
-        case ops.CONCAT | ops.STACK:
-            return [((0,), (x, y))]
-        case ops.PAD:
-            return [(((1, 1), (1, 1), ()), (x, WEAK_SPECS[bool]))]
         case ops.MATMUL:
             return [((), (x, y)), ((), (spec_of((3,), first), spec_of((3,), second)))]
         case ops.DOT_GENERAL:
             return [((inner, True, True, alpha, 0), (x, y)) for alpha in (0, 1)]
-        case ops.TAKE:
-            return [((0,), (x, indices))]
-        case ops.GATHER:
-            return [((*rows, (1, 3)), (x, indices))]
-        case ops.SCATTER_ADD:
-            return [(rows, (x, indices, y))]
-        case ops.DYNAMIC_SLICE:
-            return [(((1, 1),), (x, NUMBER, NUMBER))]
-        case ops.DYNAMIC_UPDATE_SLICE:
-            return [((), (x, y, NUMBER, NUMBER))]
-        case ops.LAYER_NORM:
-            return [((1e-5,), (x, NUMBER, NUMBER))]
         case ops.GELU:
             return [((form,), (x,)) for form in ("none", "tanh")]
         case ops.WHERE:
@@ -81,8 +50,15 @@ def requests(op, first, second):
     return [((), (x, *[other] * (count - 1))) for other in (y, NUMBER)[: min(count, 2)]]
 
 
+def native_ops():
+    """Those with a CUDA kernel of ours. Library calls and composites use these ops' kernels."""
+    others = {op for op in ops.OPS.values() if op.library or op.ufunc or op.composite}
+    others -= {*formulas.ELEMENTWISE, ops.MATMUL}
+    return set(ops.OPS.values()) - others - {ops.UPLOAD, ops.ARANGE}
+
+
 def _forget_programs():
-    for module in (sources, lookup_sources, neural, elementwise):
+    for module in (sources, scatter, elementwise):
         for generator in vars(module).values():
             if hasattr(generator, "cache_clear"):
                 generator.cache_clear()
@@ -101,7 +77,9 @@ def all_programs(mixing_dtypes):
 
     _forget_programs()
     with mock.patch.object(sources, "Program", record):
-        for op in set(ops.OPS.values()) - {ops.UPLOAD}:
+        for name in set(dtypes.ALL_NAMES) - {*dtypes.HALVES, *dtypes.FLOAT8S}:
+            scatter.ordered_sum(name)
+        for op in native_ops():
             plans = []
             for attributes, operands in {form for pair in pairs for form in requests(op, *pair)}:
                 with contextlib.suppress(ta.TensactError):

@@ -156,7 +156,7 @@ def extras(fake, real, path="cupy"):
     if callable(fake) and not inspect.isclass(fake):
         return
     for name, member in _members(fake).items():
-        if name.startswith("_") and not name.endswith("__"):
+        if name == "__getattr__" or (name.startswith("_") and not name.endswith("__")):
             continue
         if not has_member(real, name):
             yield f"{path}.{name} is not in CuPy"
@@ -171,11 +171,12 @@ def extras(fake, real, path="cupy"):
 
 
 def _members(fake):
+    """But for what is mapped onto NumPy, which is checked at each call."""
     if not inspect.isclass(fake):
         return vars(fake)
     members = {}
     for cls in reversed(fake.__mro__):
-        if cls.__module__.startswith("cupy_double"):
+        if cls.__module__.startswith("cupy_double") and cls.__name__ != "NumpyMethods":
             members |= vars(cls)
             if "__init__" in vars(cls):
                 source = inspect.getsource(cls.__init__)

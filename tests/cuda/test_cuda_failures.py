@@ -69,7 +69,7 @@ def test_idle_blocks_make_room_for_a_users_cupy_code(double, rt):
     assert s.submit(lambda _: double.cupy.ndarray(4000, np.float64).size).result(WAIT) == 4000
 
 
-@pytest.mark.parametrize("library", ["driver", "cuBLAS"])
+@pytest.mark.parametrize("library", ["driver", "cuBLAS", "cuSOLVER"])
 def test_idle_blocks_make_room_for_what_cuda_itself_needs(double, rt, monkeypatch, library):
     cp, double.capacity = double.cupy, 1 << 16
     s = rt.spawn("cuda:0").session()
@@ -79,6 +79,7 @@ def test_idle_blocks_make_room_for_what_cuda_itself_needs(double, rt, monkeypatc
     owner, name, error = {
         "driver": (cp.RawKernel, "__call__", cp.cuda.driver.CUDADriverError(2)),
         "cuBLAS": (cp, "matmul", type("CUBLASError", (RuntimeError,), {"status": 3})()),
+        "cuSOLVER": (cp.linalg, "qr", type("CUSOLVERError", (RuntimeError,), {"status": 2})()),
     }[library]
     call = getattr(owner, name)
 
@@ -89,6 +90,8 @@ def test_idle_blocks_make_room_for_what_cuda_itself_needs(double, rt, monkeypatc
 
     monkeypatch.setattr(owner, name, needing_room)
     assert (x @ x + x).get(WAIT).tolist() == [[3, 3], [3, 3]]
+    q, r = s.qr(x)
+    np.testing.assert_allclose((q @ r).get(WAIT), 1)
 
 
 @pytest.mark.parametrize(("status", "expected"), [(3, ta.OutOfMemory), (2, ta.BackendError)])

@@ -7,7 +7,6 @@ import pytest
 
 import tensact as ta
 from tensact.backends.cuda import launch
-from tensact.backends.cuda.prelude import PRELUDE
 from tensact.tensors.errors import IndexOutOfRange
 
 WAIT = 60
@@ -51,6 +50,8 @@ def test_only_a_take_by_device_indices_waits(double, rt):
         b.dynamic_update_slice(x, x, [start, start])
         b.dot_general(x, x, ((0, 1), ((), ())), alpha=2, beta=3, out=b.tril(x))
         b.argmax(b.layer_norm(b.softmax(b.gelu(b.concat([x, x])))))
+        b.qr(b.cumulative_sum(b.atan2(x, 1), axis=0, include_initial=True))
+        b.stack([b.diagonal(b.embed_diagonal(b.arange(4))), b.take(b.triu(x), 1, 0)])
         b.take(b.pad(x, (1, 1), (1, 1), value=b.mean(x)), -2)
 
     s = rt.spawn("cuda:0").session()
@@ -65,7 +66,7 @@ def test_a_take_by_host_indices_is_launched_on_a_stream_that_stands_still(double
     double.hold()
     try:
         taken = s.take(x, [4, -5])
-        eventually(lambda: double.launches["take_uint64"] == 1)
+        eventually(lambda: double.launches["take"] == 1)
     finally:
         double.release()
     assert taken.get(WAIT).tolist() == [4, 0]
@@ -112,13 +113,6 @@ def test_scatter_add_keeps_the_order_of_its_updates(s):
         assert actual.tobytes() == x.tobytes()
 
 
-def test_scatter_add_sorts_whole_rows_in_few_passes(double, rt):
-    s = rt.spawn("cuda:0").session()
-    result = s.scatter_add(s.zeros((2, 50)), s.ones((256, 1), "int8"), s.ones((256, 50)), **ROWS)
-    assert result.get(WAIT).tolist() == [[0] * 50, [256] * 50]
-    assert double.launches["merge_aims"] == 4
-
-
 def test_reductions_that_several_blocks_share(s):
     rng = np.random.default_rng(0)
     for shape, axis in [((20001,), None), ((9001, 2), 0), ((110, 190), None)]:
@@ -147,9 +141,3 @@ def test_long_rows_and_more_rows_than_the_grid_takes(s, monkeypatch):
     monkeypatch.setattr(launch, "MAX_BLOCKS", 2)
     for shape, axis in [((3, 2001), 1), ((2001, 3), 0), ((131, 41), 1), ((41, 131), 0)]:
         assert rows_are_normalised(s, shape, axis), shape
-
-
-def test_a_row_needs_the_barrier_before_its_total_is_read(double, rt, monkeypatch):
-    before, _, after = PRELUDE.rpartition("__syncthreads();")
-    monkeypatch.setattr(launch, "PRELUDE", before + after)
-    assert not rows_are_normalised(rt.spawn("cuda:0").session(), (70, 40), 1)

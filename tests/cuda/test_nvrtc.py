@@ -21,12 +21,9 @@ pytestmark = [
 ]
 
 OLDEST, RECENT = "compute_75", "sm_90"
-OTHER_FAMILIES = (
-    r"check_indices|aim_updates|merge_aims|(band|take|move_windows)_uint32"
-    r"|(add_rows|softmax|layer_norm)_float16|argmax_strided_float32_int64|pow_packed_complex64_\w+"
-)
+OTHER_FAMILIES = r"ordered_sum_complex64|argmax_strided_float32_int64|pow_packed_complex64_\w+"
 # These call CUDA's own functions. test_cuda_analytic.py shows that subnormals go round them.
-TRANSCENDENTAL = re.compile(r"(exp|expm1|log|log1p|sin|cos|tanh|erf|gelu|softmax)_|pow_\w+_[bfc]")
+TRANSCENDENTAL = re.compile(r"(exp|expm1|log|log1p|sin|cos|tanh|erf|gelu)_|pow_\w+_[bfc]")
 
 
 class CompileError(Exception):
@@ -84,7 +81,7 @@ def test_every_source_compiles(programs, ptx):
 
 def test_each_family_assembles_as_cupy_would_be_given_it(programs, ptx):
     """Only the assembler reads the instructions that the prelude spells out."""
-    alone = ["copy_strided_float32_float32", "sum_strided_float64_float32", "arange_bfloat16"]
+    alone = ["copy_strided_float32_float32", "sum_strided_float64_float32", "ordered_sum_float32"]
     together = [p.body for name, p in programs.items() if re.search("_packed_float32_", name)]
     together += [p.body for name, p in programs.items() if re.fullmatch(OTHER_FAMILIES, name)]
     units = [*(programs[name].source for name in alone), PRELUDE + "".join(together)]
@@ -120,7 +117,7 @@ def test_no_kernel_flushes_subnormals(ptx):
 def test_elementwise_arithmetic_cannot_be_fused(ptx):
     # The assembler may fuse any add or multiply that names no rounding.
     fusable = re.compile(r"\b(fma|mad)\.\S*f(32|64)|\b(add|sub|mul)\.f(32|64)")
-    exact = re.compile(r"(add|subtract|multiply|axpby|arange)_")
+    exact = re.compile(r"(add|subtract|multiply|axpby|ordered_sum)_")
     assert [name for name, text in ptx.items() if exact.match(name) and fusable.search(text)] == []
     assert fusable.search(ptx["vdot_packed_float64_float64"])
 

@@ -47,23 +47,6 @@ template <class T> INLINE T load(const void* data, int code, int64 at) {
     return code == Code<T>::is ? ((const T*)data)[at] : call_convert<T>(data, code, at);
 }
 
-// Of any integer dtype. One beyond 2**62 either way is out of every range, and is cut to that.
-INLINE int64 load_index(const void* data, int code, int64 at) {
-    const int64 index = load<int64>(data, code, at), far = 1ll << 62;
-    return index < 0 && code == Code<uint64>::is ? far : clip(index, -far, far);
-}
-
-// Where windows start along one axis, which has `stride` and ends at `last`. In a scatter, row
-// number r lies a further r / period % width along it.
-struct Start { int64 address, code, last, stride, period, width; };
-struct Starts { int64 count; Start at[MAX_RANK]; };
-INLINE int64 read_start(const Start& start, int64 at) {
-    return load_index((const void*)start.address, (int)start.code, at);
-}
-
-// Where one row of a scatter lies in the result, and in the updates.
-struct alignas(16) Aim { int64 target, source; };
-
 // An operand that is one value: a number if `data` is null, or else in memory unless it `steps`.
 template <class T, class Number> INLINE T uniform(const T* data, int steps, Number number) {
     return data && !steps ? *data : cast<T>(number);

@@ -56,25 +56,16 @@ INLINE Candidate better(Candidate a, Candidate b) {
     return a.merit > b.merit || (a.merit == b.merit && a.position < b.position) ? a : b;
 }
 
-// Combines `lanes` threads that lie `gap` apart, in a fixed order. Lane 0 gets the answer.
+// Combines a `team` of threads that lie `gap` apart, in a fixed order. Member 0 gets the answer.
 // Every thread of the block must call it.
 template <class T, T (*combine)(T, T)>
-INLINE T block_total(T* shared, T own, int lane, int lanes, int gap) {
-    for (int half = lanes / 2; half > 0; half /= 2) {
-        if (lane >= half && lane < 2 * half) shared[threadIdx.x] = own;
+INLINE T block_total(T* shared, T own, int member, int team, int gap) {
+    for (int half = team / 2; half > 0; half /= 2) {
+        if (member >= half && member < 2 * half) shared[threadIdx.x] = own;
         __syncthreads();
-        if (lane < half) own = combine(own, shared[threadIdx.x + half * gap]);
+        if (member < half) own = combine(own, shared[threadIdx.x + half * gap]);
     }
     __syncthreads();
     return own;
-}
-
-// The same, but every lane gets the answer.
-template <class T, T (*combine)(T, T)>
-INLINE T shared_total(T* shared, T own, int lane, int lanes, int gap) {
-    own = block_total<T, combine>(shared, own, lane, lanes, gap);
-    if (lane == 0) shared[threadIdx.x] = own;
-    __syncthreads();
-    return shared[threadIdx.x - lane * gap];  // A next call reuses lane 0's place after a barrier.
 }
 """

@@ -8,6 +8,7 @@ The `double` fixture installs a fresh one as `sys.modules["cupy"]` and gives its
 - The pool hands a freed block back to its allocating stream at once, and poisons it in that
   stream's order. Fresh memory is poisoned too. It splits larger blocks, and frees no split one.
 - Kernels really run, compiled by g++, and their float32 intrinsics and functions flush subnormals.
+- Any other function or method of CuPy's is NumPy's, queued like a kernel: see `library`.
 
 The controller:
 
@@ -23,7 +24,7 @@ The controller:
     double.used_bytes(device=0)     allocated and not yet freed; with None, pinned tensors
     double.host_syncs               Counter of "stream", "event", "device", "pageable", "free"
     double.copies                   Counter of "h2d", "d2h", "d2d", "peer"
-    double.launches                 Counter of kernel names, and "matmul"
+    double.launches                 Counter of the names of kernels and of library functions
     double.pinned_allocations       how often page-locked memory was asked of the driver
     double.hazards                  what would be undefined on a GPU, as sentences
 
@@ -35,7 +36,6 @@ import functools
 
 from cupy_double.compiler import HAS_COMPILER, compile_together
 from cupy_double.machine import POISON, Machine
-from cupy_double.module import build_module
 
 __all__ = ["HAS_COMPILER", "POISON", "Machine", "make_double"]
 
@@ -51,6 +51,8 @@ def _batch_our_kernels():
 
 
 def make_double(gpus=2, seed=0):
+    from cupy_double.module import build_module  # It imports the real CuPy, which is slow.
+
     _batch_our_kernels()
     machine = Machine(gpus, seed)
     machine.cupy = build_module(machine)

@@ -1,4 +1,4 @@
-"""`cupy.ndarray`, and the few functions on arrays that the back end and its tests call."""
+"""`cupy.ndarray`, and the few functions on arrays that NumPy's cannot stand in for."""
 
 import math
 from types import SimpleNamespace
@@ -6,16 +6,19 @@ from types import SimpleNamespace
 import numpy as np
 
 from cupy_double.launching import launch
+from cupy_double.library import NumpyMethods
 from cupy_double.runtime import DEFAULT, copy
 
 DLPACK_CUDA = 2
 
 
-class Array:
+class Array(NumpyMethods):
+    base = None
+
     def __init__(self, shape, dtype=float, memptr=None, strides=None):
         self.shape = (shape,) if isinstance(shape, int) else tuple(shape)
         self.dtype = np.dtype(dtype)
-        if self.dtype.kind not in "biufc":
+        if self.dtype.char not in "?bBhHiIlLqQefdFD":
             raise ValueError(f"Unsupported dtype {self.dtype}")
         self.ndim, self.size = len(self.shape), math.prod(self.shape)
         self.itemsize = self.dtype.itemsize
@@ -65,12 +68,6 @@ class Array:
     def __array__(self, dtype=None, copy=None):
         raise TypeError("Implicit conversion to a NumPy array is not allowed.")
 
-    def __getitem__(self, index):
-        whole = self._view()
-        part = whole[(*index, ...) if isinstance(index, tuple) else (index, ...)]
-        offset = part.ctypes.data - whole.ctypes.data
-        return type(self)(part.shape, self.dtype, self.data + offset, part.strides)
-
     def _view(self):
         """The memory as NumPy sees it. It keeps nothing alive, as queued work does not."""
         if not self.size:
@@ -83,12 +80,6 @@ class Array:
             "version": 3,
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface))
-
-    def fill(self, value):
-        _compute("fill", lambda out: out.fill(value), self)
-
-    def copy(self):
-        return _compute("copy", np.copyto, type(self)(self.shape, self.dtype), self)
 
     def get(self):
         source = self if self.flags.c_contiguous else self.copy()
@@ -122,22 +113,6 @@ def matmul(machine, a, b, /, out=None):
     if out.size == 1 and max(a.ndim, b.ndim) <= 2:
         machine.cupy.cuda.alloc(a.nbytes)  # CuPy computes this one as (a * b).sum().
     return _compute("matmul", lambda out, a, b: np.matmul(a, b, out=out), out, a, b)
-
-
-def ufunc(function):
-    """For an array, and a number or another array of its shape and dtype."""
-
-    def call(a, b, /, out=None):
-        out = type(a)(a.shape, a.dtype) if out is None else out
-        if isinstance(b, Array):
-            return _compute(function.__name__, lambda out, a, b: function(a, b, out=out), out, a, b)
-        return _compute(function.__name__, lambda out, a: function(a, b, out=out), out, a)
-
-    return call
-
-
-def vdot(a, b):
-    return _compute("vdot", lambda out, a, b: out.fill(np.vdot(a, b)), type(a)((), a.dtype), a, b)
 
 
 def asarray(machine, a):

@@ -4,9 +4,7 @@ from contextlib import contextmanager
 from functools import partial
 from types import ModuleType, SimpleNamespace
 
-import numpy as np
-
-from cupy_double import arrays, errors, launching, memory, streams
+from cupy_double import arrays, errors, launching, library, memory, streams
 from cupy_double.runtime import build_runtime
 
 
@@ -49,18 +47,20 @@ def build_module(machine):
     cuda.Stream.null = cuda.Stream(null=True)
     default_pool = cuda.MemoryPool()
 
+    def mapped(name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        setattr(cupy, name, library.member(machine, (), name))  # So that a test can patch it.
+        return getattr(cupy, name)
+
     cupy = ModuleType("cupy")
+    cupy.__getattr__ = mapped
     cupy.__version__ = "14.0.0"
     cupy.RawKernel = bound(launching.RawKernel)
-    cupy.add = arrays.ufunc(np.add)
     cupy.asarray = partial(arrays.asarray, machine)
     cupy.cuda = cuda
     cupy.from_dlpack = partial(arrays.from_dlpack, machine)
     cupy.get_default_memory_pool = lambda: default_pool
     cupy.matmul = partial(arrays.matmul, machine)
-    cupy.maximum = arrays.ufunc(np.maximum)
-    cupy.multiply = arrays.ufunc(np.multiply)
-    cupy.subtract = arrays.ufunc(np.subtract)
-    cupy.vdot = arrays.vdot
     cupy.ndarray = bound(arrays.Array)
     return cupy

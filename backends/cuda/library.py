@@ -1,0 +1,69 @@
+"""Library calls on CUDA, which go to CuPy on the current stream."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tensact.backends.cuda.allocation import allocate, as_cupy, cupy_dtype, empty
+from tensact.backends.cuda.array import DeviceArray
+from tensact.backends.cuda.elementwise import converted, copier
+from tensact.backends.cuda.provider import cupy
+from tensact.backends.library.calls import Library
+from tensact.tensors import dtypes
+from tensact.tensors.dtypes import DType, Number
+from tensact.tensors.errors import BackendError
+from tensact.tensors.layout import row_major
+from tensact.tensors.ops import Kind, Op, OperationType
+from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.spec import WEAK_SPECS, Spec, spec_of
+
+_IN_DOUBLE = {dtypes.FLOAT32: dtypes.FLOAT64, dtypes.COMPLEX64: dtypes.COMPLEX128}
+
+
+class CupyLibrary(Library):
+    def __init__(self) -> None:
+        self.xp = cupy()
+
+    def bind(self, plan: Plan) -> Kernel:
+        largest = max(plan.size, *(spec.size for spec in plan.results))
+        # CuPy's scans and factorizations count elements in a C int, unchecked.
+        if plan.op.kind is Kind.OTHER and largest >= 2**31:
+            raise BackendError(f"{plan.op.name}: CuPy takes below 2**31 elements, not {largest}")
+        return super().bind(plan)
+
+    def bind_call(self, plan: Plan, call: str | Callable[..., Any]) -> Kernel:
+        kernel = super().bind_call(plan, call)
+        # CuPy's own CUDA kernels and cuSOLVER take memory that no pool of ours hands out.
+        return lambda *operands: allocate(lambda: kernel(*operands))
+
+    def working_dtype(self, op: Op, dtype: DType) -> DType:
+        """CuPy's arithmetic flushes float32 subnormals to zero, so it is given doubles.
+
+        Matrix ops go to cuBLAS or cuSOLVER, and lookups do no arithmetic in CuPy.
+        """
+        working = super().working_dtype(op, dtype)
+        computes = op.kind is not Kind.MOVEMENT and op.category is OperationType.SEQUENTIAL
+        return _IN_DOUBLE.get(working, working) if computes else working
+
+    def may_be_view(self, array: Any) -> bool:
+        return True  # What CuPy's `as_strided` gives has no `base`.
+
+    def expose(self, value: DeviceArray) -> Any:
+        return as_cupy(value)
+
+    def adopt(self, array: Any, dtype: DType) -> DeviceArray:
+        if array.dtype != cupy_dtype(dtype):
+            dtype = dtypes.resolve_dtype("adopt", array.dtype)
+        return DeviceArray(array.data, dtype, row_major(array.shape))
+
+    def empty(self, spec: Spec) -> DeviceArray:
+        return empty(spec)
+
+    def constant(self, number: Number, dtype: DType) -> DeviceArray:
+        return copier(WEAK_SPECS[int], spec_of((), dtype)).new(number)
+
+    def convert(self, value: DeviceArray, dtype: DType) -> DeviceArray:
+        return converted(value, dtype)
+
+    def assign(self, destination: DeviceArray, value: DeviceArray) -> None:
+        spec = spec_of(value.shape, value.dtype)
+        copier(spec, spec).into(destination, (value,))
