@@ -7,10 +7,10 @@ from typing import Any
 from tensact.backends.execution.executor import Executor
 from tensact.backends.fusion.groups import Queued, storages_of
 from tensact.backends.fusion.holders import unheld_ids
-from tensact.backends.kernels.frame import ReadAt, WriteAt
+from tensact.backends.kernels.call_state import ReadAt, WriteAt
 from tensact.backends.kernels.invocation import KernelCall, run_kernel
-from tensact.backends.kernels.traced import Traced, apply_plan
 from tensact.backends.loops.expression import is_step
+from tensact.backends.loops.traced import Traced, apply_plan
 from tensact.tensors.spec import Role
 from tensact.tensors.storage import Ref, Storage, View, storage_of
 

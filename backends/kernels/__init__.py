@@ -1,1 +1,1 @@
-"""Loops over tensors: their expression form, and the kernels and fusion that write them."""
+"""Users' kernels: registering them, checking their calls, and running them as loops."""

@@ -7,7 +7,7 @@ import numpy as np
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.layout import Layout
 
-# Past this many steps of NumPy's search, two views count as overlapping.
+# If NumPy's search needs more work than this, the two views count as overlapping.
 _MAX_WORK = 100_000
 
 
@@ -37,7 +37,7 @@ def _addresses(layout: Layout) -> HostArray:
 
 
 def never_repeats(layout: Layout) -> bool:
-    """Whether each stride steps over all that the smaller ones reach, so no element comes twice."""
+    """Whether each stride exceeds the reach of the smaller ones, so no element comes twice."""
     reach = 0
     for stride, length in sorted((abs(stride), length) for length, stride in layout.runs()):
         if stride <= reach:

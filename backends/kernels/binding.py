@@ -9,9 +9,9 @@ import numpy as np
 
 from tensact.backends.kernels.aliasing import is_same_view, overlap
 from tensact.backends.kernels.invocation import KernelCall, members
-from tensact.backends.kernels.registry import Kernel, shape_function_of
+from tensact.backends.kernels.registry import KernelDefinition, shape_function_of
 from tensact.backends.kernels.signature import TensorParameter
-from tensact.backends.kernels.specs import RuntimeTensorSpec, StaticTensorSpecList
+from tensact.backends.kernels.specs import RuntimeTensorSpec, StaticTensorSpecList, require_fit
 from tensact.tensors import arguments, dtypes
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch, as_tensact_error
 from tensact.tensors.rank_zero import RankZero
@@ -21,34 +21,34 @@ MAX_TENSORS = 256
 _MAX_NESTING = 4
 _PYTHON_KINDS = {bool: "b", int: "biu", float: "biuf", complex: "biufc"}
 
-# Gives the storage or view behind a caller's tensor, or raises an error that starts with the text.
+# Takes the start of an error message and a caller's tensor, and gives its storage or view.
 Own: TypeAlias = Callable[[str, Any], Ref]
 
 
 def bind(
-    kernel: Kernel, tensors: Sequence[Any], out: Any, scalars: Mapping[str, Any], own: Own
+    kernel: KernelDefinition, tensors: Sequence[Any], out: Any, scalars: Mapping[str, Any], own: Own
 ) -> tuple[KernelCall, list[Any]]:
-    """The call, and the caller's own value for each of its tensors: None for a new output."""
-    what, signature = f"kernel {kernel.name!r}", kernel._signature
+    """The checked call, and the caller's handle for each of its tensors (None for a new output)."""
+    what, signature = f"kernel {kernel.name!r}", kernel.signature
     checked = _scalars(what, kernel, scalars)
     given_inputs = _grouped(what, "input", signature.inputs, tensors)
     inputs = _owned(what, signature.inputs, given_inputs, own)
-    _require_fit(what, signature.inputs, inputs)
-    due = _due(what, kernel, inputs, checked)
+    _require_declared(what, signature.inputs, inputs)
+    wanted = _from_shape_function(what, kernel, inputs, checked)
     outputs: list[list[Ref]]
     if out is None:
-        due = due or _like_first_input(what, signature.outputs, inputs)
+        wanted = wanted or _like_first_input(what, signature.outputs, inputs)
         outputs = [
-            [Storage(RankZero.SCALAR.result(x.shape, x.dtype)) for x in group] for group in due
+            [Storage(RankZero.SCALAR.result(x.shape, x.dtype)) for x in group] for group in wanted
         ]
         given_outputs: list[list[Any]] = [[None] * len(group) for group in outputs]
     else:
         listed = out if isinstance(out, list | tuple) else [out]
         given_outputs = _grouped(what, "output", signature.outputs, listed)
         outputs = _owned(what, signature.outputs, given_outputs, own)
-        for parameter, group, specs in zip(signature.outputs, outputs, due, strict=False):
-            _require_due(what, parameter, group, specs)
-    _require_fit(what, signature.outputs, outputs)
+        for parameter, group, specs in zip(signature.outputs, outputs, wanted, strict=False):
+            _require_shapes(what, parameter, group, specs)
+    _require_declared(what, signature.outputs, outputs)
     counts = tuple(map(len, outputs + inputs))
     if sum(counts) > MAX_TENSORS:
         raise InvalidArgument(f"{what}: {sum(counts)} tensors are over the limit of {MAX_TENSORS}")
@@ -61,18 +61,18 @@ def bind(
         sum(map(len, outputs)) if out is None else 0,
         checked,
     )
-    if not kernel._is_view:
+    if not kernel.is_view:
         _refuse_overlap(what, call, [name for _, name, _ in named])
     return call, list(itertools.chain(*given_outputs, *given_inputs))
 
 
-def _scalars(what: str, kernel: Kernel, given: Mapping[str, Any]) -> dict[str, Any]:
-    declared, checked = kernel._signature.scalars, {}
+def _scalars(what: str, kernel: KernelDefinition, given: Mapping[str, Any]) -> dict[str, Any]:
+    declared, checked = kernel.signature.scalars, {}
     for name, value in given.items():
-        if name not in declared and not kernel._signature.takes_any_scalar:
+        if name not in declared and not kernel.signature.takes_any_scalar:
             raise InvalidArgument(f"{what} has no scalar {name!r}; it takes {list(declared)}")
         about = f"{what}: argument {name!r}"
-        checked[name] = value = _plain(about, value, _MAX_NESTING)
+        checked[name] = value = _immutable(about, value, _MAX_NESTING)
         kind = declared[name].kind if name in declared else None
         if kind is not None:
             scalar = arguments.as_scalar(about, value)
@@ -88,14 +88,14 @@ def _scalars(what: str, kernel: Kernel, given: Mapping[str, Any]) -> dict[str, A
     return checked
 
 
-def _plain(about: str, value: Any, depth: int) -> Any:
+def _immutable(about: str, value: Any, depth: int) -> Any:
     """A value that cannot change after the call, and that every placement can carry."""
     if value is None or type(value) is str:
         return value
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
         return dtypes.resolve_dtype(about, value)
     if isinstance(value, tuple | list) and depth:
-        return tuple([_plain(about, item, depth - 1) for item in value])
+        return tuple([_immutable(about, item, depth - 1) for item in value])
     scalar = arguments.as_scalar(about, value)
     if scalar is None:
         raise InvalidArgument(
@@ -108,7 +108,7 @@ def _plain(about: str, value: Any, depth: int) -> Any:
 def _grouped(
     what: str, role: str, parameters: Sequence[TensorParameter], given: Sequence[Any]
 ) -> list[list[Any]]:
-    """A variadic parameter takes a list. If it is the only one, it may take the items instead."""
+    """A list of tensors for each parameter. A sole variadic one may take them without a list."""
     variadic = [at for at, parameter in enumerate(parameters) if parameter.is_variadic]
     if len(variadic) == 1 and not any(isinstance(x, list | tuple) for x in given):
         start = variadic[0]
@@ -136,7 +136,9 @@ def _owned(
     ]
 
 
-def _require_fit(what: str, parameters: Sequence[TensorParameter], groups: list[list[Ref]]) -> None:
+def _require_declared(
+    what: str, parameters: Sequence[TensorParameter], groups: list[list[Ref]]
+) -> None:
     for parameter, group in zip(parameters, groups, strict=True):
         declared, first = parameter.declared, group[0].spec
         if isinstance(declared, StaticTensorSpecList) and len(declared) != len(group):
@@ -147,7 +149,7 @@ def _require_fit(what: str, parameters: Sequence[TensorParameter], groups: list[
         for at, ref in enumerate(group):
             name, spec = parameter.member(at)
             about = f"{what}: argument {name!r}"
-            spec._require_fit(about, ref.spec.dtype, layout_of(ref))
+            require_fit(about, spec, ref.spec.dtype, layout_of(ref))
             if ref.spec.dtype != first.dtype:
                 raise DTypeMismatch(f"{about} is {ref.spec}, but the first is {first}")
             if len(ref.spec.shape) != len(first.shape):
@@ -157,7 +159,7 @@ def _require_fit(what: str, parameters: Sequence[TensorParameter], groups: list[
 def _like_first_input(
     what: str, outputs: Sequence[TensorParameter], inputs: list[list[Ref]]
 ) -> list[list[RuntimeTensorSpec]]:
-    """With what an output's annotation fixes. A variadic one has as many as that input."""
+    """Specs for new outputs: the first input's, except for what their annotations fix."""
     groups = []
     for parameter in outputs:
         declared, first = parameter.declared, inputs[0] if inputs else []
@@ -179,21 +181,21 @@ def _like_first_input(
     return groups
 
 
-def _due(
-    what: str, kernel: Kernel, inputs: list[list[Ref]], scalars: Mapping[str, Any]
+def _from_shape_function(
+    what: str, kernel: KernelDefinition, inputs: list[list[Ref]], scalars: Mapping[str, Any]
 ) -> list[list[RuntimeTensorSpec]]:
-    """What the shape function gives, if there is one."""
-    function, (outputs, parameters, *_) = shape_function_of(kernel), kernel._signature
+    """The specs that the shape function gives for each output, or [] if there is none."""
+    function, (outputs, parameters, *_) = shape_function_of(kernel), kernel.signature
     if function is None or not outputs:
         return []
     specs = [[RuntimeTensorSpec(x.spec.dtype, x.spec.shape) for x in group] for group in inputs]
     given = [x if each.is_variadic else x[0] for each, x in zip(parameters, specs, strict=True)]
-    defaults = {name: each.default for name, each in kernel._signature.scalars.items()}
-    scalars = _named_by(function, len(given), {**defaults, **scalars})
+    defaults = {name: each.default for name, each in kernel.signature.scalars.items()}
+    scalars = _scalars_taken_by(function, len(given), {**defaults, **scalars})
     about = f"{what}: the shape function"
     try:
         result = function(*given, **scalars)
-    except ValueError as error:  # Its way to refuse a call.
+    except ValueError as error:  # This is how a shape function refuses a call.
         kind = type(error) if isinstance(error, ShapeMismatch | DTypeMismatch) else InvalidArgument
         raise kind(f"{about}: {error}") from error
     except Exception as error:
@@ -221,8 +223,10 @@ def _due(
     return groups
 
 
-def _named_by(function: Callable[..., Any], inputs: int, scalars: dict[str, Any]) -> dict[str, Any]:
-    """The scalars that it takes, after that many arguments by position."""
+def _scalars_taken_by(
+    function: Callable[..., Any], inputs: int, scalars: dict[str, Any]
+) -> dict[str, Any]:
+    """The scalars that `function` takes, after its `inputs` positional arguments."""
     try:
         listed = list(inspect.signature(function).parameters.values())
     except ValueError:  # A built-in callable.
@@ -233,11 +237,11 @@ def _named_by(function: Callable[..., Any], inputs: int, scalars: dict[str, Any]
     return {name: value for name, value in scalars.items() if name in names}
 
 
-def _require_due(
-    what: str, parameter: TensorParameter, group: list[Ref], due: list[RuntimeTensorSpec]
+def _require_shapes(
+    what: str, parameter: TensorParameter, group: list[Ref], wanted: list[RuntimeTensorSpec]
 ) -> None:
     """Only shapes count: a value is converted as it is stored."""
-    have, want = [ref.spec.shape for ref in group], [spec.shape for spec in due]
+    have, want = [ref.spec.shape for ref in group], [spec.shape for spec in wanted]
     if have != want:
         shown = [", ".join(map(str, shapes)) for shapes in (have, want)]
         raise ShapeMismatch(
@@ -247,7 +251,7 @@ def _require_due(
 
 
 def _refuse_overlap(what: str, call: KernelCall, names: Sequence[str]) -> None:
-    """One view may be both read and written. The tracer then holds it to the same index."""
+    """The very same view may be both read and written: lowering checks that for races."""
     for at in range(call.made, len(names)):
         if not call.io_specs[at].mut:
             continue

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tensact.backends.kernels.composed import rounded_once
 from tensact.backends.kernels.foreach import foreach
 from tensact.backends.kernels.slices import FusedInputTensor, FusedOutputTensor
+from tensact.backends.loops.composed_ufuncs import rounded_once
 from tensact.tensors.dtypes import KINDS
 from tensact.tensors.errors import DTypeMismatch
 

@@ -1,19 +1,27 @@
-"""How each kind of object that a kernel can capture is read, copied and written."""
+"""How each kind of object that a kernel can capture is read, copied and written.
+
+`copy` shares functions, classes and modules, and cloudpickle sends importable ones by name. Neither
+can tell whether an object has changed, or carry a copy's changes back to the original.
+"""
 
 import collections
-import copy
+import dataclasses
 import functools
 import sys
 import types
 from collections.abc import Callable, Sequence
 from operator import is_
-from typing import Any, Protocol, TypeAlias, get_origin
+from typing import Any, TypeAlias, get_origin
 
 import numpy as np
 
-from tensact.backends.kernels.registry import Kernel
-from tensact.backends.kernels.signature import TensorParameter
-from tensact.backends.kernels.specs import StaticTensorSpec, StaticTensorSpecList
+from tensact.backends.kernels.registry import (
+    Kernel,
+    KernelDefinition,
+    definition_of,
+    with_definition,
+)
+from tensact.backends.kernels.stand_ins import ClassCopy, GlobalsCopy, ModuleCopy
 
 # The keys of an object's changeable parts, which compare by value, and those parts.
 Contents: TypeAlias = tuple[Any, Sequence[Any]]
@@ -25,17 +33,17 @@ ABSENT: Any = object()
 
 
 class Kind:
-    """An object that never changes, but whose parts may. Subclasses add changeable parts."""
+    """Copies in two phases, so that cycles work: `blank` makes a copy and `fill` completes it."""
 
     # Copies are filled in this order, so that whatever is hashed is complete by then.
     order = 0
 
     def fixed(self, value: Any) -> Sequence[Any]:
-        """The parts that `blank` needs."""
+        """The parts that cannot be replaced once the object exists. `blank` needs them."""
         return ()
 
     def read(self, value: Any, keys: Any = None) -> Contents:
-        """`keys` are those of an earlier read."""
+        """The parts that can be replaced. `keys` are those of an earlier read."""
         return (), ()
 
     def holds(self, value: Any, contents: Contents) -> bool:
@@ -64,7 +72,7 @@ class Immutable(Kind):
 
 
 class Keyed(Kind):
-    """An object whose parts change one by one."""
+    """An object whose parts have keys, so that a change is written back key by key."""
 
     def put(self, target: Any, key: Any, part: Any) -> None:
         if part is not ABSENT:
@@ -78,24 +86,13 @@ class Keyed(Kind):
 
 
 class Whole(Kind):
-    """An object whose parts have no lasting keys."""
+    """An object whose parts have no lasting keys, so that a change affects all of it."""
 
     order = 4
 
     def merge(self, original: Any, before: Contents, changed: Any, translate: Translate) -> None:
         """Do to `original` what turned a copy that held `before` into `changed`."""
         raise NotImplementedError
-
-
-class ClassCopy(type(Protocol)):  # type: ignore[misc]
-    """A copied class counts the original's instances as its own, since a cache may hold some.
-
-    This derives from Protocol's metaclass so that it suits plain, abstract and protocol bases.
-    """
-
-    def __instancecheck__(cls, value: Any) -> bool:
-        names = [(base.__module__, base.__qualname__) for base in type(value).__mro__]
-        return (cls.__module__, cls.__qualname__) in names or super().__instancecheck__(value)
 
 
 class Class(Keyed):
@@ -108,7 +105,7 @@ class Class(Keyed):
         return tuple(value.__bases__)
 
     def _members(self, value: Any, *, changeable: bool) -> dict[str, Any]:
-        """Special names that are not methods, such as `__slots__`, belong to making the class."""
+        """Special names that are not methods, such as `__slots__`, count as not changeable."""
         return {
             name: member
             for name, member in vars(value).copy().items()
@@ -164,7 +161,7 @@ class Instance(Keyed):
         return object.__new__(fixed[0])
 
     def put(self, target: Any, key: Any, part: Any) -> None:
-        """Past `__setattr__` and properties, which would run the user's code again."""
+        """Bypasses `__setattr__` and properties, which would run the user's code again."""
         slot = getattr(type(target), key, None)
         if type(slot) is not types.MemberDescriptorType:
             DICT.put(vars(target), key, part)
@@ -175,9 +172,6 @@ class Instance(Keyed):
 
 
 class SimpleNamespace(Instance):
-    def read(self, value: Any, keys: Any = None) -> Contents:
-        return _split(vars(value).copy())
-
     def blank(self, value: Any, fixed: Sequence[Any], contents: Contents) -> Any:
         return type(value)()
 
@@ -220,30 +214,6 @@ class Dict(Keyed):
             target[key] = part
 
 
-class GlobalsCopy(dict[str, Any]):
-    """The globals that some code names. Any other, as `eval` may ask for, is the module's own."""
-
-    __slots__ = ("_named", "_original")
-
-    def __init__(self, original: dict[str, Any], named: Sequence[str]) -> None:
-        self._original = original
-        self.reset()
-        self._named = named
-
-    def __missing__(self, name: str) -> Any:
-        if name in self._named:
-            raise KeyError(name)
-        return self._original[name]
-
-    def reset(self) -> None:
-        """Drop all but what Python itself looks up here."""
-        self._named = ()
-        self.clear()
-        for name in ("__name__", "__package__", "__spec__", "__file__", "__builtins__"):
-            if name in self._original:
-                self[name] = self._original[name]
-
-
 class Globals(Dict):
     order = 3
 
@@ -252,22 +222,6 @@ class Globals(Dict):
 
     def blank(self, value: Any, fixed: Sequence[Any], contents: Contents) -> Any:
         return GlobalsCopy(value, contents[0])
-
-
-class ModuleCopy:
-    """A module over a copy of its globals. Pickle would send a real module by its name alone."""
-
-    __slots__ = ("__dict__", "__module")
-
-    def __init__(self, module: types.ModuleType, namespace: dict[str, Any]) -> None:
-        self.__module, self.__dict__ = module, namespace
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__module, name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        state = {name: part for name, part in vars(self).items() if name[:2] != "__"}
-        return ModuleCopy, (self.__module, {}), state
 
 
 class List(Whole):
@@ -327,33 +281,10 @@ def _split(mapping: Any) -> Contents:
     return tuple(mapping), tuple(mapping.values())
 
 
-def _specs(parameter: TensorParameter) -> Sequence[StaticTensorSpec]:
-    declared = parameter.declared
-    return declared if isinstance(declared, StaticTensorSpecList) else (declared,)
-
-
-def _kernel_parts(kernel: Kernel) -> Sequence[Any]:
-    """Its function, and the hook in each of its annotations."""
-    parameters = kernel._signature.outputs + kernel._signature.inputs
-    return kernel._function, *(spec.fusion for each in parameters for spec in _specs(each))
-
-
-def _kernel_with(kernel: Kernel, parts: Sequence[Any]) -> Kernel:
-    hooks, signature, made = iter(parts[1:]), kernel._signature, copy.copy(kernel)
-
-    def with_hooks(parameter: TensorParameter) -> TensorParameter:
-        specs = [copy.copy(spec) for spec in _specs(parameter)]
-        for spec in specs:
-            vars(spec)["fusion"] = next(hooks)
-        is_list = isinstance(parameter.declared, StaticTensorSpecList)
-        return parameter._replace(declared=StaticTensorSpecList(specs) if is_list else specs[0])
-
-    made._function = parts[0]
-    if any(hook is not None for hook in parts[1:]):
-        outputs = tuple(map(with_hooks, signature.outputs))
-        inputs = tuple(map(with_hooks, signature.inputs))
-        made._signature = signature._replace(outputs=outputs, inputs=inputs)
-    return made
+def _kernel_with(kernel: KernelDefinition, parts: Sequence[Any]) -> KernelDefinition:
+    hooks = dict(zip(kernel.signature.hooks, parts[1:], strict=True))
+    signature = kernel.signature._replace(hooks=hooks)
+    return dataclasses.replace(kernel, function=parts[0], signature=signature)
 
 
 def _cached_property_with(value: Any, parts: Sequence[Any]) -> Any:
@@ -363,7 +294,7 @@ def _cached_property_with(value: Any, parts: Sequence[Any]) -> Any:
 
 
 def _partial_with(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """Over `keywords` itself, which may be filled only later."""
+    """A partial that shares `keywords` and does not copy it, since it may still be blank."""
     made: Any = functools.partial(function)
     made.__setstate__((function, arguments, keywords, None))
     return made
@@ -402,12 +333,13 @@ _BY_TYPE: dict[type, Kind] = {
         lambda m: (m.__func__, m.__self__), lambda _, parts: types.MethodType(*parts)
     ),
     types.SimpleNamespace: SIMPLE_NAMESPACE,
-    Kernel: Immutable(_kernel_parts, _kernel_with),
+    Kernel: Immutable(lambda k: (definition_of(k),), lambda k, parts: with_definition(k, *parts)),
+    KernelDefinition: Immutable(lambda k: (k.function, *k.signature.hooks.values()), _kernel_with),
 }
 
 
 def kind_of(value: Any) -> Kind:
-    """How it is copied, if it is. That depends on whose code it is."""
+    """How to copy a value. Whether it is copied at all is decided in `captures`."""
     cls = type(value)
     if cls in _BY_TYPE:
         return _BY_TYPE[cls]

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensact.backends.kernels import capture_kinds as kinds
 from tensact.backends.kernels.capture_kinds import Contents, Keyed, Kind
-from tensact.backends.kernels.registry import Kernel
+from tensact.backends.kernels.registry import KernelDefinition
 from tensact.backends.kernels.user_code import UserCode, names_in
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, range, types.CodeType}
@@ -36,7 +36,7 @@ class Written:
         self.keys: set[Any] = set()
 
 
-# By the object's id. Whichever record holds a value also holds the object, so the id stays its own.
+# By the object's id. A record that holds the `Written` holds the object too, so no id is reused.
 _written: dict[int, weakref.ref[Written]] = {}
 
 
@@ -65,13 +65,15 @@ class Captures:
     """Follows the kernel's function through globals, closures, defaults, classes and containers.
 
     With `is_shared`, the kernel runs in this process, and may write to what it captures.
-    An array that is as `earlier` recorded it is not copied again.
+    An object that has not changed since `earlier` is not copied again.
     """
 
-    def __init__(self, kernel: Kernel, is_shared: bool, earlier: "Captures | None") -> None:
+    def __init__(
+        self, kernel: KernelDefinition, is_shared: bool, earlier: "Captures | None"
+    ) -> None:
         self.kernel = kernel
         self.records: dict[int, Record] = {}
-        # What may have state, but is of no kind that can be copied.
+        # The objects that may have state, but that cannot be copied.
         self.opaque: dict[int, Any] = {}
         # The size of what was copied for this record alone.
         self.nbytes = 0
@@ -88,7 +90,7 @@ class _Walk:
         self._captures = captures
         self._is_shared = is_shared
         self._earlier = earlier
-        self._user_code = UserCode(captures.kernel._function.__module__)
+        self._user_code = UserCode(captures.kernel.function.__module__)
         self._pending: list[Any] = [captures.kernel]
         # A module's globals are recorded only as far as some code names them.
         self._globals: dict[int, tuple[dict[str, Any], set[str]]] = {}

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tensact.backends.kernels import hooks, subscripts
-from tensact.backends.kernels.slices import ManagedTensorSlice
-from tensact.backends.kernels.traced import Traced
+from tensact.backends.kernels.slices import ManagedTensorSlice, state_of
+from tensact.backends.loops.traced import Traced
 from tensact.tensors.errors import InvalidArgument
 
 
@@ -17,21 +17,22 @@ def foreach(func: Callable[..., Any] | hooks.ElementwiseFusion, out: ManagedTens
     """
     if not isinstance(out, ManagedTensorSlice):
         raise InvalidArgument(f"foreach: out must be a kernel's slice, not {type(out).__name__}")
-    out._writable()
+    target = state_of(out)
+    target.require_writable()
     function: Any = getattr(func, "compute", func)
     if not callable(function):
         raise InvalidArgument(f"foreach: {type(func).__name__} is not callable")
-    count, frame = hooks.required_arguments(function), out._frame
+    count, call = hooks.required_arguments(function), target.call
     if count not in (None, 1, out.rank):
         raise InvalidArgument(
-            f"foreach: the function takes {count} indices, but argument {out._name!r} has shape "
+            f"foreach: the function takes {count} indices, but argument {target.name!r} has shape "
             f"{out.shape}"
         )
 
     def body(index: tuple[Traced, ...]) -> None:
         value = function(subscripts.as_index(index)) if count == 1 else function(*index)
-        assert frame.trace is not None
-        if value is not None or not frame.trace.writes:
-            out._write(index, value)
+        assert call.expression is not None
+        if value is not None or not call.expression.writes:
+            target.write(index, value)
 
-    frame.loop(out.shape, body)
+    call.loop(out.shape, body)

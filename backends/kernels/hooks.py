@@ -37,7 +37,7 @@ FOR_OUTPUTS = (OutputFusion, ComputeOutputFusion, ElementwiseFusion)
 
 
 def protocol_of(hook: Any) -> type:
-    """Goes by the method that the hook has, and for `compute` by its number of arguments."""
+    """The protocol is told from the hook's method, and for `compute` from its arguments."""
     methods = [name for name in ("load", "store", "compute") if callable(getattr(hook, name, None))]
     if len(methods) != 1 or isinstance(hook, type):
         raise InvalidArgument(

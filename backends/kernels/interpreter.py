@@ -41,7 +41,7 @@ def interpret(session: BackendSession, call: LoopCall) -> int | None:
 
 
 def _evaluate(session: BackendSession, call: LoopCall) -> list[Any]:
-    """The values that outlast the steps. Each other is dropped after its last use."""
+    """The steps' values. An intermediate one is dropped after its last use."""
     loop = call.loop
     operands = list(map(operands_of, loop.steps))
     last_use = {x: place for place, used in enumerate(operands) for x in used}
@@ -73,7 +73,7 @@ def _value(session: BackendSession, call: LoopCall, step: Step, operands: list[A
         return session.take(call.arrays[step.array], positions)
     if step.op is ops.WHERE or all(isinstance(x, np.generic) for x in operands):
         operands[0] = _tensor(session, operands[0])
-    attributes = (step.dtype,) if step.op is ops.ASTYPE else ()
+    attributes = (step.dtype,) if "dtype" in step.op.attributes else ()
     return call_op(session, step.op, operands, attributes, None)
 
 

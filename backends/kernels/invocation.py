@@ -1,23 +1,24 @@
 """Runs a kernel on an executor.
 
-Fusion folds queued ops into a kernel through `folds`, which maps the place in `call.refs` of an
-argument whose IOSpec is `fused` to a hook on traced values (`traced.apply_plan` adds an op):
+Fusion folds queued ops into a kernel through `folds`. That maps the position in `call.refs` of a
+fused argument to a fold: a function on traced values, which adds ops with `traced.apply_plan`.
 
-- For an input, `hook(read) -> value`. `read(ref)` gives the matching element of any tensor that
+- For an input, `fold(read) -> value`. `read(ref)` gives the matching element of any tensor that
   broadcasts to the argument's shape. The argument's own storage is not touched, and needs no data.
-- For an output, `hook(value, read, write)`. `value` has the argument's dtype, and
+- For an output, `fold(value, read, write)`. `value` has the argument's dtype, and
   `write(ref, value)` stores to the matching element of a tensor of the argument's shape and that
-  value's dtype. The argument itself is written only if the hook does so. The storages that hooks
+  value's dtype. The argument itself is written only if the fold does so. The storages that folds
   write must be new, and listed in `also_made`, which allocates them.
 
-A hook is called for each read or write that the kernel makes, at whatever index, and for the zeros
+A fold is called for each read or write that the kernel makes, at whatever index, and for the zeros
 of what it leaves unwritten. Fold no tensor that the kernel also writes: that would count as a race.
 """
 
 import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -25,11 +26,15 @@ from tensact.backends.cuda.allocation import empty
 from tensact.backends.execution.cpu_executor import CpuExecutor
 from tensact.backends.execution.cuda_executor import CudaExecutor, StreamExecutor
 from tensact.backends.execution.executor import Executor
+from tensact.backends.kernels import direct_access
 from tensact.backends.kernels.aliasing import is_same_view
-from tensact.backends.kernels.frame import Argument, FoldedInput, FoldedOutput, Frame
+from tensact.backends.kernels.call_state import Argument, CallState, FoldedInput, FoldedOutput
+from tensact.backends.kernels.registry import KernelDefinition
 from tensact.backends.kernels.signature import Signature, TensorParameter
-from tensact.backends.kernels.slices import ManagedTensorSlice
+from tensact.backends.kernels.slice_state import SliceState
+from tensact.backends.kernels.slices import ManagedTensorSlice, state_of
 from tensact.backends.kernels.specs import IOSpec, StaticTensorSpec, trace_slice_arg
+from tensact.backends.kernels.variadics import slice_class_of
 from tensact.backends.kernels.versions import LocalVersion
 from tensact.tensors import ops
 from tensact.tensors.error_copies import copy_of_error
@@ -38,16 +43,13 @@ from tensact.tensors.failure import Failure, Upstream
 from tensact.tensors.plan import plan_for
 from tensact.tensors.storage import Ref, Storage, View, layout_of, storage_of
 
-if TYPE_CHECKING:
-    from tensact.backends.kernels.registry import Kernel
-
 
 class KernelSource(Protocol):
-    """A kernel, a version of one, or in a worker what will become one on the session's thread."""
+    """A kernel's definition, a version of it, or its pickle, which a worker loads on first use."""
 
     name: str
 
-    def _loaded(self) -> "Kernel": ...
+    def loaded(self) -> KernelDefinition: ...
 
 
 class KernelCall(NamedTuple):
@@ -59,7 +61,7 @@ class KernelCall(NamedTuple):
     counts: Sequence[int]
     # One for each of `refs`.
     io_specs: Sequence[IOSpec]
-    # How many of `refs`, from the first, are new storages.
+    # The first `made` of `refs` are new storages.
     made: int
     scalars: Mapping[str, Any]
     # The size of the captured values that were copied for this call.
@@ -73,7 +75,7 @@ class KernelCall(NamedTuple):
         return [storage_of(x) for x, io in zip(self.refs, self.io_specs, strict=True) if io.mut]
 
     def claim(self) -> bool:
-        """Win the right to start. Cancelling any output cancels the call."""
+        """Mark the call as started. Gives False if any of its outputs was cancelled first."""
         return all([storage_of(ref).claim() for ref in self.refs[: self.made]])  # noqa: C419
 
 
@@ -89,7 +91,7 @@ def describe(call: KernelCall) -> str:
     """As in `kernel 'scale'(out=3xfloat32, x=3xfloat32)`."""
     what = f"kernel {call.kernel.name!r}"
     try:
-        named = members(call.kernel._loaded()._signature, call.counts)
+        named = members(call.kernel.loaded().signature, call.counts)
     except TensactError:
         return what
     pairs = zip(named, call.refs, strict=True)
@@ -107,28 +109,28 @@ def run_kernel(
     with contextlib.ExitStack() as scope:
         if isinstance(executor, StreamExecutor):
             scope.enter_context(executor.stream.current())  # The kernel may make another current.
-        frame = scope.enter_context(_opened(call.kernel.name, executor))
+        state = scope.enter_context(_opened(call.kernel.name, executor))
         failed = _failed_outputs(executor, call, folds)
-        kernel = call.kernel._loaded()
+        kernel = call.kernel.loaded()
         if isinstance(call.kernel, LocalVersion):
             kernel = scope.enter_context(call.kernel.running())
-        slices = _slices(frame, kernel, call, folds)
+        slices = _slices(state, kernel, call, folds)
         new = [at for at in range(call.made) if at not in folds] + list(failed)
         for storage in dict.fromkeys([*(storage_of(call.refs[at]) for at in new), *also_made]):
             _allocate(executor, storage)
         for at in (*range(call.made), *failed):
-            if slices[at].size:
-                frame.blank[slices[at]._argument()] = slices[at]._zero
+            if slices[at].layout.size:
+                state.blank[slices[at].argument()] = partial(direct_access.zero, slices[at])
         if _call(kernel, call, slices) is not None:
             raise InvalidArgument("it returned a value; write to an output, or mark a view_kernel")
-        if frame.fault is not None:
-            raise IndexOutOfRange(frame.fault)
+        if state.fault is not None:
+            raise IndexOutOfRange(state.fault)
         for at, failure in failed.items():
-            if {slices[at]._argument()} & {*frame.blank, *frame.padded}:
+            if {slices[at].argument()} & {*state.blank, *state.padded}:
                 raise Upstream(failure)
-        while frame.blank:
-            frame.blank.popitem()[1](())
-        frame.close()
+        while state.blank:
+            state.blank.popitem()[1](())
+        state.close()
         if isinstance(executor, StreamExecutor):  # A kept raw view moves its storage.
             for ref in call.refs:
                 executor.restore_memory(storage_of(ref))
@@ -136,35 +138,35 @@ def run_kernel(
 
 def run_view_kernel(call: KernelCall) -> list[View] | View:
     """What a view kernel returns, as views. It runs on the caller's thread, and sees no data."""
-    with _opened(call.kernel.name, None) as frame:
-        kernel = call.kernel._loaded()
-        result = _call(kernel, call, _slices(frame, kernel, call, {}))
+    with _opened(call.kernel.name, None) as state:
+        kernel = call.kernel.loaded()
+        result = _call(kernel, call, _slices(state, kernel, call, {}))
         views = []
         for x in result if isinstance(result, list | tuple) else [result]:
-            if not isinstance(x, ManagedTensorSlice) or x._hook is not None:
+            if not isinstance(x, ManagedTensorSlice) or state_of(x).hook is not None:
                 raise InvalidArgument(f"a view kernel must return slices of its inputs, not {x!r}")
-            views.append(View(*x._place()[1:]))
+            views.append(View(*state_of(x).place()[1:]))
         return views if isinstance(result, list | tuple) else views[0]
 
 
 @contextlib.contextmanager
-def _opened(kernel: str, executor: Executor | None) -> Iterator[Frame]:
-    frame = Frame(kernel, executor)
+def _opened(kernel: str, executor: Executor | None) -> Iterator[CallState]:
+    state = CallState(kernel, executor)
     try:
-        yield frame
+        yield state
     except TensactError as error:
-        error.__traceback__ = None  # A view kernel's caller would keep it, and the closures in it.
+        error.__traceback__ = None  # It would keep the kernel's local variables alive.
         named = copy_of_error(error)
         named.args = (f"kernel {kernel!r}: {error}",)
         raise named from error.__cause__
     finally:
-        frame.close()
+        state.close()
 
 
 def _failed_outputs(
     executor: Executor, call: KernelCall, folds: Mapping[int, Any]
 ) -> dict[int, Failure]:
-    """The outputs whose failure ends if they are overwritten whole. Any other failure raises."""
+    """The failed outputs that a whole overwrite would mend. Any other failed argument raises."""
     failed = {}
     for at in reversed(range(call.made, len(call.refs))):
         ref, io_spec = call.refs[at], call.io_specs[at]
@@ -173,8 +175,8 @@ def _failed_outputs(
             executor.require_writable("call", storage)
         if storage.failure and not io_spec.readable and ref.spec.size == storage.spec.size:
             failed[at] = storage.failure
-        elif at not in folds:
-            executor._data(storage)
+        elif at not in folds and storage.data is None:
+            executor.read(storage)  # This raises the reason why it has no data.
     return failed
 
 
@@ -191,29 +193,28 @@ def _allocate(executor: Executor, storage: Storage) -> None:
 
 
 def _slices(
-    frame: Frame, kernel: "Kernel", call: KernelCall, folds: Mapping[int, Any]
-) -> list[ManagedTensorSlice]:
+    state: CallState, kernel: KernelDefinition, call: KernelCall, folds: Mapping[int, Any]
+) -> list[SliceState]:
     slices, tensors = [], []
-    for at, (parameter, name, declared) in enumerate(members(kernel._signature, call.counts)):
-        ref = call.refs[at]
-        tensors.append(Argument(name, storage_of(ref), layout_of(ref), folds.get(at)))
-        frame.arguments[name] = tensors[-1]
-        kind = parameter.kind._member if parameter.is_variadic else parameter.kind
-        slices.append(kind(frame, name, declared))
+    for at, (parameter, name, declared) in enumerate(members(kernel.signature, call.counts)):
+        ref, hook = call.refs[at], kernel.signature.hooks.get(name)
+        layout, dtype = layout_of(ref), ref.spec.dtype
+        tensors.append(Argument(name, storage_of(ref), layout, folds.get(at)))
+        state.arguments[name] = tensors[-1]
+        slices.append(SliceState(state, name, parameter.io_spec, declared, dtype, layout, hook))
     for at in range(call.made, len(tensors)):
         written = tensors[at]
         for other in tensors if call.io_specs[at].mut and written.layout.size else ():
             shares = other is not written and other.storage is written.storage
             if shares and is_same_view(other.layout, written.layout):
-                other.twins.append(written.name)
-                written.twins.append(other.name)
+                other.aliases.append(written.name)
+                written.aliases.append(other.name)
     return slices
 
 
-def _call(kernel: "Kernel", call: KernelCall, slices: Sequence[ManagedTensorSlice]) -> Any:
-    signature, remaining = kernel._signature, iter(slices)
-    given = [
-        each.kind(list(itertools.islice(remaining, count))) if each.is_variadic else next(remaining)
-        for each, count in zip(signature.outputs + signature.inputs, call.counts, strict=True)
-    ]
-    return kernel._function(*given, **call.scalars)
+def _call(kernel: KernelDefinition, call: KernelCall, slices: Sequence[SliceState]) -> Any:
+    signature, remaining, given = kernel.signature, iter(slices), []
+    for each, count in zip(signature.outputs + signature.inputs, call.counts, strict=True):
+        group = [*map(slice_class_of(each.kind), itertools.islice(remaining, count))]
+        given.append(each.kind(group) if each.is_variadic else group[0])
+    return kernel.function(*given, **call.scalars)

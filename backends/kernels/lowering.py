@@ -1,4 +1,4 @@
-"""Turns a trace into loops.
+"""Turns a traced expression into loops.
 
 A read whose indices are affine and in range becomes a view, walked with the loop. Any other is a
 lookup at clamped indices, with a check that counts only where `np.where` selects the read. A large
@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tensact.backends.kernels.aliasing import is_same_view, never_repeats, overlap
 from tensact.backends.kernels.ranges import Box, Ranges, interior, rim
-from tensact.backends.kernels.traced import Applied, Axis, Constant, Element, Place, Traced
 from tensact.backends.loops.builder import LoopBuilder, Value
 from tensact.backends.loops.expression import LoopCall
+from tensact.backends.loops.traced import Applied, Axis, Constant, Element, Place, Traced
 from tensact.tensors import ops
 from tensact.tensors.dtypes import BOOL, INT64
 from tensact.tensors.errors import IndexOutOfRange, InvalidArgument, Unsupported
@@ -43,9 +43,10 @@ class Lowered(NamedTuple):
 
 
 class Lowering:
-    """Checks a trace over a shape that is not empty. Each of `nodes` follows its operands.
+    """Checks a traced expression for races, and makes its loops. The shape must not be empty.
 
-    `covers` are the writes before any fold. Their reads are checked, whatever a fold selects.
+    Each of `nodes` follows its operands. `own_writes` are the kernel's writes before any fold:
+    their reads are checked for range even if a fold leaves the values unused.
     """
 
     def __init__(
@@ -53,9 +54,9 @@ class Lowering:
         nodes: Sequence[Traced],
         shape: Shape,
         writes: Sequence[Write],
-        covers: Sequence[Write],
+        own_writes: Sequence[Write],
     ) -> None:
-        self._roots = [write.value for write in (*writes, *covers)]
+        self._roots = [write.value for write in (*writes, *own_writes)]
         self._nodes = nodes
         self._writes = writes
         self._ranges = Ranges(self._nodes, tuple(map(range, shape)))
@@ -65,21 +66,21 @@ class Lowering:
 
     def loops(self, array_for: ArrayFor, scalar_for: ScalarFor) -> list[Lowered]:
         whole = self._ranges
-        # A list, because looking at every read is what finds the cuts.
-        plain = all([_walk(whole, x.place, x.operands) for x in self._reads])  # noqa: C419
+        # No short cut here: examining each read also records where to split the loop.
+        plain = all([_view_of(whole, x.place, x.operands) for x in self._reads])  # noqa: C419
         parts = [whole]
         if not plain and _size(whole.box) >= SPLIT_FROM:
             inner = interior(whole)
             if _size(whole.box) > _size(inner) >= _size(whole.box) // 4:
                 parts = [Ranges(self._nodes, box) for box in (inner, *rim(whole.box, inner))]
         return [
-            _Part(ranges, array_for, scalar_for, not plain).lower(self._writes, self._roots)
+            _BoxLoop(ranges, array_for, scalar_for, not plain).lower(self._writes, self._roots)
             for ranges in parts
         ]
 
     def visited(self, place: Place, indices: Sequence[Traced]) -> Layout | None:
         """The elements that a write covers."""
-        return _walk(self._ranges, place, indices)
+        return _view_of(self._ranges, place, indices)
 
     def _destination(self, write: Write) -> Layout:
         place = write.place
@@ -108,7 +109,7 @@ class Lowering:
             if not rivals:
                 continue
             layout = self._ranges.layout(place, indices)
-            reach = _walk(self._ranges, place, indices) or place.layout
+            reach = _view_of(self._ranges, place, indices) or place.layout
             for write, written in rivals:
                 pair = reach[:2], written[:2], reach.offset - written.offset
                 if pair in apart or (layout is not None and is_same_view(layout, written)):
@@ -123,7 +124,7 @@ class Lowering:
                 apart.add(pair)
 
 
-class _Part:
+class _BoxLoop:
     """The loop over one box. With `prunes`, a `where` that the box decides keeps one branch."""
 
     def __init__(
@@ -135,8 +136,8 @@ class _Part:
         self._prunes = prunes
         self._builder = LoopBuilder(tuple(map(len, ranges.box)))
         self._values: dict[int, Value] = {}
-        self._walks: dict[int, Layout | None] = {}
-        # For each read that may be out of range, where it is.
+        self._views: dict[int, Layout | None] = {}
+        # For each read that may be out of range, the bool value that is true where it is.
         self._faults: dict[int, Value] = {}
 
     def lower(self, writes: Sequence[Write], roots: Sequence[Traced]) -> Lowered:
@@ -153,8 +154,8 @@ class _Part:
 
     def _needs(self, node: Traced) -> Sequence[Traced]:
         if isinstance(node, Element):
-            walk = self._walks[node.serial] = _walk(self._ranges, node.place, node.operands)
-            return node.operands if walk is None else ()
+            view = self._views[node.serial] = _view_of(self._ranges, node.place, node.operands)
+            return node.operands if view is None else ()
         if self._prunes and _is_where(node):
             truth = self._ranges.truth(node.operands[0])
             if truth is not None and not self._may_fault(node.operands[0]):
@@ -183,33 +184,33 @@ class _Part:
 
     def _read(self, node: Element) -> Value:
         builder, (_, storage, layout) = self._builder, node.place
-        walk = self._walks[node.serial]
-        if walk is not None:
-            axes = zip(walk.shape, walk.strides, strict=True)
-            walk = walk._replace(shape=tuple([n if stride else 1 for n, stride in axes]))
-            return builder.load(self._array_for(storage, walk), node.dtype, (storage, walk))
+        view = self._views[node.serial]
+        if view is not None:
+            axes = zip(view.shape, view.strides, strict=True)
+            view = view._replace(shape=tuple([n if stride else 1 for n, stride in axes]))
+            return builder.load(self._array_for(storage, view), node.dtype, (storage, view))
         if not layout.size:
             self._faults[node.serial] = builder.scalar(True, BOOL)
             return builder.scalar(node.dtype.type(0).item(), node.dtype)
-        span = layout.span()
-        position, outside = builder.scalar(layout.offset - span.offset, INT64), []
+        flat = layout.span()
+        position, outside = builder.scalar(layout.offset - flat.offset, INT64), []
         for index, length, stride in zip(node.operands, layout.shape, layout.strides, strict=True):
             value = given = self._values[index.serial]
             if not self._ranges.is_within(index, length):
                 value = builder.apply(ops.CLIP, [given, 0, length - 1])
                 outside.append(builder.apply(ops.NOT_EQUAL, [given, value]))
-            step = builder.apply(ops.MULTIPLY, [value, stride])
-            position = builder.apply(ops.ADD, [position, step])
+            offset = builder.apply(ops.MULTIPLY, [value, stride])
+            position = builder.apply(ops.ADD, [position, offset])
         if outside:
             self._faults[node.serial] = reduce(partial(self._join, ops.LOGICAL_OR), outside)
-        table = self._array_for(storage, span)
-        return builder.lookup(table, position, node.dtype, (storage, span, "table"))
+        table = self._array_for(storage, flat)
+        return builder.lookup(table, position, node.dtype, (storage, flat, "table"))
 
     def _join(self, op: ops.Op, x: Value, y: Value) -> Value:
         return self._builder.apply(op, [x, y])
 
     def _add_checks(self, roots: Sequence[Traced], nodes: Sequence[Traced]) -> list[str]:
-        """Work out, from the stores back, where each value is used. None stands for everywhere."""
+        """Check each read only where its value is used. A mask of None stands for everywhere."""
         builder = self._builder
         used: dict[int, Value | None] = dict.fromkeys(root.serial for root in roots)
         faults: dict[str, tuple[Place, Value]] = {}
@@ -241,7 +242,7 @@ class _Part:
 
 
 def value_written(shape: Shape, read: Element, writes: Sequence[Write]) -> Traced | None:
-    """What the last of `writes` to the element that is read gave it, through whichever slice.
+    """The value that `writes` last gave to the element that is read, or None if they gave none.
 
     A write that reaches it only at another index of the loop is left for `Lowering` to refuse.
     """
@@ -261,7 +262,7 @@ def value_written(shape: Shape, read: Element, writes: Sequence[Write]) -> Trace
 def reachable(
     roots: Iterable[Traced], operands: Callable[[Traced], Sequence[Traced]]
 ) -> list[Traced]:
-    """Each after its operands."""
+    """The nodes that `roots` depend on, each after its operands."""
     found: dict[int, Traced] = {}
     pending = list(roots)
     while pending:
@@ -284,13 +285,13 @@ def _is_within(ranges: Ranges, place: Place, indices: Sequence[Traced]) -> bool:
     return all(list(map(ranges.is_within, indices, place.layout.shape)))
 
 
-def _walk(ranges: Ranges, place: Place, indices: Sequence[Traced]) -> Layout | None:
+def _view_of(ranges: Ranges, place: Place, indices: Sequence[Traced]) -> Layout | None:
     """The view that a read amounts to, if there is one."""
     return ranges.layout(place, indices) if _is_within(ranges, place, indices) else None
 
 
 def _require_within(ranges: Ranges, place: Place, indices: Sequence[Traced]) -> None:
-    """For affine indices, whose bounds are reached."""
+    """Only for affine indices: their bounds are exact, so one out of range is a real fault."""
     for axis, (index, length) in enumerate(zip(indices, place.layout.shape, strict=True)):
         low, high, _ = ranges.of(index)
         if low < 0 or high >= length:

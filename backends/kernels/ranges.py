@@ -1,9 +1,9 @@
-"""What is known of a trace's integers and conditions over a box of indices."""
+"""Bounds and formulas for a traced expression's integers and conditions, over a box of indices."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from tensact.backends.kernels.traced import Applied, Axis, Constant, Place, Traced
+from tensact.backends.loops.traced import Applied, Axis, Constant, Place, Traced
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import BOOL, INT64, KINDS, DType
 from tensact.tensors.layout import Layout
@@ -47,13 +47,13 @@ _UNDECIDED = Fact(0, 1)
 
 
 class Ranges:
-    """Facts about `nodes`, which come after their operands. Only int64 and bool are followed."""
+    """Facts about `nodes`, which come after their operands. Only integers and bools have any."""
 
     def __init__(self, nodes: Iterable[Traced], box: Box) -> None:
         self.box = box
         self._zero = Affine(0, (0,) * len(box))
         self._facts: dict[int, Fact] = {}
-        # For each axis, the indices before which something that is undecided changes its answer.
+        # For each axis, the indices at which an undecided comparison changes its answer.
         self.cuts: list[set[int]] = [set() for _ in box]
         for node in nodes:
             if KINDS[node.dtype] in "biu":
@@ -83,14 +83,14 @@ class Ranges:
         axes = list(zip(position.factors, self.box, strict=True))
         return Layout(
             tuple(map(len, self.box)),
-            tuple([factor if len(span) > 1 else 0 for factor, span in axes]),
-            position.constant + sum(factor * span.start for factor, span in axes),
+            tuple([factor if len(extent) > 1 else 0 for factor, extent in axes]),
+            position.constant + sum(factor * extent.start for factor, extent in axes),
         )
 
     def _exact(self, affine: Affine) -> Fact:
         low = high = affine.constant
-        for factor, span in zip(affine.factors, self.box, strict=True):
-            ends = factor * span[0], factor * span[-1]
+        for factor, extent in zip(affine.factors, self.box, strict=True):
+            ends = factor * extent[0], factor * extent[-1]
             low, high = low + min(ends), high + max(ends)
         return Fact(low, high, affine)
 
@@ -198,10 +198,10 @@ def _limits(dtype: DType) -> tuple[int, int]:
 
 
 def interior(ranges: Ranges) -> Box:
-    """The longest run of each axis that no cut falls in."""
+    """The longest range of each axis that no cut falls in."""
     longest = []
-    for span, cuts in zip(ranges.box, ranges.cuts, strict=True):
-        edges = sorted({span.start, span.stop, *(cut for cut in cuts if cut in span)})
+    for extent, cuts in zip(ranges.box, ranges.cuts, strict=True):
+        edges = sorted({extent.start, extent.stop, *(cut for cut in cuts if cut in extent)})
         longest.append(max(map(range, edges, edges[1:]), key=len))
     return tuple(longest)
 
@@ -210,7 +210,7 @@ def rim(whole: Box, inner: Box) -> list[Box]:
     """Boxes that cover what `inner` leaves of `whole`."""
     return [
         (*inner[:axis], side, *whole[axis + 1 :])
-        for axis, (outer, span) in enumerate(zip(whole, inner, strict=True))
-        for side in (range(outer.start, span.start), range(span.stop, outer.stop))
+        for axis, (outer, extent) in enumerate(zip(whole, inner, strict=True))
+        for side in (range(outer.start, extent.start), range(extent.stop, outer.stop))
         if side
     ]

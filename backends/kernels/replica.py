@@ -1,11 +1,11 @@
-"""A working copy of a kernel, with what it captures as that was recorded."""
+"""A copy of a kernel that can run, in which every captured value is as it was recorded."""
 
 from typing import Any
 
 from tensact.backends.kernels import capture_kinds as kinds
 from tensact.backends.kernels.capture_kinds import ABSENT, Contents, Keyed, Whole
 from tensact.backends.kernels.captures import Captures, Record
-from tensact.backends.kernels.registry import Kernel
+from tensact.backends.kernels.registry import KernelDefinition
 
 
 class Replica:
@@ -13,12 +13,12 @@ class Replica:
         self._records = captures.records
         # By the id of the original.
         self._copies: dict[int, Any] = {}
-        # Each changeable copy, with what it was given.
+        # Each changeable copy, with the contents that it started with.
         self._given: list[tuple[Record, Any, Contents]] = []
         for record in captures.changeable:
             if (copy := self._copy_of(record.original)) is not record.original:
                 self._fill(record, copy)
-        self.kernel: Kernel = self._copy_of(captures.kernel)
+        self.kernel: KernelDefinition = self._copy_of(captures.kernel)
 
     def _copy_of(self, value: Any) -> Any:
         if id(value) not in self._copies:
@@ -35,7 +35,9 @@ class Replica:
         if written.keys and isinstance(kind, Keyed):
             now = dict(zip(*kind.read(original, contents[0]), strict=True))
             for key in written.keys.copy():
-                if kind is kinds.GLOBALS and key not in now:  # Another kernel's.
+                if (
+                    kind is kinds.GLOBALS and key not in now
+                ):  # A global that only another kernel uses.
                     continue
                 kind.put(copy, self._copy_of(key), now.get(key, ABSENT))
         given = contents if kind is kinds.ARRAY else kind.read(copy, contents[0])
@@ -66,7 +68,7 @@ class Replica:
                         written.keys.add(original_of(key))
 
     def release(self) -> None:
-        """Functions and their globals hold each other, and should not wait for the collector."""
+        """Break the cycle between functions and their globals, so that the copies are freed now."""
         for record, copy, _ in self._given:
             if record.kind is kinds.GLOBALS:
                 copy.reset()

@@ -1,9 +1,11 @@
 """What a kernel's annotations say of its parameters."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
+from tensact.backends.kernels.hooks import Fusion
 from tensact.backends.kernels.slices import ManagedTensorSlice
 from tensact.backends.kernels.specs import (
     IOSpec,
@@ -19,7 +21,7 @@ _NUMBER_TYPES = {kind.__name__: kind for kind in (bool, int, float, complex)}
 
 class TensorParameter(NamedTuple):
     name: str
-    # The class of what the kernel gets.
+    # The class of what the kernel gets: a kind of slice, or of `VariadicTensors`.
     kind: Any
     declared: StaticTensorSpec | StaticTensorSpecList
     io_spec: IOSpec
@@ -44,12 +46,15 @@ class Signature(NamedTuple):
     inputs: tuple[TensorParameter, ...]
     scalars: dict[str, ScalarParameter]
     takes_any_scalar: bool
+    # By parameter. They are kept out of the specs, so that a call can capture them as user code.
+    hooks: dict[str, Fusion]
 
 
 def signature_of(what: str, function: Callable[..., Any], scope: Mapping[str, Any]) -> Signature:
     """`scope` holds the local names that postponed annotations may use."""
     outputs: list[TensorParameter] = []
     inputs: list[TensorParameter] = []
+    hooks: dict[str, Fusion] = {}
     scalars, takes_any_scalar = {}, False
     for name, parameter in inspect.signature(function).parameters.items():
         annotation, about = parameter.annotation, f"{what}: parameter {name!r}"
@@ -64,11 +69,13 @@ def signature_of(what: str, function: Callable[..., Any], scope: Mapping[str, An
         elif parameter.kind is parameter.VAR_POSITIONAL:
             raise InvalidArgument(f"{about} has a *; annotate it as InputVariadicTensors instead")
         else:
-            tensor = _tensor(about, name, _evaluated(about, annotation, function, scope))
+            tensor, hook = _tensor(about, name, _evaluated(about, annotation, function, scope))
+            if hook is not None:
+                hooks[name] = hook
             if inputs and not tensor.io_spec.readable:
                 raise InvalidArgument(f"{about} is an output, and outputs come first")
             (inputs if tensor.io_spec.readable else outputs).append(tensor)
-    return Signature(tuple(outputs), tuple(inputs), scalars, takes_any_scalar)
+    return Signature(tuple(outputs), tuple(inputs), scalars, takes_any_scalar, hooks)
 
 
 def _evaluated(about: str, annotation: Any, function: Any, scope: Mapping[str, Any]) -> Any:
@@ -80,15 +87,17 @@ def _evaluated(about: str, annotation: Any, function: Any, scope: Mapping[str, A
         raise InvalidArgument(f"{about} has the annotation {annotation!r}: {error}") from error
 
 
-def _tensor(about: str, name: str, annotation: Any) -> TensorParameter:
+def _tensor(about: str, name: str, annotation: Any) -> tuple[TensorParameter, Fusion | None]:
     kind, *extras = get_args(annotation) if get_origin(annotation) is Annotated else (annotation,)
     if not (isinstance(kind, type) and issubclass(kind, ManagedTensorSlice | VariadicTensors)):
         raise InvalidArgument(
             f"{about} needs an annotation such as InputTensor; scalars come after a bare *"
         )
     given = [each for each in extras if isinstance(each, StaticTensorSpec | StaticTensorSpecList)]
-    declared = given[-1] if given else StaticTensorSpec()
+    declared, hook = given[-1] if given else StaticTensorSpec(), None
     for spec in declared if isinstance(declared, StaticTensorSpecList) else [declared]:
         if spec.fusion is not None:
             require_fusible(about, kind.io_spec, spec.fusion)
-    return TensorParameter(name, kind, declared, kind.io_spec, issubclass(kind, VariadicTensors))
+            declared, hook = dataclasses.replace(spec, fusion=None), spec.fusion
+    is_variadic = issubclass(kind, VariadicTensors)
+    return TensorParameter(name, kind, declared, kind.io_spec, is_variadic), hook

@@ -99,17 +99,17 @@ class StaticTensorSpec:
         fusion: Fusion | None = None,
     ) -> None:
         what = "StaticTensorSpec"
-        lengths, steps = _dimensions("shape", shape), _dimensions("strides", strides)
-        ranks = {len(each) for each in (lengths, steps) if each is not None}
+        shape, strides = _dimensions("shape", shape), _dimensions("strides", strides)
+        ranks = {len(each) for each in (shape, strides) if each is not None}
         if rank is not None:
             ranks.add(arguments.at_least(what, "rank", rank, 0))
         if len(ranks) > 1 or max(ranks, default=0) > MAX_RANK:
             raise InvalidArgument(
-                f"{what}: rank {rank}, shape {lengths} and strides {steps} must agree on a rank "
+                f"{what}: rank {rank}, shape {shape} and strides {strides} must agree on a rank "
                 f"of at most {MAX_RANK}"
             )
-        if any(length is not None and length < 0 for length in lengths or ()):
-            raise InvalidArgument(f"{what}: shape {lengths} is negative; None means dynamic")
+        if any(length is not None and length < 0 for length in shape or ()):
+            raise InvalidArgument(f"{what}: shape {shape} is negative; None means dynamic")
         if arguments.at_least(what, "alignment", alignment, 1).bit_count() != 1:
             raise InvalidArgument(f"{what}: alignment must be a power of two, not {alignment}")
         if fusion is not None:
@@ -119,8 +119,8 @@ class StaticTensorSpec:
         vars(self).update(
             dtype=None if dtype is None else dtypes.resolve_dtype(what, dtype),
             rank=rank,
-            shape=lengths or dynamic,
-            strides=steps or dynamic,
+            shape=shape or dynamic,
+            strides=strides or dynamic,
             alignment=alignment,
             fusion=fusion,
         )
@@ -131,26 +131,27 @@ class StaticTensorSpec:
         # NumPy takes None for float64.
         return (self.dtype is None) == (other.dtype is None) and vars(self) == vars(other)
 
-    def _require_fit(self, what: str, dtype: DType, layout: Layout) -> None:
-        shape, strides, offset = layout
-        if self.dtype is not None and dtype != self.dtype:
-            raise DTypeMismatch(f"{what} must be {self.dtype}, but is {dtype}")
-        if self.rank is None and self.alignment == 1:
-            return
-        if self.rank not in (None, len(shape)):
-            raise ShapeMismatch(f"{what} must have rank {self.rank}, but has shape {shape}")
-        if any(want not in (None, n) for want, n in zip(self.shape or (), shape, strict=False)):
-            raise ShapeMismatch(f"{what} must have shape {self.shape}, but has {shape}")
-        if not layout.size:
-            return
-        axes = zip(self.strides or (), strides, shape, strict=False)
-        if any(want not in (None, stride) and length > 1 for want, stride, length in axes):
-            raise InvalidArgument(f"{what} must have strides {self.strides}, but has {strides}")
-        if offset * dtype.itemsize % self.alignment:
-            raise InvalidArgument(
-                f"{what} must be aligned to {self.alignment} bytes, but starts at byte "
-                f"{offset * dtype.itemsize} of its storage"
-            )
+
+def require_fit(what: str, spec: StaticTensorSpec, dtype: DType, layout: Layout) -> None:
+    shape, strides, offset = layout
+    if spec.dtype is not None and dtype != spec.dtype:
+        raise DTypeMismatch(f"{what} must be {spec.dtype}, but is {dtype}")
+    if spec.rank is None and spec.alignment == 1:
+        return
+    if spec.rank not in (None, len(shape)):
+        raise ShapeMismatch(f"{what} must have rank {spec.rank}, but has shape {shape}")
+    if any(want not in (None, n) for want, n in zip(spec.shape or (), shape, strict=False)):
+        raise ShapeMismatch(f"{what} must have shape {spec.shape}, but has {shape}")
+    if not layout.size:
+        return
+    axes = zip(spec.strides or (), strides, shape, strict=False)
+    if any(want not in (None, stride) and length > 1 for want, stride, length in axes):
+        raise InvalidArgument(f"{what} must have strides {spec.strides}, but has {strides}")
+    if offset * dtype.itemsize % spec.alignment:
+        raise InvalidArgument(
+            f"{what} must be aligned to {spec.alignment} bytes, but starts at byte "
+            f"{offset * dtype.itemsize} of its storage"
+        )
 
 
 def _dimensions(name: str, given: Any) -> Dimensions | None:

@@ -23,7 +23,7 @@ class VariadicTensors(Sequence[ManagedTensorSlice]):
         self._slices = tuple(slices)
 
     def __class_getitem__(cls, given: Any) -> Any:
-        """As a slice's annotation, or a `StaticTensorSpecList`, which fixes the length too."""
+        """Takes what a slice's annotation takes, or a `StaticTensorSpecList` to fix the length."""
         is_list = isinstance(given, StaticTensorSpecList)
         return Annotated[cls, given if is_list else specs.spec_in_annotation(given)]
 
@@ -39,6 +39,11 @@ class VariadicTensors(Sequence[ManagedTensorSlice]):
     @property
     def static_specs(self) -> StaticTensorSpecList:
         return StaticTensorSpecList(each.static_spec for each in self._slices)
+
+
+def slice_class_of(kind: type[ManagedTensorSlice | VariadicTensors]) -> type[ManagedTensorSlice]:
+    """The class of the slices that a parameter with this annotation gets."""
+    return kind._member if issubclass(kind, VariadicTensors) else kind
 
 
 class InputVariadicTensors(VariadicTensors):

@@ -8,7 +8,7 @@ import copy
 from collections.abc import Iterator
 
 from tensact.backends.kernels.captures import Captures
-from tensact.backends.kernels.registry import Kernel
+from tensact.backends.kernels.registry import KernelDefinition
 from tensact.backends.kernels.replica import Replica
 
 
@@ -20,11 +20,11 @@ class LocalVersion:
         self._idle: list[Replica] = []
         self._keeps_replicas = False
 
-    def _loaded(self) -> Kernel:
+    def loaded(self) -> KernelDefinition:
         return self.captures.kernel
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[Kernel]:
+    def running(self) -> Iterator[KernelDefinition]:
         replica = self._replica()
         try:
             yield replica.kernel
@@ -48,15 +48,15 @@ class LocalVersion:
                 self._idle.pop().release()
 
 
-def local_version(kernel: Kernel) -> tuple[LocalVersion, int]:
+def local_version(kernel: KernelDefinition) -> tuple[LocalVersion, int]:
     """The kernel as it stands now, and the bytes that were copied to keep it so."""
-    latest: LocalVersion | None = kernel._latest.get(LocalVersion)
+    latest: LocalVersion | None = kernel.latest.get(LocalVersion)
     if latest is not None and latest.captures.is_current():
         latest._keeps_replicas = True
         return latest, 0
-    # Of a twin, so that the kernel and its version do not hold each other.
+    # A copy is captured, so that the kernel and its version do not form a reference cycle.
     captures = Captures(copy.copy(kernel), True, latest.captures if latest else None)
-    version = kernel._latest[LocalVersion] = LocalVersion(captures)
+    version = kernel.latest[LocalVersion] = LocalVersion(captures)
     if latest is not None:
         latest._keeps_replicas = False
         latest._release_idle()

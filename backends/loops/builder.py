@@ -1,6 +1,6 @@
 """Builds a `LoopCall` step by step, with the dtypes that its ops would have unfused."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tensact.backends.loops.expression import (
@@ -16,8 +16,10 @@ from tensact.backends.loops.expression import (
     Store,
     operands_of,
 )
-from tensact.tensors import arguments, ops
+from tensact.tensors import ops
+from tensact.tensors.arguments import as_scalar
 from tensact.tensors.dtypes import INT64, DType, Number
+from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.ops.definition import Attributes
 from tensact.tensors.ops.reduction import reduced_axes
 from tensact.tensors.plan import Plan, plan_for
@@ -29,6 +31,25 @@ class Value(NamedTuple):
 
     step: int
     dtype: DType
+
+
+def plan_step(
+    op: ops.Op, operands: Iterable[Any], attributes: Attributes, symbol: type[Any]
+) -> tuple[Plan, list[Any]]:
+    """Plan an op on single elements: numbers, and instances of `symbol`, which have a dtype."""
+    specs, values = [], []
+    for x in operands:
+        found = (spec_of((), x.dtype), x) if isinstance(x, symbol) else as_scalar(op.name, x)
+        if found is None:
+            raise InvalidArgument(
+                f"{op.name}: takes traced values and numbers, not {x!r:.80}; read a slice at an "
+                "index, as in x[i], and pass an array as a tensor"
+            )
+        specs.append(found[0])
+        values.append(found[1])
+    plan = plan_for(op, attributes, False, *specs)
+    plan.convert_scalars(values)
+    return plan, values
 
 
 class LoopBuilder:
@@ -69,18 +90,7 @@ class LoopBuilder:
 
     def apply(self, op: ops.Op, operands: Sequence[Any], attributes: Attributes = ()) -> Value:
         """An elementwise op on values, Python numbers and NumPy scalars. Its rule may refuse."""
-        specs, values = [], []
-        for x in operands:
-            spec, value = (
-                (spec_of((), x.dtype), x)
-                if isinstance(x, Value)
-                else arguments.require_scalar(op.name, "an operand", x)
-            )
-            specs.append(spec)
-            values.append(value)
-        plan = plan_for(op, attributes, False, *specs)
-        plan.convert_scalars(values)
-        return self.apply_plan(plan, values)
+        return self.apply_plan(*plan_step(op, operands, attributes, Value))
 
     def apply_plan(self, plan: Plan, inputs: Sequence[Value | Number]) -> Value:
         """An elementwise op, astype or copy that was planned already, without its `out`.

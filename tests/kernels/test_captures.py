@@ -178,6 +178,18 @@ def test_hooks_and_inner_kernels(rt, anywhere):
     ]
 
 
+def test_a_captured_kernel_keeps_its_attributes(anywhere):
+    @ta.register("with_an_attribute")
+    def inner(out: ta.OutputTensor):
+        pass
+
+    def outer(out: ta.OutputTensor):
+        out[...] = inner.gain
+
+    inner.gain = 7
+    assert anywhere.call(outer, out=anywhere.zeros(())).item() == 7
+
+
 def test_a_worker_sees_a_change_in_a_librarys_object(rt):
     s, curve = rt.spawn("cpu", placement="process").session(), np.polynomial.Polynomial([1.0])
 

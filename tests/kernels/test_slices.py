@@ -8,7 +8,7 @@ import pytest
 
 import tensact as ta
 from tensact.backends.kernels import invocation
-from tensact.backends.kernels.traced import apply_plan
+from tensact.backends.loops.traced import apply_plan
 from tensact.tensors import ops
 from tensact.tensors.plan import plan_for
 from tensact.tensors.spec import WEAK_SPECS

@@ -8,7 +8,7 @@ import pytest
 
 import tensact as ta
 from tensact.backends.cpu.backend import CpuSession
-from tensact.backends.kernels import lowering, recipes
+from tensact.backends.kernels import lowering, lowering_cache
 from tensact.backends.loops.expression import Lookup
 from tensact.tensors.dtypes import ALL_NAMES
 
@@ -153,7 +153,7 @@ def random_index(rng, length, depth=2):
 @pytest.mark.parametrize("split_from", [0, math.inf], ids=["split", "whole"])
 def test_random_reads_agree_with_python_or_raise(rt, evaluate, monkeypatch, split_from):
     monkeypatch.setattr(lowering, "SPLIT_FROM", split_from)
-    monkeypatch.setattr(recipes, "_recipes", {})
+    monkeypatch.setattr(lowering_cache, "_templates", {})
     session, rng, outcomes = rt.spawn("cpu").session(), random.Random(0), []
     table = np.arange(110).reshape(11, 10)
     for _ in range(250):

@@ -1,13 +1,16 @@
-"""Traced values: what a kernel's function computes with. They record, and hold no data."""
+"""Traced values: what kernels and folds compute with. They record ops, and hold no data."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tensact.backends.kernels.composed import COMPOSED
+from tensact.backends.loops.builder import plan_step
+from tensact.backends.loops.composed_ufuncs import COMPOSED
+from tensact.backends.loops.expression import is_step
 from tensact.tensors import arguments, dtypes, ops
 from tensact.tensors.dtypes import BOOL, INT64, DType, Number
 from tensact.tensors.errors import InvalidArgument, Unsupported
@@ -33,7 +36,7 @@ def _both_ways(name: str) -> tuple[Callable[..., "Traced"], Callable[..., "Trace
 
 
 class Traced:
-    """One value at each index of a loop. `==` is traced too, so key tables by `serial`."""
+    """One value at each index of a loop. `==` is traced too, so use `serial` as a dict key."""
 
     def __init__(self, dtype: DType, operands: Sequence["Traced"] = ()) -> None:
         self.dtype = dtype
@@ -189,23 +192,7 @@ class _Recorder(Elementwise[Traced]):
     def _apply(
         self, op: ops.Op, operands: Sequence[Any], attributes: Attributes = (), out: Any = None
     ) -> Traced:
-        specs, values = [], []
-        for x in map(_unboxed, operands):
-            found = (
-                (spec_of((), x.dtype), x)
-                if isinstance(x, Traced)
-                else arguments.as_scalar(op.name, x)
-            )
-            if found is None:
-                raise InvalidArgument(
-                    f"{op.name}: takes traced values and numbers, not {x!r:.80}; read a slice at "
-                    "an index, as in x[i], and pass an array as a tensor"
-                )
-            specs.append(found[0])
-            values.append(found[1])
-        plan = plan_for(op, attributes, False, *specs)
-        plan.convert_scalars(values)
-        return apply_plan(plan, values)
+        return apply_plan(*plan_step(op, map(_unboxed, operands), attributes, Traced))
 
 
 _OPS = _Recorder()
@@ -219,12 +206,18 @@ def _ufunc(name: str, operands: Sequence[Any]) -> Any:
                 "integer's bits with % and //"
             )
         name = BITWISE[name]
-    if name in _COMPOSED:
-        return _COMPOSED[name](*operands)
+    if name == "power" and _is_square(*operands):
+        return _OPS.multiply(operands[0], operands[0])
     op = UFUNCS.get(name) or ops.OPS.get(name)
-    if op is None or not op.fusible:
+    if op is not None and op.fusible:
+        return getattr(_OPS, op.name)(*operands)
+    if name not in COMPOSED:
         raise Unsupported(f"numpy.{name} cannot be traced")
-    return getattr(_OPS, op.name)(*operands)
+    return COMPOSED[name](*operands)
+
+
+def _is_square(x: Any, exponent: Any) -> bool:
+    return type(exponent) is int and exponent == 2 and x.dtype != BOOL
 
 
 def _where(condition: Any, x: Any, y: Any) -> Traced:
@@ -241,17 +234,9 @@ def _round(a: Any, decimals: int = 0) -> Any:
     return a if dtypes.KINDS[a.dtype] in "iu" else np.rint(a)
 
 
-def _power(x: Any, exponent: Any) -> Traced:
-    squares = type(exponent) is int and exponent == 2 and x.dtype != BOOL
-    return _OPS.multiply(x, x) if squares else _OPS.pow(x, exponent)
-
-
-_COMPOSED = {**COMPOSED, "power": _power}
+# The NumPy functions that mean an op which can be a step, and three with forms of their own here.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "where": _where,
-    "clip": _clip,
-    "round": _round,
-    "real": _OPS.real,
-    "imag": _OPS.imag,
-    "astype": _OPS.astype,
-}
+    name: partial(form, _OPS)
+    for op in filter(is_step, ops.OPS.values())
+    for name, form in op.numpy.items()
+} | {"where": _where, "clip": _clip, "round": _round}

@@ -1,4 +1,4 @@
-"""The NumPy ufuncs that have no op of their own, written with those that do."""
+"""For traced values: the NumPy ufuncs that have no fusible op, written with those that do."""
 
 import math
 from collections.abc import Callable
@@ -11,12 +11,12 @@ from tensact.tensors import dtypes
 from tensact.tensors.dtypes import KINDS
 
 
-def _is_whole(x: Any) -> bool:
+def _is_integer(x: Any) -> bool:
     return KINDS[x.dtype] in "biu"
 
 
 def rounded_once(formula: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """The formula in the dtype that `exp` gives, with float32 steps for a 16-bit float."""
+    """The formula in the dtype that `exp` gives, computed in float32 if that is a 16-bit float."""
 
     def function(x: Any) -> Any:
         dtype = np.exp(x).dtype
@@ -31,11 +31,11 @@ def _as(x: Any, dtype: dtypes.DType) -> Any:
 
 def _floor(x: Any) -> Any:
     # Floor division makes NaN of an infinity.
-    return x if _is_whole(x) else np.where(_is_finite(x), x // 1, x)
+    return x if _is_integer(x) else np.where(_is_finite(x), x // 1, x)
 
 
 def _ceil(x: Any) -> Any:
-    return x if _is_whole(x) else -_floor(-x)
+    return x if _is_integer(x) else -_floor(-x)
 
 
 def _is_finite(x: Any) -> Any:
@@ -45,7 +45,7 @@ def _is_finite(x: Any) -> Any:
 
 
 def _with_sign_of(x: Any, magnitude: Any) -> Any:
-    """For a magnitude that is zero where `x` is."""
+    """`magnitude` with the sign of `x`. It must be zero where `x` is."""
     return np.where(x > 0, magnitude, np.where(x < 0, -magnitude, x))
 
 
@@ -67,7 +67,7 @@ def _logarithm(base: int, x: Any) -> Any:
 
 
 def _cosh(x: Any) -> Any:
-    """By way of half the argument, because `exp` overflows before the result does."""
+    """Computed from half the argument, because `exp` overflows before the result does."""
     if KINDS[x.dtype] == "c":
         return np.cos(x * 1j)
     root = np.exp(abs(x) * 0.5)

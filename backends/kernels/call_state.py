@@ -1,4 +1,4 @@
-"""One run of a kernel: its arguments' state, and the loops that it runs on an executor."""
+"""The state of a kernel's call while it runs: its arguments, and the loop that is being traced."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -18,9 +18,10 @@ from tensact.backends.execution.loans import Loans
 from tensact.backends.interface.built_in_session import KernelSession, native_of
 from tensact.backends.kernels.interpreter import interpret
 from tensact.backends.kernels.lowering import Write, reachable, value_written
-from tensact.backends.kernels.recipes import lower
-from tensact.backends.kernels.traced import Axis, Element, Place, Traced
+from tensact.backends.kernels.lowering_cache import lower
+from tensact.backends.kernels.ranges import rim
 from tensact.backends.loops.expression import LoopCall
+from tensact.backends.loops.traced import Axis, Element, Place, Traced
 from tensact.tensors.errors import IndexOutOfRange, InvalidArgument, Unsupported
 from tensact.tensors.layout import Layout
 from tensact.tensors.spec import Shape
@@ -30,7 +31,7 @@ from tensact.tensors.storage import Ref, Storage, View, strided_view
 COMPILE_FROM = 1 << 15
 MAX_TRACED_VALUES = 4096
 
-# The seam for fusion, which `invocation` describes.
+# How fusion folds queued ops into a kernel. The docstring of `invocation` explains them.
 ReadAt: TypeAlias = Callable[[Ref], Traced]
 WriteAt: TypeAlias = Callable[[Ref, Traced], None]
 FoldedInput: TypeAlias = Callable[[ReadAt], Traced]
@@ -46,20 +47,20 @@ class Argument:
     layout: Layout
     fold: Any = None
     # The names of the other arguments that are the very same view, if one of them is written.
-    twins: list[str] = field(default_factory=list)
+    aliases: list[str] = field(default_factory=list)
 
 
-class Trace:
+class TracedExpression:
     """What one `foreach` has recorded so far."""
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
-        # Its values refer to this and not to the trace: a cycle would delay freeing tensors.
+        # Traced values name their loop by this token. A cycle through `self` would keep tensors.
         self.owner = object()
         self.writes: list[Write] = []
         # The writes as the kernel made them, before any fold.
-        self.covered: list[Write] = []
-        # By serial, the values that a fold gave in place of a read, and that read's indices.
+        self.own_writes: list[Write] = []
+        # For each value that a fold gave in place of a read, by its serial: that read's indices.
         self.folded: dict[int, Sequence[Traced]] = {}
 
     def read(self, place: Place, indices: Sequence[Traced]) -> Traced:
@@ -71,7 +72,7 @@ class Trace:
 
     def require_within_limit(self) -> None:
         """Only the kernel's own values count, so that a fold cannot make it fail."""
-        roots = [x for write in self.covered for x in (write.value, *write.indices)]
+        roots = [x for write in self.own_writes for x in (write.value, *write.indices)]
         count = len(reachable(roots, lambda x: self.folded.get(x.serial, x.operands)))
         if count > MAX_TRACED_VALUES:
             raise InvalidArgument(
@@ -80,23 +81,24 @@ class Trace:
             )
 
 
-class Frame:
-    """Slices refer to this and hold no data, so `close` takes everything away from them.
+class CallState:
+    """Slices reach their data only through this, so `close` takes it away from all of them.
 
-    A view kernel's has no executor.
+    A view kernel runs with no executor.
     """
 
     def __init__(self, kernel: str, executor: Executor | None) -> None:
         self.kernel = kernel
         self.is_open = True
-        self.trace: Trace | None = None
+        self.expression: TracedExpression | None = None
         self.arguments: dict[str, Argument] = {}
-        # The outputs whose memory holds what it held before, and what gives zeros to a part of one.
+        # The outputs whose memory is still uninitialised, each with a function that zeroes a part.
         self.blank: dict[Argument, Callable[[tuple[slice, ...]], None]] = {}
-        # Those of them that a write has covered only in part.
+        # The outputs that were blank until a write covered part of them. The rest got zeros.
         self.padded: set[Argument] = set()
         self.written: set[str] = set()
-        # A failed check's error, if its loop may have overwritten values. It cannot be caught.
+        # Set when a loop that overwrites values reads out of range. The call then fails, even if
+        # the kernel catches the error.
         self.fault: str | None = None
         self._executor = executor
         self._loans: list[Loans] = []
@@ -109,14 +111,15 @@ class Frame:
 
     def close(self) -> None:
         loans, self._loans = self._loans, []
-        self.is_open, self.trace, self._executor = False, None, None
+        self.is_open, self.expression, self._executor = False, None, None
         self.arguments.clear()
         self.blank.clear()
         self.padded.clear()
         for loan in loans:
             loan.end()
 
-    def window(self, storage: Storage, layout: Layout) -> Any:
+    def array(self, storage: Storage, layout: Layout) -> Any:
+        """The back end's own view of those elements."""
         executor = self.executor
         if isinstance(executor, CpuExecutor):  # NumPy checks the bounds, and far more quickly.
             return strided_view(executor.read(storage), layout)
@@ -124,12 +127,12 @@ class Frame:
 
     def zero(self, storage: Storage, layout: Layout) -> None:
         if isinstance(self.executor, CpuExecutor):
-            self.window(storage, layout)[...] = 0
+            self.array(storage, layout)[...] = 0
         else:
-            self.executor.session.assign(self.window(storage, layout), False)
+            self.executor.session.assign(self.array(storage, layout), False)
 
     def lend(self, place: Place, writable: bool) -> Any:
-        """A NumPy or CuPy view. One that is kept ends up with memory that is nobody else's."""
+        """A NumPy or CuPy view. If the kernel keeps it, `close` cuts it off from the tensor."""
         loan = loans_for(self.executor, [View(place.storage, place.layout)], [writable])
         self._loans.append(loan)
         lent: list[Any] = []
@@ -145,18 +148,20 @@ class Frame:
     def loop(self, shape: Shape, body: Callable[[tuple[Traced, ...]], None]) -> None:
         """Trace `body` once, and run its writes at every index of `shape`."""
         session = self.executor.session
-        if self.trace is not None:
+        if self.expression is not None:
             raise InvalidArgument("foreach cannot be called inside another foreach")
-        self.trace = trace = Trace(shape)
+        self.expression = expression = TracedExpression(shape)
         try:
-            body(tuple([Axis(trace.owner, axis) for axis in range(len(shape))]))
+            body(tuple([Axis(expression.owner, axis) for axis in range(len(shape))]))
         finally:
-            self.trace = None
+            self.expression = None
         if not all(shape):
             return
-        trace.require_within_limit()
-        loops, layouts = lower(trace.owner, shape, trace.writes, trace.covered, self.window)
-        written = [self.arguments[write.place.argument] for write in trace.covered]
+        expression.require_within_limit()
+        loops, layouts = lower(
+            expression.owner, shape, expression.writes, expression.own_writes, self.array
+        )
+        written = [self.arguments[write.place.argument] for write in expression.own_writes]
         overwrites = any(argument not in self.blank for argument in written)
         with self.writing(list(zip(written, layouts, strict=True))):
             for call, faults in loops:
@@ -168,9 +173,9 @@ class Frame:
 
     @contextmanager
     def writing(self, parts: Sequence[tuple[Argument, Layout | None]]) -> Iterator[None]:
-        """Around writes to those parts. A blank output gets zeros wherever they do not reach.
+        """Wraps the writes to those parts, and zeroes the rest of each blank output among them.
 
-        A rim gets them last, so that it is the loop that first touches new pages, in its order.
+        The rim around a box is zeroed last, so that the loop touches new pages first, in order.
         """
         arguments = [argument for argument, _ in parts]
         rims, taken = [], {}
@@ -209,16 +214,13 @@ def _run(session: Any, call: LoopCall) -> int | None:
 
 
 def _rim(whole: Layout, part: Layout | None) -> list[tuple[slice, ...]] | None:
-    """Subscripts of `whole` that cover what `part` does not, if that is a box in it."""
+    """Subscripts that cover what `part` leaves of `whole`, or None if `part` is no box in it."""
     if part is None or len(part.shape) != len(whole.shape) or not whole.is_compact:
         return None
     starts = map(int, np.unravel_index(part.offset - whole.offset, whole.shape))
-    box = [slice(start, start + n) for start, n in zip(starts, part.shape, strict=True)]
-    keys = []
-    for axis, (span, length) in enumerate(zip(box, whole.shape, strict=True)):
-        steps_alike = part.shape[axis] == 1 or part.strides[axis] == whole.strides[axis]
-        if span.stop > length or not steps_alike:
+    box = tuple(range(start, start + n) for start, n in zip(starts, part.shape, strict=True))
+    for inner, stride, length, due in zip(box, part.strides, *whole[:2], strict=True):
+        if inner.stop > length or (len(inner) > 1 and stride != due):
             return None
-        sides = slice(0, span.start), slice(span.stop, length)
-        keys += [(*box[:axis], side) for side in sides if side.start < side.stop]
-    return keys
+    sides = rim(tuple(map(range, whole.shape)), box)
+    return [tuple(slice(each.start, each.stop) for each in side) for side in sides]
