@@ -113,14 +113,14 @@ def _member(file: SourceFile, archive: zipfile.ZipFile, member: zipfile.ZipInfo)
 
     @contextmanager
     def inflate() -> Iterator[Read]:
-        def read(nbytes: int) -> HostArray:
+        def read(raw: HostArray) -> None:
             with _refusing_damage(file, where):
-                return np.frombuffer(stream.read(nbytes), np.uint8, nbytes)
+                raw[:] = np.frombuffer(stream.read(raw.size), np.uint8, raw.size)
 
         with _refusing_damage(file, where):
             stream = archive.open(member)
         with stream:
-            read(array.offset)
+            read(np.empty(array.offset, np.uint8))
             yield read
 
     with _refusing_damage(file, where), archive.open(member) as stream:

@@ -1,7 +1,7 @@
 """Gets a stored tensor's elements into memory, converted or quantized on the way."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -126,41 +126,28 @@ class Reader:
     def _convert_in_order(self, stored: Stored, destination: HostArray) -> None:
         """For a compressed or Fortran-order array, which is read from its start to its end."""
         target = destination.T if stored.is_fortran else destination
-        itemsize = stored.dtype.itemsize
-        with stored.inflate() if stored.inflate else _uncompressed(stored) as read:
+        itemsize, start = stored.dtype.itemsize, 0
+        with stored.inflate() if stored.inflate else nullcontext() as read:
             for key in blocks(target.shape, COPIED_PIECE_BYTES // itemsize):
                 piece = target[key]
-                source = _typed(stored, read(piece.size * itemsize)).reshape(piece.shape)
-                convert_into(
-                    source.byteswap() if stored.is_swapped else source, piece, self._threads
-                )
+                buffer = np.empty(piece.size * itemsize, np.uint8)
+                source = _elements(stored, buffer, start, start + piece.size, read)
+                convert_into(source.reshape(piece.shape), piece, self._threads)
+                start += piece.size
                 stored.file.require_unwritten()
-                self._advance(source.nbytes)
+                self._advance(buffer.size)
 
 
-def _elements(stored: Stored, buffer: HostArray, start: int, stop: int) -> HostArray:
-    """Elements [start, stop) of a flat tensor, read into the front of `buffer`."""
+def _elements(
+    stored: Stored, buffer: HostArray, start: int, stop: int, read: Read | None = None
+) -> HostArray:
+    """Elements [start, stop) in the file's order, put into `buffer`. `read` inflates them."""
     itemsize = stored.dtype.itemsize
     raw = buffer[: (stop - start) * itemsize]
-    stored.file.read_into(stored.offset + start * itemsize, raw)
-    elements = _typed(stored, raw)
-    return elements.byteswap(inplace=True) if stored.is_swapped else elements
-
-
-def _typed(stored: Stored, raw: HostArray) -> HostArray:
+    if read is None:
+        stored.file.read_into(stored.offset + start * itemsize, raw)
+    else:
+        read(raw)
     # In a file any byte but 0 means True, but in memory only 1 may. So bools are read as uint8.
-    return raw if stored.dtype == dtypes.BOOL else raw.view(stored.dtype)
-
-
-@contextmanager
-def _uncompressed(stored: Stored) -> Iterator[Read]:
-    offset = stored.offset
-
-    def read(nbytes: int) -> HostArray:
-        nonlocal offset
-        raw = np.empty(nbytes, np.uint8)
-        stored.file.read_into(offset, raw)
-        offset += nbytes
-        return raw
-
-    yield read
+    elements = raw if stored.dtype == dtypes.BOOL else raw.view(stored.dtype)
+    return elements.byteswap(inplace=True) if stored.is_swapped else elements

@@ -11,8 +11,8 @@ from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.spec import Shape, check_limits
 
-# Takes a count, and gives that many of a tensor's next bytes.
-Read: TypeAlias = Callable[[int], HostArray]
+# Fills an array of bytes with a tensor's next ones.
+Read: TypeAlias = Callable[[HostArray], None]
 
 # How much is inflated, reordered or written at a time.
 COPIED_PIECE_BYTES = 4 << 20
