@@ -12,7 +12,7 @@ from tensact.backends.kernels.invocation import (
     members,
     run_view_kernel,
 )
-from tensact.backends.kernels.registry import Kernel, resolve
+from tensact.backends.kernels.registry import KernelDefinition, resolve
 from tensact.backends.kernels.versions import local_version
 from tensact.tensor import Tensor
 from tensact.tensors.errors import InvalidArgument, as_tensact_error
@@ -31,7 +31,7 @@ def send_call(
     kernel = resolve(given, "cpu" if mailbox.gpu is None else "cuda")
     what = f"kernel {kernel.name!r}"
     call, handles = bind(kernel, tensors, out, scalars, session._own)
-    if kernel._is_view:
+    if kernel.is_view:
         try:
             views = run_view_kernel(call)
         except Exception as error:
@@ -39,7 +39,7 @@ def send_call(
         if isinstance(views, View):
             return _viewed(session, views, call.refs)
         return tuple(_viewed(session, view, call.refs) for view in views)
-    named = members(kernel._signature, call.counts)
+    named = members(kernel.signature, call.counts)
     written = [at for at, io_spec in enumerate(call.io_specs) if io_spec.mut]
     if not written:
         raise InvalidArgument(f"{what} has no output or mutable input, and is no view_kernel")
@@ -60,7 +60,7 @@ def send_call(
     return made[0] if is_single else tuple(made)
 
 
-def _as_it_stands(kernel: Kernel, mailbox: Mailbox) -> tuple[KernelSource, int]:
+def _as_it_stands(kernel: KernelDefinition, mailbox: Mailbox) -> tuple[KernelSource, int]:
     """The kernel runs later, but must see the values that it captures as they are now."""
     if not isinstance(mailbox, RemoteMailbox):
         return local_version(kernel)

@@ -17,7 +17,7 @@ import cloudpickle
 from tensact.actors.remote import pickling
 from tensact.backends.kernels import capture_kinds as kinds
 from tensact.backends.kernels.captures import Captures
-from tensact.backends.kernels.registry import Kernel
+from tensact.backends.kernels.registry import KernelDefinition
 from tensact.backends.kernels.replica import Replica
 from tensact.tensors.errors import InvalidArgument
 
@@ -28,12 +28,12 @@ Route: TypeAlias = tuple[str, str, tuple[tuple[bool, Any], ...]]
 class RemoteVersion:
     """The encoder numbers these by identity, and remembers them, so they hold no captures."""
 
-    def __init__(self, kernel: Kernel, data: bytes) -> None:
+    def __init__(self, kernel: KernelDefinition, data: bytes) -> None:
         self.name = kernel.name
         self.data = data
         self._kernel = kernel
 
-    def _loaded(self) -> Kernel:
+    def loaded(self) -> KernelDefinition:
         return self._kernel
 
 
@@ -48,9 +48,9 @@ class _Latest(NamedTuple):
         return self.captures.is_current() and _pickle_of(self.opaque) == self.opaque_pickle
 
 
-def remote_version(kernel: Kernel) -> tuple[RemoteVersion, int]:
+def remote_version(kernel: KernelDefinition) -> tuple[RemoteVersion, int]:
     """The kernel as it stands now, and the bytes that were copied to keep it so."""
-    latest: _Latest | None = kernel._latest.get(RemoteVersion)
+    latest: _Latest | None = kernel.latest.get(RemoteVersion)
     if latest is not None and latest.is_current():
         return latest.version, 0
     captures = Captures(copy.copy(kernel), False, latest.captures if latest else None)
@@ -60,7 +60,7 @@ def remote_version(kernel: Kernel) -> tuple[RemoteVersion, int]:
         opaque = [x for x in opaque if id(x) not in routes]
         opaque_pickle = _pickle_of(opaque)
     version = RemoteVersion(captures.kernel, _pickled(captures, routes))
-    kernel._latest[RemoteVersion] = _Latest(version, captures, opaque, opaque_pickle)
+    kernel.latest[RemoteVersion] = _Latest(version, captures, opaque, opaque_pickle)
     return version, len(version.data)
 
 

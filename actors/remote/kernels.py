@@ -9,7 +9,7 @@ from tensact.actors.remote import pickling
 from tensact.tensors.dtypes import HostArray
 
 if TYPE_CHECKING:
-    from tensact.backends.kernels.registry import Kernel
+    from tensact.backends.kernels.registry import KernelDefinition
 
 
 def pickled(version: Any) -> bytes:
@@ -24,9 +24,9 @@ class PickledKernel:
     def __init__(self, name: str, data: HostArray) -> None:
         self.name = name
         self._data = data.copy()  # The attachment may lie in a segment that is on lease.
-        self._kernel: Kernel | None = None
+        self._kernel: KernelDefinition | None = None
 
-    def _loaded(self) -> "Kernel":
+    def loaded(self) -> "KernelDefinition":
         self._kernel = self._kernel or pickling.loads("its definition", self._data)
         return self._kernel
 

@@ -55,7 +55,7 @@ def _of_kernel(call: KernelCall, has_run: bool) -> Label:
     tensors = _lettered([ref.spec for ref in call.refs])
     try:
         if has_run:
-            named = members(call.kernel._loaded()._signature, call.counts)
+            named = members(call.kernel.loaded().signature, call.counts)
             pairs = zip(named, call.refs, strict=True)
             tensors = [trace_slice_arg(name, ref.spec) for (_, name, _), ref in pairs]
     except TensactError:
