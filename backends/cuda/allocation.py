@@ -19,9 +19,9 @@ _SMALLEST_CLASS = 4096
 
 @lru_cache(maxsize=1024)
 def size_class(nbytes: int) -> int:
-    """Rounded up by at most a quarter, so that near sizes share memory."""
-    step = max(_SMALLEST_CLASS, 1 << max(0, nbytes.bit_length() - 3))
-    return -(-nbytes // step) * step
+    """`nbytes` rounded up by at most a quarter, so that near sizes reuse the same blocks."""
+    unit = max(_SMALLEST_CLASS, 1 << max(0, nbytes.bit_length() - 3))
+    return -(-nbytes // unit) * unit
 
 
 def device_block(size: int) -> Any:
@@ -38,7 +38,7 @@ class DevicePool:
     """
 
     def __init__(self, source: Callable[[int], Any] = device_block) -> None:
-        """`source` gives it new blocks."""
+        """`source` takes a size in bytes, and gives a new block."""
         self._new_block = lambda size: allocate(lambda: source(size))
         self._by_class: dict[int, Any] = {}
         _pools.add(weakref.ref(self, _pools.discard))

@@ -27,12 +27,12 @@ class DeviceArray:
 
     @property
     def address(self) -> int:
-        """Of the element at index zero."""
+        """The address of the element at index zero."""
         base: int = self.memory.ptr
         return base + self.layout.offset * self.dtype.itemsize
 
     def under(self, layout: Layout) -> "DeviceArray":
-        """The same allocation under another layout, for a kernel's own use."""
+        """The same allocation under another layout, for a native kernel's own use."""
         return DeviceArray(self.memory, self.dtype, layout)
 
     def __repr__(self) -> str:

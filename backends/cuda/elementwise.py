@@ -26,7 +26,7 @@ class _Reach(NamedTuple):
     below: int
     above: int
     # At an equal address, each element is read only by the thread that then writes it.
-    in_step: bool
+    same_order: bool
 
 
 class _Route(NamedTuple):
@@ -34,7 +34,7 @@ class _Route(NamedTuple):
 
     walk: HostArray
     # For each input, whether it is compact (1) or one value (0). None if packs cannot be used.
-    steps: tuple[Any, ...] | None
+    moves: tuple[Any, ...] | None
     reaches: tuple[_Reach, ...]
 
 
@@ -81,14 +81,14 @@ class Map:
         return out
 
     def into(self, out: DeviceArray, inputs: Sequence[Any]) -> None:
-        """As if every input were read before `out` is written."""
+        """Write the result to `out`, as if every input were read first."""
         if not self._result.size:
             return
         route, start = self._route(out, inputs), out.address
         for at in self._may_overlap:
-            below, above, in_step = route.reaches[at]
+            below, above, same_order = route.reaches[at]
             distance = inputs[at].address - start
-            if below < distance < above and (distance or not in_step):
+            if below < distance < above and (distance or not same_order):
                 # The pool reuses the copy's memory only for later work on this stream.
                 copy = converted(inputs[at], inputs[at].dtype)
                 inputs = [*inputs[:at], copy, *inputs[at + 1 :]]
@@ -97,7 +97,7 @@ class Map:
 
     def _launch(self, route: _Route, out: DeviceArray, inputs: Sequence[Any]) -> None:
         # The output and size, then an address, a number and a mode for each input.
-        arguments, steps = self._blank.copy(), route.steps
+        arguments, moves = self._blank.copy(), route.moves
         address_bits = out.address
         arguments[0] = np.uint64(address_bits)
         for at in self._numbers:
@@ -105,10 +105,10 @@ class Map:
         for at in self._tensors:
             address = inputs[at].address
             arguments[3 * at + 2] = np.uint64(address)
-            if steps and steps[at]:
+            if moves and moves[at]:
                 address_bits |= address
-        if self._packed and steps and not address_bits % PACK_BYTES:
-            arguments[4::3] = steps
+        if self._packed and moves and not address_bits % PACK_BYTES:
+            arguments[4::3] = moves
             self._packed.launch(self._packed_grid, tuple(arguments))
         else:
             arguments[4::3] = self._codes
@@ -131,26 +131,26 @@ class Map:
             strides.append(broadcast(layout, shape).strides)
         axes = launch.merged(launch.in_memory_order(launch.axes_of(shape, strides)), len(strides))
 
-        def span(operand: int, itemsize: int) -> tuple[int, int]:
+        def extent(operand: int, itemsize: int) -> tuple[int, int]:
             ends = [(length - 1) * own[operand] * itemsize for length, own in axes]
             return sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends) + itemsize
 
-        out_low, out_high = span(0, out.dtype.itemsize)
+        out_low, out_high = extent(0, out.dtype.itemsize)
         reaches = []
         for operand, spec in enumerate(self._inputs, 1):
-            low, high = span(operand, spec.dtype.itemsize)
-            in_step = spec.dtype.itemsize == out.dtype.itemsize and all(
+            low, high = extent(operand, spec.dtype.itemsize)
+            same_order = spec.dtype.itemsize == out.dtype.itemsize and all(
                 own[operand] == own[0] for _, own in axes
             )
-            reaches.append(_Reach(out_low - high, out_high - low, in_step))
-        length, (out_step, *steps) = axes[0]
-        is_flat = len(axes) == 1 and (out_step == 1 or length == 1) and set(steps) <= {0, 1}
+            reaches.append(_Reach(out_low - high, out_high - low, same_order))
+        length, (out_stride, *moves) = axes[0]
+        is_flat = len(axes) == 1 and (out_stride == 1 or length == 1) and set(moves) <= {0, 1}
         if length == 1:
             # Idle threads read a uniform input too, which would race with the write.
-            steps = [int(not spec.is_number) for spec in self._inputs]
+            moves = [int(not spec.is_number) for spec in self._inputs]
         return _Route(
             launch.walk_argument(axes),
-            tuple(map(np.int32, steps)) if is_flat else None,
+            tuple(map(np.int32, moves)) if is_flat else None,
             tuple(reaches),
         )
 

@@ -67,7 +67,7 @@ _GELU_BY_TANH = Formula("gelu_by_tanh", "x", "gelu_by_tanh(x)")
 
 
 def formula_of(plan: Plan) -> Formula:
-    """For an op in ELEMENTWISE."""
+    """The formula of a plan whose op is in ELEMENTWISE."""
     if plan.op is ops.GELU and plan.attributes[0] == "tanh":
         return _GELU_BY_TANH
     if plan.op in (ops.CONJ, ops.REAL) and KINDS[plan.dtype] != "c":
@@ -81,7 +81,7 @@ class Fold(NamedTuple):
     name: str
     operands: str
     # Gives `total` with one more term in it. The operands are not widened.
-    step: str
+    update: str
     # The function that makes one total of two.
     combine: str = "add"
     start: str = "{}"
@@ -89,11 +89,11 @@ class Fold(NamedTuple):
     finish: str = "total"
     # The fold that goes over partial totals, if this one cannot.
     over_totals: "Fold | None" = None
-    # Whether `step` takes the term's row-major `position`. The total is then a `Candidate`.
+    # Whether `update` takes the term's row-major `position`. The total is then a `Candidate`.
     locates: bool = False
 
     def total_for(self, result: DType) -> DType:
-        """A Candidate takes the room of a complex128."""
+        """The dtype that totals are stored as. A Candidate takes the room of a complex128."""
         return COMPLEX128 if self.locates else working_dtype(result)
 
     def carried_as(self, total: DType) -> str:
@@ -109,8 +109,8 @@ _BEST = _plain("best", "better", "no_candidate()", "total.position")._replace(lo
 
 
 def _locating(name: str, greatest: str) -> Fold:
-    step = f"better(total, candidate<{greatest}>(widen(x), position))"
-    return _BEST._replace(name=name, step=step, over_totals=_BEST)
+    update = f"better(total, candidate<{greatest}>(widen(x), position))"
+    return _BEST._replace(name=name, update=update, over_totals=_BEST)
 
 
 REDUCTIONS: dict[ops.Op, Fold] = {

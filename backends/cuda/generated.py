@@ -79,10 +79,10 @@ class _Launch:
             return
         self._strided = self._strided_route(kept, inner, max(len(shape), _LEAST_RANK))
         self._require_room(self._strided.geometry)
-        self._packed, self._stepping = self._packed_route(inner)
+        self._packed, self._moving = self._packed_route(inner)
 
     def route(self, call: LoopCall) -> _Route:
-        if self._packed is None or any(call.arrays[x].address % PACK_BYTES for x in self._stepping):
+        if self._packed is None or any(call.arrays[x].address % PACK_BYTES for x in self._moving):
             return self._strided
         return self._packed
 
@@ -134,23 +134,21 @@ class _Launch:
 
     def _packed_route(self, axes: list[Axis]) -> tuple[_Route | None, list[int]]:
         """The route that loads packs, if the axes allow one, and the arrays it needs aligned."""
-        writer, (size, steps) = self._writer, axes[0]
+        writer, (size, moves) = self._writer, axes[0]
         if size == 1:  # Idle threads read a uniform input too, which would race with a write.
-            steps = (1,) * len(steps)
-        is_flat = len(axes) == 1 and size and self._outputs == 1 and set(steps) <= {0, 1}
+            moves = (1,) * len(moves)
+        is_flat = len(axes) == 1 and size and self._outputs == 1 and set(moves) <= {0, 1}
         if not is_flat or len(self._loop.steps) * writer.width > _MAX_PACKED_STEPS:
             return None, []
-        form, geometry = (self._loop, None), (np.int64(size), *map(np.int32, steps))
-        stepping = [slot for slot, step in zip(writer.cursors, steps, strict=False) if step]
+        form, geometry = (self._loop, None), (np.int64(size), *map(np.int32, moves))
+        moving = [slot for slot, stride in zip(writer.cursors, moves, strict=False) if stride]
         if self._loop.reduction:
             grid = reduction.packed_grid(size, writer.width)
-            return _Route(form, grid, geometry, grid[0]), stepping
-        return _Route(
-            form, launch.grid_of(ceil_div(size, BLOCK * writer.width)), geometry
-        ), stepping
+            return _Route(form, grid, geometry, grid[0]), moving
+        return _Route(form, launch.grid_of(ceil_div(size, BLOCK * writer.width)), geometry), moving
 
     def _require_room(self, geometry: tuple[Any, ...]) -> None:
-        """Each parameter is aligned to its size, and a walk to 8 bytes."""
+        """Refuse a loop whose parameters overflow. Each aligns to its size, a walk to 8 bytes."""
         pointers = bool(self._loop.checks) + bool(self._loop.reduction)
         sizes = [8] * len(self._addressed) + [number(0).itemsize for _, number in self._numbers]
         end = 0
@@ -163,7 +161,7 @@ class _Launch:
             )
 
     def _generate(self, form: _Form) -> Program:
-        """Threads that first want a loop at the same time each compile it, so that none waits."""
+        """Compile a loop. Threads that want a new one together each compile it, so none waits."""
         if len(_programs) >= MAX_COMPILED_LOOPS:
             raise Unsupported(f"run_loop: {MAX_COMPILED_LOOPS} loops are compiled already")
         rank, writer = form[1], self._writer
@@ -188,7 +186,7 @@ def _launch_for(call: LoopCall) -> _Launch:
 
 
 def run_loop(call: LoopCall) -> int | None:
-    """On the current stream, which only a loop with checks waits for."""
+    """Launch the loop on the current stream. Only a loop with checks waits for the stream."""
     return _launch_for(call).run(call)
 
 

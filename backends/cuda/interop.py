@@ -64,7 +64,7 @@ def _gpu_of(data: Any) -> int:
 
 
 def _as_cupy(what: str, data: Any) -> Any:
-    """Uncopied. Both protocols put the producer's work before that of CuPy's current stream."""
+    """A CuPy view of `data`. Both protocols make the current stream wait for the producer."""
     cp = cupy()
     if isinstance(data, cp.ndarray):
         return data

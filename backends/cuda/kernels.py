@@ -69,7 +69,7 @@ def _arange(plan: Plan) -> Kernel:
 
 
 def _join(plan: Plan) -> Kernel:
-    """CuPy joins many small parts with their strides cut to 32 bits, so larger ones are copied."""
+    """Given many parts, CuPy cuts strides to 32 bits. So a part with longer ones is copied."""
     join = CupyLibrary().bind(plan)
 
     def within_reach(x: DeviceArray) -> DeviceArray:
@@ -151,7 +151,7 @@ def needs_composite(op: ops.Op) -> bool:
 
 
 def bind(plan: Plan, contractions: ContractionCache | None = None) -> Kernel:
-    """For any op but upload and those that need a composite. It takes DeviceArrays and numbers."""
+    """A function of DeviceArrays and numbers. Not for upload, or if `needs_composite`."""
     if plan.op in (ops.MATMUL, ops.DOT_GENERAL):
         return bind_contraction(plan, contractions or ContractionCache())
     binder = _BINDERS.get(plan.op) or CupyLibrary().bind

@@ -39,7 +39,7 @@ class Program:
         return PRELUDE + self.body
 
     def launch(self, grid: tuple[int], arguments: tuple[Any, ...]) -> None:
-        """On the current stream. CuPy checks no argument against the kernel's parameters."""
+        """Launch on the current stream. CuPy checks no argument against the parameters."""
         owner, kernel = self._loaded
         if owner is not cupy():
             kernel = self._kernel()
@@ -82,14 +82,14 @@ def in_memory_order(axes: Iterable[Axis]) -> list[Axis]:
 
 def merged(axes: Iterable[Axis], operands: int) -> list[Axis]:
     """The fewest axes, but at least one, that visit the same elements in the same order."""
-    runs: list[Axis] = []
+    fewer: list[Axis] = []
     for length, strides in axes:
         if length == 1:
             continue
-        if runs and runs[-1][1] == tuple(length * stride for stride in strides):
-            length *= runs.pop()[0]
-        runs.append((length, strides))
-    return runs or [(1, (0,) * operands)]
+        if fewer and fewer[-1][1] == tuple(length * stride for stride in strides):
+            length *= fewer.pop()[0]
+        fewer.append((length, strides))
+    return fewer or [(1, (0,) * operands)]
 
 
 def walk_argument(axes: Sequence[Axis], room: int = MAX_RANK) -> HostArray:

@@ -1,7 +1,8 @@
-"""Generates the one kernel that runs a `Loop`.
+"""Generates the one CUDA kernel that runs a `Loop`.
 
-Each step calls the very function that its op's own kernel calls, so it rounds as that does.
-Whatever moves with the index is a cursor: `c0`, `c1`, ... for arrays, then the axes that are read.
+Each step calls the same device function as its op's native kernel, so the two round alike.
+A cursor is anything that moves with the loop's index: first the arrays, named `c0`, `c1` and so on,
+and then the axes whose index a step reads.
 """
 
 from typing import NamedTuple
@@ -67,17 +68,20 @@ class LoopWriter:
         self._values = [self._value(place) for place in range(len(steps))]
 
     def packed(self) -> Program:
-        """Over one axis, `width` elements a load. It takes the size, and each cursor's step: 1 for
-        an aligned, compact array, and 0 for one value. A reduction has one output."""
+        """The form for one axis, which loads `width` elements at a time.
+
+        It takes the size, and whether each cursor moves: 1 for an aligned, compact array, and 0
+        for a single value. A reduction has one output.
+        """
         width, reads, writes = self.width, self._reads, self._writes
-        same = [f"const auto same{c} = uniform(c{c}, steps{c}, 0);" for c in reads]
+        same = [f"const auto same{c} = uniform(c{c}, moves{c}, 0);" for c in reads]
         before = [
-            f"const auto in{c} = load_pack<{width}>(c{c}, steps{c}, same{c}, i);" for c in reads
+            f"const auto in{c} = load_pack<{width}>(c{c}, moves{c}, same{c}, i);" for c in reads
         ]
         before += [f"Pack<{dtype}, {width}> out{c};" for c, dtype in writes.items()]
         after = [f"((Pack<{dtype}, {width}>*)c{c})[i] = out{c};" for c, dtype in writes.items()]
-        whole = self._visit("in@.at[n]", "out@.at[n]", "position * steps@")
-        last = self._visit("steps@ ? c@[position] : same@", "c@[position]", "position * steps@")
+        whole = self._visit("in@.at[n]", "out@.at[n]", "position * moves@")
+        last = self._visit("moves@ ? c@[position] : same@", "c@[position]", "position * moves@")
         body = f"""
     {" ".join(same)}
     const int64 packs = size / {width};
@@ -95,12 +99,15 @@ class LoopWriter:
         if self.closing:
             fold, _, carried, result = self.closing
             body = sources.whole_fold(fold, carried, result, body)
-        steps = [f"int steps{c}" for c in range(self.walkers)]
-        return self._program("loop_packed", ["int64 size", *steps], body)
+        moves = [f"int moves{c}" for c in range(self.walkers)]
+        return self._program("loop_packed", ["int64 size", *moves], body)
 
     def strided(self, rank: int) -> Program:
-        """Over any strides. It takes the size and a walk of up to `rank` axes, or with a reduction
-        what a `sources.strided_fold` takes."""
+        """The form for any strides.
+
+        It takes the size and a walk of up to `rank` axes; or, with a reduction, the parameters of
+        a `sources.strided_fold`.
+        """
         count = self.walkers
         visit, walk = self._visit("c@[at[@]]", "c@[at[@]]", "at[@]"), f"Walk<{count}, {rank}>"
         if self.closing is None:
@@ -113,7 +120,7 @@ class LoopWriter:
 """
             return self._program("loop_strided", [f"int64 size, const {walk} walk"], body)
         terms = f"""
-            for (int64 position = i; position < terms; position += step) {{
+            for (int64 position = i; position < terms; position += jump) {{
                 int64 at[{count}] = {{{", ".join(f"first[{c}]" for c in range(count))}}};
                 advance(at, reduced, position);
                 {visit}
@@ -162,10 +169,13 @@ class LoopWriter:
         arguments += [index.replace("@", str(first + at)) for at in range(len(self.axes))]
         arguments += [name for _, name in self._shared()]
         visit = f"visit({', '.join(arguments)})"
-        return f"total = closing_step(total, position, {visit});" if self.closing else f"{visit};"
+        return f"total = closing_update(total, position, {visit});" if self.closing else f"{visit};"
 
     def _visitor(self) -> str:
-        """Loads are passed by value, so they come before any store. It gives a reduction's term."""
+        """The device function that runs the steps at one index, and gives a reduction's term.
+
+        Loaded elements are passed by value, so every load comes before any store.
+        """
         loop, cursors = self._loop, list(self.cursors)
         parameters = [f"{dtype} in{c}" for c, dtype in self._reads.items()]
         parameters += [f"{dtype}& out{c}" for c, dtype in self._writes.items()]
@@ -182,7 +192,7 @@ class LoopWriter:
             term = NAMES[loop.steps[loop.reduction.value].dtype]
             lines.append(f"return v{loop.reduction.value};")
             fold, _, carried, _ = self.closing
-            helpers += sources.step_function("closing", fold, term, carried)
+            helpers += sources.update_function("closing", fold, term, carried)
         body = "".join(f"\n    {line}" for line in lines)
         return f"{helpers}\nINLINE {term} visit({', '.join(parameters)}) {{{body}\n}}"
 

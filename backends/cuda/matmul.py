@@ -44,12 +44,12 @@ def bind_contraction(plan: Plan, cache: ContractionCache) -> Kernel:
 
 
 def _product(plan: Plan, spec: Spec, cache: ContractionCache) -> Kernel:
-    """Gives a new array of `spec`."""
+    """A function of the two operands, which gives their product as a new array of `spec`."""
     (x, y), (numbers, *conjugates) = plan.inputs, plan.attributes[:3] or (None, False, False)
     if not spec.size or not terms_of(x.shape, numbers):
         zeros = partial(copier(WEAK_SPECS[int], spec).new, 0)
         return lambda left, right: zeros()
-    # Its shapes hold under any strides.
+    # Only its shapes are used, and those are the same under any strides.
     compact = product_of(numbers, *row_major(x.shape)[:2], *row_major(y.shape)[:2])
     # For one output CuPy calls no cuBLAS: it stores every term, and then adds them up.
     suits_cublas = KINDS[spec.dtype] in "fc" and spec.size > 1
@@ -82,7 +82,7 @@ def _arranged(
 
 
 def _for_cublas(array: DeviceArray) -> DeviceArray:
-    """Compact or a compact matrix's transpose, under the usual strides."""
+    """`array` as cuBLAS reads it: compact, or the transpose of a compact matrix."""
     shape, strides, offset = array.layout
     if array.layout.is_compact:
         return array.under(row_major(shape)._replace(offset=offset))

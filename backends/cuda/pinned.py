@@ -46,7 +46,7 @@ class HostAccessiblePools:
         return self._pools[kind].malloc
 
     def kind_at(self, address: int) -> MemoryKind:
-        """Of an address in one of the device's tensors."""
+        """The kind of memory at an address that lies in one of the device's tensors."""
         if not self._pools:
             return "device"
         runtime = cupy().cuda.runtime
@@ -62,7 +62,7 @@ class HostAccessiblePools:
 
 
 def _pinned_block(size: int) -> Any:
-    """Under unified addressing, its host address serves on every GPU too."""
+    """A new pinned block. Under unified addressing, its host address serves on every GPU too."""
     cuda = cupy().cuda
     owner = cuda.PinnedMemory(size, cuda.runtime.hostAllocPortable | cuda.runtime.hostAllocMapped)
     block = cuda.UnownedMemory(int(owner), size, owner, cuda.runtime.getDevice())

@@ -1,4 +1,4 @@
-"""The one way to CuPy, which is imported on first need."""
+"""Imports CuPy when it is first needed. All our code reaches it through `cupy()`."""
 
 import importlib
 import sys
@@ -8,7 +8,7 @@ _imported: Any = None
 
 
 def cupy() -> Any:
-    """The module that `import cupy` gives now. Call this at each use, and do not keep it."""
+    """The module that `import cupy` gives now. Keep it in no global: tests replace it."""
     global _imported
     module = sys.modules.get("cupy")
     # A module not seen before may be half imported by another thread, which importlib awaits.

@@ -46,7 +46,7 @@ class CudaSession(KernelSession):
             raise self.stream.failed("upload", error) from error
 
     def download(self, x: DeviceArray, /) -> HostArray:
-        """Waits, but only for this session's stream."""
+        """A copy on the host. It waits for this session's stream, and for no other."""
         self._reach("download", x)
         try:
             with self.stream.current():

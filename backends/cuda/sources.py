@@ -14,7 +14,7 @@ from tensact.tensors.dtypes import FLOAT8S, HALVES
 
 
 def number_type(dtype: str) -> str:
-    """What a scalar of `dtype` is passed as."""
+    """The type in which a CUDA kernel takes a scalar of `dtype`."""
     return "float32" if dtype in HALVES + FLOAT8S else dtype
 
 
@@ -42,18 +42,18 @@ def packed_map(formula: Formula, dtype: str, result: str, width: int) -> Program
     """Elementwise over aligned, compact operands of one dtype, `width` elements a load."""
     name = f"{formula.name}_packed_{dtype}_{result}"
     each, listed = _each(formula), _each(formula, ", ")
-    operands = listed(f"const {dtype}* $, {number_type(dtype)} $_number, int $_steps")
+    operands = listed(f"const {dtype}* $, {number_type(dtype)} $_number, int $_moves")
     body = f"""
-    {each(f"const {dtype} $_same = uniform($, $_steps, $_number);")}
+    {each(f"const {dtype} $_same = uniform($, $_moves, $_number);")}
     const int64 packs = size / {width};
     for (int64 i = THREAD; i < packs; i += THREADS) {{
-        {each(f"const auto $_pack = load_pack<{width}>($, $_steps, $_same, i);")}
+        {each(f"const auto $_pack = load_pack<{width}>($, $_moves, $_same, i);")}
         Pack<{result}, {width}> pack;
         UNROLL for (int n = 0; n < {width}; ++n) pack.at[n] = {name}_of({listed("$_pack.at[n]")});
         ((Pack<{result}, {width}>*)out)[i] = pack;
     }}
     const int64 rest = packs * {width} + THREAD;
-    if (rest < size) out[rest] = {name}_of({listed("$_steps ? $[rest] : $_same")});
+    if (rest < size) out[rest] = {name}_of({listed("$_moves ? $[rest] : $_same")});
 """
     helper = element_function(name, formula, dtype, result)
     return program(name, f"{result}* out, int64 size, {operands}", body, helper)
@@ -78,18 +78,18 @@ def strided_map(formula: Formula, dtype: str, result: str) -> Program:
     return program(name, parameters, body, element_function(name, formula, dtype, result))
 
 
-def step_function(name: str, fold: Fold, dtype: str, total: str) -> str:
+def update_function(name: str, fold: Fold, dtype: str, total: str) -> str:
     operands = _each(fold, ", ")(f"{dtype} $")
     return f"""
-INLINE {total} {name}_step({total} total, [[maybe_unused]] int64 position, {operands}) {{
-    return {fold.step};
+INLINE {total} {name}_update({total} total, [[maybe_unused]] int64 position, {operands}) {{
+    return {fold.update};
 }}"""
 
 
 def whole_fold(fold: Fold, total: str, result: str, terms: str) -> str:
     """The body of a reduction of `size` terms to one. `terms` adds a thread's share to `total`.
 
-    One block gives the result, and more give a total each.
+    A grid of one block writes the result. In a larger grid, each block writes its own total.
     """
     return f"""
     typedef {total} Total;
@@ -104,13 +104,13 @@ def whole_fold(fold: Fold, total: str, result: str, terms: str) -> str:
 
 
 def fold_parameters(walk: str) -> str:
-    """Those of a `strided_fold`, as `reduction.share_out` gives them."""
+    """The parameters of a `strided_fold`. `reduction.share_out` gives their values."""
     counts = "int64 outputs, int64 terms, int64 count, int team, int gap, int splits"
     return f"{counts}, const {walk} kept, const {walk} reduced"
 
 
 def strided_fold(fold: Fold, total: str, result: str, operands: int, terms: str) -> str:
-    """The body of a reduction over any axes. `terms` adds each `step`th term from `i` to `total`.
+    """The body of a reduction over any axes. `terms` adds each `jump`th term from `i` to `total`.
 
     A block works on `width` outputs at a time. Each is shared by a `team` of threads that lie `gap`
     apart. With `splits` above 1, that many blocks share an output, and `out` gets a total from each
@@ -121,7 +121,7 @@ def strided_fold(fold: Fold, total: str, result: str, operands: int, terms: str)
     __shared__ Total shared[BLOCK];
     const int width = BLOCK / team, member = threadIdx.x / gap % team;
     const int slot = gap == 1 ? threadIdx.x / team : threadIdx.x % gap;
-    const int64 jobs = (outputs + width - 1) / width * splits, step = (int64)team * splits;
+    const int64 jobs = (outputs + width - 1) / width * splits, jump = (int64)team * splits;
     for (int64 job = blockIdx.x; job < jobs; job += gridDim.x) {{
         const int64 output = job / splits * width + slot, split = job % splits;
         Total total = {fold.start};
@@ -153,18 +153,18 @@ def packed_reduction(fold: Fold, dtype: str, total: str, result: str, width: int
         }}
         UNROLL for (int k = 0; k < 4; ++k)
             UNROLL for (int n = 0; n < {width}; ++n)
-                total = {name}_step(total, 0, {listed("$_packs[k].at[n]")});
+                total = {name}_update(total, 0, {listed("$_packs[k].at[n]")});
     }}
     for (; i < packs; i += THREADS) {{
         {each(f"const {pack} $_pack = ((const {pack}*)$)[i];")}
         UNROLL for (int n = 0; n < {width}; ++n)
-            total = {name}_step(total, 0, {listed("$_pack.at[n]")});
+            total = {name}_update(total, 0, {listed("$_pack.at[n]")});
     }}
     const int64 rest = packs * {width} + THREAD;
-    if (rest < size) total = {name}_step(total, 0, {listed("$[rest]")});"""
+    if (rest < size) total = {name}_update(total, 0, {listed("$[rest]")});"""
     body = whole_fold(fold, total, result, terms)
     parameters = f"void* out, {listed(f'const {dtype}* $')}, int64 size"
-    return program(name, parameters, body, step_function(name, fold, dtype, total))
+    return program(name, parameters, body, update_function(name, fold, dtype, total))
 
 
 @cache
@@ -176,23 +176,23 @@ def strided_reduction(fold: Fold, dtype: str, total: str, result: str) -> Progra
     if dtype in DTYPE_CODES:  # Or else the operand holds totals that have no dtype.
         loaded = f"load<{dtype}>($, $_code, at[@])"
         unconverted = each(f"&& $_code == {DTYPE_CODES[dtype]}")
-    direct = f"((const {dtype}*)$)[first[@] + (i + k * step) * reduced.strides[@][0]]"
+    direct = f"((const {dtype}*)$)[first[@] + (i + k * jump) * reduced.strides[@][0]]"
     terms = f"""
             const bool is_plain = reduced.rank == 1 {unconverted};
-            for (; is_plain && i + 3 * step < terms; i += 4 * step)
+            for (; is_plain && i + 3 * jump < terms; i += 4 * jump)
                 UNROLL for (int k = 0; k < 4; ++k)
-                    total = {name}_step(total, i + k * step, {listed(direct)});
-            for (; i < terms; i += step) {{
+                    total = {name}_update(total, i + k * jump, {listed(direct)});
+            for (; i < terms; i += jump) {{
                 int64 at[{count}] = {{{listed("first[@]")}}};
                 advance(at, reduced, i);
-                total = {name}_step(total, i, {listed(loaded)});
+                total = {name}_update(total, i, {listed(loaded)});
             }}"""
     operands = f"{listed('const void* $')}, {listed('int $_code')}"
     parameters = f"void* out, {operands}, {fold_parameters(f'Walk<{count}>')}"
     body = strided_fold(fold, total, result, count, terms)
-    return program(name, parameters, body, step_function(name, fold, dtype, total))
+    return program(name, parameters, body, update_function(name, fold, dtype, total))
 
 
 def finishing_reduction(fold: Fold, total: str, result: str) -> Program:
-    """Over the totals that the blocks of a first pass left."""
+    """The second pass, which combines the totals that the blocks of the first left."""
     return strided_reduction(fold.over_totals or fold, total, total, result)

@@ -46,7 +46,7 @@ class Mark:
             self.release()
 
     def release(self) -> None:
-        """Only for a stream that has got here, or that never will."""
+        """Let go of all that is held. Call it only once the stream is here, or never will be."""
         for buffer, _ in (*self.uploads, *self.downloads):
             self._pinned.give(buffer)
         self.held.clear()
@@ -55,7 +55,7 @@ class Mark:
 
 
 class SessionStream:
-    """Used on the thread where `raw`, a CuPy stream, is current. Only drain and pace wait."""
+    """Use it on the thread where `raw`, a CuPy stream, is current. Only drains and `pace` wait."""
 
     def __init__(
         self, gpu: int, raw: Any, pinned: PinnedPool, on_lost: Callable[[DeviceLost], None]
@@ -88,11 +88,11 @@ class SessionStream:
         return cupy().cuda.using_allocator(self.pinned.for_tensors.allocator(kind))
 
     def memory_of(self, array: DeviceArray) -> MemoryKind:
-        """For an array that is not empty."""
+        """The kind of memory that an array lies in. The array must not be empty."""
         return self.pinned.for_tensors.kind_at(array.address)
 
     def pace(self) -> None:
-        """Called between the uploads of a run, it keeps their staged copies to a few."""
+        """Call this between many uploads, so that only a few hold a staging buffer at once."""
         if len(self._next.uploads) > _UPLOADS_AHEAD:
             self._next.uploads[0][1].synchronize()  # The next upload takes its buffer back.
 
@@ -117,13 +117,13 @@ class SessionStream:
             raise
 
     def drain_midway(self) -> None:
-        """`drain`, for a caller that may go on to use what is held."""
+        """Wait for the stream as `drain` does, but keep holding what the caller may yet use."""
         held = dict(self._next.held)
         self.drain()
         self._next.held = held
 
     def upload(self, array: HostArray) -> DeviceArray:
-        """The caller may overwrite `array` once this returns."""
+        """Queue a copy of `array` to the GPU. The caller may overwrite it once this returns."""
         result = empty(spec_of(array.shape, array.dtype))
         if not array.size:
             return result
@@ -154,7 +154,7 @@ class SessionStream:
         return result
 
     def _copy_staged(self, array: DeviceArray, buffer: PinnedBuffer, is_upload: bool) -> None:
-        """Between a compact array and a staging buffer."""
+        """Queue a copy between a compact array and a staging buffer."""
         cuda, spec = cupy().cuda, spec_of(array.shape, array.dtype)
         if self.memory_of(array) == "pinned":
             # CUDA makes the host wait for a copy from host to host, but not for a kernel.
@@ -177,7 +177,7 @@ class SessionStream:
         return Handover(data, record(self.raw), self.gpu)
 
     def wait_for(self, handover: Handover) -> Any:
-        """Its data, for the work that is queued from now on. The host does not wait."""
+        """Make later work on this stream wait for the handover, and give its data at once."""
         self.raw.wait_event(handover.ready)
         return handover.data
 

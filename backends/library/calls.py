@@ -35,11 +35,11 @@ class Library(abc.ABC):
 
     @abc.abstractmethod
     def constant(self, number: Number, dtype: DType) -> Any:
-        """A value of rank 0."""
+        """`number` as a value of rank 0."""
 
     @abc.abstractmethod
     def convert(self, value: Any, dtype: DType) -> Any:
-        """A new, compact value."""
+        """A new, compact copy of `value` in `dtype`."""
 
     @abc.abstractmethod
     def assign(self, destination: Any, value: Any) -> None: ...

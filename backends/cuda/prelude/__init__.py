@@ -1,4 +1,4 @@
-"""The CUDA C++ that every kernel starts with.
+"""The CUDA C++ that every CUDA kernel of ours starts with.
 
 Each elementwise op is one function, overloaded for the types that its rule allows. They take and
 give 16-bit floats as float32: see `widen` and `cast`.

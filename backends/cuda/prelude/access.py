@@ -14,7 +14,7 @@ _LOAD_CASES = " ".join(
 )
 
 _ACCESS = r"""
-// Axes, innermost first, that N operands step through together. Strides count elements.
+// Axes, innermost first, that N operands go through together. Strides count elements.
 template <int N, int ROOM = MAX_RANK> struct Walk { int64 rank, shape[ROOM], strides[N][ROOM]; };
 
 // Moves each operand's place on by the offset of the walk's element number `index`.
@@ -23,8 +23,8 @@ INLINE void advance(int64 (&at)[N], const Walk<N, ROOM>& walk, uint64 index) {
     const int last = (int)walk.rank - 1;
     for (int axis = 0; axis < last; ++axis) {
         const uint64 outer = index / (uint64)walk.shape[axis];
-        const int64 step = index - outer * walk.shape[axis];
-        for (int n = 0; n < N; ++n) at[n] += step * walk.strides[n][axis];
+        const int64 inner = index - outer * walk.shape[axis];
+        for (int n = 0; n < N; ++n) at[n] += inner * walk.strides[n][axis];
         index = outer;
     }
     for (int n = 0; n < N; ++n) at[n] += (int64)index * walk.strides[n][last];
@@ -47,15 +47,15 @@ template <class T> INLINE T load(const void* data, int code, int64 at) {
     return code == Code<T>::is ? ((const T*)data)[at] : call_convert<T>(data, code, at);
 }
 
-// An operand that is one value: a number if `data` is null, or else in memory unless it `steps`.
-template <class T, class Number> INLINE T uniform(const T* data, int steps, Number number) {
-    return data && !steps ? *data : cast<T>(number);
+// An operand that is one value: a number if `data` is null, or else in memory unless it `moves`.
+template <class T, class Number> INLINE T uniform(const T* data, int moves, Number number) {
+    return data && !moves ? *data : cast<T>(number);
 }
 
-template <int N, class T> INLINE Pack<T, N> load_pack(const T* data, int steps, T same, int64 at) {
+template <int N, class T> INLINE Pack<T, N> load_pack(const T* data, int moves, T same, int64 at) {
     Pack<T, N> pack;
     for (int n = 0; n < N; ++n) pack.at[n] = same;
-    if (steps) pack = ((const Pack<T, N>*)data)[at];
+    if (moves) pack = ((const Pack<T, N>*)data)[at];
     return pack;
 }
 

@@ -16,8 +16,8 @@ INLINE float widen(Narrow<Bits, E, M, TOP, NOT_A_NUMBER> x) {
         if (magnitude > TOP) bits = 0x7FC00000;
         if (has_infinity && magnitude == TOP) bits = 0x7F800000;
         if (magnitude <= fraction) {
-            const float step = __uint_as_float((128 - bias - M) << 23);
-            bits = __float_as_uint(multiply((float)magnitude, step));
+            const float unit = __uint_as_float((128 - bias - M) << 23);
+            bits = __float_as_uint(multiply((float)magnitude, unit));
         }
         return __uint_as_float(bits | (uint32)(x.bits >> (E + M)) << 31);
     }
