@@ -39,11 +39,15 @@ BACKENDS = {
 }
 # The fixture that each CUDA parameter needs.
 PROVIDERS = {"cuda": "gpu", "cuda-double": "double"}
+# What --quick leaves out: these folders and files start workers, compile or wait on real time.
+SLOW = {"cli", "cuda", "examples", "mutants", "placement", "ray_placement"}
+SLOW |= {"test_against_lax.py", "test_docs.py", "test_forks.py"}
 # Tests were selected, but too few for this shard to get one.
 _IS_SPARE_SHARD = pytest.StashKey[bool]()
 
 
 def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only quick tests, on CPU threads")
     parser.addoption(
         "--shard",
         nargs=2,
@@ -78,6 +82,8 @@ def pytest_itemcollected(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if _fits_its_placement(item)]
+    if config.getoption("quick"):
+        items[:] = filter(_is_quick, items)
     yield  # -m and -k select here.
     shard, shards = config.getoption("shard")
     config.stash[_IS_SPARE_SHARD] = 0 < len(items) < shard
@@ -88,6 +94,15 @@ def pytest_sessionfinish(session, exitstatus):
     is_spare = session.config.stash.get(_IS_SPARE_SHARD, False)
     if is_spare and exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
         session.exitstatus = pytest.ExitCode.OK
+
+
+def pytest_ignore_collect(collection_path, config):
+    return True if config.getoption("quick") and collection_path.name in SLOW else None
+
+
+def _is_quick(item):
+    on_a_thread = _params(item).get("placement", "thread") == "thread"
+    return on_a_thread and not _providers(item) and "ray_cluster" not in item.fixturenames
 
 
 def _fits_its_placement(item):
