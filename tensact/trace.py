@@ -1,4 +1,4 @@
-"""Trace: follows a runtime's tree of actors, gives each session a lane, and writes the file."""
+"""Trace: follows a runtime's tree of actors, gives each session a track, and writes the file."""
 
 import atexit
 import logging
@@ -13,7 +13,7 @@ from tensact.actors.core.futures import Future, wait_for_all
 from tensact.actors.core.replies import refuse_on_actor_thread, seconds
 from tensact.actors.core.scheduling import scheduling
 from tensact.actors.observing import chrome_trace
-from tensact.actors.observing.lanes import Lane, Ring
+from tensact.actors.observing.tracks import Ring, Track
 from tensact.actors.session.device_actor import DeviceAddress
 from tensact.actors.session.mailbox import Mailbox
 from tensact.actors.session.messages import Receive, Sync
@@ -46,7 +46,7 @@ class Recorder:
     def __init__(self, supervisor: SupervisorAddress, max_events: int) -> None:
         self._supervisor = supervisor
         self._ring = Ring(max_events)
-        self._lanes: dict[Address, Lane] = {}
+        self._tracks: dict[Address, Track] = {}
         self._start = time.perf_counter_ns()
         self._is_on = True
         self._lock = scheduling.RLock()
@@ -69,65 +69,65 @@ class Recorder:
             if not self._is_on or child.watcher is self or child.dead is not None:
                 return
             if isinstance(child, Mailbox):
-                lane = self._lanes[child] = Lane(self._ring, parent.name, child.name)
+                track = self._tracks[child] = Track(self._ring, parent.name, child.name)
                 if is_new:
-                    lane.mark("opened")
-                child.lane_switch.set(lane)
+                    track.mark("opened")
+                child.track_switch.set(track)
                 backlog = child.backlog
                 head = backlog[0] if backlog else None
                 if isinstance(head, Receive) and not head.transfer.arrived:
-                    lane.parked(head.transfer.number)
+                    track.parked(head.transfer.number)
             elif isinstance(child, DeviceAddress):
-                lane = self._lanes[child] = Lane(self._ring, child.name, child.name)
+                track = self._tracks[child] = Track(self._ring, child.name, child.name)
                 slots = self._supervisor.slots
                 restarts = max((s.restarts for s in slots if s.address is child), default=0)
                 if is_new:
-                    lane.mark("restarted" if restarts else "started", restarts=restarts)
+                    track.mark("restarted" if restarts else "started", restarts=restarts)
             child.watcher = self
             if child.dead is not None:
                 self.ended(child, child.dead)
 
     def ended(self, address: Address, failure: Failure) -> None:
         """Takes no lock, because any thread may kill an actor at any moment."""
-        lane = self._release(address)
-        if lane is not None:
-            lane.ended_at = time.perf_counter_ns()
+        track = self._release(address)
+        if track is not None:
+            track.ended_at = time.perf_counter_ns()
             is_lost = isinstance(failure.error, DeviceLost)
-            lane.mark("lost" if is_lost else "closed", reason=failure.error)
+            track.mark("lost" if is_lost else "closed", reason=failure.error)
 
-    def _release(self, address: Address) -> Lane | None:
+    def _release(self, address: Address) -> Track | None:
         address.watcher = None
-        lane = self._lanes.pop(address, None)
-        if lane is not None and isinstance(address, Mailbox):
-            lane.is_on_gpu = address.gpu is not None
-        return lane
+        track = self._tracks.pop(address, None)
+        if track is not None and isinstance(address, Mailbox):
+            track.is_on_gpu = address.gpu is not None
+        return track
 
     def wait(self, timeout: float | None) -> None:
         """For the work sent so far. Unlike `sync`, it leaves each session's errors unseen."""
-        replies: dict[Future[None], Lane] = {}
-        for address, lane in self._lanes.copy().items():
+        replies: dict[Future[None], Track] = {}
+        for address, track in self._tracks.copy().items():
             if isinstance(address, Mailbox):
                 reply: Future[None] = Future()
-                replies[reply] = lane
+                replies[reply] = track
                 address.post(Sync(reply))
         wait_for_all(replies, timeout)
-        for reply, lane in replies.items():
+        for reply, track in replies.items():
             if not reply.done():
-                lane.mark("not waited for", reason=f"it had not answered after {timeout} s")
+                track.mark("not waited for", reason=f"it had not answered after {timeout} s")
 
     def stop(self) -> chrome_trace.Recording:
         with self._lock:
             self._is_on = False
-            addresses = dict.fromkeys([*self._lanes.copy(), *self._supervisor.tree()])
+            addresses = dict.fromkeys([*self._tracks.copy(), *self._supervisor.tree()])
             with _switching:
-                lanes = [lane for lane in map(self._release, addresses) if lane is not None]
+                tracks = [track for track in map(self._release, addresses) if track is not None]
                 for address in addresses:
                     if isinstance(address, Mailbox):
-                        address.lane_switch.set(None)
+                        address.track_switch.set(None)
         ring = self._ring
-        lanes += {event[0] for event in ring.events.copy()}
-        # Read before the events, so that a slice which ends just now is in one or in both.
-        running = {lane: lane.running for lane in lanes}
+        tracks += {event[0] for event in ring.events.copy()}
+        # Read before the events, so that a span which ends just now is in one or in both.
+        running = {track: track.running for track in tracks}
         added, events = ring.added, [event for event in ring.events.copy() if event[0] in running]
         dropped = max(0, added - (ring.events.maxlen or added))
         ring.events = type(ring.events)(maxlen=0)  # A stuck op's Tap may outlive the trace.

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, BinaryIO, NamedTuple
 
-from tensact.actors.observing.lanes import PARKED, Event, Label, Lane
+from tensact.actors.observing.tracks import PARKED, Event, Label, Track
 from tensact.version import __version__
 
 FORMAT_VERSION = 1
 _LAUNCHES = " (launches, not time on the GPU)"
-# Nanoseconds that keep an arrow inside its slice, and neighbours apart, when a reader rounds.
+# Nanoseconds that keep an arrow inside its span, and neighbours apart, when a reader rounds.
 _MARGIN = 2
 
 
@@ -24,12 +24,12 @@ class Recording(NamedTuple):
     start: int
     end: int
     events: Sequence[Any]
-    # Each lane that has events or is open, with the slice that it is in.
-    running: dict[Lane, tuple[int, Label] | None]
+    # Each track that has events or is open, with the span that it is in.
+    running: dict[Track, tuple[int, Label] | None]
     dropped: int
 
 
-class _Slice(NamedTuple):
+class _Span(NamedTuple):
     start: int
     end: int
     label: Label
@@ -37,8 +37,8 @@ class _Slice(NamedTuple):
 
 
 @dataclass
-class _Track:
-    """All that is drawn on one lane, in nanoseconds from the trace's start."""
+class _Drawing:
+    """All that is drawn on one track, in nanoseconds from the trace's start."""
 
     device: str
     name: str
@@ -46,9 +46,9 @@ class _Track:
     is_on_gpu: bool = False
     pid: int = 0
     tid: int = 0
-    slices: list[_Slice] = field(default_factory=list)
-    marks: list[_Slice] = field(default_factory=list)
-    parks: list[_Slice] = field(default_factory=list)
+    spans: list[_Span] = field(default_factory=list)
+    marks: list[_Span] = field(default_factory=list)
+    parks: list[_Span] = field(default_factory=list)
 
 
 def write(stream: BinaryIO, recording: Recording) -> None:
@@ -63,77 +63,77 @@ def write(stream: BinaryIO, recording: Recording) -> None:
     stream.write(b"]}\n")
 
 
-def _tracks(recording: Recording) -> list[_Track]:
-    tracks: dict[str, _Track] = {}
-    shifts = {lane: lane.clock.offset - recording.start for lane in recording.running}
-    for lane in recording.running:
-        whole = _Track(lane.device, lane.name, recording.end - recording.start)
-        track = tracks.setdefault(lane.name, whole)
-        track.is_on_gpu |= lane.is_on_gpu
-        if lane.ended_at is not None and lane.name != lane.device:
-            track.end = lane.ended_at - recording.start
+def _drawings(recording: Recording) -> list[_Drawing]:
+    drawings: dict[str, _Drawing] = {}
+    shifts = {track: track.clock.offset - recording.start for track in recording.running}
+    for track in recording.running:
+        whole = _Drawing(track.device, track.name, recording.end - recording.start)
+        drawing = drawings.setdefault(track.name, whole)
+        drawing.is_on_gpu |= track.is_on_gpu
+        if track.ended_at is not None and track.name != track.device:
+            drawing.end = track.ended_at - recording.start
     running = dict(recording.running)
-    for lane, start, end, what, transfer in map(Event._make, recording.events):
-        track, shift = tracks[lane.name], shifts[lane]
+    for track, start, end, what, transfer in map(Event._make, recording.events):
+        drawing, shift = drawings[track.name], shifts[track]
         if end is None:
-            points = track.parks if what == PARKED else track.marks
-            points.append(_Slice(start + shift, start + shift, what, transfer))
+            points = drawing.parks if what == PARKED else drawing.marks
+            points.append(_Span(start + shift, start + shift, what, transfer))
             continue
-        track.slices.append(_Slice(start + shift, end + shift, what, transfer))
-        if (open_slice := running[lane]) is not None and open_slice[0] == start:
-            running[lane] = None  # It ended just as the trace did.
-    for lane, open_slice in running.items():
-        if open_slice is not None:
-            track, start = tracks[lane.name], open_slice[0] + shifts[lane]
-            name, category, arguments = open_slice[1]
-            end = max([track.end, start, *(each.end for each in track.slices)])
+        drawing.spans.append(_Span(start + shift, end + shift, what, transfer))
+        if (open_span := running[track]) is not None and open_span[0] == start:
+            running[track] = None  # It ended just as the trace did.
+    for track, open_span in running.items():
+        if open_span is not None:
+            drawing, start = drawings[track.name], open_span[0] + shifts[track]
+            name, category, arguments = open_span[1]
+            end = max([drawing.end, start, *(each.end for each in drawing.spans)])
             what = name, category, (*arguments, ("unfinished", "true"))
-            track.slices.append(_Slice(start, end + _MARGIN, what, None))
-    return sorted(tracks.values(), key=_order)
+            drawing.spans.append(_Span(start, end + _MARGIN, what, None))
+    return sorted(drawings.values(), key=_order)
 
 
-def _order(track: _Track) -> tuple[int, int, str]:
+def _order(drawing: _Drawing) -> tuple[int, int, str]:
     """By the number that ends a device's name, and then by that of its sessions."""
-    return int(track.device.rpartition("#")[2]), len(track.name), track.name
+    return int(drawing.device.rpartition("#")[2]), len(drawing.name), drawing.name
 
 
-def _parked(track: _Track) -> list[_Slice]:
+def _parked(drawing: _Drawing) -> list[_Span]:
     """From when a session had nothing else to do, until its receive or its end."""
-    slices = sorted(track.slices, key=lambda each: each.start)
-    busy_until = list(itertools.accumulate((each.end for each in slices), max))
-    starts = [each.start for each in slices]
-    received = {each.transfer: each.start for each in slices if each.label[1] == "receive"}
-    parked: list[_Slice] = []
-    for start, _, what, transfer in sorted(track.parks):
-        end = received.get(transfer, track.end)
+    spans = sorted(drawing.spans, key=lambda each: each.start)
+    busy_until = list(itertools.accumulate((each.end for each in spans), max))
+    starts = [each.start for each in spans]
+    received = {each.transfer: each.start for each in spans if each.label[1] == "receive"}
+    parked: list[_Span] = []
+    for start, _, what, transfer in sorted(drawing.parks):
+        end = received.get(transfer, drawing.end)
         if before := bisect.bisect_left(starts, end):
             start = max(start, busy_until[before - 1])
         if parked:
             start = max(start, parked[-1].end)
         if end - start > 3 * _MARGIN:
-            parked.append(_Slice(start + _MARGIN, end - _MARGIN, what, transfer))
+            parked.append(_Span(start + _MARGIN, end - _MARGIN, what, transfer))
     return parked
 
 
 def _lines(recording: Recording) -> Iterator[str]:
-    tracks, numbers = _tracks(recording), itertools.count(1)
-    ends: dict[int, dict[str, tuple[_Track, int]]] = defaultdict(dict)
-    for _, group in itertools.groupby(tracks, lambda track: track.device):
+    drawings, numbers = _drawings(recording), itertools.count(1)
+    ends: dict[int, dict[str, tuple[_Drawing, int]]] = defaultdict(dict)
+    for _, group in itertools.groupby(drawings, lambda drawing: drawing.device):
         pid = next(numbers)
-        for at, track in enumerate(group):
-            track.pid, track.tid = pid, next(numbers)
-            yield from _names(track, is_first=not at)
-            for each in track.slices:
+        for at, drawing in enumerate(group):
+            drawing.pid, drawing.tid = pid, next(numbers)
+            yield from _names(drawing, is_first=not at)
+            for each in drawing.spans:
                 if each.transfer is not None:
-                    ends[each.transfer][each.label[1]] = track, each.start
-    for track in tracks:
-        place = f'"pid":{track.pid},"tid":{track.tid}'
-        slices = [*track.slices, *_parked(track)]
-        for start, end, what, transfer in sorted(slices, key=lambda x: (x.start, -x.end)):
+                    ends[each.transfer][each.label[1]] = drawing, each.start
+    for drawing in drawings:
+        place = f'"pid":{drawing.pid},"tid":{drawing.tid}'
+        spans = [*drawing.spans, *_parked(drawing)]
+        for start, end, what, transfer in sorted(spans, key=lambda x: (x.start, -x.end)):
             if transfer is not None:
                 what = _with_peer(what, ends.get(transfer, {}))
             yield f'{{"ph":"X",{place},"ts":{_us(start)},"dur":{_us(end - start)},{_json(what)}}}'
-        for start, _, what, _ in track.marks:
+        for start, _, what, _ in drawing.marks:
             yield f'{{"ph":"i","s":"t",{place},"ts":{_us(start)},{_json(what)}}}'
     yield from _arrows(ends.values())
     if recording.dropped:
@@ -144,36 +144,36 @@ def _lines(recording: Recording) -> Iterator[str]:
     _json.cache_clear()
 
 
-def _names(track: _Track, is_first: bool) -> Iterator[str]:
+def _names(drawing: _Drawing, is_first: bool) -> Iterator[str]:
     def line(kind: str, name: str) -> str:
         event = {
             "ph": "M",
-            "pid": track.pid,
-            "tid": track.tid,
+            "pid": drawing.pid,
+            "tid": drawing.tid,
             "name": kind,
             "args": {"name": name},
         }
         return json.dumps(event)
 
     if is_first:
-        yield line("process_name", track.device)
-    name = "device" if track.name == track.device else track.name
-    yield line("thread_name", name + _LAUNCHES * track.is_on_gpu)
+        yield line("process_name", drawing.device)
+    name = "device" if drawing.name == drawing.device else drawing.name
+    yield line("thread_name", name + _LAUNCHES * drawing.is_on_gpu)
 
 
-def _with_peer(what: Label, ends: dict[str, tuple[_Track, int]]) -> Label:
+def _with_peer(what: Label, ends: dict[str, tuple[_Drawing, int]]) -> Label:
     name, category, arguments = what
     key, other = ("to", "receive") if category == "send" else ("from", "send")
     return (name, category, (*arguments, (key, ends[other][0].name))) if other in ends else what
 
 
-def _arrows(transfers: Iterable[dict[str, tuple[_Track, int]]]) -> Iterator[str]:
+def _arrows(transfers: Iterable[dict[str, tuple[_Drawing, int]]]) -> Iterator[str]:
     """Only where both ends were recorded. A receive that comes first was cancelled."""
     for number, ends in enumerate(transfers, 1):
         if len(ends) == 2 and ends["send"][1] < ends["receive"][1]:
             for phase, end in (('"s"', "send"), ('"f","bp":"e"', "receive")):
-                track, start = ends[end]
-                place = f'"pid":{track.pid},"tid":{track.tid},"ts":{_us(start + _MARGIN)}'
+                drawing, start = ends[end]
+                place = f'"pid":{drawing.pid},"tid":{drawing.tid},"ts":{_us(start + _MARGIN)}'
                 yield f'{{"ph":{phase},{place},"name":"transfer","cat":"transfer","id":{number}}}'
 
 

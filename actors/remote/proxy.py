@@ -81,7 +81,7 @@ class SessionProxy(Actor):
         self._answers_posted = self._answers_settled = 0
         connection.proxies[mailbox.number] = self
         switch = partial(connection.feeds.switch, connection.tell_device, mailbox.number)
-        mailbox.lane_switch.listen(switch)
+        mailbox.track_switch.listen(switch)
 
     def run(self) -> None:
         mailbox, encoder = self.mailbox, self._encoder
@@ -205,7 +205,7 @@ class SessionProxy(Actor):
             return True
         if kind is Receive:
             if not message.transfer.arrived and not message.target.cancelled:
-                mailbox.lane_switch.parked(message.transfer.number)
+                mailbox.track_switch.parked(message.transfer.number)
                 return False
             if not encoder.receive(message):
                 self._abandoned.append(message.transfer)
@@ -239,7 +239,7 @@ class SessionProxy(Actor):
         self._encoder.unannounced.clear()
         self._abandoned.clear()
         self._encoder.write_off()
-        self.mailbox.lane_switch.listen(None)
+        self.mailbox.track_switch.listen(None)
         del self._connection.proxies[self.mailbox.number]
         self._connection.tell_device(wire.CLOSE, self.mailbox.number, str(self.mailbox.dead.error))
 

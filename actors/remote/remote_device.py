@@ -83,7 +83,7 @@ class Connection:
             proxy.on_answer(request, value, trouble, attachments)
         elif number == wire.DEVICE:
             self._device.post(Greeted(value, trouble, attachments))
-        elif number == wire.SLICES:
+        elif number == wire.SPANS:
             self.feeds.receive(request, value)
 
     def _on_lost(self, reason: str) -> None:

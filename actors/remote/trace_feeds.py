@@ -1,18 +1,18 @@
-"""Brings a trace's slices from a worker to the app as they are made, so a crash loses few."""
+"""Brings a trace's spans from a worker to the app as they are made, so a crash loses few."""
 
 import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensact.actors.observing.lanes import Clock, Label, Lane, Ring
+from tensact.actors.observing.tracks import Clock, Label, Ring, Track
 from tensact.actors.remote import wire
 from tensact.actors.remote.answers import SendPacket
 
 _MAX_LABELS = 4096
 
 
-class WorkerLane(Lane):
+class WorkerTrack(Track):
     """Its ring needs no limit: each packet of ops ends in a request, which flushes it."""
 
     def __init__(self, send: SendPacket, feed: int, asked_at: int) -> None:
@@ -28,7 +28,7 @@ class WorkerLane(Lane):
             self._told_running = running
             taken = [events.popleft()[1:] for _ in range(len(events))]
             news = taken, running, self._least_offset, time.perf_counter_ns()
-            self._send(wire.pack((wire.SLICES, self._feed, news, None, None)), ())
+            self._send(wire.pack((wire.SPANS, self._feed, news, None, None)), ())
 
 
 class Feeds:
@@ -37,29 +37,29 @@ class Feeds:
     def __init__(self) -> None:
         self._numbers = itertools.count()
         self._feeds: dict[int, int] = {}
-        self._lanes: dict[int, Lane] = {}
+        self._tracks: dict[int, Track] = {}
         self._labels: dict[Label, Label] = {}
         self._clock = Clock()
 
-    def switch(self, tell_device: Callable[..., None], session: int, lane: Lane | None) -> None:
-        self._lanes.pop(self._feeds.pop(session, -1), None)
-        if not self._lanes:
+    def switch(self, tell_device: Callable[..., None], session: int, track: Track | None) -> None:
+        self._tracks.pop(self._feeds.pop(session, -1), None)
+        if not self._tracks:
             self._clock, self._labels = Clock(), {}  # Clocks drift, so old bounds do not hold.
         feed = None
-        if lane is not None:
+        if track is not None:
             feed = self._feeds[session] = next(self._numbers)
-            self._lanes[feed] = Lane(lane.ring, lane.device, lane.name, self._clock)
+            self._tracks[feed] = Track(track.ring, track.device, track.name, self._clock)
         tell_device(wire.TRACE, session, feed, time.perf_counter_ns())
 
     def receive(self, feed: int, news: Sequence[Any]) -> None:
         """Runs on the link's thread."""
-        lane, known = self._lanes.get(feed), self._labels
-        if lane is None:
+        track, known = self._tracks.get(feed), self._labels
+        if track is None:
             return
         events, running, least_offset, sent_at = news
-        lane.clock.narrow(least_offset, time.perf_counter_ns() - sent_at)
+        track.clock.narrow(least_offset, time.perf_counter_ns() - sent_at)
         if len(known) >= _MAX_LABELS:
             known.clear()
         for start, end, what, transfer in events:
-            lane.add(start, end, known.setdefault(what, what), transfer)
-        lane.running = running
+            track.add(start, end, known.setdefault(what, what), transfer)
+        track.running = running

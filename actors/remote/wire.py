@@ -50,8 +50,8 @@ from tensact.tensors.spec import Role, Spec, spec_of
 
 # The session number of records for the device itself, and of the answer to HELLO.
 DEVICE = 0
-# In a session number's place, on a packet that brings the app a trace's slices or a log record.
-SLICES, LOGS = -1, -2
+# In a session number's place, on a packet that brings the app a trace's spans or a log record.
+SPANS, LOGS = -1, -2
 
 _COMPLEX, _DTYPE, _LONG_INTEGER = range(3)
 _TWO_DOUBLES = struct.Struct("<dd")

@@ -8,7 +8,7 @@ from tensact.actors.core.stopping import abort
 from tensact.actors.remote import pickling, wire
 from tensact.actors.remote.answers import Answer, Outbox, SendPacket
 from tensact.actors.remote.hosted_session import HostedSession, Keep
-from tensact.actors.remote.trace_feeds import WorkerLane
+from tensact.actors.remote.trace_feeds import WorkerTrack
 from tensact.actors.remote.worker_logs import LogSender, SendLog
 from tensact.actors.session.device_actor import DeviceActor, DeviceAddress, OpenSession
 from tensact.actors.session.mailbox import Limits, Mailbox
@@ -116,8 +116,8 @@ class Worker:
 
     def _trace(self, _: Attachments, number: int, feed: int | None, asked_at: int) -> None:
         if (session := self._sessions.get(number)) is not None:
-            lane = None if feed is None else WorkerLane(self._send, feed, asked_at)
-            session.mailbox.lane_switch.set(lane)
+            track = None if feed is None else WorkerTrack(self._send, feed, asked_at)
+            session.mailbox.track_switch.set(track)
 
     def _close(self, _: Attachments, number: int, reason: str) -> None:
         self._sessions.pop(number).mailbox.kill(Failure(RuntimeStateError(reason)))

@@ -15,8 +15,8 @@ from tensact.actors.core.address import WAKE, Address, Message, refuse
 from tensact.actors.core.futures import Future
 from tensact.actors.core.replies import refuse_on_actor_thread
 from tensact.actors.core.scheduling import scheduling
-from tensact.actors.observing.lane_switch import LaneSwitch
 from tensact.actors.observing.latency import Stopwatch
+from tensact.actors.observing.track_switch import TrackSwitch
 from tensact.actors.session.messages import Sync
 from tensact.actors.session.run_membership import carries_upload, fusible_bytes, storages_read
 from tensact.backends.execution.executor import Tally
@@ -103,7 +103,7 @@ class Mailbox(Address):
         self.sent_ops = self.sent_bytes = self.done_ops = self.done_bytes = 0
         # The counts of sent and of complete ops at which the stopwatch is next due.
         self.stopwatch, self.start_due, self._stop_due = Stopwatch(), 0, 0
-        self.lane_switch = LaneSwitch()
+        self.track_switch = TrackSwitch()
         # The largest cost since the queue was last empty, which `ready` makes room for.
         self.largest = 0
         # Blocked senders in order of arrival, so that small ops cannot starve a large one.

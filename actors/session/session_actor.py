@@ -52,7 +52,7 @@ from tensact.tensors.spec import WEAK_SPECS
 from tensact.tensors.storage import Storage, claim_all, storage_of
 
 if TYPE_CHECKING:
-    from tensact.actors.observing.lanes import Lane
+    from tensact.actors.observing.tracks import Track
 
 
 class SessionActor(Actor):
@@ -97,25 +97,25 @@ class SessionActor(Actor):
         else:
             self._runs = Runs(self)
         self._entered = True
-        mailbox.lane_switch.listen(partial(self._record_in, self._run))
+        mailbox.track_switch.listen(partial(self._record_in, self._run))
         try:
             self._handle_messages()
         except BaseException as error:
             self.on_crash(error)  # Callers hear first, because finishing waits for the GPU.
             raise
         finally:
-            mailbox.lane_switch.listen(None)
+            mailbox.track_switch.listen(None)
             self._runs = None  # It refers back to this actor.
             self._completion.finish()
 
-    def _record_in(self, run: Callable[..., None], lane: "Lane | None") -> None:
+    def _record_in(self, run: Callable[..., None], track: "Track | None") -> None:
         """Runs on any thread. Swapping the handlers leaves no check for a small op to pay."""
-        if lane is None:
+        if track is None:
             self._run, self._handlers, self._span = run, _HANDLERS, nullcontext
         else:
             from tensact.actors.session.trace_tap import Tap
 
-            tap = Tap(lane, run, _HANDLERS)
+            tap = Tap(track, run, _HANDLERS)
             self._run, self._handlers, self._span = tap.run, tap.handlers, tap.span
 
     def _handle_messages(self) -> None:
@@ -283,7 +283,7 @@ class SessionActor(Actor):
 
     def _park(self, message: Receive) -> None:
         self._backlog.appendleft(message)
-        self.mailbox.lane_switch.parked(message.transfer.number)
+        self.mailbox.track_switch.parked(message.transfer.number)
 
     def _unpack(self, message: TransferMessage, shares: bool, target: Storage) -> None:
         spec = frames.unpack_header(message.header)
@@ -351,7 +351,7 @@ class SessionActor(Actor):
     def _record(self, failure: Failure) -> Failure:
         if self.mailbox.dead is None:
             self.mailbox.unseen.add(failure)
-            self.mailbox.lane_switch.failed(failure.error)
+            self.mailbox.track_switch.failed(failure.error)
         return failure
 
     def _lose_device(self, reason: str, cause: BaseException) -> None:

@@ -1,11 +1,11 @@
-"""The name and arguments of each kind of slice. None refers to a tensor."""
+"""The name and arguments of each kind of span. None refers to a tensor."""
 
 import string
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from tensact.actors.observing.lanes import Label, label
+from tensact.actors.observing.tracks import Label, label
 from tensact.actors.session.messages import (
     Call,
     ComputeSeveral,

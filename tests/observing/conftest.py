@@ -11,7 +11,7 @@ from held_session import PATIENCE, Held
 
 
 class TraceFile:
-    """`lanes` maps a session's or a device's name to its events, in order of time."""
+    """`tracks` maps a session's or a device's name to its events, in order of time."""
 
     def __init__(self, path):
         content = json.loads(path.read_text("ascii"), parse_float=Decimal)
@@ -25,43 +25,43 @@ class TraceFile:
                 assert name == "device" or name.startswith(f"{device}/")
                 names[e["pid"], e["tid"]] = device if name == "device" else name
         assert len({tid for _, tid in names}) == len(set(names.values())) == len(names)
-        self.lanes = {name: [] for name in names.values()}
+        self.tracks = {name: [] for name in names.values()}
         flows = collections.defaultdict(list)
         for e in sorted(events, key=lambda e: e.get("ts", 0)):
             assert e["ph"] in ("M", "X", "i", "s", "f")
             if e["ph"] != "M" and e.get("s") != "g":
                 assert e["ts"] >= 0
-                e["lane"] = names[e["pid"], e["tid"]]
-                (flows[e["id"]] if e["ph"] in "sf" else self.lanes[e["lane"]]).append(e)
-        for name in self.lanes:
-            _require_nesting(self.slices(name))
+                e["track"] = names[e["pid"], e["tid"]]
+                (flows[e["id"]] if e["ph"] in "sf" else self.tracks[e["track"]]).append(e)
+        for name in self.tracks:
+            _require_nesting(self.spans(name))
         self.arrows = [self._arrow(*ends) for ends in flows.values()]
 
-    def slices(self, lane):
-        return [e for e in self.lanes[lane] if e["ph"] == "X"]
+    def spans(self, track):
+        return [e for e in self.tracks[track] if e["ph"] == "X"]
 
-    def names(self, lane):
-        return [e["name"] for e in self.slices(lane) if e["name"] != "parked"]
+    def names(self, track):
+        return [e["name"] for e in self.spans(track) if e["name"] != "parked"]
 
-    def marks(self, lane):
-        return {e["name"]: e["args"] for e in self.lanes[lane] if e["ph"] == "i"}
+    def marks(self, track):
+        return {e["name"]: e["args"] for e in self.tracks[track] if e["ph"] == "i"}
 
     def _arrow(self, start, finish):
         assert (start["ph"], finish["ph"], finish["bp"]) == ("s", "f", "e")
         assert (start["name"], start["cat"]) == (finish["name"], finish["cat"])
         for end, name in ((start, "send"), (finish, "receive")):
-            around = [e for e in self.slices(end["lane"]) if e["ts"] < end["ts"] < _end(e)]
+            around = [e for e in self.spans(end["track"]) if e["ts"] < end["ts"] < _end(e)]
             assert [e["name"] for e in around] == [name]
-        return start["lane"], finish["lane"]
+        return start["track"], finish["track"]
 
 
 def _end(event):
     return event["ts"] + event["dur"]
 
 
-def _require_nesting(slices):
+def _require_nesting(spans):
     enclosing = []
-    for each in slices:
+    for each in spans:
         assert each["dur"] >= 0
         while enclosing and _end(enclosing[-1]) <= each["ts"]:
             enclosing.pop()

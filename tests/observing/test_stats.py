@@ -97,9 +97,9 @@ def test_the_table_in_text_and_html(rt):
     session.sync()
     stats = rt.stats()
     assert str(stats) == repr(stats)
-    heading, device, lane = str(stats).splitlines()
+    heading, device, row = str(stats).splitlines()
     assert device.split()[:5] == ["cpu#0", "0", "1", f"{x.size / 128}", "KiB"]
-    assert lane.startswith("  session-0")
+    assert row.startswith("  session-0")
     assert len(heading) == len(device)
 
     name = "<script>&\"\n'"

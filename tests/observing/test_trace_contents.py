@@ -11,7 +11,7 @@ import tensact as ta
 from tensact.backends.fusion.settings import FusionSettings
 
 
-def test_slices_arrows_and_parking(rt, device, path, read, stalled, eventually):
+def test_spans_arrows_and_parking(rt, device, path, read, stalled, eventually):
     @ta.register("traced_copy")
     def copy(result: ta.FusedOutputTensor, source: ta.FusedInputTensor, *, fail: bool) -> None:
         if fail:
@@ -24,7 +24,7 @@ def test_slices_arrows_and_parking(rt, device, path, read, stalled, eventually):
         t = device.session()
         with stalled(home):
             x = home.ones((2, 3), np.float32).to(s)
-            eventually(lambda: s._mailbox.lane_switch.lane._parked_for is not None)
+            eventually(lambda: s._mailbox.track_switch.track._parked_for is not None)
         y = s.call(copy, x + x, fail=False) * 2
         assert (y.to(t).to(home).get() == 4).all()
         with pytest.raises(ta.BackendError):
@@ -37,7 +37,7 @@ def test_slices_arrows_and_parking(rt, device, path, read, stalled, eventually):
     assert trace.names(s.name) == work
     assert trace.names(t.name) == ["receive", "send"]
     assert trace.arrows == [(home.name, s.name), (s.name, t.name), (t.name, home.name)]
-    parked, receive, add, kernel, multiply, *_ = trace.slices(s.name)
+    parked, receive, add, kernel, multiply, *_ = trace.spans(s.name)
     assert (parked["name"], parked["args"]) == ("parked", {"from": home.name})
     assert receive["args"] == {"tensors": "a=2x3xfloat32", "from": home.name}
     assert add["args"] == {"tensors": "a=2x3xfloat32, b=2x3xfloat32, out=2x3xfloat32"}
@@ -73,7 +73,7 @@ def test_fusion_is_named_and_unchanged(rt, placement, path, read, stalled):
     untraced = fused_counts()
     with rt.trace(path):
         assert fused_counts() == untraced == (2, 6)
-    loops = [each for each in read().slices(s.name) if each["cat"] == "fused"]
+    loops = [each for each in read().spans(s.name) if each["cat"] == "fused"]
     names = ["fused: multiply, subtract, sum", "fused: add, traced_twice, subtract"]
     assert [each["name"] for each in loops] == names
     assert loops[0]["args"]["op02"] == "sum(a=8xfloat64, out=float64)"
@@ -96,10 +96,10 @@ def test_a_worker_that_dies_restarts_and_freezes(rt, path, read, eventually):
     os.kill(pid, signal.SIGSTOP)
     try:
         os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOWAIT)
-        lane = home._mailbox.lane_switch.lane
-        earlier = lane._parked_for
+        track = home._mailbox.track_switch.track
+        earlier = track._parked_for
         y.to(home)
-        eventually(lambda: lane._parked_for != earlier)
+        eventually(lambda: track._parked_for != earlier)
         recording.close(timeout=0.2)
     finally:
         os.kill(pid, signal.SIGCONT)
@@ -107,10 +107,10 @@ def test_a_worker_that_dies_restarts_and_freezes(rt, path, read, eventually):
     assert list(trace.marks(device.name)) == ["started", "lost", "restarted"]
     assert "exited with code 3" in trace.marks(doomed.name)["lost"]["reason"]
     assert trace.names(doomed.name) == ["ones", "fetch", "submit: <lambda>"]
-    assert trace.slices(doomed.name)[-1]["args"]["unfinished"] == "true"
+    assert trace.spans(doomed.name)[-1]["args"]["unfinished"] == "true"
     assert trace.names(frozen.name) == ["ones"]
     assert "not waited for" in trace.marks(frozen.name).keys() & trace.marks(home.name).keys()
-    assert trace.slices(home.name)[-1]["name"] == "parked"
+    assert trace.spans(home.name)[-1]["name"] == "parked"
     assert trace.arrows == []
 
 
@@ -128,7 +128,7 @@ def test_a_worker_with_another_clock_is_put_on_the_apps(rt, path, read):
         assert read().arrows == [(home.name, far.name), (far.name, home.name)]
 
 
-def test_gpu_lanes_say_that_slices_are_launches(cuda, rt, path, read):
+def test_gpu_tracks_say_that_spans_are_launches(cuda, rt, path, read):
     with rt.trace(path):
         s = rt.spawn(cuda).session()
         s.tensor([1.0]).get()

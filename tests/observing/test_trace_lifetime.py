@@ -119,13 +119,13 @@ def test_a_stuck_session_is_shown_and_not_waited_for(rt, path, read, stalled, ev
     first = rt.trace(path)
     with stalled(s):
         moved = s.ones(2).to(t)
-        eventually(lambda: t._mailbox.lane_switch.lane._parked_for is not None)
+        eventually(lambda: t._mailbox.track_switch.track._parked_for is not None)
         first.close(timeout=0.05)
-        assert [each["args"]["unfinished"] for each in read().slices(s.name)] == ["true"]
+        assert [each["args"]["unfinished"] for each in read().spans(s.name)] == ["true"]
         second = rt.trace(path)  # It takes in what is already queued.
     moved.get()
     second.close()
-    assert [each["name"] for each in read().slices(t.name)] == ["parked", "receive", "fetch"]
+    assert [each["name"] for each in read().spans(t.name)] == ["parked", "receive", "fetch"]
     assert read().arrows == [(s.name, t.name)]
 
 
@@ -155,7 +155,7 @@ def test_traces_come_and_go_while_sessions_do(rt, path, read):
         churning = pool.submit(churn)
         while not churning.done():
             rt.trace(path).close()
-            assert device.name in read().lanes
+            assert device.name in read().tracks
         churning.result()
 
 

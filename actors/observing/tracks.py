@@ -22,9 +22,9 @@ def _cut(text: str) -> str:
 
 
 class Event(NamedTuple):
-    """Times are nanoseconds on the lane's clock. A mark has no end, and nor has parking, yet."""
+    """Times are nanoseconds on the track's clock. A mark has no end, and nor has parking, yet."""
 
-    lane: "Lane"
+    track: "Track"
     start: int
     end: int | None
     label: Label
@@ -32,11 +32,11 @@ class Event(NamedTuple):
 
 
 class Ring:
-    """The newest events of all lanes. Any thread may add one."""
+    """The newest events of all tracks. Any thread may add one."""
 
     def __init__(self, limit: int | None) -> None:
         # Plain tuples, which are several times quicker to make than Events.
-        self.events: deque[tuple[Lane, int, int | None, Label, int | None]] = deque(maxlen=limit)
+        self.events: deque[tuple[Track, int, int | None, Label, int | None]] = deque(maxlen=limit)
         self.added = 0
 
 
@@ -58,8 +58,8 @@ class Clock:
         return 0 if low <= 0 <= high else high
 
 
-class Lane:
-    """The events of a session, or of a device. Lanes with one name are drawn as one."""
+class Track:
+    """The events of a session, or of a device. Tracks with one name are drawn as one."""
 
     def __init__(self, ring: Ring, device: str, name: str, clock: Clock | None = None) -> None:
         self.ring = ring
@@ -67,7 +67,7 @@ class Lane:
         self.name = name
         self.clock = clock or Clock()
         self.is_on_gpu = False
-        # The start and label of the slice that is open.
+        # The start and label of the span that is open.
         self.running: tuple[int, Label] | None = None
         self.ended_at: int | None = None
         self._parked_for: int | None = None
