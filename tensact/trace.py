@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from tensact.actors.core.address import Address
-from tensact.actors.core.futures import Future, wait_for_all
+from tensact.actors.core.futures import wait_for_all
 from tensact.actors.core.replies import refuse_on_actor_thread, seconds
 from tensact.actors.core.scheduling import scheduling
 from tensact.actors.observing import chrome_trace
 from tensact.actors.observing.tracks import Ring, Track
 from tensact.actors.session.device_actor import DeviceAddress
 from tensact.actors.session.mailbox import Mailbox
-from tensact.actors.session.messages import Receive, Sync
 from tensact.actors.supervision.supervisor import SupervisorAddress
 from tensact.backends.system.atomic_write import replacing, require_replaceable
 from tensact.backends.system.paths import naming_errors, path_argument
@@ -36,7 +35,7 @@ _MAX_EVENTS = 1 << 30
 _HURRIED_SECONDS = 1.0
 
 _log = logging.getLogger("tensact")
-# One trace has let go of all its addresses before the next takes any.
+# Makes one trace let go of all its addresses before the next trace takes any.
 _switching = threading.Lock()
 
 
@@ -59,7 +58,7 @@ class Recorder:
         self._follow(self._supervisor, self._supervisor)
 
     def _follow(self, parent: Address, address: Address) -> None:
-        # Set before the look at its children: either we see a new one, or its parent sees us.
+        # Watched before its children are listed, so a new child is either listed or reported.
         self.adopted(parent, address, is_new=False)
         for child in address.children:
             self._follow(address, child)
@@ -73,10 +72,8 @@ class Recorder:
                 if is_new:
                     track.mark("opened")
                 child.track_switch.set(track)
-                backlog = child.backlog
-                head = backlog[0] if backlog else None
-                if isinstance(head, Receive) and not head.transfer.arrived:
-                    track.parked(head.transfer.number)
+                if backlog := child.backlog:
+                    child.parks_on(backlog[0])  # It may have parked before the trace began.
             elif isinstance(child, DeviceAddress):
                 track = self._tracks[child] = Track(self._ring, child.name, child.name)
                 slots = self._supervisor.slots
@@ -103,13 +100,14 @@ class Recorder:
         return track
 
     def wait(self, timeout: float | None) -> None:
-        """For the work sent so far. Unlike `sync`, it leaves each session's errors unseen."""
-        replies: dict[Future[None], Track] = {}
-        for address, track in self._tracks.copy().items():
-            if isinstance(address, Mailbox):
-                reply: Future[None] = Future()
-                replies[reply] = track
-                address.post(Sync(reply))
+        """Wait for the work sent so far. Unlike `sync`, this leaves sessions' errors unseen."""
+        tracks = self._tracks.copy().items()
+        replies = {
+            reply: track
+            for address, track in tracks
+            if isinstance(address, Mailbox)
+            for reply in address.work_so_far()
+        }
         wait_for_all(replies, timeout)
         for reply, track in replies.items():
             if not reply.done():
@@ -210,7 +208,7 @@ class Trace(ClosedOnExit):
         await in_background(lambda: self.close(timeout))
 
     def _close_quietly(self) -> TensactError | None:
-        """For where raising would mask another error."""
+        """`close`, which logs its error, for where raising would mask another one."""
         try:
             self.close(_HURRIED_SECONDS)
         except TensactError as error:
@@ -219,7 +217,7 @@ class Trace(ClosedOnExit):
         return None
 
     def _close_with_runtime(self) -> Failure | None:
-        """Whoever closed it before has heard how that went."""
+        """Gives any failure to write, unless an earlier `close` has already reported it."""
         cause = None if self._recorder is None else self._close_quietly()
         if cause is None:
             return None

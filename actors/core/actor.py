@@ -36,7 +36,7 @@ class _Inbox:
 
 
 class Actor(pykka.Actor):
-    """A Pykka actor whose loop mends what would make a tensor runtime hang or leak.
+    """A Pykka actor with its own message loop, because Pykka's can lose or pin a message.
 
     However it ends, every message left is refused and its parent is told. Its crash stops no
     other actor. It keeps no message while idle. Our own messages travel without an envelope;

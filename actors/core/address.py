@@ -10,6 +10,7 @@ from pykka import ActorDeadError
 
 from tensact.actors.core.scheduling import scheduling
 from tensact.actors.core.unseen_errors import UnseenFailures
+from tensact.tensors.errors import DeviceLost
 from tensact.tensors.failure import Failure
 
 if TYPE_CHECKING:
@@ -80,7 +81,7 @@ class Address:
 
     def post(self, message: Message) -> None:
         if self.dead is not None:
-            # No sweep: a refused future's callback may post, and would recurse once a message.
+            # Not `sweep`: a refused future's callback may post, and recurse for each message.
             refuse(message, self.dead)
             return
         try:
@@ -128,7 +129,7 @@ class Address:
         if self.inherited:
             return
         doomed = []
-        # The first cause stands, also for those that its killer has not reached yet.
+        # Children that an earlier killer has not reached yet get that killer's cause.
         failure = self.dead or failure
         # All are marked before any caller is told, so that nobody sees a half-dead tree.
         for address in self.tree():
@@ -138,7 +139,7 @@ class Address:
             address.sweep()
 
     def disown(self, failure: Failure) -> None:
-        """In a forked child, which has none of the actor's threads."""
+        """Mark it dead in a forked child process, which has none of the actor's threads."""
         self.dead, self.thread, self.inherited = failure, None, True
         self.unseen = UnseenFailures()
         self.on_fork()
@@ -158,6 +159,13 @@ class Address:
             pass
         finally:
             self.inbox.put(WAKE)
+
+
+def lose_device(device: Address, reason: str, cause: BaseException | None = None) -> None:
+    """Kill a device and its sessions. Whoever waits for them gets `DeviceLost`."""
+    lost = DeviceLost(f"{device.name} was lost: {reason}")
+    lost.__cause__ = cause
+    device.kill(Failure(lost))
 
 
 def refuse(message: Any, failure: Failure) -> None:

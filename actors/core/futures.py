@@ -11,12 +11,8 @@ from tensact.actors.core.caller_context import CallerContext
 from tensact.actors.core.log_relay import log_error
 from tensact.actors.core.replies import refuse_on_actor_thread, seconds, thread_role
 from tensact.actors.core.scheduling import Deadline, scheduling
-from tensact.actors.core.standard_waits import StateSnapshot, WaiterList
-from tensact.backends.interface.backend import caller
-from tensact.tensors.errors import (
-    RuntimeStateError,
-    Unsupported,
-)
+from tensact.actors.core.standard_waits import StateSnapshot, WaiterList, state_seen
+from tensact.tensors.errors import RuntimeStateError, Unsupported
 from tensact.tensors.failure import Failure
 
 T = TypeVar("T")
@@ -199,7 +195,7 @@ class Future(concurrent.futures.Future[T]):
         return "PENDING" if started is None else "RUNNING" if started else "CANCELLED_AND_NOTIFIED"
 
     # What `concurrent.futures.wait` and `as_completed` read.
-    _state: Any = property(lambda self: self.snapshots.get(caller.ident) or self.live_state())
+    _state: Any = property(state_seen)
     _condition: Any = property(StateSnapshot)
     _waiters: Any = property(WaiterList)
 

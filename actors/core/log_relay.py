@@ -22,7 +22,7 @@ _log = logging.getLogger("tensact")
 
 
 def log_error(text: str, error: BaseException) -> None:
-    """Log from any thread. An actor leaves that to a passing thread, and waits only briefly."""
+    """Log from any thread. Off the main thread, a helper thread calls the handlers."""
     log = partial(_log.error, "%s", text, exc_info=error)
     if scheduling.is_simulated or threading.get_ident() == threading.main_thread().ident:
         log()

@@ -6,10 +6,7 @@ import threading
 from typing import Any, Generic, Protocol, TypeVar
 
 from tensact.actors.core.scheduling import scheduling
-from tensact.tensors.errors import (
-    InvalidArgument,
-    SessionEntryError,
-)
+from tensact.tensors.errors import InvalidArgument, SessionEntryError
 from tensact.tensors.failure import Failure
 
 T = TypeVar("T")

@@ -22,7 +22,8 @@ class _Scheduling(threading.local):
         self.monotonic: Callable[[], float] = time.monotonic
         self.sleep: Callable[[float], None] = time.sleep
         self.uninterrupted = uninterrupted
-        # Whether a wait that needs no timeout looks again now and then, which hides a lost wake-up.
+        # Whether an unlimited wait wakes now and then to check. A simulation turns this off,
+        # because it would hide a lost wake-up.
         self.rechecks = True
 
 

@@ -7,21 +7,34 @@ the settling thread only puts to a queue, and the waiting thread calls its own w
 
 import queue
 import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from tensact.actors.core.scheduling import Deadline, scheduling
 from tensact.backends.interface.backend import caller
 
-if TYPE_CHECKING:
-    from tensact.actors.core.futures import Future
-
 ENDED_STATES = ("FINISHED", "CANCELLED_AND_NOTIFIED")
+
+
+class LockFreeFuture(Protocol):
+    # By thread: the state as it was when that thread "locked" the future.
+    snapshots: dict[int, str]
+
+    def live_state(self) -> str: ...
+
+    def call_when_done(self, key: object, callback: Callable[[Any], object]) -> None: ...
+
+    def forget_callback(self, key: object) -> bool: ...
+
+
+def state_seen(future: LockFreeFuture) -> str:
+    return future.snapshots.get(caller.ident) or future.live_state()
 
 
 class StateSnapshot:
     """Takes the place of a future's lock: a thread that holds it sees the state stand still."""
 
-    def __init__(self, future: "Future[Any]") -> None:
+    def __init__(self, future: LockFreeFuture) -> None:
         self._future = future
 
     def acquire(self) -> None:
@@ -36,13 +49,13 @@ class StateSnapshot:
 class WaiterList:
     """Takes the place of a future's list of waiters."""
 
-    def __init__(self, future: "Future[Any]") -> None:
+    def __init__(self, future: LockFreeFuture) -> None:
         self._future = future
 
     def append(self, waiter: Any) -> None:
         if not isinstance(waiter.event, _RelayingEvent):
             waiter.event = _RelayingEvent(waiter)
-        if self._future._state not in ENDED_STATES:  # Or else the caller has counted it already.
+        if state_seen(self._future) not in ENDED_STATES:  # The caller has counted those already.
             self._future.call_when_done(waiter, waiter.event.ended.put)
 
     def remove(self, waiter: Any) -> None:
@@ -55,7 +68,7 @@ class _RelayingEvent:
     def __init__(self, waiter: Any) -> None:
         self._waiter = weakref.proxy(waiter)
         self._is_set = False
-        self.ended: queue.SimpleQueue[Future[Any] | None] = scheduling.SimpleQueue()
+        self.ended: queue.SimpleQueue[Any] = scheduling.SimpleQueue()
 
     def set(self) -> None:
         self._is_set = True

@@ -16,7 +16,7 @@ _reminders: set[weakref.ref["_Reminder"]] = set()
 
 
 class _SpentReminder:
-    """It has no finalizer, in which a Ctrl-C would be swallowed."""
+    """What a cancelled reminder becomes. It has no finalizer, which could swallow a Ctrl-C."""
 
     __slots__ = ("__weakref__", "errors")
     errors: list[TensactError]
@@ -96,7 +96,7 @@ class UnseenFailures:
         return [failure for failure in list(self._failures) if not failure.seen]
 
     def take(self) -> list[Failure]:
-        """Each goes to one taker only."""
+        """Remove and give them all. If two threads call this, each failure goes to only one."""
         if not self._failures:
             return []
         taken = [each for each in list(self._failures) if self._failures.pop(each, True) is None]

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from tensact.actors.observing.tracks import PARKED, Event, Label, Track
 from tensact.version import __version__
@@ -23,7 +23,7 @@ class Recording(NamedTuple):
 
     start: int
     end: int
-    events: Sequence[Any]
+    events: Sequence[Event]
     # Each track that has events or is open, with the span that it is in.
     running: dict[Track, tuple[int, Label] | None]
     dropped: int
@@ -73,7 +73,7 @@ def _drawings(recording: Recording) -> list[_Drawing]:
         if track.ended_at is not None and track.name != track.device:
             drawing.end = track.ended_at - recording.start
     running = dict(recording.running)
-    for track, start, end, what, transfer in map(Event._make, recording.events):
+    for track, start, end, what, transfer in recording.events:
         drawing, shift = drawings[track.name], shifts[track]
         if end is None:
             points = drawing.parks if what == PARKED else drawing.marks
@@ -98,7 +98,7 @@ def _order(drawing: _Drawing) -> tuple[int, int, str]:
 
 
 def _parked(drawing: _Drawing) -> list[_Span]:
-    """From when a session had nothing else to do, until its receive or its end."""
+    """Spans from when a session had nothing else to do, until its receive or its own end."""
     spans = sorted(drawing.spans, key=lambda each: each.start)
     busy_until = list(itertools.accumulate((each.end for each in spans), max))
     starts = [each.start for each in spans]
@@ -146,14 +146,8 @@ def _lines(recording: Recording) -> Iterator[str]:
 
 def _names(drawing: _Drawing, is_first: bool) -> Iterator[str]:
     def line(kind: str, name: str) -> str:
-        event = {
-            "ph": "M",
-            "pid": drawing.pid,
-            "tid": drawing.tid,
-            "name": kind,
-            "args": {"name": name},
-        }
-        return json.dumps(event)
+        place = {"pid": drawing.pid, "tid": drawing.tid}
+        return json.dumps({"ph": "M", **place, "name": kind, "args": {"name": name}})
 
     if is_first:
         yield line("process_name", drawing.device)
@@ -168,7 +162,7 @@ def _with_peer(what: Label, ends: dict[str, tuple[_Drawing, int]]) -> Label:
 
 
 def _arrows(transfers: Iterable[dict[str, tuple[_Drawing, int]]]) -> Iterator[str]:
-    """Only where both ends were recorded. A receive that comes first was cancelled."""
+    """One for each transfer with both ends recorded. A receive before its send was cancelled."""
     for number, ends in enumerate(transfers, 1):
         if len(ends) == 2 and ends["send"][1] < ends["receive"][1]:
             for phase, end in (('"s"', "send"), ('"f","bp":"e"', "receive")):

@@ -1,30 +1,27 @@
-"""How a session is told to record, from any thread and without a message that could end a run."""
+"""Turns a session's tracing on and off from any thread. A message would end a fusible run."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from tensact.actors.core.scheduling import scheduling
-
-if TYPE_CHECKING:
-    from tensact.actors.observing.tracks import Track
+from tensact.actors.observing.tracks import Track
 
 
 class TrackSwitch:
-    """Whatever runs the session listens. It may start before or after the track is set."""
+    """The session's actor or proxy listens. It may start before or after the track is set."""
 
     def __init__(self) -> None:
         self.track: Track | None = None
         self._listener: Callable[[Track | None], None] | None = None
         self._lock = scheduling.Lock()
 
-    def set(self, track: "Track | None") -> None:
+    def set(self, track: Track | None) -> None:
         with self._lock:
             self.track = track
             if self._listener is not None:
                 self._listener(track)
 
-    def listen(self, listener: "Callable[[Track | None], None] | None") -> None:
-        """With None, the session is over."""
+    def listen(self, listener: Callable[[Track | None], None] | None) -> None:
+        """None means that the session has ended, and stops any recording."""
         with self._lock:
             told, self._listener = listener or self._listener, listener
             if told is not None and self.track is not None:

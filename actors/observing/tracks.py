@@ -1,8 +1,8 @@
-"""What is recorded, and where it is kept until it is written."""
+"""A trace's events, and the tracks (one row each in the viewer) that they are recorded on."""
 
 import time
 from collections import deque
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 MAX_TEXT = 400
 
@@ -21,27 +21,21 @@ def _cut(text: str) -> str:
     return text if len(text) <= MAX_TEXT else f"{text[: MAX_TEXT - 3]}..."
 
 
-class Event(NamedTuple):
-    """Times are nanoseconds on the track's clock. A mark has no end, and nor has parking, yet."""
-
-    track: "Track"
-    start: int
-    end: int | None
-    label: Label
-    transfer: int | None
+# A track, a start, an end, a label, and the number of any transfer. Times are nanoseconds on the
+# track's clock. A mark has no end, and nor has parking. A plain tuple is much the quickest to make.
+Event: TypeAlias = tuple["Track", int, int | None, Label, int | None]
 
 
 class Ring:
     """The newest events of all tracks. Any thread may add one."""
 
     def __init__(self, limit: int | None) -> None:
-        # Plain tuples, which are several times quicker to make than Events.
-        self.events: deque[tuple[Track, int, int | None, Label, int | None]] = deque(maxlen=limit)
+        self.events: deque[Event] = deque(maxlen=limit)
         self.added = 0
 
 
 class Clock:
-    """What to add to a worker's time to get the app's, bounded by the packets each way."""
+    """The offset from a worker's clock to the app's. Each packet's trip gives a bound on it."""
 
     def __init__(self) -> None:
         self._bounds: tuple[int, int] | None = None
@@ -53,7 +47,7 @@ class Clock:
 
     @property
     def offset(self) -> int:
-        """0 if the two may be one clock. Or else the high bound, which keeps causes first."""
+        """0 if the two may be one clock. Otherwise the high bound, so effects follow causes."""
         low, high = self._bounds or (0, 0)
         return 0 if low <= 0 <= high else high
 

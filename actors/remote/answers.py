@@ -18,7 +18,7 @@ SendPacket: TypeAlias = Callable[[bytes, Sequence[HostArray]], None]
 class Trouble(NamedTuple):
     """The part of an answer that is there only when something has failed."""
 
-    # Of this request, and a user's exception to raise in its place.
+    # This request's failure, and any exception of the user's to raise in its place.
     failure: Any
     raised: Any
     # Failures on the session since the last answer.
@@ -29,7 +29,7 @@ class Trouble(NamedTuple):
 
 
 class Outbox:
-    """Sends (session, request, value, state, trouble)."""
+    """Sends one session's answers, each as (session, request, value, state, trouble)."""
 
     def __init__(
         self, send: SendPacket, number: int, mailbox: Mailbox | None, device: Address
@@ -118,13 +118,9 @@ class ArrayAnswer(Answer):
 class ResultAnswer(Answer):
     """Gives what a user's function returned."""
 
-    def __init__(self, outbox: Outbox, request: int, name: str, cancelled: bool) -> None:
+    def __init__(self, outbox: Outbox, request: int, name: str) -> None:
         super().__init__(outbox, request)
         self._name = name
-        self._cancelled = cancelled
-
-    def begin(self) -> bool:
-        return not self._cancelled
 
     def _describe(self, value: Any, attachments: list[HostArray]) -> Any:
         return wire.attach(attachments, pickling.dumps(f"submit({self._name}): the result", value))

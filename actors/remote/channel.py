@@ -22,9 +22,9 @@ import numpy as np
 from tensact.backends.system.threads import available_cores
 from tensact.tensors.dtypes import HostArray
 
-# What a table entry stands for: an attachment in the stream, in a segment, or in a segment that a
-# tensor may stay in; or news of a segment, that the worker must map it or unmap it, or has finished
-# with one attachment in it.
+# The kinds of table entry. Three are attachments: INLINE follows the body, IN_SEGMENT lies in a
+# shared segment, and TO_KEEP in a segment that a tensor may stay in. MAP and UNMAP tell the worker
+# to map or unmap a segment, and RELEASE tells the app that it has finished with an attachment.
 INLINE, IN_SEGMENT, TO_KEEP, MAP, UNMAP, RELEASE = range(6)
 
 _PREFIX = struct.Struct("<QI")
@@ -41,7 +41,7 @@ _POLL_SECONDS = 300e-6 if available_cores() > 1 else 0.0
 # Before Python 3.12, os.sched_yield keeps the GIL from the very threads that it gives way to.
 _give_way = ctypes.CDLL(None).sched_yield
 
-# Its kind, its segment and its bytes.
+# A table entry: its kind, its segment's number and its length in bytes.
 Entry: TypeAlias = tuple[int, int, int]
 
 
@@ -64,12 +64,13 @@ class Channel:
         self._socket = connection
         self.descriptors: deque[int] = deque()
         self._unread = b""
-        self._is_brisk = False
+        self._is_polling = False
         self._at = 0
         self._lock = threading.Lock()
         self._unsent = 0
         self._posted: deque[bytes] = deque()
-        # Holds what is left to write, and calls. Safe to put to from a weak reference's callback.
+        # For the writer thread: unsent pieces, and other jobs, which go to `on_job`. A weak
+        # reference's callback may safely put one.
         self.jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.on_job: Callable[[Any], None] = lambda job: None
         self._writer = threading.Thread(target=self._work, name=f"{name}-writer", daemon=True)
@@ -157,7 +158,7 @@ class Channel:
         return job is not None
 
     def read(self) -> tuple[bytes, list[Entry]]:
-        """The next packet, less its inline bytes. The end, even in mid-packet, is EOFError."""
+        """The next packet, without its inline bytes. Raises EOFError once the socket has ended."""
         length, entries = _PREFIX.unpack(self._take(_PREFIX.size))
         if not entries:
             return self._take(length), []
@@ -189,14 +190,14 @@ class Channel:
     def _next_bytes(self) -> tuple[bytes, list[tuple[int, int, bytes]], int, Any]:
         """In a quick exchange, keep the core awake: waking one can take longer than an op."""
         receive, start = self._socket.recvmsg, time.perf_counter()
-        while self._is_brisk:
+        while self._is_polling:
             try:
                 return receive(_READ_BYTES, _ANCILLARY_BYTES, _NO_WAIT)
             except BlockingIOError:
                 _give_way()
-                self._is_brisk = time.perf_counter() - start < _POLL_SECONDS
+                self._is_polling = time.perf_counter() - start < _POLL_SECONDS
         received = receive(_READ_BYTES, _ANCILLARY_BYTES)
-        self._is_brisk = time.perf_counter() - start < 2 * _POLL_SECONDS
+        self._is_polling = time.perf_counter() - start < 2 * _POLL_SECONDS
         return received
 
     def _fill(self, space: memoryview) -> None:
@@ -226,7 +227,7 @@ class Channel:
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        """For after the reader has stopped."""
+        """Call this only after the reader has stopped."""
         self.shut_down()
         self.jobs.put(None)
         self._writer.join()

@@ -4,11 +4,11 @@ import contextvars
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
-from tensact.actors.core.address import Message
+from tensact.actors.core.address import WAKE, Drain, Message
 from tensact.actors.core.caller_context import CallerContext, with_numpy_errors
 from tensact.actors.remote import kernels, pickling, wire
 from tensact.actors.remote.remote_mailbox import Awaited, RemoteMailbox
@@ -26,6 +26,7 @@ from tensact.actors.session.messages import (
     Spool,
     Submit,
     Sync,
+    Work,
 )
 from tensact.actors.session.transfer import Transfer, TransferMessage
 from tensact.backends.cpu.conversion import convert_into
@@ -34,14 +35,14 @@ from tensact.tensors.blob import assign_plan, assignments
 from tensact.tensors.costs import work_of
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import InvalidArgument
-from tensact.tensors.failure import Failure, cancellation
 from tensact.tensors.plan import Plan
 from tensact.tensors.spec import Role, Spec, spec_of
-from tensact.tensors.storage import Ref, Storage, View, claim_all, storage_of
+from tensact.tensors.storage import Ref, Storage, View, storage_of
 
-# Work in the worker can no longer be cancelled, so it gets about 50 ms of it at a time.
+# The window: the most work, counted in elements, that is handed over and not yet complete. Work in
+# the worker can no longer be cancelled, so this is kept to about 50 ms.
 WINDOW_ELEMENTS = 1 << 26
-# A piece of a blob counts as this much work, which bounds the pieces in transit.
+# A piece of a blob counts as this much work, so the window lets only a few be in transit.
 _PIECE_WORK = WINDOW_ELEMENTS // 3
 _MAX_PLANS = 4096
 _MAX_KERNELS = 256
@@ -61,7 +62,7 @@ class Freed(weakref.ref[Storage]):
 class InWorker(NamedTuple):
     """The payload of a transfer between two sessions of one worker, which never leaves it."""
 
-    key: int
+    # The `Storage.shared` of a frozen buffer that the two sessions share.
     shared: object
 
 
@@ -80,8 +81,10 @@ class Encoder:
         self.records: list[Any] = []
         self._attachments: list[Any] = []
         # Transfers within the worker, whose targets are told once this packet is on the link.
-        self.unannounced: list[tuple[Transfer, TransferMessage]] = []
-        # Running totals of what has been handed over, and how many ops a request follows.
+        self._unannounced: list[tuple[Transfer, TransferMessage]] = []
+        # Transfers whose Receive was skipped. The worker may hold their payloads.
+        self._abandoned: list[Transfer] = []
+        # Running totals of what has been handed over, and `ops` as of the newest request.
         self.ops = self.nbytes = self.work = self._ops_covered = 0
         # The requests of the newest Submit, and of the newest Spool that is a barrier.
         self.submit = self.barrier = 0
@@ -89,18 +92,21 @@ class Encoder:
         self._pieces: Iterator[tuple[Plan, Ref, HostArray]] | None = None
 
     def flush(self) -> None:
+        if not self.records:
+            return
         if self._mailbox.dead is not None:
             # A kill takes the storages' numbers, and a record without one would end the worker.
             self.records, self._attachments = [], []
             return
-        self._cover()
+        if self._ops_covered != self.ops:  # Only an answer says that they are complete.
+            self.sync()
         packet = wire.pack((self._mailbox.number, self.records))
         attachments, self._attachments, self.records = self._attachments, [], []
         self._mailbox.link.send(packet, attachments)
-        while self.unannounced:
-            Transfer.deliver(*self.unannounced.pop())
+        while self._unannounced:
+            Transfer.deliver(*self._unannounced.pop())
 
-    def request(self, message: Message | None, *snapshot: Any) -> int:
+    def _request(self, message: Message | None, *snapshot: Any) -> int:
         request = next(self._numbers)
         self._ops_covered = self.ops
         self._mailbox.awaited[request] = Awaited(
@@ -108,15 +114,30 @@ class Encoder:
         )
         return request
 
-    def _cover(self) -> None:
-        """Ask to hear when the ops handed over so far are complete."""
-        if self._ops_covered != self.ops:
-            self.records.append((wire.SYNC, self.request(None)))
-
     def _count(self, cost: int, work: int) -> None:
         self.ops += 1
         self.nbytes += cost
         self.work += work
+
+    def _begin(self, message: Work, cost: int, work: int) -> bool:
+        """Count work as handed over. False if it is skipped, which the worker is then told."""
+        failure = message.begin()
+        self._count(cost, work if failure is None else 0)
+        if failure is None:
+            return True
+        written = message.written()
+        new = [storage for storage in written if storage.data is None]
+        made = self._describe_new(new)
+        for storage in new:
+            self._mailbox.memory.own.record(storage, 0)
+        described = pickling.describe_failure(failure, self._attachments)
+        self._failures.remember(failure)
+        transfer = message.transfer.number if isinstance(message, Receive) else None
+        self.records.append((wire.SKIPPED, made, [x.data for x in written], described, transfer))
+        return False
+
+    def _describe_new(self, storages: Iterable[Storage]) -> list[Any]:
+        return [(self._register(x), x.spec.shape, x.spec.dtype) for x in storages]
 
     def _register(self, storage: Storage) -> int:
         freed = Freed(storage, self._mailbox.put)
@@ -128,27 +149,31 @@ class Encoder:
         del self._entries[freed]
         self.records.append(freed.number)
 
-    def write_off(self) -> None:
-        """As the session ends: a storage whose `Freed` was never handled is charged no longer."""
+    def close(self) -> None:
+        """Fail the transfers that were never announced, and let go of all memory."""
+        assert self._mailbox.dead is not None
+        while self._unannounced:
+            self._unannounced.pop()[0].deliver(self._mailbox.dead)
+        self._abandoned.clear()
+        # No `Freed` is handled from now on, so the storages that remain are charged no longer.
         for entry in self._entries.copy():
             if type(entry) is Freed:
                 self._entries[entry] = 0
 
-    def compute(self, message: Compute) -> None:
-        plan, target = message.plan, message.target
-        plan_number, work, others = self._plans.get(plan) or self._define(plan)
-        self.ops += 1
-        self.nbytes += plan.cost
-        self.work += work
-        if plan.destination is not None:
-            number = target.data
-        elif target.claim():
-            number = self._register(target)
-            if target.memory is not None:
-                self.records.append((wire.MEMORY, target.memory))
-        else:
-            self._fail(target, cancellation(plan.op.name))
+    def compute(self, message: Compute | ComputeSeveral) -> None:
+        plan = message.plan
+        plan_number, work, hosts = self._plans.get(plan) or self._define(plan)
+        if not self._begin(message, plan.cost, work):
             return
+        number: int | list[int]
+        if not isinstance(message, Compute):
+            number = list(map(self._register, message.targets))
+        elif plan.destination is not None:
+            number = message.target.data
+        else:
+            number = self._register(message.target)
+            if message.target.memory is not None:
+                self.records.append((wire.MEMORY, message.target.memory))
         record = [wire.COMPUTE, plan_number, number]
         for operand in message.operands:
             if type(operand) is Storage:
@@ -156,31 +181,16 @@ class Encoder:
             elif type(operand) is View:
                 operand = _described(operand)
             record.append(operand)
-        for index in others:
+        for index in hosts:
             record[3 + index] = wire.attach(self._attachments, record[3 + index])
         self.records.append(record)
 
-    def compute_several(self, message: ComputeSeveral) -> None:
-        plan, targets = message.plan, message.targets
-        plan_number, work, hosts = self._plans.get(plan) or self._define(plan)
-        if not claim_all(targets):
-            self._count(plan.cost, 0)
-            for target in targets:
-                self._fail(target, cancellation(plan.op.name))
-            return
-        self._count(plan.cost, work)
-        operands = [_described(x) if isinstance(x, Storage | View) else x for x in message.operands]
-        for index in hosts:
-            operands[index] = wire.attach(self._attachments, operands[index])
-        numbers = list(map(self._register, targets))
-        self.records.append((wire.COMPUTE_SEVERAL, plan_number, numbers, operands))
-
     def load_blob(self, message: LoadBlob) -> bool:
-        """Hand over one piece, or else give True: all have gone, and the loan is over."""
+        """Hand over the next piece. True once none is left, and the blob is no longer needed."""
         target = storage_of(message.destination)
         if self._pieces is None:
             self._pieces = assignments(message.source, message.destination)
-            if message.destination.spec.size == target.spec.size:
+            if message.overwrites_storage:
                 self.records.append((wire.REVIVE, target.data))
         assignment = next(self._pieces, None)
         if assignment is None:
@@ -197,7 +207,7 @@ class Encoder:
         self.records.append((wire.COMPUTE, plan_number, target.data, _described(part), place))
         if part is not message.destination:
             self.work += _PIECE_WORK
-            self.records.append((wire.SYNC, self.request(None)))
+            self.sync()
             self.flush()
         return False
 
@@ -210,17 +220,9 @@ class Encoder:
         self.records.append((wire.PLAN, defined[0], wire.describe_plan(plan)))
         return defined
 
-    def _fail(self, target: Storage, failure: Failure, transfer: int | None = None) -> None:
-        described = pickling.describe_failure(failure, self._attachments)
-        self._failures.remember(failure)
-        header = frames.pack_header(target.spec)
-        number = self._register(target)
-        self.records.append((wire.RECEIVE, number, header, None, None, described, transfer))
-        self._mailbox.memory.own.record(target, 0)
-
     def fetch(self, message: Fetch) -> int:
         request = self._snapshot(message, message.source, message.source.spec)
-        del message.source  # So that it is freed in its turn, and not when the answer comes.
+        del message.source  # So that it can be freed before the answer comes.
         return request
 
     def spool(self, message: Spool) -> None:
@@ -232,7 +234,7 @@ class Encoder:
         staged = self._mailbox.link.stage(spec.nbytes)
         place = None if staged is None else wire.attach(self._attachments, staged)
         dtype = None if spec is source.spec else spec.dtype
-        request = self.request(message, spec, staged)
+        request = self._request(message, spec, staged)
         transfer = message.transfer.number if isinstance(message, Send) else None
         self.records.append((wire.FETCH, request, _described(source), dtype, place, transfer))
         return request
@@ -247,55 +249,46 @@ class Encoder:
         storage, header = storage_of(message.source), frames.pack_header(transfer.spec)
         if transfer.shares:
             self._mailbox.memory.share(storage)
-        key = transfer.number
-        assert key is not None
-        source = _described(message.source)
+        key, source = transfer.number, _described(message.source)
         self.records.append((wire.SEND, key, source, target.number, header, transfer.shares))
-        sent = TransferMessage(header, InWorker(key, storage.shared if transfer.shares else None))
-        self.unannounced.append((transfer, sent))
+        sent = TransferMessage(header, InWorker(storage.shared if transfer.shares else None))
+        self._unannounced.append((transfer, sent))
 
-    def receive(self, message: Receive) -> bool:
-        """False if it was cancelled, and its transfer is left for `discard`."""
+    def receive(self, message: Receive) -> None:
         transfer, target = message.transfer, message.target
-        self._count(transfer.cost, 0)
-        if not target.claim():
-            self._fail(target, cancellation("to"), transfer.number)
-            return False
-        outcome = transfer.arrived[0]
-        transfer.arrived.clear()
-        if isinstance(outcome, Failure):
-            self._mailbox.unseen.add(outcome)
-            self._fail(target, outcome, transfer.number)
-            return True
-        header, payload = outcome
-        number, key, place = self._register(target), None, None
+        if not self._begin(message, transfer.cost, 0):
+            self._abandoned.append(transfer)
+            self._mailbox.put(WAKE)
+            return
+        header, payload = message.take()
+        number, place = self._register(target), None
         if isinstance(payload, InWorker):
-            key, target.shared = payload
+            target.shared = payload.shared
             if transfer.shares:
                 self._mailbox.memory.share(target)
         else:
             place = wire.attach(self._attachments, payload)
-        self.records.append((wire.RECEIVE, number, header, key, place, None, transfer.number))
-        return True
+        self.records.append((wire.RECEIVE, number, header, transfer.number, place))
 
-    def discard(self, transfer: Transfer) -> None:
-        outcome = transfer.arrived[0]
-        if isinstance(outcome, TransferMessage) and isinstance(outcome.payload, InWorker):
-            self.records.append((wire.DISCARD, outcome.payload.key))
+    def discard_abandoned(self) -> None:
+        """Have the worker drop the payloads that have arrived for a skipped Receive."""
+        for transfer in [each for each in self._abandoned if each.arrived]:
+            self._abandoned.remove(transfer)
+            outcome = transfer.arrived[0]
+            if isinstance(outcome, TransferMessage) and isinstance(outcome.payload, InWorker):
+                self.records.append((wire.DISCARD, transfer.number))
 
     def submit_call(self, message: Submit) -> None:
         # The function may take any time, so nothing sent before it waits for its answer or pickle.
-        if self.records:
-            self.flush()
-        self._count(0, 0)
-        name, place = str(getattr(message.fn, "__name__", type(message.fn).__name__)), None
-        self.submit = self.request(message)
-        if message.reply.begin():
-            # Context variables cannot be pickled, so only NumPy's error handling goes along.
-            fn, errors = message.fn, message.context.numpy_errors()
-            if errors != _DEFAULT_NUMPY_ERRORS:
-                fn = partial(with_numpy_errors, errors, fn)
-            place = wire.attach(self._attachments, _pickled(f"submit({name}): the function", fn))
+        self.flush()
+        if not self._begin(message, 0, 0):
+            return
+        self.submit = self._request(message)
+        # Context variables cannot be pickled, so only NumPy's error handling goes along.
+        fn, name, errors = message.fn, message.name, message.context.numpy_errors()
+        if errors != _DEFAULT_NUMPY_ERRORS:
+            fn = partial(with_numpy_errors, errors, fn)
+        place = wire.attach(self._attachments, _pickled(f"submit({name}): the function", fn))
         path = self._new_path()
         refs = [_described(ref) for ref in message.tensors]
         self.records.append((wire.SUBMIT, self.submit, name, place, path, refs, message.writable))
@@ -303,7 +296,7 @@ class Encoder:
         self.flush()
 
     def _new_path(self) -> list[str]:
-        """Where a pickle's modules are imported from, if the worker has not been told."""
+        """`sys.path`, which unpickling needs; or nothing if the worker already has it."""
         path = [] if self._path == sys.path else [str(folder) for folder in sys.path]
         self._path = list(sys.path)
         return path
@@ -313,44 +306,35 @@ class Encoder:
         number = self._kernels.get(call.kernel)
         if number is None:
             number = self._define_kernel(call.kernel)
-        self._count(call.cost, sum(ref.spec.size for ref in call.refs))
-        cancelled = not call.claim()
-        made = [
-            (self._register(storage_of(ref)), ref.spec.shape, ref.spec.dtype)
-            for ref in call.refs[: call.made]
-        ]
+        if not self._begin(message, call.cost, sum(ref.spec.size for ref in call.refs)):
+            return
+        made = self._describe_new(map(storage_of, call.refs[: call.made]))
         given = [_described(ref) for ref in call.refs[call.made :]]
         io_specs = [(mut, io.value) for mut, io in call.io_specs]
         scalars = kernels.describe_scalars(call.scalars)
-        self.records.append(
-            (wire.CALL, number, made, given, call.counts, io_specs, scalars, cancelled)
-        )
-        if cancelled:
-            for ref in call.refs[: call.made]:
-                self._mailbox.memory.own.record(ref, 0)
+        self.records.append((wire.CALL, number, made, given, call.counts, io_specs, scalars))
 
     def _define_kernel(self, kernel: Any) -> int:
-        """A pickle travels in a packet of its own."""
-        if self.records:
-            self.flush()
+        """Number a `RemoteVersion` of a kernel, and send its pickle in a packet of its own."""
+        self.flush()
         if len(self._kernels) >= _MAX_KERNELS or self._kernel_bytes > _MAX_KERNEL_BYTES:
             self._kernels.clear()  # Reusing a number frees the worker's copy too.
             self._kernel_bytes = 0
-        # One large kernel alone must not start the numbers again.
-        self._kernel_bytes += min(len(kernels.pickled(kernel)), _MAX_KERNEL_BYTES // 4)
+        # Capped, so that one large kernel does not empty the cache at each new kernel.
+        self._kernel_bytes += min(len(kernel.data), _MAX_KERNEL_BYTES // 4)
         number = self._kernels[kernel] = len(self._kernels)
-        place = wire.attach(self._attachments, kernels.pickled(kernel))
+        place = wire.attach(self._attachments, kernel.data)
         self.records.append((wire.KERNEL, number, kernel.name, place, self._new_path()))
         self.flush()
         return number
 
-    def sync(self, message: Sync | Message) -> None:
-        self.records.append((wire.SYNC, self.request(message)))
+    def sync(self, message: Message | None = None) -> None:
+        self.records.append((wire.SYNC, self._request(message)))
 
     def inspect(self, message: Inspect) -> None:
         storage = message.storage
         self.records.append(
-            (wire.INSPECT, self.request(message), storage.data, bool(storage.views))
+            (wire.INSPECT, self._request(message), storage.data, bool(storage.views))
         )
 
     def freeze(self, message: Freeze) -> None:
@@ -366,7 +350,7 @@ def _described(ref: Ref) -> Any:
 
 
 def _pickled(what: str, fn: Callable[..., Any]) -> bytes:
-    """A function that cannot be sent becomes one that says so, and fails in its turn."""
+    """A function that cannot be pickled is replaced by one that raises, in the session's order."""
     try:
         return pickling.dumps(what, fn)
     except InvalidArgument as error:
@@ -375,3 +359,21 @@ def _pickled(what: str, fn: Callable[..., Any]) -> bytes:
 
 def _refuse(reason: str, *_: Any) -> NoReturn:
     raise InvalidArgument(reason)
+
+
+ENCODERS: dict[type, Callable[[Encoder, Any], Any]] = {
+    Compute: Encoder.compute,
+    ComputeSeveral: Encoder.compute,
+    Call: Encoder.call,
+    Fetch: Encoder.fetch,
+    Spool: Encoder.spool,
+    LoadBlob: Encoder.load_blob,
+    Send: Encoder.send,
+    Receive: Encoder.receive,
+    Submit: Encoder.submit_call,
+    Sync: Encoder.sync,
+    Drain: Encoder.sync,
+    Inspect: Encoder.inspect,
+    Freeze: Encoder.freeze,
+    Convert: Encoder.convert,
+}

@@ -21,6 +21,7 @@ from tensact.actors.session.messages import (
     Receive,
     Revive,
     Send,
+    Skipped,
     Submit,
     Sync,
 )
@@ -52,9 +53,9 @@ class HostedSession:
         # Each plan, with the places of its tensor operands and of its host operands.
         self._plans: dict[int, tuple[Plan, list[int], list[int]]] = {}
         self._kernels: dict[int, kernels.PickledKernel] = {}
-        # From other sessions of this worker, whose Receive has not come yet.
+        # Transfers from other sessions of this worker, whose Receive has not come yet.
         self._incoming: dict[int, Transfer] = {}
-        # Stand-ins for the app's live views, which decide a representation.
+        # A storage with views must stay strided. These stand for the views that the app holds.
         self._pins: dict[int, View] = {}
         self._attachments: Sequence[HostArray] = ()
         self._next_memory: MemoryKind | None = None
@@ -76,7 +77,7 @@ class HostedSession:
         try:
             self.mailbox.send(work, cost)
         except TensactError:
-            self.mailbox.post(work)  # Which refuses it, since the session is dead.
+            self.mailbox.post(work)  # The session is dead, so this refuses it.
 
     def _ref(self, described: Any) -> Ref:
         if type(described) is int:
@@ -92,7 +93,7 @@ class HostedSession:
         self._plans[number] = plan, tensors, hosts
 
     def _compute(self, record: Sequence[Any]) -> None:
-        """The hot path. It takes its record whole, because a call that spreads one is slow."""
+        """The hot path. It takes its record whole, because unpacking into a call is slow."""
         _, plan_number, number, *operands = record
         plan, tensors, hosts = self._plans[plan_number]
         storages = self._storages
@@ -103,26 +104,32 @@ class HostedSession:
             data = self._attachments[operands[index]]
             data = self._keep(data) if plan.op is ops.UPLOAD else data
             operands[index] = wire.as_array(data, plan.operands[index])
+        if type(number) is tuple:  # One number for each of several results.
+            targets = list(map(Storage, plan.results))
+            storages.update(zip(number, targets, strict=True))
+            self._queue(ComputeSeveral(plan, operands, targets), plan.cost)
+            return
         if plan.destination is None:
             storages[number] = Storage(plan.result)
             if self._next_memory is not None:
                 storages[number].memory, self._next_memory = self._next_memory, None
         self._queue(Compute(plan, operands, storages[number]), plan.cost)
 
-    def _compute_several(self, number: int, made: Sequence[int], described: Sequence[Any]) -> None:
-        (plan, tensors, hosts), operands = self._plans[number], list(described)
-        for index in tensors:
-            operands[index] = self._ref(operands[index])
-        for index in hosts:
-            operands[index] = wire.as_array(
-                self._attachments[operands[index]], plan.operands[index]
-            )
-        targets = list(map(Storage, plan.results))
-        self._storages.update(zip(made, targets, strict=True))
-        self._queue(ComputeSeveral(plan, operands, targets), plan.cost)
+    def _make(self, made: Sequence[Any]) -> list[int]:
+        """Create the storages that `Encoder._describe_new` lists, and give their numbers."""
+        for number, shape, dtype in made:
+            self._storages[number] = Storage(spec_of(shape, dtype))
+        return [number for number, _, _ in made]
+
+    def _skipped(
+        self, made: Sequence[Any], written: Sequence[int], described: Any, transfer: int | None
+    ) -> None:
+        self._make(made)
+        failure = pickling.rebuild_failure(described, self._attachments)
+        self._queue(Skipped([self._storages[number] for number in written], failure, transfer), 0)
 
     def _memory(self, kind: MemoryKind) -> None:
-        """For the result of the op that follows."""
+        """Set the kind of memory for the result of the next op."""
         self._next_memory = kind
 
     def _revive(self, number: int) -> None:
@@ -150,20 +157,20 @@ class HostedSession:
         self,
         request: int,
         name: str,
-        place: int | None,
+        place: int,
         path: Sequence[str],
         described: Sequence[Any],
         writable: Sequence[bool],
     ) -> None:
         sys.path += [folder for folder in path if folder not in sys.path]
-        pickled = [] if place is None else [self._attachments[place]]
+        pickled = [self._attachments[place]]  # In a list, so that `call` can let go of it.
 
         def call(*arguments: Any) -> Any:
             # Loading can import modules or fail, so it happens here and not on the link's thread.
             return pickling.loads(f"submit({name}): the function", pickled.pop())(*arguments)
 
         call.__name__ = name
-        answer = ResultAnswer(self._outbox, request, name, cancelled=place is None)
+        answer = ResultAnswer(self._outbox, request, name)
         self._queue(Submit(answer, call, [self._ref(ref) for ref in described], writable), 0)
 
     def _kernel(self, number: int, name: str, place: int, path: Sequence[str]) -> None:
@@ -178,18 +185,13 @@ class HostedSession:
         counts: Sequence[int],
         io_specs: Sequence[tuple[bool, str]],
         scalars: Sequence[Any],
-        cancelled: bool,
     ) -> None:
         from tensact.backends.kernels.invocation import KernelCall
         from tensact.backends.kernels.specs import IO, IOSpec
 
-        for number, shape, dtype in made:
-            self._storages[number] = Storage(spec_of(shape, dtype))
-            if cancelled:
-                self._storages[number].claim()
         call = KernelCall(
             self._kernels[kernel],
-            [self._ref(ref) for ref in (*(number for number, _, _ in made), *given)],
+            [self._ref(ref) for ref in (*self._make(made), *given)],
             counts,
             [IOSpec(mut, IO(io)) for mut, io in io_specs],
             len(made),
@@ -204,29 +206,19 @@ class HostedSession:
             target._incoming[key], transfer.number = transfer, key
             self._queue(Send(self._ref(described), transfer), transfer.cost)
 
-    def _receive(
-        self,
-        number: int,
-        header: bytes,
-        key: int | None,
-        place: int | None,
-        failure: Any,
-        transfer_number: int | None,
-    ) -> None:
-        """From a session here, from an attachment, or as the failure that came instead."""
+    def _receive(self, number: int, header: bytes, key: int, place: int | None) -> None:
+        """The payload is the attachment at `place`, or else comes from a session in this worker."""
         spec = _spec_in(header)
-        if key is not None:
+        if place is None:
             transfer = self._incoming.pop(key)
         else:
-            transfer = Transfer(spec, self.mailbox, shares=False)
-            transfer.number = transfer_number
-            if place is None:
-                transfer.arrived.append(pickling.rebuild_failure(failure, self._attachments))
-            elif isinstance(parcel := self._attachments[place], Parcel):
+            transfer, data = Transfer(spec, self.mailbox, shares=False), self._attachments[place]
+            transfer.number = key
+            if isinstance(data, Parcel):
                 # It may be slow or lost, which must park or fail this session alone.
-                threading.Thread(target=_open, args=(parcel, header, transfer), daemon=True).start()
+                threading.Thread(target=_open, args=(data, header, transfer), daemon=True).start()
             else:
-                payload = wire.as_array(self._keep(self._attachments[place]), spec)
+                payload = wire.as_array(self._keep(data), spec)
                 transfer.arrived.append(TransferMessage(header, payload))
         target = self._storages[number] = Storage(spec)
         self._queue(Receive(transfer, target), transfer.cost)
@@ -267,7 +259,7 @@ def _spec_in(header: bytes) -> Spec:
 
 _HANDLERS: dict[int, Callable[..., None]] = {
     wire.PLAN: HostedSession._plan,
-    wire.COMPUTE_SEVERAL: HostedSession._compute_several,
+    wire.SKIPPED: HostedSession._skipped,
     wire.MEMORY: HostedSession._memory,
     wire.REVIVE: HostedSession._revive,
     wire.FETCH: HostedSession._fetch,

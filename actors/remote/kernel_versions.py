@@ -21,12 +21,12 @@ from tensact.backends.kernels.registry import KernelDefinition
 from tensact.backends.kernels.replica import Replica
 from tensact.tensors.errors import InvalidArgument
 
-# The way to an object: a module, one of its globals, and the steps on from there.
+# The way to an object: a module, one of its globals, and the keys that lead on from there.
 Route: TypeAlias = tuple[str, str, tuple[tuple[bool, Any], ...]]
 
 
 class RemoteVersion:
-    """The encoder numbers these by identity, and remembers them, so they hold no captures."""
+    """A pickled kernel. The encoder caches these, so they must not hold the captured values."""
 
     def __init__(self, kernel: KernelDefinition, data: bytes) -> None:
         self.name = kernel.name
@@ -105,21 +105,21 @@ def _routes(captures: Captures, wanted: set[int]) -> dict[int, Route]:
             pending += [(x, (module, name, ())) for name, x in record.original.copy().items()]
     found: dict[int, Route] = {}
     while pending:
-        value, (module, name, steps) = pending.popleft()
+        value, (module, name, path) = pending.popleft()
         if id(value) in found:
             continue
-        found[id(value)] = module, name, steps
+        found[id(value)] = module, name, path
         held = captures.records.get(id(value))
         if held is not None and held.kind not in (kinds.GLOBALS, kinds.ARRAY):
             parts = [((True, at), x) for at, x in enumerate(held.fixed)]
             parts += [((False, key), x) for key, x in zip(*held.contents, strict=True)]
-            pending += [(x, (module, name, (*steps, step))) for step, x in parts]
+            pending += [(x, (module, name, (*path, part))) for part, x in parts]
     return {key: found[key] for key in wanted & found.keys()}
 
 
-def _at_end_of(module: str, name: str, steps: Sequence[tuple[bool, Any]]) -> Any:
+def _at_end_of(module: str, name: str, path: Sequence[tuple[bool, Any]]) -> Any:
     value = getattr(importlib.import_module(module), name)
-    for is_fixed, key in steps:
+    for is_fixed, key in path:
         kind = kinds.kind_of(value)
         parts = kind.fixed(value) if is_fixed else dict(zip(*kind.read(value), strict=True))
         value = parts[key]

@@ -12,12 +12,6 @@ if TYPE_CHECKING:
     from tensact.backends.kernels.registry import KernelDefinition
 
 
-def pickled(version: Any) -> bytes:
-    """Made at the call, by `kernel_versions.remote_version`."""
-    data: bytes = version.data
-    return data
-
-
 class PickledKernel:
     """Loading can import modules or fail, so it is left to the session's thread."""
 

@@ -10,7 +10,7 @@ from tensact.tensors.dtypes import HostArray
 
 
 class Parcel(abc.ABC):
-    """Bytes that a worker has left where another worker can take them, past the app."""
+    """Bytes that a worker has left where another can take them, bypassing the app."""
 
     @abc.abstractmethod
     def open(self) -> HostArray:

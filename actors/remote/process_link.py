@@ -34,7 +34,7 @@ _FATE_SECONDS = 0.75
 
 
 class ProcessLink(Link):
-    """Make it on a thread that lives as long as the worker should: on Linux, it dies with that."""
+    """On Linux the worker dies with the thread that makes this, so that thread must live on."""
 
     def __init__(self, pool: SegmentPool, on_packet: OnPacket, on_lost: OnLost) -> None:
         self._pool = pool
@@ -144,7 +144,7 @@ class ProcessLink(Link):
     def disown(self) -> None:
         self._channel.disown()
         self._lent.clear()
-        self._process.returncode = 0  # It is not this process's child, to be warned of.
+        self._process.returncode = 0  # Or Popen would warn that it is still running.
 
 
 def _fate(code: int | None) -> str:

@@ -1,58 +1,45 @@
 """The actor that stands for a session in a worker: it hands over ops, and brings back answers."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tensact.actors.core.actor import Actor
-from tensact.actors.core.address import WAKE, Address, Drain, HandleDropped, Message
+from tensact.actors.core.address import WAKE, Address, Drain, HandleDropped, Message, lose_device
 from tensact.actors.core.replies import Waiter
 from tensact.actors.remote import pickling, wire
 from tensact.actors.remote.answers import Trouble
-from tensact.actors.remote.encoder import WINDOW_ELEMENTS, Encoder, Freed
+from tensact.actors.remote.connection import Connection
+from tensact.actors.remote.encoder import ENCODERS, WINDOW_ELEMENTS, Encoder, Freed
 from tensact.actors.remote.link import Attachment, Parcel, opened
 from tensact.actors.remote.remote_mailbox import Awaited, RemoteMailbox
 from tensact.actors.session.messages import (
     Call,
     Compute,
-    ComputeSeveral,
-    Convert,
     Fetch,
-    Freeze,
     Inspect,
     LoadBlob,
-    Receive,
     Request,
     Send,
     Spool,
     Submit,
     Sync,
 )
-from tensact.actors.session.run_membership import (
-    joins_run,
-    opens_run,
-    shape_of,
-    storages_read,
-    storages_written,
-)
-from tensact.actors.session.runs import Hold
-from tensact.actors.session.transfer import Transfer, TransferMessage
+from tensact.actors.session.run_membership import opens_run, storages_read
+from tensact.actors.session.runs import take_run
+from tensact.actors.session.transfer import TransferMessage
 from tensact.backends.cpu.conversion import convert_into
-from tensact.backends.fusion.settings import MAX_RUN_OPS
 from tensact.tensors import frames
 from tensact.tensors.dtypes import HostArray
-from tensact.tensors.errors import DeviceLost, as_tensact_error
+from tensact.tensors.errors import as_tensact_error
 from tensact.tensors.failure import Failure
 from tensact.tensors.policy import Held
 
-if TYPE_CHECKING:
-    from tensact.actors.remote.remote_device import Connection
-
-# A long run is cut into packets, so that the worker can start on the first.
+# A long series of ops is cut into packets, so that the worker can start on the first.
 _MAX_RECORDS = 1024
 _READS = (Fetch, Spool, Sync, Inspect)
 
@@ -66,9 +53,12 @@ class Answered(Message):
 
 
 class SessionProxy(Actor):
-    """Ops wait in the backlog only behind a transfer, a submit, a save or a full window."""
+    """Moves messages from the inbox to the backlog, and from there into packets for the worker.
 
-    def __init__(self, mailbox: RemoteMailbox, device: Address, connection: "Connection") -> None:
+    The backlog waits only behind a transfer, a submit, a save or a full window (`WINDOW_ELEMENTS`).
+    """
+
+    def __init__(self, mailbox: RemoteMailbox, device: Address, connection: Connection) -> None:
         super().__init__(mailbox, device)
         self.mailbox = mailbox
         self._device = device
@@ -76,8 +66,8 @@ class SessionProxy(Actor):
         self._encoder = Encoder(mailbox, connection.failures)
         self._work_done = 0
         self._closing = False
-        self._abandoned: list[Transfer] = []
-        # Answers that the link's thread has left to this one, and how many of those are settled.
+        # How many answers the link's thread has left to this one, and how many are settled. While
+        # any is waiting, later ones must be posted too, to keep their order.
         self._answers_posted = self._answers_settled = 0
         connection.proxies[mailbox.number] = self
         switch = partial(connection.feeds.switch, connection.tell_device, mailbox.number)
@@ -99,7 +89,7 @@ class SessionProxy(Actor):
                 encoder.flush()
 
     def _empty_inbox(self) -> None:
-        """Done before each op is handed over, so that a storage is freed right after its last."""
+        """Runs between ops, so that the worker frees a storage right after its last use."""
         mailbox = self.mailbox
         inbox = mailbox.inbox
         while not inbox.empty() and mailbox.dead is None:
@@ -112,7 +102,7 @@ class SessionProxy(Actor):
                 self.deliver(message)
 
     def _hand_over_computes(self) -> None:
-        """The hot path: a run of ops, with the checks that cannot change within it left out."""
+        """The hot path: small ops in a row, without the checks that cannot change between them."""
         backlog: deque[Any] = self.mailbox.backlog
         encoder, inbox = self._encoder, self.mailbox.inbox
         records, window_end = encoder.records, self._work_done + WINDOW_ELEMENTS
@@ -131,93 +121,65 @@ class SessionProxy(Actor):
     def _hand_over_run(self) -> None:
         """Put a run of large ops in one packet, with the frees that show what it need not store.
 
-        The run waits for its successors here, because the SYNC that ends a packet flushes it in
-        the worker. An op that reads what the run wrote passes a full window.
+        The run waits for more ops here, because the SYNC that ends a packet would end the run in
+        the worker. An op that reads what the run wrote may pass a full window.
         """
-        mailbox, hold = self.mailbox, Hold(self.mailbox)
-        backlog: deque[Any] = mailbox.backlog
         written: set[int] = set()
-        for _ in range(MAX_RUN_OPS):
-            shape = shape_of(backlog[0])
-            written.update(self._encode_fusible(backlog.popleft()))
+
+        def admits(op: Compute | Call) -> bool:
+            return not self._is_window_full() or any(x.data in written for x in storages_read(op))
+
+        for op in take_run(self.mailbox, self.deliver, admits):
+            if isinstance(op, Call):
+                self._connection.send_policy()  # Defining its kernel sends a packet.
+            ENCODERS[type(op)](self._encoder, op)
+            written.update([storage.data for storage in op.written()])
+            del op  # It would keep its operands from being freed.
             self._empty_inbox()
-            while not backlog and mailbox.dead is None and self._deliver_next(hold):
-                self._empty_inbox()
-            if not backlog or not joins_run(backlog[0], mailbox.fuses_from, shape):
-                return
-            is_full = self._encoder.work - self._work_done > WINDOW_ELEMENTS
-            if is_full and written.isdisjoint([x.data for x in storages_read(backlog[0])]):
-                return
 
-    def _encode_fusible(self, message: Compute | Call) -> list[int]:
-        """Gives the numbers of the storages that it writes."""
-        if isinstance(message, Call):
-            self._connection.send_policy()  # Defining its kernel sends a packet.
-            self._encoder.call(message)
-        else:
-            self._encoder.compute(message)
-        return [storage.data for storage in storages_written(message)]
-
-    def _deliver_next(self, hold: Hold) -> bool:
-        message = hold.next_message()
-        if message is not None:
-            self.deliver(message)
-        return message is not None
+    def _is_window_full(self) -> bool:
+        return self._encoder.work - self._work_done > WINDOW_ELEMENTS
 
     def deliver(self, message: Any) -> None:
         kind = type(message)
         if kind is Freed:
             self._encoder.free(message)
-        elif kind in _ENCODERS or kind is Compute:
+        elif kind in ENCODERS:
             self.mailbox.backlog.append(message)
         elif kind is Answered:
             self._settle(message)
             self._answers_settled += 1
         elif message is WAKE:
-            for transfer in [each for each in self._abandoned if each.arrived]:
-                self._abandoned.remove(transfer)
-                self._encoder.discard(transfer)
+            self._encoder.discard_abandoned()
         elif kind is HandleDropped:
             self.mailbox.backlog.append(Drain())
         else:
             super().deliver(message)
 
     def _hand_over_next(self) -> bool:
+        """Encode what is first in the backlog. False if that has to wait."""
         mailbox, encoder = self.mailbox, self._encoder
         try:
             message: Any = mailbox.backlog[0]
         except IndexError:
             return False
         kind = type(message)
-        held_back = (
-            encoder.submit in mailbox.awaited or encoder.work - self._work_done > WINDOW_ELEMENTS
-        )
-        if (
-            self._closing
-            or encoder.barrier in mailbox.awaited
-            or (held_back and kind not in _READS)
-        ):
+        if self._closing or encoder.barrier in mailbox.awaited:
+            return False
+        if kind not in _READS and (encoder.submit in mailbox.awaited or self._is_window_full()):
             return False
         is_run = kind in (Compute, Call) and opens_run(message, mailbox.fuses_from)
         if is_run or kind is Compute:
             del message  # It would keep its operands from being freed.
             (self._hand_over_run if is_run else self._hand_over_computes)()
             return True
-        if kind is Receive:
-            if not message.transfer.arrived and not message.target.cancelled:
-                mailbox.track_switch.parked(message.transfer.number)
-                return False
-            if not encoder.receive(message):
-                self._abandoned.append(message.transfer)
-                mailbox.put(WAKE)
-        elif kind is LoadBlob:
-            self._connection.send_policy()
-            if not encoder.load_blob(message):
-                return True  # It stays first in line.
-        else:
-            self._closing = kind is Drain
-            self._connection.send_policy()
-            _ENCODERS[kind](encoder, message)
+        if mailbox.parks_on(message):
+            return False
+        self._closing = kind is Drain
+        self._connection.send_policy()
+        is_whole = ENCODERS[kind](encoder, message)
+        if kind is LoadBlob and not is_whole:
+            return True  # It stays first in line, for its next piece.
         # Taken out only now, so that a kill finds it whatever happened above.
         if mailbox.dead is None:
             mailbox.backlog.popleft()
@@ -225,29 +187,22 @@ class SessionProxy(Actor):
 
     def on_crash(self, error: BaseException) -> None:
         if self.mailbox.dead is None:
-            lost = DeviceLost(
-                f"{self._device.name} was lost: {self.mailbox.name} crashed: {error!r}"
-            )
-            lost.__cause__ = error
-            self._device.kill(Failure(lost))
+            lose_device(self._device, f"{self.mailbox.name} crashed: {error!r}", error)
 
     def on_exit(self) -> None:
         assert self.mailbox.dead is not None
-        for transfer, _ in self._encoder.unannounced:
-            transfer.deliver(self.mailbox.dead)
-        # These hold frozen buffers, which must not wait for this actor to be collected.
-        self._encoder.unannounced.clear()
-        self._abandoned.clear()
-        self._encoder.write_off()
+        self._encoder.close()
         self.mailbox.track_switch.listen(None)
         del self._connection.proxies[self.mailbox.number]
         self._connection.tell_device(wire.CLOSE, self.mailbox.number, str(self.mailbox.dead.error))
 
     def on_answer(
-        self, request: int, value: Any, trouble: Any, attachments: Sequence[Attachment]
+        self, request: int, value: Any, state: Any, trouble: Any, attachments: Sequence[Attachment]
     ) -> None:
-        """Runs on the link's thread, which settles only what is quick and runs no user's code."""
+        """Runs on the link's thread. An answer that is slow or may run user code is posted on."""
         mailbox, answer = self.mailbox, Answered(request, value, trouble, attachments)
+        mailbox.gpu = state[0]
+        mailbox.tally.restore(state[1])
         awaited = mailbox.awaited.get(request)
         if awaited is None:
             return
@@ -309,7 +264,7 @@ class SessionProxy(Actor):
             self.mailbox.kill(rebuilt(trouble.session_death))
         raised = trouble.raised and pickling.rebuild_exception(trouble.raised, attachments)
         if isinstance(raised, pickling.RemoteTraceback):
-            raised = None  # It could not cross, so the failure stands for it.
+            raised = None  # It could not be pickled, so the failure is raised in its place.
         return trouble.failure and rebuilt(trouble.failure), raised
 
     def _value(self, awaited: Awaited, answer: Answered) -> Any:
@@ -342,20 +297,3 @@ class SessionProxy(Actor):
         else:
             data = self._connection.snapshots.copy(awaited.staged)
         return wire.as_array(data, awaited.spec)
-
-
-_ENCODERS: dict[type, Callable[[Encoder, Any], Any]] = {
-    ComputeSeveral: Encoder.compute_several,
-    Call: Encoder.call,
-    Fetch: Encoder.fetch,
-    Spool: Encoder.spool,
-    LoadBlob: Encoder.load_blob,
-    Send: Encoder.send,
-    Receive: Encoder.receive,
-    Submit: Encoder.submit_call,
-    Sync: Encoder.sync,
-    Drain: Encoder.sync,
-    Inspect: Encoder.inspect,
-    Freeze: Encoder.freeze,
-    Convert: Encoder.convert,
-}

@@ -23,7 +23,7 @@ _never_freed: list[Any] = []
 
 
 class Ending:
-    """An event with no lock, which Ctrl-C on the thread that announces it could leave held."""
+    """Like `threading.Event`, but without a lock that Ctrl-C could leave held."""
 
     def __init__(self) -> None:
         self.has_come = False

@@ -1,25 +1,20 @@
 """The actor that stands for a device in a worker. It owns the link, and so the worker's life."""
 
 import itertools
-import threading
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tensact.actors.core.address import Address, Message
-from tensact.actors.core.replies import thread_role
+from tensact.actors.core.address import Address
 from tensact.actors.remote import pickling, wire
 from tensact.actors.remote.answers import Trouble
-from tensact.actors.remote.link import Attachment, Connect, Link
+from tensact.actors.remote.connection import Connection, Greeted
+from tensact.actors.remote.link import Attachment, Connect
 from tensact.actors.remote.proxy import SessionProxy
 from tensact.actors.remote.remote_mailbox import RemoteMailbox
-from tensact.actors.remote.snapshots import SnapshotMemory
-from tensact.actors.remote.trace_feeds import Feeds
-from tensact.actors.remote.worker_logs import LogReceiver
 from tensact.actors.session.device_actor import DeviceAddress, DeviceOwner, OpenSession, Ready
-from tensact.tensors.errors import DeviceLost, as_tensact_error
+from tensact.tensors.errors import as_tensact_error
 from tensact.tensors.failure import Failure
-from tensact.tensors.policy import Policy, PolicyBoard
+from tensact.tensors.policy import PolicyBoard
 from tensact.version import __version__
 
 
@@ -30,64 +25,6 @@ class WorkerSettings:
     device: str | bytes
     threads: int | None
     memory_limit: int | None
-
-
-@dataclass
-class Greeted(Message):
-    pid: int
-    trouble: Any
-    attachments: Sequence[Attachment]
-
-
-class Connection:
-    """What a device's proxies share."""
-
-    def __init__(self, device: Address, board: PolicyBoard, connect: Connect) -> None:
-        self.failures = pickling.KnownFailures()
-        self.snapshots = SnapshotMemory()
-        self.proxies: dict[int, SessionProxy] = {}
-        self.feeds = Feeds()
-        self.logs = LogReceiver(device.name, self.tell_device)
-        self._device = device
-        self._board = board
-        self._policy: Policy | None = None
-        self._policy_lock = threading.Lock()
-        self.link: Link = connect(self._on_packet, self._on_lost)
-
-    def tell_device(self, *record: Any, attachments: Sequence[Attachment] = ()) -> None:
-        body = wire.pack((wire.DEVICE, [record]))
-        if thread_role.is_actor:
-            self.link.send(body, attachments)
-        else:  # Such as a caller who starts a trace.
-            self.link.post(body)
-
-    def send_policy(self) -> None:
-        """Put the selector's newest snapshot and the app's log levels on the link, if new."""
-        self.logs.send_levels()
-        if self._policy is not self._board.policy:
-            with self._policy_lock:
-                policy = self._board.policy
-                self.tell_device(wire.POLICY, *wire.describe_policy(policy))
-                self._policy = policy
-
-    def _on_packet(self, body: bytes, attachments: Sequence[Attachment]) -> None:
-        number, request, value, state, trouble = wire.unpack(body)
-        if number == wire.LOGS:
-            self.logs.receive(body, value)
-            return
-        self.logs.relay.catch_up()
-        proxy = self.proxies.get(number)
-        if proxy is not None:
-            proxy.mailbox.gpu = state[0]
-            proxy.mailbox.tally.restore(state[1])
-            proxy.on_answer(request, value, trouble, attachments)
-        elif number == wire.DEVICE:
-            self._device.post(Greeted(value, trouble, attachments))
-        elif number == wire.SPANS:
-            self.feeds.receive(request, value)
-
-    def _on_lost(self, reason: str) -> None:
-        self._device.kill(Failure(DeviceLost(f"{self._device.name} was lost: {reason}")))
 
 
 class RemoteDeviceActor(DeviceOwner):

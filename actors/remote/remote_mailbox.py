@@ -15,14 +15,14 @@ from tensact.tensors.spec import Spec
 
 @dataclass(slots=True)
 class Awaited:
-    """A request in the worker. Its answer also says that all handed over before it is complete."""
+    """A request that is in the worker. Its answer also says that all earlier work is complete."""
 
     message: Message | None
-    # Running totals of what was handed over, up to and with this request.
+    # Running totals of what was handed over, up to and including this request.
     ops: int
     nbytes: int
     work: int
-    # For a snapshot: what it will be, and any memory that the worker is to write it into.
+    # For a snapshot: its spec, and any shared memory that the worker is to write it into.
     spec: Spec | None = None
     staged: HostArray | None = None
 

@@ -52,7 +52,7 @@ class Segment(mmap.mmap):
     number: int
     descriptor: int
     leased_at: float
-    # The first that is alive has the segment. One that Ctrl-C cuts short dies with its array.
+    # The first live claim owns the segment. A claim that Ctrl-C interrupts dies with its array.
     claims: list[weakref.ref[Any]]
     # The last claim that succeeded, for a quick look.
     lease: weakref.ref[Any]
@@ -120,7 +120,7 @@ class SegmentPool:
         """Uninitialised bytes, or None where the socket must serve."""
         if nbytes < MIN_BYTES or self._closed:
             return None
-        # The system grants a segment of any size, and kills whoever fills it. It refuses an array.
+        # The system would grant a segment larger than memory, then kill whoever fills it.
         if nbytes > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
             return None
         size = 1 << (nbytes - 1).bit_length()  # Pages that are never touched cost nothing.
@@ -184,7 +184,7 @@ class SegmentPool:
 
     def _create(self, size: int, nbytes: int) -> HostArray | None:
         assert self._memfd is not None
-        descriptor = -1  # Which libc's call gives when it fails, and the next call refuses.
+        descriptor = -1  # libc's call also gives -1 when it fails, and `ftruncate` then raises.
         try:
             fill_standard_descriptors()
             descriptor = self._memfd(b"tensact", _MFD_CLOEXEC)
@@ -207,7 +207,7 @@ class SegmentPool:
     def _destroy_if_idle(self, segment: Segment) -> None:
         holder = np.empty(0)
         if segment.claim(weakref.ref(holder)):
-            segment.closed_by = holder  # So the claim stands, against a thread that saw it idle.
+            segment.closed_by = holder  # Keeps the claim alive, so no thread can lease it now.
             self._destroy(segment)
 
     def _destroy(self, segment: Segment) -> None:

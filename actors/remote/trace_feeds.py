@@ -32,7 +32,7 @@ class WorkerTrack(Track):
 
 
 class Feeds:
-    """The app's end, for one worker. Each spell of a session's recording is a numbered feed."""
+    """The app's end, for one worker. A feed is one session's spans for one trace, by number."""
 
     def __init__(self) -> None:
         self._numbers = itertools.count()

@@ -24,7 +24,7 @@ from tensact.tensors.spec import Role, Spec, spec_of
 # or a bare integer, which frees that storage.
 (
     COMPUTE,
-    COMPUTE_SEVERAL,
+    SKIPPED,
     PLAN,
     FETCH,
     SYNC,

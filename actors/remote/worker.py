@@ -26,8 +26,8 @@ Attachments: TypeAlias = Sequence[HostArray]
 
 # The app applies back-pressure, so that the link never has to wait for one session.
 _UNBOUNDED = Limits(1 << 62, 1 << 200, "raise")
-# The app has done a run's waiting, and a request follows its ops in the same packet. So a run here
-# waits only for the link's thread to read on, which must not cut it on a busy machine.
+# The app has already waited for a run's ops, and a request follows them in the same packet. So a
+# run here waits only for the link's thread to read on, which may be slow on a busy machine.
 _HOLD_SECONDS = 1.0
 
 
@@ -48,20 +48,22 @@ class Worker:
         logs = LogSender(send_log)
         logs.install()
         self._handlers: dict[int, Callable[..., None]] = {
-            wire.HELLO: self._hello,
             wire.POLICY: self._policy,
             wire.OPEN: self._open,
             wire.CLOSE: self._close,
             wire.TRACE: self._trace,
-            wire.LOG_LEVELS: lambda _, *levels: logs.set_levels(*levels),
-            wire.LOGS_HANDLED: lambda _, nbytes: logs.make_room(nbytes),
+            wire.LOG_LEVELS: logs.set_levels,
+            wire.LOGS_HANDLED: logs.make_room,
         }
 
     def receive(self, body: bytes, attachments: Attachments) -> None:
         number, records = wire.unpack(body)
         if number == wire.DEVICE:
             for kind, *fields in records:
-                self._handlers[kind](attachments, *fields)
+                if kind == wire.HELLO:
+                    self._hello(attachments, *fields)
+                else:
+                    self._handlers[kind](*fields)
         elif number in self._sessions:
             self._sessions[number].receive(records, attachments)
 
@@ -95,17 +97,11 @@ class Worker:
         else:
             answer.settle(os.getpid())
 
-    def _policy(self, _: Attachments, *described: Any) -> None:
+    def _policy(self, *described: Any) -> None:
         self._board.policy = wire.rebuild_policy(*described)
 
     def _open(
-        self,
-        _: Attachments,
-        number: int,
-        name: str,
-        threads: int | None,
-        limit: int | None,
-        fusion: Sequence[Any],
+        self, number: int, name: str, threads: int | None, limit: int | None, fusion: Sequence[Any]
     ) -> None:
         memory = SessionMemory(self._memory, name, limit)
         settings = FusionSettings(*fusion)._replace(hold_seconds=_HOLD_SECONDS)
@@ -114,10 +110,10 @@ class Worker:
         self._sessions[number] = HostedSession(mailbox, outbox, self._sessions, self._keep)
         self._device.post(OpenSession(mailbox, threads))
 
-    def _trace(self, _: Attachments, number: int, feed: int | None, asked_at: int) -> None:
+    def _trace(self, number: int, feed: int | None, asked_at: int) -> None:
         if (session := self._sessions.get(number)) is not None:
             track = None if feed is None else WorkerTrack(self._send, feed, asked_at)
             session.mailbox.track_switch.set(track)
 
-    def _close(self, _: Attachments, number: int, reason: str) -> None:
+    def _close(self, number: int, reason: str) -> None:
         self._sessions.pop(number).mailbox.kill(Failure(RuntimeStateError(reason)))

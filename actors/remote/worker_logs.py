@@ -25,7 +25,7 @@ _ACKNOWLEDGE_BYTES = 16 << 10
 _ROOM_SECONDS = 1.0
 _PLAIN = (str, int, float, bool, bytes, type(None))
 
-# `logging` announces a change of level in only one way: it empties this, and every logger's like.
+# `logging` has no hook for a change of level, but empties this cache on each one.
 _level_cache: dict[object, object] = vars(logging.root)["_cache"]
 _UNCHANGED = object()
 
@@ -45,7 +45,7 @@ class LogReceiver:
         self._handled_bytes = 0
 
     def send_levels(self) -> None:
-        """If any has changed. For actors' threads."""
+        """Send the app's log levels if any has changed. Only an actor's thread may call this."""
         if _level_cache.get(_UNCHANGED) is self._levels_sent:
             return
         with self._levels_lock:

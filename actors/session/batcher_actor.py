@@ -18,7 +18,6 @@ from tensact.actors.core.replies import safe_to_raise, thread_role
 from tensact.actors.core.scheduling import scheduling
 from tensact.actors.core.unseen_errors import abandon, log_unless_seen
 from tensact.actors.session.mailbox import Mailbox
-from tensact.actors.session.messages import Sync
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import as_tensact_error
 from tensact.tensors.failure import Failure
@@ -28,7 +27,7 @@ Snapshots: TypeAlias = Future[HostArray] | list[Future[HostArray]]
 # Sends a batch's ops, and asks for their results.
 SendBatch: TypeAlias = Callable[[list[Any]], Snapshots | dict[Any, Snapshots]]
 
-# The clock is woken to sort new deadlines, and to drop those that are moot, once there are so many.
+# The clock is woken to sort new deadlines, and to drop answered ones, once there are so many.
 _MAX_UNSORTED = 256
 
 _request_numbers = itertools.count()
@@ -68,7 +67,8 @@ class BatcherAddress(Address):
         # The deadlines and numbers of requests that the clock has not heard of yet.
         self.new_deadlines: deque[tuple[float, int]] = deque()
         self.closing = False
-        # Each actor says what it must be woken for before it looks, so no request is missed.
+        # When a sender must wake the runner, and the clock. Each actor sets its own before it
+        # checks the requests, so none is missed.
         self.wake_at_count: float = 1
         self.alarm = math.inf
 
@@ -132,7 +132,7 @@ class BatcherAddress(Address):
         return f"unanswered requests: {len(self.unanswered)}"
 
     def work_so_far(self) -> list[Future[Any]]:
-        self.max_delay = 0.0  # Only an ending asks, so no more requests are worth waiting for.
+        self.max_delay = 0.0  # This is called only on closing, so stop waiting for more requests.
         self.inbox.put(WAKE)
         return [request.future for request in self.oldest()]
 
@@ -297,12 +297,10 @@ class Runner(_Sleeper):
 
     def _wait_for_session(self) -> None:
         if self._batcher.mailbox.is_busy():
-            reached: Future[None] = Future()
-            self._batcher.mailbox.post(Sync(reached))
-            self._wait(reached)
+            self._wait(*self._batcher.mailbox.work_so_far())
 
     def _wait(self, future: Future[Any]) -> Future[Any]:
-        """Until it is done or the batcher is killed, and all the while hearing messages."""
+        """Handle messages until the future is done, or the batcher is killed."""
         put = self.address.inbox.put
         if not future.done():
             future.add_done_callback(lambda _: put(WAKE))

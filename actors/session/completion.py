@@ -6,20 +6,20 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from tensact.actors.core.replies import Reply, thread_role
 from tensact.actors.session.mailbox import Mailbox, Owed
 from tensact.actors.session.transfer import Transfer, TransferMessage
-from tensact.backends.cuda.copies import Handover
-from tensact.backends.cuda.provider import cupy
-from tensact.backends.cuda.stream import Mark, SessionStream
+from tensact.backends.execution.executor import WorkQueue
 from tensact.tensors.failure import Failure
 
-# An event is recorded at least this often, so that room comes back during a flood.
+# A mark is made at least this often, so that room comes back during a flood.
 _BATCH_OPS = 128
 _BATCH_BYTES = 16 << 20
 
-# A mark, the costs of the work that it completes, and the answer that waits for it.
-_Batch: TypeAlias = tuple[Mark, list[int], Owed | None]
+# The wait for a mark, the costs of the work before that mark, and the answer that waits for it.
+_Batch: TypeAlias = tuple[Callable[[], None], list[int], Owed | None]
 
 
 class Completion:
@@ -48,17 +48,20 @@ class Completion:
         """Wait until all work is complete. No more may follow."""
 
 
-class StreamCompletion(Completion):
-    """The actor only records events. A watcher thread sleeps on each in turn, then completes the
-    work before it. Answers wait in the mailbox, so that a kill refuses them without the GPU.
+class QueuedCompletion(Completion):
+    """For a back end whose ops only queue their work.
+
+    The actor never waits for that: it puts marks in the queue. A watcher thread waits for each mark
+    in turn, then retires the work before it and gives any answer. Answers wait in the mailbox, so
+    that a kill can refuse them even if the GPU is stuck.
     """
 
     def __init__(
-        self, mailbox: Mailbox, stream: SessionStream, lose: Callable[[str, BaseException], None]
+        self, mailbox: Mailbox, work: WorkQueue, lose: Callable[[str, BaseException], None]
     ) -> None:
         self.next_message, self.retire = self._next_message, self._count
         self._mailbox = mailbox
-        self._stream = stream
+        self._work = work
         self._lose = lose
         self._max_ops = min(_BATCH_OPS, mailbox.max_ops // 4)
         self._max_bytes = min(_BATCH_BYTES, mailbox.max_bytes // 4 + 1)
@@ -78,13 +81,13 @@ class StreamCompletion(Completion):
         self._owe(Owed(lambda: reply.fail(failure, error), reply.fail))
 
     def deliver(self, transfer: Transfer, outcome: TransferMessage | Failure) -> None:
-        if isinstance(outcome, Failure) or type(outcome.payload) is Handover:
-            transfer.deliver(outcome)  # The target's stream does the waiting.
-        else:
+        if isinstance(outcome, TransferMessage) and isinstance(outcome.payload, np.ndarray):
             self._owe(Owed(lambda: transfer.deliver(outcome), transfer.deliver))
+        else:
+            transfer.deliver(outcome)  # For a payload on the GPU, the target's stream will wait.
 
     def flush(self) -> None:
-        if self._costs or self._stream.is_holding:
+        if self._costs or self._work.is_holding():
             self._end_batch()
 
     def catch_up(self) -> None:
@@ -119,14 +122,14 @@ class StreamCompletion(Completion):
     def _end_batch(self, answer: Owed | None = None) -> None:
         costs, self._costs, self._bytes = self._costs, [], 0
         try:
-            self._batches.put((self._stream.mark(), costs, answer))
+            self._batches.put((self._work.mark(), costs, answer))
         except Exception as error:
             self._give_up(error)
 
     def _watch(self) -> None:
         thread_role.is_actor = True  # Futures' callbacks run here, and must not wait.
         try:
-            cupy().cuda.Device(self._stream.gpu).use()
+            self._work.prepare_waiting_thread()
         except Exception as error:
             self._give_up(error)
         # It goes on after a kill, because each mark holds memory until the stream is past it.
@@ -140,9 +143,9 @@ class StreamCompletion(Completion):
                 self._give_up(error)
             del batch  # An idle watcher must pin no snapshot.
 
-    def _complete(self, mark: Mark, costs: list[int], answer: Owed | None) -> None:
+    def _complete(self, wait: Callable[[], None], costs: list[int], answer: Owed | None) -> None:
         mailbox = self._mailbox
-        mark.wait()
+        wait()
         if mailbox.dead is not None:
             return
         for cost in costs:
@@ -151,10 +154,10 @@ class StreamCompletion(Completion):
             answer.give()
             with contextlib.suppress(IndexError):  # A kill has just taken it.
                 mailbox.owed.popleft()
-        self._stream.pinned.trim()
+        self._work.trim()
 
     def _give_up(self, error: BaseException) -> None:
-        """Nothing can complete on a stream whose events fail."""
-        cause = self._stream.failed(self._mailbox.name, error)
+        """Lose the device, because no work can complete once marks fail."""
+        cause = self._work.failed(self._mailbox.name, error)
         if self._mailbox.dead is None:
             self._lose(str(cause), cause)

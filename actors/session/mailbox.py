@@ -17,7 +17,7 @@ from tensact.actors.core.replies import refuse_on_actor_thread
 from tensact.actors.core.scheduling import scheduling
 from tensact.actors.observing.latency import Stopwatch
 from tensact.actors.observing.track_switch import TrackSwitch
-from tensact.actors.session.messages import Sync
+from tensact.actors.session.messages import Receive, Sync
 from tensact.actors.session.run_membership import carries_upload, fusible_bytes, storages_read
 from tensact.backends.execution.executor import Tally
 from tensact.backends.execution.ledger import SessionMemory
@@ -62,15 +62,16 @@ class Owed(Message):
 
 
 class Mailbox(Address):
-    """Counts work in and out.
+    """Counts the work that is sent and completed, and holds senders back while too much is pending.
 
-    Senders take no lock, which would make busy threads take turns through the kernel for every
-    op. CPython switches threads and raises KeyboardInterrupt only at calls and loops, and under a
-    debugger also between lines. So the statements that count work and put it stand on one line,
-    which runs only if no other sender has come since the look for room.
+    Senders take no lock: with one, busy threads would wait on the operating system for every op.
+    CPython switches threads and raises KeyboardInterrupt only at calls and loops, and under a
+    debugger also between lines. So the statements that count an op and queue it stand on one
+    line, which acts as a compare-and-swap: it runs only if no other sender has come since this
+    one checked for room. Do not split those lines.
     """
 
-    # What every op reads. The rest are too many for CPython's quick layout of an object's dict.
+    # Slots for what every op reads, because an object with this many attributes has a slow dict.
     __slots__ = (
         "_room_signals",
         "_stop_due",
@@ -101,18 +102,19 @@ class Mailbox(Address):
         self.put = self.inbox.put
         self.is_closing = False
         self.sent_ops = self.sent_bytes = self.done_ops = self.done_bytes = 0
-        # The counts of sent and of complete ops at which the stopwatch is next due.
+        # The stopwatch is next called when `sent_ops`, or `done_ops`, reaches these counts.
         self.stopwatch, self.start_due, self._stop_due = Stopwatch(), 0, 0
         self.track_switch = TrackSwitch()
         # The largest cost since the queue was last empty, which `ready` makes room for.
         self.largest = 0
         # Blocked senders in order of arrival, so that small ops cannot starve a large one.
         self.blocked: deque[threading.Lock] = deque()
-        # Each event loop's coroutines in `ready` queue on a lock, and only the first has a signal.
+        # Coroutines in `ready` queue on one lock for each event loop. The first waits for a signal.
         self._ready_lines: weakref.WeakValueDictionary[Any, Any] | None = None
         self._room_signals: set[Future[None]] = set()
         self.coroutines_waiting = 0
-        # The actor's: what waits behind a parked Receive, and the request that it is handling.
+        # The actor keeps these here so that a kill can refuse them: the messages that it has taken
+        # from the inbox but not started, the one in hand, and answers that wait for a GPU.
         self.backlog: deque[Message] = deque()
         self.running: Message | None = None
         self.owed: deque[Owed] = deque()
@@ -121,12 +123,15 @@ class Mailbox(Address):
         self.gpu: int | None = None
         self.is_native_cuda = False
         self.fusion = fusion
-        # The actor's: the bytes from which an op opens a run, and whether a run waits for more.
+        # Set by the actor: the bytes from which an op opens a run, and whether a run awaits more.
         self.fuses_from = fusion.min_bytes
         self.is_holding = False
 
     def send(self, message: Message, cost: int, in_turn: bool = False) -> int:
-        """Queue work once there is room, and give its place in the order."""
+        """Queue work once there is room, and give its ticket: its place in the session's order.
+
+        `in_turn` is for the first of the blocked senders, which gets 0 if there is no room yet.
+        """
         while True:
             if self.sent_ops >= self.start_due:
                 self.start_due = self.stopwatch.start(self.sent_ops + 1)
@@ -136,44 +141,52 @@ class Mailbox(Address):
             pending = sent - self.done_ops
             if cost > self.largest or not pending:
                 self.largest = cost
-            if (
-                (self.blocked and not in_turn)
-                or pending >= self.max_ops
-                or (self.sent_bytes - self.done_bytes + cost > self.max_bytes and pending and cost)
-            ) and not (
-                self._run_continued_by(message) == sent
-                and (in_turn or not self.blocked)
-                and pending < self._max_run
+            if self.blocked and not in_turn:
+                break  # Others were waiting first.
+            # `not self.has_room(cost)`, spelled out to save a call for each op.
+            if pending >= self.max_ops or (
+                self.sent_bytes - self.done_bytes + cost > self.max_bytes and pending and cost
             ):
-                if in_turn:
-                    return 0
-                return self._wait_for_room(cost, partial(self.send, message, cost, True))
+                continues_run = pending < self._max_run and self._run_continued_by(message) == sent
+                if not continues_run:
+                    break
             put = self.put  # CPython is slow to look up an attribute that is called like a method.
-            if self.sent_ops == sent and not self.is_closing: self.sent_ops = sent + 1; self.sent_bytes += cost; put(message); break  # noqa: E501, E701, E702  # fmt: skip
-        if self.dead is not None:
-            self.sweep()
-        return sent + 1
+            # If no other sender has come: count the op, count its bytes, and queue it.
+            if self.sent_ops == sent and not self.is_closing: self.sent_ops = sent + 1; self.sent_bytes += cost; put(message)  # noqa: E501, E701, E702  # fmt: skip
+            else:
+                continue
+            if self.dead is not None:
+                self.sweep()
+            return sent + 1
+        return 0 if in_turn else self._wait_for_room(cost, partial(self.send, message, cost, True))
 
     def send_in_reserved_room(self, message: Message) -> int:
-        """`send`, for work without bytes of its own that belongs with the op sent before it."""
+        """`send` without waiting, for work that costs no bytes and belongs with the op before."""
         self.sent_ops = ticket = self.sent_ops + 1; self.put(message)  # noqa: E702  # fmt: skip
         if self.dead is not None:
             self.sweep()
         return ticket
 
     def _run_continued_by(self, message: Any) -> int | None:
-        """The place of the newest op that a large fusible op reads from.
+        """For a large fusible op, the ticket of the newest op whose result it reads.
 
-        If that op was the last sent, the two run as one and its result may never be stored. So,
-        like a single op, a run that has been let in is let in whole, whatever its results' bytes.
-        An upload is real memory already, so it always waits for room. A session that raises makes
-        no exception, because fusion must not change what raises.
+        If that op was the last sent, the two run as one loop and its result may never be stored.
+        So the rest of a run that has been let in may pass the limit on bytes. There are two
+        exceptions. An upload is real memory already, so it waits for room. And a session that
+        raises when full still does, because fusion must not change what raises.
         """
         # A run's narrow ops, such as those on its masks, have a sixteenth of its bytes at least.
         is_small = 16 * fusible_bytes(message) < self.fuses_from
         if self.raises_when_full or is_small or carries_upload(message):
             return None
         return max((storage.ticket for storage in storages_read(message)), default=None)
+
+    def parks_on(self, message: Message) -> bool:
+        """Whether the session must wait here, for a transfer that has yet to arrive."""
+        if type(message) is not Receive or message.transfer.arrived or message.target.cancelled:
+            return False
+        self.track_switch.parked(message.transfer.number)
+        return True
 
     def retire(self, cost: int, ops: int = 1) -> None:
         """Give back the room of work that is now complete."""
@@ -187,7 +200,7 @@ class Mailbox(Address):
             self._signal_room()
 
     def stage(self, spec: Spec) -> HostArray:
-        """Memory for an upload to be copied into, from which it reaches the session uncopied."""
+        """Memory to copy an upload into. The session then takes it without another copy."""
         return np.empty(spec.shape, spec.dtype)
 
     def has_room(self, cost: int) -> bool:
@@ -202,6 +215,7 @@ class Mailbox(Address):
         return bool(self.blocked or self._room_signals)
 
     def _end_hold(self) -> None:
+        """A run must not wait for more ops while their sender waits for room."""
         if self.is_holding:
             self.put(WAKE)
 
@@ -262,7 +276,7 @@ class Mailbox(Address):
                 self._room_signals.discard(signal)
 
     def _wait_for_room(self, cost: int, attempt: Callable[[], R]) -> R:
-        """Take a place in the line, and from its head repeat `attempt` until that is true."""
+        """Take a place in the line, and once at its head repeat `attempt` until it succeeds."""
         if self.raises_when_full:
             self.largest = max(self.largest, cost)
             raise Overloaded(
@@ -332,14 +346,14 @@ def _drain(items: deque[R]) -> Iterator[R]:
 
 
 def send_pair(source: Mailbox, send: Message, target: Mailbox, receive: Message, cost: int) -> int:
-    """Queue work on two sessions, both or neither, and give its place on the target.
+    """Queue work on two sessions, both or neither, and give its ticket on the target.
 
-    No place is held on one side while waiting on the other, so pairs cannot deadlock.
+    No room is held on one side while waiting on the other, so two transfers cannot deadlock.
     """
     tickets: list[int] = []
 
     def attempt(side: Mailbox, other: Mailbox) -> bool:
-        """True once there is no more to wait for on `side`."""
+        """Queue both if both have room. False if `side` has none, and so must be waited for."""
         side.largest, other.largest = max(side.largest, cost), max(other.largest, cost)
         for each in (source, target):
             if each.sent_ops >= each.start_due:
@@ -348,14 +362,15 @@ def send_pair(source: Mailbox, send: Message, target: Mailbox, receive: Message,
         while True:
             source.require_accepting()
             target.require_accepting()
-            sent = source.sent_ops, target.sent_ops, False, False
+            unchanged = source.sent_ops, target.sent_ops, False, False
             if not side.has_room(cost):
                 return False
             if not other.has_room(cost):
                 return True
-            ticket = sent[1] + 1
+            ticket = unchanged[1] + 1
+            # If no other sender has come to either: count the work on both, and queue it on both.
             # Both puts are one call, so neither Ctrl-C nor another thread can come between them.
-            if sent == (source.sent_ops, target.sent_ops, source.is_closing, target.is_closing): source.sent_ops += 1; source.sent_bytes += cost; target.sent_ops = ticket; target.sent_bytes += cost; list(both_puts); break  # noqa: E501, E701, E702  # fmt: skip
+            if unchanged == (source.sent_ops, target.sent_ops, source.is_closing, target.is_closing): source.sent_ops += 1; source.sent_bytes += cost; target.sent_ops = ticket; target.sent_bytes += cost; list(both_puts); break  # noqa: E501, E701, E702  # fmt: skip
         tickets.append(ticket)
         return True
 

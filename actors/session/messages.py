@@ -1,4 +1,4 @@
-"""What a session actor can be asked. `Work` needs room in the mailbox; the rest need none."""
+"""The messages that a session takes, wherever it runs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -7,59 +7,118 @@ from typing import TYPE_CHECKING, Any
 from tensact.actors.core.address import Message
 from tensact.actors.core.caller_context import CallerContext
 from tensact.actors.core.replies import Reply
-from tensact.actors.session.transfer import Transfer
+from tensact.actors.session.transfer import Transfer, TransferMessage
 from tensact.tensors.dtypes import HostArray
-from tensact.tensors.failure import Failure
+from tensact.tensors.failure import Failure, cancellation
 from tensact.tensors.plan import Plan
-from tensact.tensors.storage import Ref, Storage
+from tensact.tensors.storage import Ref, Storage, claim_all, storage_of
 
 if TYPE_CHECKING:
     from tensact.backends.kernels.invocation import KernelCall
 
 
+class Work(Message):
+    """A message that needs room in the mailbox, and that writes storages.
+
+    A session, or the proxy of one in a worker, calls `begin` when the work's turn comes.
+    """
+
+    __slots__ = ()
+
+    def begin(self) -> Failure | None:
+        """None if the work is to run; it cannot be cancelled from then on.
+
+        Otherwise the work is skipped, and the storages that it writes get this failure.
+        """
+        return None
+
+    def written(self) -> Sequence[Storage]:
+        raise NotImplementedError
+
+
 @dataclass(slots=True)
-class Compute(Message):
-    """Work: run one op. `target` is its new storage, or the one that it writes in place."""
+class Compute(Work):
+    """Run one op. `target` is its new storage, or the one that it writes in place."""
 
     plan: Plan
     operands: Sequence[Any]
     target: Storage
 
+    def begin(self) -> Failure | None:
+        if self.plan.destination is not None or self.target.claim():
+            return None
+        return cancellation(self.plan.op.name)
+
+    def written(self) -> Sequence[Storage]:
+        return [self.target]
+
 
 @dataclass(slots=True)
-class ComputeSeveral(Message):
-    """Work: run an op that has several results, each with a new storage."""
+class ComputeSeveral(Work):
+    """Run an op that has several results, each with a new storage."""
 
     plan: Plan
     operands: Sequence[Any]
     targets: Sequence[Storage]
 
+    def begin(self) -> Failure | None:
+        return None if claim_all(self.targets) else cancellation(self.plan.op.name)
+
+    def written(self) -> Sequence[Storage]:
+        return self.targets
+
 
 @dataclass(slots=True)
-class Call(Message):
-    """Work: run a kernel."""
+class Call(Work):
+    """Run a kernel."""
 
     call: "KernelCall"
 
+    def begin(self) -> Failure | None:
+        return None if self.call.claim() else cancellation(f"kernel {self.call.kernel.name!r}")
+
+    def written(self) -> Sequence[Storage]:
+        return self.call.written()
+
 
 @dataclass(slots=True)
-class LoadBlob(Message):
-    """Work: write a blob's elements, which are on loan, into a tensor piece by piece."""
+class LoadBlob(Work):
+    """Write a blob's elements into a tensor, piece by piece. `source` is the blob's own memory."""
 
     source: HostArray
     destination: Ref
 
+    @property
+    def overwrites_storage(self) -> bool:
+        return self.destination.spec.size == storage_of(self.destination).spec.size
+
+    def written(self) -> Sequence[Storage]:
+        return [storage_of(self.destination)]
+
+
+@dataclass(slots=True)
+class Skipped(Work):
+    """In a worker, takes the place of work that the app's proxy could not begin."""
+
+    storages: Sequence[Storage]
+    failure: Failure
+    # For a trace: the transfer's number, if the work was a Receive.
+    transfer: int | None
+
+    def written(self) -> Sequence[Storage]:
+        return self.storages
+
 
 @dataclass(slots=True)
 class Revive(Message):
-    """The ops that follow overwrite all of this storage between them, so its failure ends."""
+    """Clear a storage's failure, because the ops that follow overwrite every element of it."""
 
     storage: Storage
 
 
 @dataclass(slots=True)
 class Send(Message):
-    """Work: put a tensor into a transfer."""
+    """Put a tensor into a transfer. It needs room in the mailbox, but cannot be cancelled."""
 
     source: Ref
     transfer: Transfer
@@ -69,11 +128,29 @@ class Send(Message):
 
 
 @dataclass(slots=True)
-class Receive(Message):
-    """Work: fill a storage from a transfer. The session parks until that has arrived."""
+class Receive(Work):
+    """Fill a storage from a transfer. It begins only once `Mailbox.parks_on` is false for it."""
 
     transfer: Transfer
     target: Storage
+
+    def begin(self) -> Failure | None:
+        if not self.target.claim():
+            return cancellation("to")
+        if isinstance(outcome := self.transfer.arrived[0], Failure):
+            self.transfer.target.unseen.add(outcome)
+            return outcome
+        return None
+
+    def take(self) -> TransferMessage:
+        """What has arrived, for a Receive that has begun. The transfer lets go of it."""
+        outcome = self.transfer.arrived[0]
+        self.transfer.arrived.clear()
+        assert isinstance(outcome, TransferMessage)
+        return outcome
+
+    def written(self) -> Sequence[Storage]:
+        return [self.target]
 
 
 @dataclass(slots=True)
@@ -85,42 +162,53 @@ class Request(Message):
 
 
 @dataclass(slots=True)
-class Submit(Request):
-    """Work: call a user's function on lent tensors."""
+class Submit(Request, Work):
+    """Call a user's function on tensors that are lent to it."""
 
     fn: Callable[..., Any]
     tensors: Sequence[Ref]
     writable: Sequence[bool]
     context: CallerContext = field(default_factory=CallerContext)
 
+    @property
+    def name(self) -> str:
+        return str(getattr(self.fn, "__name__", type(self.fn).__name__))
+
+    def begin(self) -> Failure | None:
+        return None if self.reply.begin() else cancellation(f"submit({self.name})")
+
+    def written(self) -> Sequence[Storage]:
+        pairs = zip(self.tensors, self.writable, strict=True)
+        return [storage_of(ref) for ref, is_writable in pairs if is_writable]
+
 
 @dataclass(slots=True)
 class Fetch(Request):
-    """Reply with a snapshot, which may be `into` itself."""
+    """Reply with a snapshot: a private copy on the host, which may be written into `into`."""
 
     source: Ref
     into: HostArray | None = None
-    # In a worker, the number of the transfer that this is the send of.
+    # For a trace: the transfer's number, if this is a worker's side of a Send.
     transfer: int | None = None
 
 
 @dataclass(slots=True)
 class Spool(Fetch):
-    """One of many reads in a row, whose replies let go of each snapshot as they get it."""
+    """One of the many fetches that save a checkpoint. Its reply drops the snapshot once used."""
 
     # Whether later messages wait for its reply, so that the snapshots cannot pile up.
     is_barrier: bool = False
 
 
 class FetchOnDevice(Fetch):
-    """Reply with a snapshot in GPU memory. Only for a native CUDA session."""
+    """Reply with a snapshot in GPU memory. Only for a session that has its arrays there."""
 
     __slots__ = ()
 
 
 @dataclass(slots=True)
 class Inspect(Request):
-    """Reply with how a storage is held."""
+    """Reply with a storage's representation."""
 
     storage: Storage
 
@@ -133,10 +221,14 @@ class Sync(Request):
 
 @dataclass(slots=True)
 class Freeze(Message):
+    """Make a storage read-only for good."""
+
     storage: Storage
 
 
 @dataclass(slots=True)
 class Convert(Message):
+    """Change a storage's representation, to strided or to a list."""
+
     storage: Storage
     strided: bool

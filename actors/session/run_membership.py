@@ -1,4 +1,4 @@
-"""Which messages open a run, join one and continue one."""
+"""Which messages open a run of fusible ops, and which join one."""
 
 from typing import Any
 
@@ -37,7 +37,7 @@ def opens_run(message: Any, min_bytes: int) -> bool:
 
 
 def joins_run(message: Any, min_bytes: int, shape: Shape | None) -> bool:
-    """Large ops do, and so do ops on narrower dtypes that have the shape of the one before."""
+    """Whether it is large, or is small only by its dtype: it has the shape of the op before."""
     nbytes = fusible_bytes(message)
     return nbytes >= min_bytes or (nbytes > 0 and shape_of(message) == shape)
 
@@ -50,7 +50,3 @@ def shape_of(message: Compute | Call) -> Shape:
 
 def storages_read(message: Compute | Call) -> list[Storage]:
     return storages_of(message.call.refs if isinstance(message, Call) else message.operands)
-
-
-def storages_written(message: Compute | Call) -> list[Storage]:
-    return message.call.written() if isinstance(message, Call) else [message.target]

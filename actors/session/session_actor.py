@@ -3,11 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensact.actors.core.actor import Actor
-from tensact.actors.core.address import WAKE, Address, Drain, HandleDropped, Message
-from tensact.actors.session.completion import Completion, StreamCompletion
+from tensact.actors.core.address import WAKE, Address, Drain, HandleDropped, Message, lose_device
+from tensact.actors.core.replies import safe_to_raise
+from tensact.actors.core.scheduling import scheduling
+from tensact.actors.observing.tracks import Track
+from tensact.actors.session.completion import Completion, QueuedCompletion
 from tensact.actors.session.mailbox import Mailbox
 from tensact.actors.session.messages import (
     Call,
@@ -22,40 +25,37 @@ from tensact.actors.session.messages import (
     Receive,
     Revive,
     Send,
+    Skipped,
     Spool,
     Submit,
     Sync,
+    Work,
 )
 from tensact.actors.session.run_membership import opens_run
 from tensact.actors.session.runs import Runs
 from tensact.actors.session.transfer import TransferMessage
-from tensact.actors.session.user_code import run_call, run_submit
-from tensact.backends.execution.cuda_executor import CudaExecutor, StreamExecutor
 from tensact.backends.execution.executor import Executor
-from tensact.backends.execution.executors import executor_for
-from tensact.backends.fusion.fuser import loop_runner
+from tensact.backends.execution.executors import executor_for, loans_for
+from tensact.backends.fusion.fuser import Host, loop_runner
 from tensact.backends.fusion.settings import NEVER
 from tensact.backends.interface.backend import ProvidesSessions
 from tensact.backends.interface.session import BackendSession
 from tensact.tensors import frames, ops
 from tensact.tensors.blob import assignments
-from tensact.tensors.errors import (
-    BackendError,
-    DeviceLost,
-    FrameError,
-    as_tensact_error,
-)
-from tensact.tensors.failure import Failure, Upstream, cancellation
+from tensact.tensors.errors import BackendError, DeviceLost, FrameError, as_tensact_error
+from tensact.tensors.failure import Failure, Upstream
 from tensact.tensors.plan import plan_for
 from tensact.tensors.policy import PolicyBoard
 from tensact.tensors.spec import WEAK_SPECS
-from tensact.tensors.storage import Storage, claim_all, storage_of
-
-if TYPE_CHECKING:
-    from tensact.actors.observing.tracks import Track
+from tensact.tensors.storage import storage_of
 
 
 class SessionActor(Actor):
+    """Handles each message as it comes, unless the backlog holds earlier ones.
+
+    Messages go to the backlog behind a parked Receive, and while a run is being gathered.
+    """
+
     executor: Executor
     _completion: Completion
     _runs: Runs | None = None
@@ -85,17 +85,16 @@ class SessionActor(Actor):
         self.executor = executor_for(session, mailbox.memory, self._board, mailbox.tally)
         limited = mailbox.memory.is_limited
         self._run = self.executor.run_within_limits if limited else self.executor.run
-        if isinstance(self.executor, StreamExecutor):
-            mailbox.gpu = self.executor.stream.gpu
-            mailbox.is_native_cuda = isinstance(self.executor, CudaExecutor)
-            self._completion = StreamCompletion(mailbox, self.executor.stream, self._lose_device)
-        else:
+        mailbox.gpu, mailbox.is_native_cuda = self.executor.gpu, self.executor.takes_gpu_arrays
+        if (work := self.executor.queue) is None:
             self._completion = Completion(mailbox)
+        else:
+            self._completion = QueuedCompletion(mailbox, work, partial(lose_device, self._device))
         self._retire = self._completion.retire
         if loop_runner(session) is None:
             mailbox.fuses_from = NEVER
         else:
-            self._runs = Runs(self)
+            self._runs = self._new_runs()
         self._entered = True
         mailbox.track_switch.listen(partial(self._record_in, self._run))
         try:
@@ -108,8 +107,22 @@ class SessionActor(Actor):
             self._runs = None  # It refers back to this actor.
             self._completion.finish()
 
-    def _record_in(self, run: Callable[..., None], track: "Track | None") -> None:
-        """Runs on any thread. Swapping the handlers leaves no check for a small op to pay."""
+    def _new_runs(self) -> Runs:
+        mailbox = self.mailbox
+        host = Host(
+            self._retire,
+            self._failure,
+            lambda: mailbox.dead is not None,
+            scheduling.monotonic,
+            lambda group: self._span(group),  # Looked up each time, because a trace replaces it.
+        )
+        return Runs(mailbox, self.executor, host, self._completion.flush, self._run_kernel)
+
+    def _record_in(self, run: Callable[..., None], track: Track | None) -> None:
+        """Start or stop tracing, from any thread.
+
+        This swaps the handlers, so a small op never checks whether tracing is on.
+        """
         if track is None:
             self._run, self._handlers, self._span = run, _HANDLERS, nullcontext
         else:
@@ -126,9 +139,9 @@ class SessionActor(Actor):
             message = get()
             if type(message) is Compute and not backlog and message.plan.fusible_bytes < fuses_from:
                 compute(message)
-            elif type(message) in (Compute, Call) and not backlog:
+            elif type(message) in (Compute, Call, Receive) and not backlog:
                 backlog.append(message)
-                message = None  # It would make its tensors look held.
+                message = None  # Fusion would count this reference as a holder of its tensors.
                 self._resume()
             else:
                 self.deliver(message)
@@ -140,14 +153,14 @@ class SessionActor(Actor):
 
     def on_exit(self) -> None:
         self.mailbox.running = None  # A crash leaves it set, and it may hold tensors.
-        if self._entered:  # Its caches of kernels must not wait for this actor to be collected.
+        if self._entered:  # Free the executor's caches now, and not when this actor is collected.
             del self.executor, self._run
 
     def on_crash(self, error: BaseException) -> None:
         if not self._entered:
             self.mailbox.kill(Failure(as_tensact_error("session", error)))
         elif self.mailbox.dead is None:
-            self._lose_device(f"{self.mailbox.name} crashed: {error!r}", error)
+            lose_device(self._device, f"{self.mailbox.name} crashed: {error!r}", error)
 
     def deliver(self, message: Any) -> None:
         if not self._backlog:
@@ -167,8 +180,8 @@ class SessionActor(Actor):
                 message = backlog.popleft()
             except IndexError:
                 return
-            if isinstance(message, Receive) and _must_park(message):
-                self._park(message)
+            if self.mailbox.parks_on(message):
+                backlog.appendleft(message)
                 return
             if self._runs is not None and opens_run(message, self.mailbox.fuses_from):
                 backlog.appendleft(message)
@@ -191,51 +204,95 @@ class SessionActor(Actor):
             message.refuse(mailbox.dead)
         mailbox.running = None
 
-    def _compute(self, message: Compute) -> None:
-        plan, target = message.plan, message.target
-        if plan.destination is None and not target.claim():
-            self.executor.fail(target, cancellation(plan.op.name))
-        else:
-            try:
-                self._run(plan, message.operands, target)
-            except BaseException as error:
-                self.executor.fail(target, self._failure(repr(plan), error))
-        retire = self._retire  # Quicker than a call in the form of a method's.
-        retire(plan.cost)
+    def _finish(self, work: Work, cost: int, failure: Failure | None) -> None:
+        if failure is not None:
+            for storage in work.written():
+                self.executor.fail(storage, failure)
+        self._retire(cost)
 
-    def _compute_several(self, message: ComputeSeveral) -> None:
-        plan, failure = message.plan, None
-        if not claim_all(message.targets):
-            failure = cancellation(plan.op.name)
-        else:
+    def _attempt(self, what: str, action: Callable[..., None], *arguments: Any) -> Failure | None:
+        try:
+            action(*arguments)
+        except BaseException as error:
+            return self._failure(what, error)
+        return None
+
+    def _compute(self, message: Compute) -> None:
+        """The hot path, so `_attempt` and `_finish` are spelled out."""
+        plan, failure = message.plan, message.begin()
+        if failure is None:
             try:
-                self.executor.run_several(plan, message.operands, message.targets)
+                self._run(plan, message.operands, message.target)
             except BaseException as error:
                 failure = self._failure(repr(plan), error)
         if failure is not None:
-            for target in message.targets:
-                self.executor.fail(target, failure)
-        self._retire(plan.cost)
+            self.executor.fail(message.target, failure)
+        retire = self._retire  # A local is quicker to call than an attribute that is no method.
+        retire(plan.cost)
+
+    def _compute_several(self, message: ComputeSeveral) -> None:
+        plan, run = message.plan, self.executor.run_several
+        failure = message.begin() or self._attempt(
+            repr(plan), run, plan, message.operands, message.targets
+        )
+        self._finish(message, plan.cost, failure)
 
     def _run_kernel(self, message: Call) -> None:
+        from tensact.backends.kernels.invocation import describe, run_kernel
+
         with self._span([message]):
-            run_call(self, message)
+            self._completion.flush()  # The kernel may take long.
+            if (failure := message.begin()) is None:
+                try:
+                    run_kernel(self.executor, message.call)
+                except BaseException as error:
+                    failure = self._failure(describe(message.call), error)
+            self._finish(message, message.call.cost, failure)
+
+    def _submit(self, message: Submit) -> None:
+        self._completion.flush()  # The function may take long.
+        result, failure, raised = None, message.begin(), None
+        if failure is None:
+            result, failure, raised = self._call_submitted(message)
+        self._finish(message, 0, failure)
+        message.tensors = ()  # So that a caller who is woken can free them at once.
+        if failure is None:
+            self._completion.settle(message.reply, result)
+        else:
+            self._completion.fail(message.reply, failure, raised)
+
+    def _call_submitted(self, message: Submit) -> tuple[Any, Failure | None, Exception | None]:
+        """The function's result; or a failure, with the function's own exception if it had one."""
+        what = f"submit({message.name})"
+        try:
+            loans = loans_for(self.executor, message.tensors, message.writable)
+            try:
+                return loans.call(partial(message.context.run, message.fn)), None, None
+            except BaseException as error:
+                failure = self._record(Failure(as_tensact_error(what, error)))
+                return None, failure, safe_to_raise(error)
+            finally:
+                loans.end()
+        except BaseException as error:
+            return None, self._failure(what, error), None
+
+    def _skip(self, message: Skipped) -> None:
+        self._finish(message, 0, message.failure)
 
     def _load_blob(self, message: LoadBlob) -> None:
         self._completion.flush()  # The load may take long.
+        failure = self._attempt("copy_from_blob", self._load_pieces, message)
+        self._finish(message, message.source.nbytes, failure)
+
+    def _load_pieces(self, message: LoadBlob) -> None:
         target = storage_of(message.destination)
-        if message.destination.spec.size == target.spec.size:
+        if message.overwrites_storage:
             self._revive(Revive(target))
-        try:
-            for plan, part, piece in assignments(message.source, message.destination):
-                if self.mailbox.dead is not None:
-                    break
-                self._run(plan, (part, piece), target)
-                if isinstance(self.executor, StreamExecutor):
-                    self.executor.stream.pace()
-        except BaseException as error:
-            self.executor.fail(target, self._failure("copy_from_blob", error))
-        self._retire(message.source.nbytes)
+        for plan, part, piece in assignments(message.source, message.destination):
+            if self.mailbox.dead is not None:
+                break
+            self._run(plan, (part, piece), target)
+            self.executor.pace()
 
     def _revive(self, message: Revive) -> None:
         storage = message.storage
@@ -243,10 +300,8 @@ class SessionActor(Actor):
             plan = plan_for(ops.ASSIGN, (), False, storage.spec, WEAK_SPECS[bool])
             operands = [storage, False]
             plan.convert_scalars(operands)
-            try:
-                self._run(plan, operands, storage)
-            except BaseException as error:
-                self.executor.fail(storage, self._failure("copy_from_blob", error))
+            if failure := self._attempt("copy_from_blob", self._run, plan, operands, storage):
+                self.executor.fail(storage, failure)
 
     def _send(self, message: Send) -> None:
         transfer = message.transfer
@@ -254,7 +309,7 @@ class SessionActor(Actor):
         try:
             if transfer.shares:
                 payload = self.executor.share(storage_of(message.source))
-            elif isinstance(self.executor, CudaExecutor) and _is_native_cuda(transfer.target):
+            elif transfer.target.is_native_cuda:
                 payload = self.executor.export_on_device(message.source, transfer.spec.dtype)
             else:
                 payload = self.executor.export(message.source, transfer.spec.dtype)
@@ -265,41 +320,25 @@ class SessionActor(Actor):
         self._completion.deliver(transfer, outcome)
 
     def _receive(self, message: Receive) -> None:
-        if _must_park(message):
-            self._park(message)
-            return
-        transfer, target = message.transfer, message.target
-        outcome = transfer.arrived[0] if target.claim() else cancellation("to")
-        transfer.arrived.clear()
-        if isinstance(outcome, Failure):
-            self.mailbox.unseen.add(outcome)
-            self.executor.fail(target, outcome)
-        else:
-            try:
-                self._unpack(outcome, transfer.shares, target)
-            except BaseException as error:
-                self.executor.fail(target, self._failure("to", error))
-        self._retire(transfer.cost)
+        failure = message.begin() or self._attempt("to", self._unpack, message)
+        self._finish(message, message.transfer.cost, failure)
 
-    def _park(self, message: Receive) -> None:
-        self._backlog.appendleft(message)
-        self.mailbox.track_switch.parked(message.transfer.number)
-
-    def _unpack(self, message: TransferMessage, shares: bool, target: Storage) -> None:
-        spec = frames.unpack_header(message.header)
+    def _unpack(self, message: Receive) -> None:
+        (header, payload), target = message.take(), message.target
+        spec = frames.unpack_header(header)
         if (spec.shape, spec.dtype) != (target.spec.shape, target.spec.dtype):
             raise FrameError(f"to: a transfer of {spec} arrived for {target.spec}")
-        if shares:
-            self.executor.receive_shared(message.payload, target)
+        if message.transfer.shares:
+            self.executor.receive_shared(payload, target)
         else:
             self.mailbox.memory.reserve("to", target)
-            self.executor.receive(message.payload, target)
+            self.executor.receive(payload, target)
 
     def _fetch(self, message: Fetch) -> None:
         if not message.reply.begin():
             return
         try:
-            if type(message) is FetchOnDevice and isinstance(self.executor, CudaExecutor):
+            if type(message) is FetchOnDevice:
                 array = self.executor.snapshot_on_device(message.source)
             elif message.into is not None:
                 array = self.executor.snapshot_into(message.source, message.into)
@@ -328,24 +367,18 @@ class SessionActor(Actor):
         self._completion.settle(message.reply, None)
 
     def _freeze(self, message: Freeze) -> None:
-        try:
-            self.executor.freeze(message.storage)
-        except BaseException as error:
-            self._failure("freeze", error)
+        self._attempt("freeze", self.executor.freeze, message.storage)
 
     def _convert(self, message: Convert) -> None:
-        try:
-            self.executor.convert(message.storage, message.strided)
-        except BaseException as error:
-            self._failure("ensure_optimal", error)
+        self._attempt("ensure_optimal", self.executor.convert, message.storage, message.strided)
 
     def _failure(self, what: str, error: BaseException) -> Failure:
-        """The first cause behind an exception from the back end."""
+        """The failure for an exception: a failed operand's, or else a new one."""
         if isinstance(error, Upstream):
             return error.failure
         error = self.executor.classify(what, error)
         if isinstance(error, DeviceLost):
-            self._lose_device(f"{what}: {error}", error)
+            lose_device(self._device, f"{what}: {error}", error)
         return self.mailbox.dead or self._record(Failure(as_tensact_error(what, error)))
 
     def _record(self, failure: Failure) -> Failure:
@@ -353,19 +386,6 @@ class SessionActor(Actor):
             self.mailbox.unseen.add(failure)
             self.mailbox.track_switch.failed(failure.error)
         return failure
-
-    def _lose_device(self, reason: str, cause: BaseException) -> None:
-        lost = DeviceLost(f"{self._device.name} was lost: {reason}")
-        lost.__cause__ = cause
-        self._device.kill(Failure(lost))
-
-
-def _is_native_cuda(address: Address) -> bool:
-    return isinstance(address, Mailbox) and address.is_native_cuda
-
-
-def _must_park(message: Receive) -> bool:
-    return not message.transfer.arrived and not message.target.cancelled
 
 
 _HANDLERS: dict[type, Callable[[SessionActor, Any], None]] = {
@@ -376,7 +396,8 @@ _HANDLERS: dict[type, Callable[[SessionActor, Any], None]] = {
     Revive: SessionActor._revive,
     Send: SessionActor._send,
     Receive: SessionActor._receive,
-    Submit: run_submit,
+    Submit: SessionActor._submit,
+    Skipped: SessionActor._skip,
     Fetch: SessionActor._fetch,
     FetchOnDevice: SessionActor._fetch,
     Spool: SessionActor._spool,

@@ -1,4 +1,4 @@
-"""The name and arguments of each kind of span. None refers to a tensor."""
+"""The name and arguments of each kind of span. A label never holds a tensor."""
 
 import string
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from tensact.actors.session.messages import (
     LoadBlob,
     Receive,
     Send,
+    Skipped,
     Submit,
 )
 from tensact.backends.kernels.invocation import KernelCall, members
@@ -32,6 +33,7 @@ def _lettered(specs: Sequence[Spec]) -> list[str]:
     ]
 
 
+@lru_cache(maxsize=4096)
 def of_plan(plan: Plan) -> Label:
     tensors = [*_lettered(plan.inputs), *(trace_slice_arg("out", spec) for spec in plan.results)]
     return label(plan.op.name, "op", tensors=", ".join(tensors))
@@ -43,11 +45,11 @@ def of_group(group: Sequence[Any], has_run: bool) -> Label:
         (only,) = group
         return _of_kernel(only.call, has_run) if type(only) is Call else of_plan(only.plan)
     parts = [of_group([message], has_run) for message in group]
-    steps = {
+    listed = {
         f"op{at:02}": f"{name}({dict(arguments).get('tensors', '')})"
         for at, (name, _, arguments) in enumerate(parts)
     }
-    return label(f"fused: {', '.join(name for name, _, _ in parts)}", "fused", **steps)
+    return label(f"fused: {', '.join(name for name, _, _ in parts)}", "fused", **listed)
 
 
 def _of_kernel(call: KernelCall, has_run: bool) -> Label:
@@ -66,8 +68,8 @@ def _of_kernel(call: KernelCall, has_run: bool) -> Label:
 def of_message(message: Any) -> tuple[Label, int | None] | None:
     """A label, with the number of any transfer; or None for what is not shown."""
     if isinstance(message, Submit):
-        name = getattr(message.fn, "__name__", type(message.fn).__name__)
-        return _on(f"submit: {name}", "submit", *[ref.spec for ref in message.tensors]), None
+        specs = [ref.spec for ref in message.tensors]
+        return _on(f"submit: {message.name}", "submit", *specs), None
     if isinstance(message, ComputeSeveral):
         return of_plan(message.plan), None
     if isinstance(message, Fetch):
@@ -75,8 +77,10 @@ def of_message(message: Any) -> tuple[Label, int | None] | None:
         return _on(kind, kind, message.source.spec), message.transfer
     if isinstance(message, Send):
         return _on("send", "send", message.source.spec), message.transfer.number
-    if isinstance(message, Receive) and message.transfer.number is not None:
+    if isinstance(message, Receive):
         return _on("receive", "receive", message.target.spec), message.transfer.number
+    if isinstance(message, Skipped) and message.transfer is not None:
+        return _on("receive", "receive", message.storages[0].spec), message.transfer
     if isinstance(message, LoadBlob):
         return _on("copy_from_blob", "op", message.destination.spec), None
     return None

@@ -1,6 +1,6 @@
-"""Stand-ins for a session actor's handlers, which are in place only while it records.
+"""Wrappers that time a session actor's handlers. They are in place only during a trace.
 
-They hold messages and plans, never a storage, so fusion counts the same references as without.
+They hold messages and plans, never a storage, so fusion counts the same references either way.
 """
 
 import os
@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from tensact.actors.observing.tracks import Label, Track
 from tensact.actors.session import trace_labels
@@ -16,12 +16,8 @@ from tensact.actors.session.messages import Call, Compute, Submit, Sync
 from tensact.tensors.plan import Plan
 from tensact.tensors.storage import Storage
 
-if TYPE_CHECKING:
-    from tensact.actors.session.session_actor import SessionActor
-
-Handler: TypeAlias = Callable[["SessionActor", Any], None]
-
-_MAX_LABELS = 4096
+# Takes the session actor and a message.
+Handler: TypeAlias = Callable[[Any, Any], None]
 
 
 class Tap:
@@ -33,8 +29,7 @@ class Tap:
     ) -> None:
         self._track = track
         self._run = run
-        self._labels: dict[Plan, Label] = {}
-        # Ops are seen by `run`, and kernels by `span`.
+        # Ops are timed by `run` and kernels by `span`, so their handlers need no wrapper.
         self.handlers: Mapping[type, Handler] = {
             kind: handler if kind in (Compute, Call) else partial(self._handle, handler)
             for kind, handler in handlers.items()
@@ -42,7 +37,7 @@ class Tap:
         track.mark("recording", process=os.getpid())
 
     def run(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
-        track, what = self._track, self._labels.get(plan) or self._new_label(plan)
+        track, what = self._track, trace_labels.of_plan(plan)
         outer, start = track.running, time.perf_counter_ns()
         track.running = start, what
         try:
@@ -51,15 +46,9 @@ class Tap:
             track.add(start, time.perf_counter_ns(), what)
             track.running = outer
 
-    def _new_label(self, plan: Plan) -> Label:
-        if len(self._labels) >= _MAX_LABELS:
-            self._labels.clear()
-        what = self._labels[plan] = trace_labels.of_plan(plan)
-        return what
-
     @contextmanager
     def span(self, group: Sequence[Any]) -> Iterator[None]:
-        """Around a large op, a kernel, or a loop that stands for several."""
+        """Time a large op, a kernel, or a loop that stands for several of them."""
         track, what = self._track, trace_labels.of_group(group, has_run=False)
         has_kernel = any(type(message) is Call for message in group)
         start, has_run = self._begin(what, has_kernel), False
@@ -83,7 +72,7 @@ class Tap:
             self._track.flush()
         return start
 
-    def _handle(self, handler: Handler, actor: "SessionActor", message: Any) -> None:
+    def _handle(self, handler: Handler, actor: Any, message: Any) -> None:
         track, shown = self._track, trace_labels.of_message(message)
         if shown is None:
             if type(message) is Sync:  # So that the spans are in the app before its answer.
@@ -94,8 +83,6 @@ class Tap:
         try:
             handler(actor, message)
         finally:
-            backlog = actor.mailbox.backlog
-            if not (backlog and backlog[0] is message):  # Or else it has parked.
-                track.add(start, time.perf_counter_ns(), *shown)
+            track.add(start, time.perf_counter_ns(), *shown)
             track.running = None
             track.flush()

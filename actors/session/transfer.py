@@ -1,9 +1,10 @@
 """The message in which a tensor crosses from one session to another."""
 
 import itertools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from tensact.actors.core.address import WAKE, Address
+from tensact.actors.core.address import WAKE, Message
+from tensact.actors.core.unseen_errors import UnseenFailures
 from tensact.tensors.failure import Failure
 from tensact.tensors.spec import Spec
 
@@ -17,16 +18,26 @@ class TransferMessage(NamedTuple):
     payload: Any
 
 
+class Target(Protocol):
+    """The receiving session's mailbox."""
+
+    name: str
+    unseen: UnseenFailures
+    is_native_cuda: bool
+
+    def post(self, message: Message) -> None: ...
+
+
 class Transfer:
     """What a Send and its Receive share. The source delivers, and never waits for the target."""
 
     __slots__ = ("arrived", "cost", "number", "shares", "source", "spec", "target")
 
-    def __init__(self, spec: Spec, target: Address, shares: bool, source: str = "") -> None:
-        # A worker's stand-in takes the app's, or None if it stands for a cancelled op.
-        self.number: int | None = next(_numbers)
+    def __init__(self, spec: Spec, target: Target, shares: bool, source: str = "") -> None:
+        # A worker replaces this with the number that the transfer has in the app.
+        self.number = next(_numbers)
         self.spec = spec
-        self.source = source  # A name, for the account of a hang.
+        self.source = source  # The sending session's name, for the report of a hang.
         self.target = target
         # Whether the payload is the frozen buffer itself.
         self.shares = shares

@@ -16,7 +16,7 @@ _log = logging.getLogger("tensact")
 class HookAddress(Address):
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        # The sessions that this run has opened.
+        # The sessions that this call of the hook has opened.
         self.opened: weakref.WeakSet[Address] = weakref.WeakSet()
 
 

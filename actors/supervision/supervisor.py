@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from tensact.actors.core.actor import Parent
-from tensact.actors.core.address import Address, Drain, Message
+from tensact.actors.core.address import Address, Drain, Message, lose_device
 from tensact.actors.core.log_relay import LogRelay
 from tensact.actors.core.scheduling import scheduling
 from tensact.actors.remote.segments import SegmentPool, Trim
@@ -42,7 +42,7 @@ class DeviceSlot:
     on_restart: Callable[[], Callable[[], object] | None] = lambda: None
     restarts: int = 0
     backoff: Backoff = field(default_factory=Backoff)
-    # False where a tester plants the losses.
+    # Whether its losses are logged. The stress tester, which causes them, turns this off.
     is_logged: bool = True
     # Why it will not be restarted again.
     retired: Failure | None = None
@@ -53,7 +53,7 @@ class DeviceSlot:
     ended: DeviceAddress | None = None
     # When the last restart came up. None if it has failed.
     up_since: float | None = None
-    # The hook's run, and whether the last restart has yet to get one.
+    # The actor that is running the hook, and whether the last restart still needs its call.
     hook: HookAddress | None = None
     is_hook_due: bool = False
 
@@ -74,7 +74,7 @@ class Spawn(Request):
 
 @dataclass
 class ToDevice(Message):
-    """For whichever actor now runs a device, so that it cannot miss a restart."""
+    """A message for a device. If the device is down, it is held until the restart."""
 
     slot: DeviceSlot
     message: Message
@@ -145,7 +145,7 @@ class Supervisor(Parent):
             del message
 
     def _do_what_is_due(self) -> float | None:
-        """Gives the seconds until more is."""
+        """Restart devices and trim the pool. Gives the seconds until either is next due."""
         now = scheduling.monotonic()
         for slot in [slot for slot, due in self._restart_at.items() if due <= now]:
             self._review(slot)
@@ -256,7 +256,7 @@ class Supervisor(Parent):
             self._warn(slot, f"{cause}; restarting it {f'in {delay:g} s' if delay else 'now'}")
 
     def _write_off_hook(self, slot: DeviceSlot, death: Failure) -> None:
-        """The next run redoes the work of one that a loss cuts short, so that is no error."""
+        """Work that the hook lost is not reported, because its next call does that work again."""
         for session in slot.address.children:
             if slot.hook is not None and session in slot.hook.opened:
                 session.unseen.forget(death)
@@ -270,7 +270,7 @@ class Supervisor(Parent):
         slot.address.post(Drain() if is_closed else Ready(_ReviewWhenReady(self.address, slot)))
 
     def _run_hook_if_due(self, slot: DeviceSlot) -> None:
-        """After any run for an earlier restart, whose results must not overwrite this one's."""
+        """It waits for any earlier call of the hook, which could overwrite this one's results."""
         if not slot.is_hook_due or slot.hook is not None:
             return
         slot.is_hook_due = False
@@ -286,7 +286,7 @@ class Supervisor(Parent):
         if restarted.dead is not None or not self._is_wanted(slot):
             return False
         slot.up_since = None
-        restarted.kill(Failure(DeviceLost(f"{slot.name} was lost: {reason}")))
+        lose_device(restarted, reason)
         return True
 
     def _release_held(self, slot: DeviceSlot, refusal: Failure | None) -> None:

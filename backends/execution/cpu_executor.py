@@ -1,4 +1,4 @@
-"""Runs plans on the CPU's kernels directly, each in the representation that the policy picks."""
+"""Runs plans on the CPU's native kernels, each in the representation that the policy picks."""
 
 import sys
 import weakref
@@ -30,7 +30,7 @@ from tensact.tensors.storage import (
     to_strided,
 )
 
-_MAX_STEPS = 4096
+_MAX_CHOICES = 4096
 # About what it costs, in nanoseconds, to keep account of an op that is not in its preferred form.
 _REGRET_COST = 500.0
 # Shows the reference count of an array that only its storage holds.
@@ -38,19 +38,19 @@ _ALONE = Storage(spec_of((), BOOL))
 _ALONE.data = np.empty((), BOOL)
 
 
-class _Step:
-    """A plan under one policy: the form it prefers, and that form's kernel."""
+class _Choice:
+    """What one policy prefers for a plan: a form (list or ndarray), and its native kernel."""
 
     __slots__ = (
         "costs",
         "form",
+        "has_upload",
         "is_list",
         "kernel",
         "loss",
         "other_kernel",
         "pair_kernel",
         "patience",
-        "travelling",
     )
 
     def __init__(self, plan: Plan, policy: Policy, bind: Callable[[Plan, type], Kernel]) -> None:
@@ -61,13 +61,13 @@ class _Step:
         self.kernel = bind(plan, self.form)
         self.other_kernel: Kernel | None = None
         roles = [spec.role for spec in plan.operands]
-        self.travelling = Role.HOST in roles
+        self.has_upload = Role.HOST in roles
         # Two tensors in and a new one out: the commonest op, which `run` does without a loop.
         self.pair_kernel: Kernel | None = None
         if roles == [Role.TENSOR] * 2 and plan.destination is None:
             self.pair_kernel = (None if prefers_list else bind_compact(plan)) or self.kernel
-        # What the other form loses on each op, and how much of that operands which are all in
-        # that form may lose before converting them is worth weighing.
+        # `loss` is the time that each op wastes in the other form. Operands in that form collect it
+        # as regret, and converting them is weighed only once their regret reaches `patience`.
         self.loss = self.patience = 0.0
         if self.costs is not None:
             held = [Held(x, not prefers_list, False, 0.0) for x in plan.operands if not x.is_number]
@@ -91,40 +91,40 @@ class CpuExecutor(Executor):
         self._policy: Policy = board.policy
         self._tally = tally
         self._picks = tally.picks
-        self._steps: dict[Plan, _Step] = {}
+        self._choices: dict[Plan, _Choice] = {}
         # Ledger.record, spelled out in `run` to save a call for each op.
         self._entries, self._forget = memory.own.entries, memory.own.forget
 
     def run(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
         # The hot path: every tensor is whole, and already in the form that the op prefers.
-        step = self._steps.get(plan)
-        if step is None or self._policy is not self._board.policy:
-            step = self._new_step(plan)
-        if (kernel := step.pair_kernel) is not None:
+        choice = self._choices.get(plan)
+        if choice is None or self._policy is not self._board.policy:
+            choice = self._new_choice(plan)
+        if (kernel := choice.pair_kernel) is not None:
             x, y = operands
             if type(x) is Storage is type(y):
                 x, y = x.data, y.data
-                if type(x) is step.form is type(y):
+                if type(x) is choice.form is type(y):
                     target.data = kernel(x, y)
-                    self._picks[step.is_list] += 1
+                    self._picks[choice.is_list] += 1
                     self._entries[weakref.ref(target, self._forget)] = plan.result.nbytes
                     return
         in_place = plan.destination is not None
         if in_place and (target.sealed or target.failure is not None):
             self._prepare_destination(plan, operands, target)
-        form, kernel = step.form, step.kernel
+        form, kernel = choice.form, choice.kernel
         values = []
         for operand in operands:
             if type(operand) is Storage:
                 operand = operand.data
                 if type(operand) is not form:
                     break
-            elif type(operand) is View or (step.travelling and form is list):
+            elif type(operand) is View or (choice.has_upload and form is list):
                 break
             values.append(operand)
         if len(values) != len(operands):
-            stay = self._stay(step, operands)
-            form, kernel, values = stay or self._arrange(plan, step, operands, target)
+            stay = self._stay(choice, operands)
+            form, kernel, values = stay or self._arrange(plan, choice, operands, target)
         result = kernel(*values)
         self._picks[form is list] += 1
         if not in_place:
@@ -132,10 +132,10 @@ class CpuExecutor(Executor):
             self._entries[weakref.ref(target, self._forget)] = plan.result.nbytes
 
     def can_fuse(self, plan: Plan) -> bool:
-        step = self._steps.get(plan)
-        if step is None or self._policy is not self._board.policy:
-            step = self._new_step(plan)
-        return not step.is_list
+        choice = self._choices.get(plan)
+        if choice is None or self._policy is not self._board.policy:
+            choice = self._new_choice(plan)
+        return not choice.is_list
 
     def is_spare(self, storage: Storage) -> bool:
         if type(storage.data) is not np.ndarray or storage.frozen or storage.shared is not None:
@@ -191,22 +191,24 @@ class CpuExecutor(Executor):
             self.read(storage)
         return Held(storage.spec, type(self._data(storage)) is list, storage.pinned, storage.regret)
 
-    def _new_step(self, plan: Plan) -> _Step:
-        if self._policy is not self._board.policy or len(self._steps) >= _MAX_STEPS:
+    def _new_choice(self, plan: Plan) -> _Choice:
+        if self._policy is not self._board.policy or len(self._choices) >= _MAX_CHOICES:
             self._policy = self._board.policy
-            self._steps.clear()
-        step = self._steps[plan] = _Step(plan, self._policy, self._bind)
-        return step
+            self._choices.clear()
+        choice = self._choices[plan] = _Choice(plan, self._policy, self._bind)
+        return choice
 
     def _bind(self, plan: Plan, form: type) -> Kernel:
         return list_kernels.bind(plan) if form is list else self._native.bind(plan)
 
-    def _stay(self, step: _Step, operands: Sequence[Any]) -> tuple[type, Kernel, list[Any]] | None:
-        """A quick answer for strided operands that have not yet earned a move into lists.
+    def _stay(
+        self, choice: _Choice, operands: Sequence[Any]
+    ) -> tuple[type, Kernel, list[Any]] | None:
+        """A shortcut for strided operands whose regret does not yet justify a move into lists.
 
         Most are results that will be read once, for which weighing would cost more than the op.
         """
-        if step.other_kernel is None or not step.is_list:
+        if choice.other_kernel is None or not choice.is_list:
             return None
         values, regret = [], 0.0
         for operand in operands:
@@ -215,40 +217,40 @@ class CpuExecutor(Executor):
                     return None
                 if not (operand.frozen or operand.views):
                     regret += operand.regret
-                    operand.regret += step.loss
+                    operand.regret += choice.loss
                 operand = operand.data
             elif type(operand) is View:
                 operand = self.read(operand)
             values.append(operand)
-        return (np.ndarray, step.other_kernel, values) if regret < step.patience else None
+        return (np.ndarray, choice.other_kernel, values) if regret < choice.patience else None
 
     def _arrange(
-        self, plan: Plan, step: _Step, operands: Sequence[Any], target: Storage
+        self, plan: Plan, choice: _Choice, operands: Sequence[Any], target: Storage
     ) -> tuple[type, Kernel, list[Any]]:
         """Pick the form with conversions counted, and bring every operand into it."""
-        form = step.form
+        form = choice.form
         if plan.destination is not None and target.pinned:
             form = np.ndarray
-        elif step.costs is not None:
-            form = self._weigh(plan, step, step.costs, operands)
-        if form is step.form:
-            kernel = step.kernel
+        elif choice.costs is not None:
+            form = self._weigh(plan, choice, choice.costs, operands)
+        if form is choice.form:
+            kernel = choice.kernel
         else:
-            kernel = step.other_kernel = step.other_kernel or self._bind(plan, form)
+            kernel = choice.other_kernel = choice.other_kernel or self._bind(plan, form)
         if form is list:
             values = [self._read_list(x) for x in operands]
             if plan.destination is not None and values[plan.destination] is not target.data:
                 # A caller viewed or froze the destination just now, so that list is only a copy.
-                return self._arrange(plan, step, operands, target)
+                return self._arrange(plan, choice, operands, target)
             return form, kernel, values
         return form, kernel, [self.read(x) if type(x) in (Storage, View) else x for x in operands]
 
     def _weigh(
-        self, plan: Plan, step: _Step, costs: tuple[float, float], operands: Sequence[Any]
+        self, plan: Plan, choice: _Choice, costs: tuple[float, float], operands: Sequence[Any]
     ) -> type:
         storages = [x for x in operands if type(x) is Storage and not x.pinned]
         if not any(type(storage.data) is list for storage in storages) and (
-            step.form is not list or not storages or plan.op is ops.UPLOAD
+            choice.form is not list or not storages or plan.op is ops.UPLOAD
         ):
             return np.ndarray
         held = [
@@ -260,10 +262,10 @@ class CpuExecutor(Executor):
         ]
         as_list, as_strided = self._policy.weigh(costs, held)
         form = list if as_list < as_strided else np.ndarray
-        if form is not step.form:
+        if form is not choice.form:
             for storage in storages:
-                if type(storage.data) is not step.form:
-                    storage.regret += step.loss
+                if type(storage.data) is not choice.form:
+                    storage.regret += choice.loss
         return form
 
     def _read_list(self, operand: Any) -> Any:

@@ -1,9 +1,11 @@
-"""Runs plans on a CUDA stream. Nothing here waits for the GPU, but a wrapper's `download`.
+"""Runs plans on a CUDA stream. An op only queues its work, and does not wait for the GPU.
 
-Only a take by indices that the host has not seen, and a loop with checks, wait: see `Flag`.
+The exceptions are the `download` of a user's back end that wraps this one, and the ops that check
+indices on the GPU: a take by indices that the host has not seen, and a loop with bounds checks.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from tensact.backends.cuda.allocation import allocate, as_cupy, device_block
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.copies import Borrowed, Handover
 from tensact.backends.cuda.elementwise import converted
+from tensact.backends.cuda.provider import cupy
 from tensact.backends.cuda.session import CudaSession
 from tensact.backends.cuda.stream import SessionStream
 from tensact.backends.execution.executor import Executor, Tally
@@ -30,6 +33,23 @@ from tensact.tensors.storage import Ref, Storage, View
 _MAX_KERNELS = 4096
 
 
+class _StreamQueue:
+    """A stream, as the `WorkQueue` that a session actor waits on."""
+
+    def __init__(self, stream: SessionStream) -> None:
+        self._stream = stream
+        self.trim, self.failed = stream.pinned.trim, stream.failed
+
+    def is_holding(self) -> bool:
+        return self._stream.is_holding
+
+    def mark(self) -> Callable[[], None]:
+        return self._stream.mark().wait
+
+    def prepare_waiting_thread(self) -> None:
+        cupy().cuda.Device(self._stream.gpu).use()
+
+
 class StreamExecutor(Executor):
     """For any session in a CUDA scope. Ops go through its methods, and are complete only later."""
 
@@ -37,7 +57,7 @@ class StreamExecutor(Executor):
         self, session: BackendSession, memory: SessionMemory, stream: SessionStream
     ) -> None:
         super().__init__(session, memory)
-        self.stream = stream
+        self.stream, self.queue, self.gpu = stream, _StreamQueue(stream), stream.gpu
 
     def run(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
         if target.memory is None or plan.destination is not None:
@@ -62,8 +82,8 @@ class StreamExecutor(Executor):
     def receive_shared(self, payload: Handover, target: Storage) -> None:
         super().receive_shared(self.stream.wait_for(payload), target)
 
-    def classify(self, what: str, error: BaseException) -> BaseException:
-        return self.stream.failed(what, error)
+    def pace(self) -> None:
+        self.stream.pace()
 
     def _data(self, storage: Storage) -> Any:
         data = super()._data(storage)
@@ -74,15 +94,22 @@ class StreamExecutor(Executor):
 
 
 class CudaExecutor(StreamExecutor):
-    """The direct path. Its snapshots get their values when the stream's next mark is reached."""
+    """Calls the CUDA back end's native kernels directly.
+
+    A snapshot gets its values only when the stream's next mark has been waited for.
+    """
+
+    takes_gpu_arrays = True
 
     def __init__(
         self, session: BackendSession, memory: SessionMemory, stream: SessionStream, tally: Tally
     ) -> None:
         super().__init__(session, memory, stream)
         self._tally = tally
-        self._native = require_native("session", session, CudaSession)
-        self._kernels: dict[Plan, Kernel] = {}
+        native = require_native("session", session, CudaSession)
+        self._bound: Callable[[Plan], Kernel] = lru_cache(_MAX_KERNELS)(
+            lambda plan: _itself if plan.op is ops.UPLOAD else native.bind(plan)
+        )
 
     def run(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
         if plan.destination is not None:
@@ -90,7 +117,7 @@ class CudaExecutor(StreamExecutor):
         elif target.memory is not None:
             self._run_in(target.memory, plan, operands, target)
             return
-        kernel = self._kernels.get(plan) or self.bind(plan)
+        kernel = self._bound(plan)
         values = map(self.operand, operands, plan.operands)
         if plan.op is ops.TAKE and isinstance(operands[1], np.ndarray):
             x, indices = values
@@ -108,7 +135,7 @@ class CudaExecutor(StreamExecutor):
             self.store(target, self.stream.adopt(operands[0]))
             self.restore_memory(target)
         else:
-            kernel = self._kernels.get(plan) or self.bind(plan)
+            kernel = self._bound(plan)
             with self.stream.allocating(kind):
                 self.store(target, kernel(*map(self.operand, operands, plan.operands)))
         self._tally.picks[0] += 1
@@ -129,8 +156,8 @@ class CudaExecutor(StreamExecutor):
     def snapshot_on_device(self, ref: Ref) -> Any:
         """A private CuPy array.
 
-        It lies outside the pool, because nobody knows on which stream it will last be read:
-        CUDA's own free waits for that, where the pool would reuse it at once.
+        It is allocated outside CuPy's pool, because the user may read it on any stream. CUDA's own
+        free waits for such reads, whereas the pool would reuse the memory at once.
         """
         source, spec = self.read(ref), ref.spec
         memory = allocate(lambda: device_block(spec.nbytes))
@@ -144,14 +171,7 @@ class CudaExecutor(StreamExecutor):
         return self.stream.download(source if source.dtype == dtype else converted(source, dtype))
 
     def export_on_device(self, ref: Ref, dtype: DType) -> Handover:
-        """`export`, for a target that runs a CudaExecutor too."""
         return self.stream.hand_over(converted(self.read(ref), dtype))
-
-    def bind(self, plan: Plan) -> Kernel:
-        if len(self._kernels) >= _MAX_KERNELS:
-            self._kernels.clear()
-        kernel = self._kernels[plan] = _itself if plan.op is ops.UPLOAD else self._native.bind(plan)
-        return kernel
 
     def operand(self, operand: Any, spec: Spec) -> Any:
         if spec.role is Role.TENSOR:

@@ -9,9 +9,8 @@ from tensact.backends.cuda.copies import Borrowed
 from tensact.backends.cuda.elementwise import converted
 from tensact.backends.cuda.provider import cupy
 from tensact.backends.execution.cuda_executor import StreamExecutor
-from tensact.backends.execution.executor import Executor
 from tensact.backends.execution.loans import Loans
-from tensact.tensors.storage import Ref, Storage
+from tensact.tensors.storage import Ref, Storage, storage_of
 
 
 class _Lease:
@@ -23,10 +22,12 @@ class _Lease:
 
 
 class DeviceLoans(Loans):
-    def __init__(self, executor: Executor, refs: Sequence[Ref], writes: Sequence[bool]) -> None:
+    def __init__(
+        self, executor: StreamExecutor, refs: Sequence[Ref], writes: Sequence[bool]
+    ) -> None:
         self._leases: weakref.WeakValueDictionary[Storage, _Lease] = weakref.WeakValueDictionary()
-        assert isinstance(executor, StreamExecutor)
-        self._stream = executor.stream
+        self._stream, self._restore_memory = executor.stream, executor.restore_memory
+        self._storages = [storage_of(ref) for ref in refs]
         super().__init__(executor, refs, writes)
 
     def call(self, fn: Callable[..., Any]) -> Any:
@@ -41,6 +42,8 @@ class DeviceLoans(Loans):
         for storage, lease in list(self._leases.items()):
             if storage.data is not None and not storage.sealed:
                 storage.data = converted(lease.whole, lease.whole.dtype)
+        for storage in self._storages:  # A copy is made in the default kind of memory.
+            self._restore_memory(storage)
 
     def _wrap(self, storage: Storage, whole: Any, writable: bool) -> Any:
         if not isinstance(whole, DeviceArray):

@@ -1,7 +1,7 @@
 """Runs plans on storages, through any BackendSession."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -40,11 +40,35 @@ class Tally:
         self.contraction_counts = lambda: (hits, misses)
 
 
+class WorkQueue(Protocol):
+    """Where an executor's work goes if it completes only later: a GPU's stream."""
+
+    def is_holding(self) -> bool:
+        """Whether it keeps memory that only the next mark will free."""
+
+    def mark(self) -> Callable[[], None]:
+        """A function that waits for all the work so far. Another thread may call it."""
+
+    def prepare_waiting_thread(self) -> None: ...
+
+    def trim(self) -> None:
+        """Give spare staging memory back to the system."""
+
+    def failed(self, what: str, error: BaseException) -> BaseException:
+        """See `Executor.classify`."""
+
+
 class Executor:
     """Belongs to one session's thread. Operands are storages, views, host arrays and numbers.
 
     A method that meets a failed operand raises `Upstream`.
     """
+
+    # None if an op is complete when `run` returns.
+    queue: WorkQueue | None = None
+    # The GPU that holds the tensors, and whether `receive` takes arrays that are in GPU memory.
+    gpu: int | None = None
+    takes_gpu_arrays = False
 
     def __init__(self, session: BackendSession, memory: SessionMemory) -> None:
         self.session = session
@@ -114,14 +138,25 @@ class Executor:
         _check_result("download", ref.spec, array)
         return _private(array, [value])
 
+    def snapshot_on_device(self, ref: Ref) -> Any:
+        """A private copy, which stays in GPU memory if the executor `takes_gpu_arrays`."""
+        return self.snapshot(ref)
+
     def snapshot_into(self, ref: Ref, into: HostArray) -> HostArray:
-        """`into`, filled and converted, where that saves a copy; or else a snapshot."""
+        """A snapshot. It is written into `into`, in that array's dtype, if that saves a copy."""
         return self.snapshot(ref)
 
     def export(self, ref: Ref, dtype: DType) -> Any:
         """A payload for a transfer: a copy, in `dtype`, that `receive` takes over."""
         array = self.snapshot(ref)
         return array if array.dtype == dtype else convert(array, dtype)
+
+    def export_on_device(self, ref: Ref, dtype: DType) -> Any:
+        """`export`, for a target that `takes_gpu_arrays`."""
+        return self.export(ref, dtype)
+
+    def pace(self) -> None:
+        """Called between the pieces of a large upload, so that staged copies do not pile up."""
 
     def receive(self, payload: Any, target: Storage) -> None:
         self.run(upload_plan(target.spec), [payload], target)
@@ -148,17 +183,17 @@ class Executor:
         return Held(storage.spec, is_list, storage.pinned, 0.0, fixed=True)
 
     def fail(self, storage: Storage, failure: Failure) -> None:
-        """Failure belongs to the storage, and its first cause stands. Frozen values stay."""
+        """Fail a storage and free it, unless it has already failed or holds frozen values."""
         if storage.failure is None and not (storage.sealed and storage.data is not None):
             storage.failure = failure
             self.memory.release(storage)
 
     def classify(self, what: str, error: BaseException) -> BaseException:
-        """A provider's error as one of ours, where its type alone does not say which."""
-        return error
+        """Turn a GPU library's error into one of ours. Some mean that the device is lost."""
+        return error if self.queue is None else self.queue.failed(what, error)
 
     def require_writable(self, what: str, storage: Storage) -> None:
-        """Catches a write that another thread's freeze overtook after the sender's check."""
+        """The sender has checked this, but another thread's freeze may have been queued first."""
         if storage.sealed:
             raise InvalidArgument(f"{what}: the destination {storage.spec} was frozen meanwhile")
 
@@ -213,7 +248,7 @@ def _checked(what: str, spec: Spec, result: Any, operands: list[Any]) -> Any:
 
 
 def _check_result(what: str, spec: Spec, result: Any) -> None:
-    """Hold a user's back end to the op's rule, as far as its values describe themselves."""
+    """Check a result from a user's back end against its spec, if it has a shape or a dtype."""
     shape, dtype = getattr(result, "shape", spec.shape), getattr(result, "dtype", None)
     if result is None:
         raise BackendError(f"{what}: the back end gave None where {spec} is due")

@@ -20,7 +20,7 @@ from tensact.tensors.storage import Ref
 def executor_for(
     session: BackendSession, memory: SessionMemory, board: PolicyBoard, tally: Tally
 ) -> Executor:
-    """A native token opens the direct path. Without one, every op goes through its method."""
+    """A built-in session's native kernels are called directly, and any other session's methods."""
     if (computing := kernel_session_of(session)) is not None:
         tally.contraction_counts = computing.contractions.counts
     cpu = native_of(session, CpuSession)
@@ -34,5 +34,6 @@ def executor_for(
 
 
 def loans_for(executor: Executor, refs: Sequence[Ref], writes: Sequence[bool]) -> Loans:
-    kind = DeviceLoans if isinstance(executor, StreamExecutor) else Loans
-    return kind(executor, refs, writes)
+    if isinstance(executor, StreamExecutor):
+        return DeviceLoans(executor, refs, writes)
+    return Loans(executor, refs, writes)

@@ -86,13 +86,13 @@ class Quota:
 
 
 class DeviceMemory:
-    """A device's budget: its sessions' storages, and once each the frozen buffers they share."""
+    """A device's budget: its sessions' storages, with each shared frozen buffer counted once."""
 
     def __init__(self, name: str, limit: int | None = None) -> None:
         self.shared = Ledger()
         self._ledgers: set[weakref.ref[Ledger]] = set()
         self.quota = None if limit is None else Quota(name, limit)
-        # Makes a check of the quotas and its charge one step. Only actors take it.
+        # Makes checking and charging the quotas atomic. Only actors take it.
         self.lock = threading.Lock()
 
     @property

@@ -80,20 +80,18 @@ MUTANTS = (
     Mutant(
         "cancel-races-start",
         "actors/session/session_actor.py",
-        """is None and not target.claim():
-            self.executor.fail(target, cancellation(plan.op.name))
-        else:
+        """message.begin()
+        if failure is None:
             try:
-                self._run(plan, message.operands, target)
+                self._run(plan, message.operands, message.target)
 """,
-        """is None and target.cancelled:
-            self.executor.fail(target, cancellation(plan.op.name))
-        else:
+        """message.begin() if message.target.cancelled else None
+        if failure is None:
             try:
                 try:
-                    self._run(plan, message.operands, target)
+                    self._run(plan, message.operands, message.target)
                 finally:
-                    target.claim()
+                    message.target.claim()
 """,
         WRONG,
         faults=True,
