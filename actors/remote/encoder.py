@@ -35,6 +35,7 @@ from tensact.tensors.blob import assign_plan, assignments
 from tensact.tensors.costs import work_of
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import InvalidArgument
+from tensact.tensors.failure import Failure
 from tensact.tensors.plan import Plan
 from tensact.tensors.spec import Role, Spec, spec_of
 from tensact.tensors.storage import Ref, Storage, View, storage_of
@@ -121,10 +122,14 @@ class Encoder:
 
     def _begin(self, message: Work, cost: int, work: int) -> bool:
         """Count work as handed over. False if it is skipped, which the worker is then told."""
-        failure = message.begin()
-        self._count(cost, work if failure is None else 0)
-        if failure is None:
-            return True
+        if (failure := message.begin()) is None:
+            self._count(cost, work)
+        else:
+            self._skip(message, cost, failure)
+        return failure is None
+
+    def _skip(self, message: Work, cost: int, failure: Failure) -> None:
+        self._count(cost, 0)
         written = message.written()
         new = [storage for storage in written if storage.data is None]
         made = self._describe_new(new)
@@ -134,7 +139,6 @@ class Encoder:
         self._failures.remember(failure)
         transfer = message.transfer.number if isinstance(message, Receive) else None
         self.records.append((wire.SKIPPED, made, [x.data for x in written], described, transfer))
-        return False
 
     def _describe_new(self, storages: Iterable[Storage]) -> list[Any]:
         return [(self._register(x), x.spec.shape, x.spec.dtype) for x in storages]
@@ -161,10 +165,15 @@ class Encoder:
                 self._entries[entry] = 0
 
     def compute(self, message: Compute | ComputeSeveral) -> None:
+        """The hot path, so `_begin` is spelled out."""
         plan = message.plan
-        plan_number, work, hosts = self._plans.get(plan) or self._define(plan)
-        if not self._begin(message, plan.cost, work):
+        if (failure := message.begin()) is not None:
+            self._skip(message, plan.cost, failure)
             return
+        plan_number, work, hosts = self._plans.get(plan) or self._define(plan)
+        self.ops += 1
+        self.nbytes += plan.cost
+        self.work += work
         number: int | list[int]
         if not isinstance(message, Compute):
             number = list(map(self._register, message.targets))
