@@ -43,7 +43,7 @@ from tensact.backends.interface.session import BackendSession
 from tensact.tensors import frames, ops
 from tensact.tensors.blob import assignments
 from tensact.tensors.errors import BackendError, DeviceLost, FrameError, as_tensact_error
-from tensact.tensors.failure import Failure, Upstream
+from tensact.tensors.failure import Failure, Upstream, cancellation
 from tensact.tensors.plan import plan_for
 from tensact.tensors.policy import PolicyBoard
 from tensact.tensors.spec import WEAK_SPECS
@@ -218,15 +218,15 @@ class SessionActor(Actor):
         return None
 
     def _compute(self, message: Compute) -> None:
-        """The hot path, so `_attempt` and `_finish` are spelled out."""
-        plan, failure = message.plan, message.begin()
-        if failure is None:
+        """The hot path, so `begin`, `_attempt` and `_finish` are spelled out."""
+        plan, target = message.plan, message.target
+        if plan.destination is None and not target.claim():
+            self.executor.fail(target, cancellation(plan.op.name))
+        else:
             try:
-                self._run(plan, message.operands, message.target)
+                self._run(plan, message.operands, target)
             except BaseException as error:
-                failure = self._failure(repr(plan), error)
-        if failure is not None:
-            self.executor.fail(message.target, failure)
+                self.executor.fail(target, self._failure(repr(plan), error))
         retire = self._retire  # A local is quicker to call than an attribute that is no method.
         retire(plan.cost)
 

@@ -80,18 +80,20 @@ MUTANTS = (
     Mutant(
         "cancel-races-start",
         "actors/session/session_actor.py",
-        """message.begin()
-        if failure is None:
+        """is None and not target.claim():
+            self.executor.fail(target, cancellation(plan.op.name))
+        else:
             try:
-                self._run(plan, message.operands, message.target)
+                self._run(plan, message.operands, target)
 """,
-        """message.begin() if message.target.cancelled else None
-        if failure is None:
+        """is None and target.cancelled:
+            self.executor.fail(target, cancellation(plan.op.name))
+        else:
             try:
                 try:
-                    self._run(plan, message.operands, message.target)
+                    self._run(plan, message.operands, target)
                 finally:
-                    message.target.claim()
+                    target.claim()
 """,
         WRONG,
         faults=True,
