@@ -16,6 +16,7 @@ from tensact.actors.core.replies import seconds, thread_role
 from tensact.actors.core.scheduling import scheduling
 from tensact.actors.session.batcher_actor import BatcherAddress, Clock, Request, Runner, Snapshots
 from tensact.closable import Closable
+from tensact.sender import sender_of
 from tensact.session import Session
 from tensact.tensor import Tensor
 from tensact.tensors.arguments import at_least
@@ -62,10 +63,11 @@ class Batcher(Closable):
         size = min(at_least("Batcher", "max_batch_size", max_batch_size, 1), self._max_pending)
         if not isinstance(max_delay, int | float | np.integer | np.floating) or not max_delay >= 0:
             raise InvalidArgument(f"Batcher: max_delay is 0 or more seconds, not {max_delay!r}")
-        session._mailbox.require_accepting()
+        mailbox = sender_of(session).mailbox
+        mailbox.require_accepting()
         self._session = session
         self._send_batch = partial(_send_batch, session, CallerContext(), fn)
-        self._address = BatcherAddress(session._mailbox, size, float(max_delay))
+        self._address = BatcherAddress(mailbox, size, float(max_delay))
         self._address.drain_when_dropped(self)
         scheduling.uninterrupted(_start, self._address)
         self._require_open()
@@ -88,7 +90,7 @@ class Batcher(Closable):
         queued = Request(_captured(request), future, arrival, limit, self._send_batch)
         while not address.add(queued, self._max_pending):
             self._require_room()
-        # Checked after that: either the killer's sweep sees the request, or we see the kill.
+        # If the batcher has died meanwhile, either its own sweep refuses the request or this does.
         if address.dead is not None:
             address.sweep()
         return future
@@ -133,7 +135,7 @@ def _start(address: BatcherAddress) -> None:
 def _send_batch(
     session: Session, context: CallerContext, fn: BatchFunction, requests: list[Any]
 ) -> Snapshots | dict[Any, Snapshots]:
-    """It takes `session` so that waiting requests keep that open."""
+    """`session` is unused, but passing it makes each waiting request keep the session open."""
     count, result = len(requests), context.run(fn, requests)
     if isinstance(result, dict):
         return {name: _fetch(output, count) for name, output in result.items()}

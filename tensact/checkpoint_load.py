@@ -6,14 +6,14 @@ The session goes on with its other work meanwhile, and needs no access to the fi
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from numpy.typing import DTypeLike
 
 from tensact.actors.core.futures import Future
 from tensact.actors.core.replies import refuse_on_actor_thread
 from tensact.actors.session.mailbox import Mailbox
-from tensact.actors.session.messages import Compute, Inspect, Sync
+from tensact.actors.session.messages import Inspect, Sync
 from tensact.backends.checkpoints import catalogue
 from tensact.backends.checkpoints.file_set import FileSet
 from tensact.backends.checkpoints.files import brief, refusal
@@ -26,16 +26,14 @@ from tensact.backends.system.threads import ThreadPolicy, end_threads
 from tensact.interrupt import Interrupt
 from tensact.progress import Report, reporter
 from tensact.quantization import QUANTIZED, Per, check_per, floating_dtype, scale_shape
+from tensact.sender import Sender, ref_of
 from tensact.tensor import Tensor
 from tensact.tensors import dtypes
 from tensact.tensors.dtypes import KINDS, NAMES, DType, HostArray
 from tensact.tensors.errors import InvalidArgument, OutOfMemory
 from tensact.tensors.spec import Spec, spec_of
-from tensact.tensors.storage import Storage
+from tensact.tensors.storage import storage_of
 from tensact.tensors.tracebacks import clear_locals
-
-if TYPE_CHECKING:
-    from tensact.session import Session
 
 # What the name of a float8 tensor's scale ends in: ours first, then another in common use.
 _SCALE_SUFFIXES = ("_scale", "_scale_inv")
@@ -46,7 +44,9 @@ _BATCH_BYTES = 32 << 20
 _MAX_READINGS = 3
 
 
-class _Step(NamedTuple):
+class _Entry(NamedTuple):
+    """A tensor in the checkpoint, and what it is loaded as."""
+
     stored: Stored
     # By name: the tensor, and after it any scale.
     results: dict[str, Spec]
@@ -56,7 +56,7 @@ class _Step(NamedTuple):
         return sum(spec.nbytes for spec in self.results.values())
 
 
-def _steps(found: list[Stored], dtype: DType | None, per: Per | None) -> list[_Step]:
+def _entries(found: list[Stored], dtype: DType | None, per: Per | None) -> list[_Entry]:
     names = {stored.name for stored in found}
     # Converting either half of a pair that is already scaled would spoil it.
     scaled = {
@@ -66,7 +66,7 @@ def _steps(found: list[Stored], dtype: DType | None, per: Per | None) -> list[_S
         if NAMES[stored.dtype] in dtypes.FLOAT8S and stored.name + suffix in names
         for name in (stored.name, stored.name + suffix)
     }
-    steps = []
+    entries = []
     for stored in found:
         name, shape, own = stored.name, stored.shape, stored.dtype
         if KINDS[own] != "f" or name in scaled:
@@ -80,20 +80,20 @@ def _steps(found: list[Stored], dtype: DType | None, per: Per | None) -> list[_S
                 name: spec_of(shape, dtypes.by_name(QUANTIZED)),
                 scale_name: spec_of(scale_shape(shape, per), dtypes.FLOAT32),
             }
-        steps.append(_Step(stored, results))
-    return steps
+        entries.append(_Entry(stored, results))
+    return entries
 
 
-def _batches(steps: list[_Step], limit: int) -> Iterator[list[_Step]]:
-    """Runs of at most `limit` bytes, or of one step."""
-    batch: list[_Step] = []
+def _batches(entries: list[_Entry], limit: int) -> Iterator[list[_Entry]]:
+    """Consecutive entries of at most `limit` bytes together, or one entry that is larger."""
+    batch: list[_Entry] = []
     nbytes = 0
-    for step in steps:
-        if batch and nbytes + step.nbytes > limit:
+    for entry in entries:
+        if batch and nbytes + entry.nbytes > limit:
             yield batch
             batch, nbytes = [], 0
-        batch.append(step)
-        nbytes += step.nbytes
+        batch.append(entry)
+        nbytes += entry.nbytes
     yield batch
 
 
@@ -102,14 +102,15 @@ class Load:
 
     def __init__(
         self,
-        session: "Session",
+        sender: Sender[Tensor],
+        threads: int | None,
         path: Any,
         dtype: DTypeLike | None,
         quantize: Per | None,
         progress: bool | Report | None,
     ) -> None:
         refuse_on_actor_thread("load")
-        self._session, self._mailbox = session, session._mailbox
+        self._sender, self._mailbox = sender, sender.mailbox
         self._path = path_argument("load", path)
         self._dtype = None if dtype is None else floating_dtype("load", "dtype", dtype)
         if quantize is not None:
@@ -117,7 +118,7 @@ class Load:
         if not (progress is None or isinstance(progress, bool) or callable(progress)):
             raise InvalidArgument(f"load: progress is a bool or a function, not {progress!r}")
         self._per, self._progress = quantize, progress
-        self._threads = ThreadPolicy(session._threads)
+        self._threads = ThreadPolicy(threads)
         self._interrupt = Interrupt()
         self._tensors: dict[str, Tensor] = {}
         # One for each upload that is not yet known to have succeeded, oldest first.
@@ -156,13 +157,13 @@ class Load:
         raise in_doubt.changed()
 
     def _read(self, path: Path, files: FileSet, progress: bool | Report | None) -> None:
-        steps = _steps(catalogue.scan(path, files), self._dtype, self._per)
-        self._require_memory(sum(step.nbytes for step in steps))
-        for step in steps:
-            if step.stored.verify is not None:
-                step.stored.verify(self._interrupt.check)
+        entries = _entries(catalogue.scan(path, files), self._dtype, self._per)
+        self._require_memory(sum(entry.nbytes for entry in entries))
+        for entry in entries:
+            if entry.stored.verify is not None:
+                entry.stored.verify(self._interrupt.check)
         with reporter(progress, self._path.name) as report:
-            done, total = 0, sum(step.stored.nbytes for step in steps)
+            done, total = 0, sum(entry.stored.nbytes for entry in entries)
 
             def advance(nbytes: int) -> None:
                 nonlocal done
@@ -175,12 +176,12 @@ class Load:
             # A worker's shared memory has few segments, and no huge pages.
             is_local = type(self._mailbox) is Mailbox
             limit = min(_BATCH_BYTES, self._mailbox.max_bytes) if is_local else 0
-            for batch in _batches(steps, limit):
+            for batch in _batches(entries, limit):
                 self._take_batch(batch, reader)
 
-    def _take_batch(self, batch: list[_Step], reader: Reader) -> None:
-        self._await_room(sum(step.nbytes for step in batch))
-        specs = {name: spec for step in batch for name, spec in step.results.items()}
+    def _take_batch(self, batch: list[_Entry], reader: Reader) -> None:
+        self._await_room(sum(entry.nbytes for entry in batch))
+        specs = {name: spec for entry in batch for name, spec in entry.results.items()}
         staged = {name: self._mailbox.stage(spec) for name, spec in specs.items()}
         prefer_huge_pages(staged.values())
         for stored, results in batch:
@@ -195,12 +196,10 @@ class Load:
     def _upload(self, name: str, spec: Spec, array: HostArray) -> None:
         plan = upload_plan(spec)
         self._await_room(plan.cost)
-        storage = Storage(plan.result)
-        storage.ticket = self._mailbox.send(Compute(plan, [array], storage), plan.cost)
-        self._tensors[name] = Tensor(self._session, storage)
+        self._tensors[name] = tensor = self._sender.create(plan, [array])
         receipt: Future[Any] = Future()
         self._receipts.append(receipt)
-        self._mailbox.post(Inspect(receipt, storage))
+        self._mailbox.post(Inspect(receipt, storage_of(ref_of(tensor))))
 
     def _await_room(self, cost: int) -> None:
         """A load waits for its own uploads, so that it alone never overloads a session."""
@@ -239,7 +238,7 @@ class Load:
             raise OutOfMemory(f"load: {self._path} needs {nbytes} bytes, but {shortage}")
 
     def _shortage(self, nbytes: int) -> str | None:
-        own, slot = self._mailbox.memory, self._session._device._slot
+        own, slot = self._mailbox.memory, self._sender.slot
         budgets = [(self._mailbox.name, own.limit, own.own.nbytes)]
         if slot.memory.quota is not None:
             budgets.append((slot.name, slot.memory.quota.limit, slot.memory.nbytes))

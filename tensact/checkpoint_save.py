@@ -1,6 +1,6 @@
 """`save`: tensors and arrays to a safetensors file.
 
-All of a save's reads join their sessions' queues in one step, so nothing sent later can overtake
+All of a save's reads join their sessions' queues at once, so nothing sent later can overtake
 one. Each session writes its own tensors into the file, a piece at a time.
 """
 
@@ -19,6 +19,7 @@ from tensact.actors.session.mailbox import Mailbox, post_together
 from tensact.actors.session.messages import Spool
 from tensact.closable import in_background
 from tensact.interrupt import Interrupt
+from tensact.sender import ref_of, sender_of
 from tensact.tensor import Tensor
 from tensact.tensors import dtypes
 from tensact.tensors.dtypes import HostArray
@@ -69,7 +70,7 @@ def _checked(tensors: Any) -> dict[str, Tensor | HostArray]:
             raise InvalidArgument(f"save: {name!r} cannot name a tensor")
         if isinstance(value, Tensor):
             refuse_on_actor_thread("save")
-            value.session._mailbox.require_open()
+            sender_of(value).mailbox.require_open()
         elif type(value) is not np.ndarray:
             value = host_array(f"save: {name!r}", value)
         checked[name] = value
@@ -120,11 +121,12 @@ class _Writes:
     def send(self, tensors: Mapping[str, Tensor]) -> None:
         mailboxes: list[Mailbox] = []
         reads: list[Message] = []
+        # The bytes that each session has read since it last waited for the file to catch up.
         unpaced: dict[Mailbox, int] = {}
         for name, tensor in tensors.items():
-            mailbox, offset = tensor.session._mailbox, self.draft.offsets[name]
+            mailbox, offset = sender_of(tensor).mailbox, self.draft.offsets[name]
             for key in blocks(tensor.shape, _PIECE_BYTES // tensor.dtype.itemsize):
-                source = (tensor if key is ... else tensor[key])._ref
+                source = ref_of(tensor if key is ... else tensor[key])
                 piece = _Piece(self, len(reads), offset)
                 self.left.add(len(reads))
                 offset += source.spec.nbytes

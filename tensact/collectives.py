@@ -9,8 +9,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from tensact.sender import require_tensor, sender_of
 from tensact.session import Session
-from tensact.tensor import Tensor, require_tensor
+from tensact.tensor import Tensor
 from tensact.tensors import dtypes
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch, Unsupported
 
@@ -95,4 +96,4 @@ def _require_distinct_and_open(what: str, sessions: list[Session]) -> None:
         if session in seen:
             raise InvalidArgument(f"{what}: {session.name} takes part more than once")
         seen.add(session)
-        session._mailbox.require_open()
+        sender_of(session).mailbox.require_open()

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from tensact.actors.core.replies import Reply, Waiter
 from tensact.actors.session.messages import Compute, Fetch, Inspect, LoadBlob
 from tensact.backends.cpu.conversion import convert, convert_into
+from tensact.sender import check_writable, ref_of, sender_of
 from tensact.session import Session
 from tensact.tensor import Tensor
 from tensact.tensors import arguments, dtypes, foreign, ops
@@ -111,12 +112,12 @@ def _check(what: str, source: Side | Blob, dst: Side, context: Session | None) -
         raise ShapeMismatch(f"{what}: shapes {source.shape} and {dst.shape} must be identical")
     dtypes.require_convertible(what, source.dtype, dtype)
     if isinstance(dst, Tensor):
-        dst.session._check_writable(what, dst._ref)
-        dst.session._mailbox.require_open()
+        check_writable(what, ref_of(dst))
+        sender_of(dst).mailbox.require_open()
     else:
         _check_array(what, dst)
     if isinstance(source, Tensor):
-        source.session._mailbox.require_open()
+        sender_of(source).mailbox.require_open()
     if context is not None:
         _check_context(what, source, dst, context)
 
@@ -124,7 +125,7 @@ def _check(what: str, source: Side | Blob, dst: Side, context: Session | None) -
 def _check_array(what: str, dst: HostArray) -> None:
     if hasattr(dst, "mask"):
         raise InvalidArgument(f"{what}: the mask of dst would hide values; pass its .data")
-    if any(n > 1 and not step for n, step in zip(dst.shape, dst.strides, strict=True)) and dst.size:
+    if dst.size and any(n > 1 and not gap for n, gap in zip(dst.shape, dst.strides, strict=True)):
         raise InvalidArgument(f"{what}: cannot write the broadcast array of shape {dst.shape}")
     if not dst.flags.writeable:
         raise InvalidArgument(f"{what}: dst, of shape {dst.shape}, is read-only")
@@ -141,15 +142,15 @@ def _check_context(what: str, source: Side | Blob, dst: Side, context: Session) 
                     f"session, {side.session.name}, not {context.name}"
                 )
             break
-    context._mailbox.require_open()
+    sender_of(context).mailbox.require_open()
 
 
 def _run(what: str, send: Callable[[Reply], None], last: Session, context: Session | None) -> None:
-    """`send` queues the copy, whose last step is on the session `last`."""
+    """`send` queues the copy, whose last message goes to the session `last`."""
     if context is not None:
-        context._copies.start(send, ends_elsewhere=last is not context)
+        sender_of(context).copies.start(send, ends_elsewhere=last is not context)
         return
-    waiter = _Attended(what)  # On an actor's thread this refuses, before anything is queued.
+    waiter = _WhileAwaited(what)  # On an actor's thread this refuses, before anything is queued.
     try:
         send(waiter)
         waiter.wait()
@@ -157,8 +158,8 @@ def _run(what: str, send: Callable[[Reply], None], last: Session, context: Sessi
         waiter.is_awaited = False
 
 
-class _Attended(Waiter[Any]):
-    """After Ctrl-C the caller has its array back, so a read that has not begun never does."""
+class _WhileAwaited(Waiter[Any]):
+    """Skips a read that has not begun once Ctrl-C has given the caller its array back."""
 
     is_awaited = True
 
@@ -167,41 +168,38 @@ class _Attended(Waiter[Any]):
 
 
 def _write(source: Side, dst: Tensor, reply: Reply) -> None:
-    session, ref = dst.session, dst._ref
-    # Whichever is narrower travels.
+    sender, ref = sender_of(dst), ref_of(dst)
+    # The values travel in the narrower of the two dtypes.
     dtype = dst.dtype if dst.dtype.itemsize < source.dtype.itemsize else source.dtype
     if not isinstance(source, Tensor):
-        captured = session._copied(source, dtype)
-        session._send_in_place(assign_plan(ref, captured), [ref, captured], 0)
-    elif source.session is session:
-        session._apply(ops.ASSIGN, (dst, source))
+        captured = sender.staged(source, dtype)
+        sender.send_in_place(assign_plan(ref, captured), [ref, captured], 0)
+    elif source.session is dst.session:
+        sender.apply(ops.ASSIGN, (dst, source))
     else:
-        arrived = source.to(session, dtype)._ref
+        arrived = ref_of(source.to(dst.session, dtype))
         plan = plan_for(ops.ASSIGN, (), False, ref.spec, arrived.spec)
-        _send_in_reserved_room(dst, Compute(plan, (ref, arrived), storage_of(ref)))
+        write = Compute(plan, (ref, arrived), storage_of(ref))
+        # The transfer's room serves its write too, so a full session refuses both or neither.
+        write.target.note_write(sender.mailbox.send_in_reserved_room(write))
     _confirm(dst, reply)
 
 
-def _send_in_reserved_room(dst: Tensor, write: Compute) -> None:
-    """The transfer's room serves its write too, so a full session refuses both or neither."""
-    write.target.note_write(dst.session._mailbox.send_in_reserved_room(write))
-
-
 def _send_blob(source: HostArray, dst: Tensor, reply: Reply) -> None:
-    storage = storage_of(dst._ref)
-    storage.note_write(dst.session._mailbox.send(LoadBlob(source, dst._ref), source.nbytes))
+    ticket = sender_of(dst).mailbox.send(LoadBlob(source, ref_of(dst)), source.nbytes)
+    storage_of(ref_of(dst)).note_write(ticket)
     _confirm(dst, reply)
 
 
 def _confirm(dst: Tensor, reply: Reply) -> None:
     """Inspecting is answered once the write is complete, and fails if the storage has."""
-    dst.session._mailbox.post(Inspect(reply, storage_of(dst._ref)))
+    sender_of(dst).mailbox.post(Inspect(reply, storage_of(ref_of(dst))))
 
 
 def _read(what: str, source: Tensor, dst: HostArray, reply: Reply) -> None:
     dst = np.asarray(dst)  # A subclass's own methods must not run on an actor's thread.
     into = dst if dst.dtype.isnative else None
-    source.session._mailbox.post(Fetch(_Filling(what, dst, reply), source._ref, into))
+    sender_of(source).mailbox.post(Fetch(_Filling(what, dst, reply), ref_of(source), into))
 
 
 class _Filling:

@@ -1,12 +1,11 @@
 """Device: the handle to a device actor, which stays good across restarts."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from tensact.actors.core.address import Address
-from tensact.actors.core.replies import Waiter, refuse_on_actor_thread, seconds
+from tensact.actors.core.replies import Reply, Waiter, refuse_on_actor_thread, seconds
 from tensact.actors.core.scheduling import scheduling
 from tensact.actors.session.device_actor import OpenSession, Ready
 from tensact.actors.session.mailbox import (
@@ -15,16 +14,13 @@ from tensact.actors.session.mailbox import (
     Limits,
     OnFull,
 )
-from tensact.actors.supervision.supervisor import DeviceSlot, Review, ToDevice
+from tensact.actors.supervision.supervisor import DeviceSlot, Review, Spawn, ToDevice
 from tensact.backends.execution.ledger import SessionMemory
 from tensact.closable import Closable
 from tensact.session import Session
 from tensact.tensors.arguments import at_least
 from tensact.tensors.errors import RuntimeStateError
 from tensact.tensors.failure import Failure
-
-if TYPE_CHECKING:
-    from tensact.runtime import Runtime
 
 # How long a caller waits for a device to start, or to open a session.
 START_SECONDS = 120.0
@@ -33,8 +29,17 @@ START_SECONDS = 120.0
 class Device(Closable):
     """Made by `Runtime.spawn`. Closing it closes its sessions."""
 
-    def __init__(self, runtime: "Runtime", slot: DeviceSlot, threads: int | None) -> None:
-        self._runtime = runtime
+    def __init__(
+        self,
+        runtime: object,
+        supervisor: Address,
+        slot: DeviceSlot,
+        threads: int | None,
+        on_close: Callable[[], object],
+    ) -> None:
+        self._runtime = runtime  # A runtime stays open while the app holds one of its devices.
+        self._supervisor = supervisor
+        self._on_close = on_close
         self._slot = slot
         self._threads = threads
         self._session_numbers = itertools.count()
@@ -51,7 +56,7 @@ class Device(Closable):
         if address.dead is None and address.pid is not None:
             return address.pid
         waiter: Waiter[int] = Waiter("pid", START_SECONDS)
-        self._runtime._supervisor.post(ToDevice(self._slot, Ready(waiter)))
+        self._supervisor.post(ToDevice(self._slot, Ready(waiter)))
         return waiter.wait()
 
     def __repr__(self) -> str:
@@ -108,11 +113,11 @@ class Device(Closable):
             memory_limit = at_least("session", "memory_limit", memory_limit, 0)
         memory = SessionMemory(self._slot.memory, name, memory_limit)
         mailbox = self._slot.placed.mailbox(name, limits, memory)
-        session = Session(self, mailbox, threads)
+        session = Session(self, self._slot, mailbox, threads)
         if (hook := self._slot.hook) is not None and hook.thread is scheduling.current_thread():
             hook.opened.add(mailbox)
         try:
-            self._runtime._supervisor.post(ToDevice(self._slot, OpenSession(mailbox, threads)))
+            self._supervisor.post(ToDevice(self._slot, OpenSession(mailbox, threads)))
             yield session
         except BaseException as error:
             mailbox.kill(Failure(RuntimeStateError(f"{name} was abandoned as it opened")))
@@ -122,6 +127,22 @@ class Device(Closable):
 
     def _begin_close(self) -> Address:
         self._slot.retired = Failure(RuntimeStateError(f"{self.name} is closed"))
-        self._runtime._hooks.pop(self.name, None)
-        self._runtime._supervisor.post(Review(self._slot))  # It may be waiting for a restart.
+        self._on_close()
+        self._supervisor.post(Review(self._slot))  # It may be waiting for a restart.
         return self._slot.address
+
+
+def slot_of(device: Device) -> DeviceSlot:
+    return device._slot
+
+
+@contextmanager
+def starting(device: Device, reply: Reply) -> Iterator[None]:
+    """Start a device, and end it again if its caller's wait fails or is abandoned."""
+    try:
+        device._supervisor.post(Spawn(reply, device._slot))
+        yield
+    except BaseException:
+        closed = Failure(RuntimeStateError(f"{device.name} was abandoned as it started"))
+        device._begin_close().kill(closed)
+        raise

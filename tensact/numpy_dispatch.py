@@ -1,16 +1,19 @@
 """NumPy's ufuncs and functions, as ops on the session of their Tensor arguments.
 
-Whatever has no op is refused, because NumPy's fallback would download the tensor.
+Most follow from the `ufunc=` and `numpy=` of the ops' definitions. This module adds `out=`, and the
+functions that are no single op. Any other is refused, because NumPy's fallback would download the
+tensor.
 """
 
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
+from tensact.sender import BaseSession, BaseTensor, T, check_writable, ref_of, sender_of
 from tensact.tensors import arguments, dtypes, ops
 from tensact.tensors.dtypes import KINDS, DType
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch, Unsupported
@@ -22,11 +25,9 @@ from tensact.tensors.rank_zero import ScalarSpec
 from tensact.tensors.spec import Spec
 from tensact.tensors.storage import layout_of
 
-if TYPE_CHECKING:
-    from tensact.session import Session
-    from tensact.tensor import Tensor
-
+# A result converts to its own kind of dtype, or to a later one.
 _KIND_ORDER = "buifc"
+# The functions that NumPy computes in the dtype of `out`, if that is wider.
 _ACCUMULATORS = ("sum", "prod", "mean", "add.reduce", "multiply.reduce")
 
 
@@ -34,52 +35,22 @@ def _refuse(what: str) -> NoReturn:
     raise Unsupported(f"numpy.{what} does not take a Tensor; pass it tensor.get()")
 
 
-def augmented(x: "Tensor", name: str, other: Any) -> "Tensor":
-    """`x += other` and its kin. A scalar declines, so Python computes `x = x + other`."""
-    if type(x._ref.spec) is ScalarSpec:
-        return NotImplemented  # type: ignore[no-any-return]
-    if name != "matmul":
-        try:  # As `into` begins, spelled out to save a call.
-            getattr(x._session, name)(x, other, out=x)
-        except (DTypeMismatch, ShapeMismatch):
-            pass
-        else:
-            return x
-    return _assigned(x, name, x, other)
+def compute_and_assign(op: ops.Op, operands: Sequence[Any], out: T) -> T:
+    """Send an op, and then an assignment that broadcasts and converts its result into `out`."""
+    sender = sender_of(out)
+    _require_fit(op.name, sender.plan(op, operands)[0].result, out)
+    return sender.apply(ops.ASSIGN, (out, getattr(sender.session(), op.name)(*operands)))
 
 
-def augmented_bitwise(x: "Tensor", name: str, other: Any) -> "Tensor":
-    return augmented(x, _logical_form(name, (x, other)), other)
-
-
-def into(out: "Tensor", name: str, *operands: Any) -> "Tensor":
-    """An op into `out`. As in NumPy, its result broadcasts, and converts to no lower kind."""
-    if name != "matmul":
-        try:
-            getattr(out._session, name)(*operands, out=out)
-        except (DTypeMismatch, ShapeMismatch):
-            pass
-        else:
-            return out
-    return _assigned(out, name, *operands)
-
-
-def _assigned(out: "Tensor", name: str, *operands: Any) -> "Tensor":
-    """The op, and then an assignment that broadcasts and converts its result."""
-    session = out._session
-    _require_room(name, session._result_of(ops.OPS[name], operands), out)
-    return session._apply(ops.ASSIGN, (out, getattr(session, name)(*operands)))
-
-
-def _require_room(name: str, result: "Spec | Tensor", out: "Tensor") -> None:
-    """`out` can take `result`."""
+def _require_fit(name: str, result: Spec | BaseTensor, out: BaseTensor) -> None:
+    """As in NumPy, a result may broadcast to `out`, but not convert to a lower kind of dtype."""
     if result.shape != out.shape and (
         name == "matmul" or not broadcasts_to(result.shape, out.shape)
     ):
         raise ShapeMismatch(f"{name}: out has shape {out.shape}, the result {result.shape}")
     if _KIND_ORDER.index(KINDS[result.dtype]) > _KIND_ORDER.index(KINDS[out.dtype]):
         raise DTypeMismatch(f"{name}: out has dtype {out.dtype}, the result {result.dtype}")
-    out._session._check_writable(name, out._ref)
+    check_writable(name, ref_of(out))
 
 
 def _require_tensor_out(name: str, out: object) -> None:
@@ -90,84 +61,95 @@ def _require_tensor_out(name: str, out: object) -> None:
         )
 
 
-def _written(name: str, result: "Tensor", out: "Tensor | None") -> "Tensor":
+def _written(name: str, result: T, out: T | None) -> T:
     if out is None:
         return result
     _require_tensor_out(name, out)
-    _require_room(name, result, out)
-    return result._session._apply(ops.ASSIGN, (out, result))
+    _require_fit(name, result, out)
+    return sender_of(result).apply(ops.ASSIGN, (out, result))
 
 
-def _logical_form(name: str, operands: Sequence[Any]) -> str:
+def logical_op(name: str, operands: Sequence[Any]) -> ops.Op:
+    """The op that a bitwise ufunc means. It takes only bools."""
     for operand in operands:
         dtype = shaped(name, operand).dtype
         if dtype != dtypes.BOOL:
             raise Unsupported(f"{name}: takes bool operands only, not {dtype}")
-    return BITWISE[name]
+    return ops.OPS[BITWISE[name]]
 
 
 def call_ufunc(
-    x: "Tensor", name: str, method: str, operands: Sequence[Any], options: dict[str, Any]
-) -> "Tensor":
-    session = x._session
+    session: BaseSession[T],
+    name: str,
+    method: str,
+    operands: Sequence[Any],
+    options: dict[str, Any],
+) -> Any:
     if method == "reduce" and (reduce := _FUNCTIONS.get(f"{name}.reduce")):
         options = {"axis": 0, **options, "out": options.get("out", (None,))[0]}
-        reduced: Tensor = _call(f"{name}.reduce", reduce, session, operands, options)
-        return reduced
+        return _call(f"{name}.reduce", reduce, session, operands, options)
     if method != "__call__":
         _refuse(f"{name}.{method}")
     (out, *_) = options.pop("out", (None,))
     if options:
         _refuse(f"{name} with {', '.join(options)}=")
-    if name == "square":
-        is_bool = shaped(name, *operands).dtype == dtypes.BOOL  # Which gives int8.
-        op, operands = "multiply", [*operands, np.int8(1) if is_bool else operands[0]]
-    elif name == "isnan":
-        op, operands = "not_equal", [*operands, *operands]
-    elif name in BITWISE:
-        op = _logical_form(name, operands)
-    else:
-        op = UFUNCS[name].name if name in UFUNCS else ""
     if name in _UFUNC_FORMULAS:
         return _written(name, _UFUNC_FORMULAS[name](session, shaped(name, *operands)), out)
-    if not op:
-        _refuse(name)
+    op, operands = _op_for_ufunc(name, operands)
     if out is None:
-        result: Tensor = getattr(session, op)(*operands)
-        return result
+        return getattr(session, op.name)(*operands)
     _require_tensor_out(name, out)
-    return into(out, op, *operands)
+    if op.kind is ops.Kind.ELEMENTWISE:
+        try:
+            return getattr(out.session, op.name)(*operands, out=out)
+        except (DTypeMismatch, ShapeMismatch):
+            pass  # The result may still fit, once it is broadcast or converted.
+    return compute_and_assign(op, operands, out)
 
 
-def positive(s: "Session", x: "Tensor") -> "Tensor":
+def _op_for_ufunc(name: str, operands: Sequence[Any]) -> tuple[ops.Op, Sequence[Any]]:
+    if name in UFUNCS:
+        return UFUNCS[name], operands
+    if name in BITWISE:
+        return logical_op(name, operands), operands
+    if name == "isnan":
+        return ops.NOT_EQUAL, [*operands, *operands]
+    if name == "square":
+        is_bool = shaped(name, *operands).dtype == dtypes.BOOL  # NumPy squares a bool into int8.
+        return ops.MULTIPLY, [*operands, np.int8(1) if is_bool else operands[0]]
+    _refuse(name)
+
+
+def positive(s: BaseSession[T], x: T) -> T:
     """A copy, which at rank 0 is a scalar, as any ufunc's result is."""
-    return s.copy(x) if x.ndim else s._apply(ops.GET_ELEMENT, (x, 0))
+    return s.copy(x) if x.ndim else sender_of(s).apply(ops.GET_ELEMENT, (x, 0))
 
 
-def _is_infinite(s: "Session", x: "Tensor") -> "Tensor":
+def _is_infinite(s: BaseSession[T], x: T) -> T:
     if KINDS[x.dtype] != "c":
         return s.equal(s.abs(x), math.inf)
     return s.logical_or(_is_infinite(s, s.real(x)), _is_infinite(s, s.imag(x)))
 
 
-_UFUNC_FORMULAS: dict[str, Callable[..., "Tensor"]] = {
+# The ufuncs that take several ops.
+_UFUNC_FORMULAS: dict[str, Callable[..., Any]] = {
     "positive": positive,
     "isinf": _is_infinite,
-    "isfinite": lambda s, x: s.equal(s.multiply(x, False), 0),  # Zero times the rest is NaN.
+    "isfinite": lambda s, x: s.equal(s.multiply(x, False), 0),  # 0 * inf and 0 * NaN are NaN.
 }
 
 
 def call_function(
-    x: "Tensor", function: Any, given: Sequence[Any], options: Mapping[str, Any]
+    session: BaseSession[T], function: Any, given: Sequence[Any], options: Mapping[str, Any]
 ) -> Any:
     name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
     if name not in _FUNCTIONS:
         _refuse(name)
-    return _call(name, _FUNCTIONS[name], x._session, given, options)
+    return _call(name, _FUNCTIONS[name], session, given, options)
 
 
 def _call(
-    name: str, form: Any, session: "Session", given: Sequence[Any], options: Mapping[str, Any]
+    name: str, form: Any, session: BaseSession[T], given: Sequence[Any], options: Mapping[str, Any]
 ) -> Any:
     options = dict(options)
     out = options.pop("out", None)
@@ -186,7 +168,7 @@ def _call(
 _signature = cache(inspect.signature)
 
 
-def _wider_dtype(name: str, a: Any, out: "Tensor") -> DType | None:
+def _wider_dtype(name: str, a: Any, out: BaseTensor) -> DType | None:
     """NumPy accumulates in the dtype of a wider `out`, where that of `a` might overflow."""
     _require_tensor_out(name, out)
     a = shaped(name, a)
@@ -199,21 +181,25 @@ def _wider_dtype(name: str, a: Any, out: "Tensor") -> DType | None:
     return None if dtype == a.dtype else dtype
 
 
-def _mean_as(s: "Session", a: Any, dtype: DType, axis: Any = None, keepdims: bool = False) -> Any:
+def _mean_as(
+    s: BaseSession[T], a: Any, dtype: DType, axis: Any = None, keepdims: bool = False
+) -> Any:
     total = s.sum(a, axis, dtype=dtype, keepdims=keepdims)
-    return total / (shaped("mean", a).size // max(total.size, 1))
+    return s.divide(total, shaped("mean", a).size // max(total.size, 1))
 
 
-def _truth(name: str, s: "Session", a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def _truth(
+    name: str, s: BaseSession[T], a: Any, axis: Any = None, *, keepdims: bool = False
+) -> Any:
     return getattr(s, name)(as_bool(s, a), axis, dtype=bool, keepdims=keepdims)
 
 
-def _ravel(s: "Session", a: "Tensor") -> "Tensor":
+def _ravel(s: BaseSession[T], a: T) -> T:
     """Unlike `reshape`, this gives a view only of what is compact."""
-    return s.reshape(a if layout_of(a._ref).is_compact else s.copy(a), -1)
+    return s.reshape(a if layout_of(ref_of(a)).is_compact else s.copy(a), -1)
 
 
-def _swapaxes(s: "Session", a: "Tensor", axis1: int, axis2: int) -> "Tensor":
+def _swapaxes(s: BaseSession[T], a: T, axis1: int, axis2: int) -> T:
     order = list(range(a.ndim))
     axes = [arguments.integer("swapaxes", "axis", axis) for axis in (axis1, axis2)]
     (one,), (other,) = (_axes("swapaxes", axis, a.shape) for axis in axes)
@@ -221,20 +207,22 @@ def _swapaxes(s: "Session", a: "Tensor", axis1: int, axis2: int) -> "Tensor":
     return s.permute_dims(a, order)
 
 
-def _expand_dims(s: "Session", a: "Tensor", axis: Any) -> "Tensor":
+def _expand_dims(s: BaseSession[T], a: T, axis: Any) -> T:
     rank = a.ndim + len(arguments.integers("expand_dims", "axis", axis))
     new = _axes("expand_dims", axis, (1,) * rank)
-    return a[(*(None if at in new else slice(None) for at in range(rank)), ...)]
+    key = (None if at in new else slice(None) for at in range(rank))
+    return sender_of(s).view(ops.SLICE, a, (*key, ...))
 
 
-def _squeeze(s: "Session", a: "Tensor", axis: Any = None) -> "Tensor":
+def _squeeze(s: BaseSession[T], a: T, axis: Any = None) -> T:
     ones = [at for at, length in enumerate(a.shape) if length == 1]
     dropped = ones if axis is None else _axes("squeeze", axis, a.shape)
     if not set(dropped) <= set(ones):
         raise InvalidArgument(f"squeeze: axis {axis} of shape {a.shape} is not of length 1")
     if not a.ndim:
         return s.reshape(a, ())  # A scalar stays one.
-    return a[(*(0 if at in dropped else slice(None) for at in range(a.ndim)), ...)]
+    key = (0 if at in dropped else slice(None) for at in range(a.ndim))
+    return sender_of(s).view(ops.SLICE, a, (*key, ...))
 
 
 def _axes(what: str, axis: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -247,7 +235,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **NUMPY_FUNCTIONS,
     "any": partial(_truth, "sum"),
     "all": partial(_truth, "prod"),
-    "copy": lambda s, a: a[...] if type(a._ref.spec) is ScalarSpec else s.copy(a),
+    "copy": lambda s, a: a[...] if type(ref_of(a).spec) is ScalarSpec else s.copy(a),
     "ravel": _ravel,
     "swapaxes": _swapaxes,
     "expand_dims": _expand_dims,

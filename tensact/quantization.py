@@ -5,7 +5,8 @@ from typing import Any, Literal, TypeAlias
 
 from numpy.typing import DTypeLike
 
-from tensact.tensor import Tensor, require_tensor
+from tensact.sender import require_tensor, sender_of
+from tensact.tensor import Tensor
 from tensact.tensors import dtypes
 from tensact.tensors.conversion import FLOAT8_E4M3FN_MAX
 from tensact.tensors.dtypes import FLOAT32, KINDS, DType
@@ -36,7 +37,7 @@ def floating_dtype(what: str, name: str, dtype: DTypeLike) -> DType:
 def quantize(x: Tensor, *, per: Per = "tensor") -> tuple[Tensor, Tensor]:
     """`x / scale` as float8_e4m3fn, and `scale`, which is max|x| / 448, or 1 for all zeros.
 
-    The maximum is over the finite elements of the whole tensor, or of each run along the last axis.
+    The maximum is over the finite elements of the whole tensor, or of each row along the last axis.
     """
     require_tensor("quantize", x)
     floating_dtype("quantize", "x", x.dtype)
@@ -59,7 +60,7 @@ def dequantize(values: Tensor, scale: Tensor, dtype: DTypeLike = "float32") -> T
         require_tensor("dequantize", tensor)
         floating_dtype("dequantize", name, tensor.dtype)
     wanted = floating_dtype("dequantize", "dtype", dtype)
-    values.session._own("dequantize", scale)
+    sender_of(values).own("dequantize", scale)
     lengths = zip(scale.shape[::-1], values.shape[::-1], strict=False)
     if scale.ndim > values.ndim or any(own not in (1, full) for own, full in lengths):
         raise ShapeMismatch(

@@ -5,8 +5,7 @@ import itertools
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,23 +13,22 @@ from tensact import process_hooks
 from tensact.actors.core.address import Address
 from tensact.actors.core.caller_context import CallerContext
 from tensact.actors.core.futures import Future
-from tensact.actors.core.replies import Reply, Waiter, seconds
+from tensact.actors.core.replies import Waiter, seconds
 from tensact.actors.core.scheduling import scheduling
 from tensact.actors.session.device_actor import DeviceAddress
 from tensact.actors.supervision.placement import place
 from tensact.actors.supervision.supervisor import (
     MAX_RESTARTS,
     DeviceSlot,
-    Spawn,
     Supervisor,
     SupervisorAddress,
 )
 from tensact.backends.execution.ledger import DeviceMemory
-from tensact.backends.fusion.settings import FUSION_OFF, FUSION_ON
+from tensact.backends.fusion.settings import FUSION_OFF, FUSION_ON, FusionSettings
 from tensact.backends.interface.backend import ProvidesSessions
 from tensact.backends.system.blas import BlasLimit
 from tensact.closable import Closable
-from tensact.device import START_SECONDS, Device
+from tensact.device import START_SECONDS, Device, starting
 from tensact.selector import Selector, check_config
 from tensact.tensors.arguments import at_least
 from tensact.tensors.errors import (
@@ -115,7 +113,7 @@ class Runtime(Closable):
         handle = self._prepare(
             device, placement, threads, memory_limit, max_restarts, on_restart, ray_options
         )
-        with self._starting(handle, waiter):
+        with starting(handle, waiter):
             waiter.wait()
         return handle
 
@@ -141,7 +139,7 @@ class Runtime(Closable):
             # Looking for a GPU or for Ray imports a library, which can take seconds.
             quick = placement == "thread" and (device == "cpu" or not isinstance(device, str))
             handle = prepare() if quick else await asyncio.to_thread(prepare)
-            with self._starting(handle, future):
+            with starting(handle, future):
                 await future
         return handle
 
@@ -170,23 +168,12 @@ class Runtime(Closable):
         name = f"{placed.kind}#{next(self._device_numbers)}"
         memory = DeviceMemory(name, memory_limit)
         slot = DeviceSlot(name, placed, DeviceAddress(name), memory, max_restarts)
-        handle = Device(self, slot, threads)
+        handle = Device(self, self._supervisor, slot, threads, partial(self._hooks.pop, name, None))
         if on_restart is not None:
             # Held from here, and weakly by the supervisor, so that a dropped runtime still stops.
             self._hooks[name] = hook = partial(CallerContext().run, on_restart, handle)
             slot.on_restart = weakref.ref(hook)
         return handle
-
-    @contextmanager
-    def _starting(self, handle: Device, reply: Reply) -> Iterator[None]:
-        """Start a device, and end it again if its caller's wait fails or is abandoned."""
-        try:
-            self._supervisor.post(Spawn(reply, handle._slot))
-            yield
-        except BaseException:
-            closed = Failure(RuntimeStateError(f"{handle.name} was abandoned as it started"))
-            handle._begin_close().kill(closed)
-            raise
 
     def stats(self) -> "RuntimeStats":
         """A snapshot of every open device and session, which prints as a table. It never waits."""
@@ -220,3 +207,12 @@ class Runtime(Closable):
         trace, self._trace = self._trace, None
         if trace is not None and (failure := trace._close_with_runtime()) is not None:
             self._supervisor.unseen.add(failure)
+
+
+def supervisor_of(runtime: Runtime) -> SupervisorAddress:
+    return runtime._supervisor
+
+
+def set_fusion(runtime: Runtime, settings: FusionSettings) -> None:
+    """For the testers. It applies to the devices that are spawned from now on."""
+    runtime._fusion = settings

@@ -5,7 +5,8 @@ from tensact.actors.core.replies import Waiter
 from tensact.actors.session.messages import Convert
 from tensact.actors.supervision.selector_actor import Calibrate, Configure
 from tensact.backends.lists.kernels import has_kernel
-from tensact.tensor import Tensor, require_tensor
+from tensact.sender import ref_of, require_tensor, sender_of
+from tensact.tensor import Tensor
 from tensact.tensors import ops
 from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.ops import OperationType
@@ -14,7 +15,7 @@ from tensact.tensors.policy import Explanation, PolicyBoard
 from tensact.tensors.selection import TensorConfig, default_config, should_use_strided
 from tensact.tensors.storage import storage_of
 
-_STANDS_FOR_CLASS = {
+_TYPICAL_OP = {
     OperationType.SEQUENTIAL: ops.ADD,
     OperationType.RANDOM_ACCESS: ops.GET_ELEMENT,
     OperationType.MATRIX_OP: ops.MATMUL,
@@ -52,14 +53,14 @@ class Selector:
         waiter.wait()
 
     def explain(self, op: OperationType | str, tensor: Tensor) -> Explanation:
-        """What would be picked for an op, by name or class, on `tensor` as it is held in turn."""
+        """What would be picked for an op, by name or class, on `tensor` after its queued ops."""
         if not isinstance(op, OperationType) and not (isinstance(op, str) and op in ops.OPS):
             raise InvalidArgument(
                 f"explain: {op!r} is neither an OperationType nor one of {', '.join(ops.OPS)}"
             )
         require_tensor("explain", tensor)
-        named = ops.OPS[op] if isinstance(op, str) else _STANDS_FOR_CLASS[op]
-        held = tensor._inspect("explain")
+        named = ops.OPS[op] if isinstance(op, str) else _TYPICAL_OP[op]
+        held = sender_of(tensor).inspect("explain", ref_of(tensor))
         if held.fixed:
             return Explanation(
                 "list" if held.is_list else "strided", "this back end has one representation"
@@ -68,15 +69,15 @@ class Selector:
             return Explanation("strided", f"{named.name} has no list kernel")
         plan = example_plan(named, tensor.shape, tensor.dtype)
         count = sum(not spec.is_number for spec in plan.operands)
-        return self._board.policy.explain(plan, [held._replace(spec=tensor._ref.spec)] * count)
+        return self._board.policy.explain(plan, [held._replace(spec=ref_of(tensor).spec)] * count)
 
 
 def ensure_optimal(t: Tensor, op: OperationType, config: TensorConfig) -> Tensor:
     """Queue a conversion to the form that `config` picks for `op`, if one is needed."""
     require_tensor("ensure_optimal", t)
     strided = should_use_strided(t, op, config)
-    t.session._mailbox.require_open()
-    t.session._mailbox.post(Convert(storage_of(t._ref), strided))
+    sender_of(t).mailbox.require_open()
+    sender_of(t).mailbox.post(Convert(storage_of(ref_of(t)), strided))
     return t
 
 

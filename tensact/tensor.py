@@ -1,8 +1,8 @@
 """Tensor: the handle to a value that a session holds, or soon will."""
 
 import numbers
-from collections.abc import Generator, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,46 +11,68 @@ from tensact import numpy_dispatch, subscripts
 from tensact.actors.core.address import WAKE
 from tensact.actors.core.futures import Future
 from tensact.actors.core.replies import Reply, Waiter
-from tensact.actors.session.messages import Fetch, FetchOnDevice, Freeze, Inspect
+from tensact.actors.session.messages import Fetch, FetchOnDevice
 from tensact.backends.cuda.interop import DLPACK_CPU, DLPACK_CUDA
+from tensact.sender import BaseTensor, Sender
 from tensact.tensors import dtypes, foreign, ops
-from tensact.tensors.dtypes import DType, HostArray
-from tensact.tensors.errors import InvalidArgument, ShapeMismatch, Unsupported
+from tensact.tensors.dtypes import HostArray
+from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch, Unsupported
 from tensact.tensors.failure import cancellation
-from tensact.tensors.host import Handle
 from tensact.tensors.ops.definition import ShapeLike, Value
-from tensact.tensors.policy import Held
-from tensact.tensors.spec import Shape
-from tensact.tensors.storage import Ref, Representation, View, storage_of
+from tensact.tensors.rank_zero import ScalarSpec
+from tensact.tensors.storage import Representation, View, storage_of
 
 if TYPE_CHECKING:
     from tensact.session import Session
 
+Operator: TypeAlias = Callable[["Tensor", "Tensor | Value"], "Tensor"]
 
-class Tensor(Handle):
+
+def _operators(op: ops.Op) -> tuple[Operator, Operator, Operator]:
+    """The methods behind `x + other`, `other + x` and `x += other`, for any op of two operands."""
+
+    def forward(x: "Tensor", other: "Tensor | Value") -> "Tensor":
+        return x._sender.binary(op, x, other)
+
+    def reflected(x: "Tensor", other: "Tensor | Value") -> "Tensor":
+        return x._sender.apply(op, (other, x))
+
+    is_elementwise = op.kind is ops.Kind.ELEMENTWISE
+
+    def in_place(x: "Tensor", other: "Tensor | Value") -> "Tensor":
+        if type(x._ref.spec) is ScalarSpec:  # Python then computes `x = x + other`, as for NumPy's.
+            return NotImplemented  # type: ignore[no-any-return]
+        if is_elementwise:
+            try:
+                return x._sender.apply(op, (x, other), (), x)
+            except (DTypeMismatch, ShapeMismatch):
+                pass  # The result may still fit, once it is converted.
+        return numpy_dispatch.compute_and_assign(op, (x, other), x)
+
+    return forward, reflected, in_place
+
+
+def _bitwise_operators(ufunc: str) -> tuple[Operator, Operator, Operator]:
+    """`_operators` for `&`, `|` and `^`, which take only bools and mean the logical op."""
+    op = numpy_dispatch.logical_op(ufunc, ())
+
+    def checked(operator: Operator) -> Operator:
+        def method(x: "Tensor", other: "Tensor | Value") -> "Tensor":
+            numpy_dispatch.logical_op(ufunc, (x, other))
+            return operator(x, other)
+
+        return method
+
+    forward, _, in_place = map(checked, _operators(op))
+    return forward, forward, in_place
+
+
+class Tensor(BaseTensor):
     """Made by a Session, at once. Its shape and dtype are known; its values come when asked for."""
 
-    __slots__ = ("__weakref__", "_ref", "_session")
-
-    def __init__(self, session: "Session", ref: Ref) -> None:
-        self._session = session
-        self._ref = ref
-
-    @property
-    def shape(self) -> Shape:
-        return self._ref.spec.shape
-
-    @property
-    def dtype(self) -> DType:
-        return self._ref.spec.dtype
-
-    @property
-    def size(self) -> int:
-        return self._ref.spec.size
-
-    @property
-    def ndim(self) -> int:
-        return len(self._ref.spec.shape)
+    __slots__ = ()
+    _sender: Sender["Tensor"]
+    _session: "Session"
 
     @property
     def session(self) -> "Session":
@@ -59,7 +81,7 @@ class Tensor(Handle):
     @property
     def memory(self) -> str:
         """The kind of memory that holds it: "host", or on a GPU "device", "pinned" or "managed"."""
-        default = "host" if self._session._mailbox.gpu is None else "device"
+        default = "host" if self._sender.mailbox.gpu is None else "device"
         return storage_of(self._ref).memory or default
 
     @property
@@ -87,10 +109,10 @@ class Tensor(Handle):
 
     def _request_snapshot(self, reply: Reply, kind: type[Fetch] = Fetch) -> None:
         storage = storage_of(self._ref)
-        if storage.cancelled and not storage.rewritten and self._session._mailbox.dead is None:
+        if storage.cancelled and not storage.rewritten and self._sender.mailbox.dead is None:
             reply.fail(cancellation(f"the op behind {self!r}"))
         else:
-            self._session._mailbox.post(kind(reply, self._ref))
+            self._sender.mailbox.post(kind(reply, self._ref))
 
     def __await__(self) -> Generator[Any, None, HostArray]:
         return self.fetch().__await__()
@@ -103,13 +125,13 @@ class Tensor(Handle):
 
     def done(self) -> bool:
         """Whether every op sent so far that writes it is complete, or has failed."""
-        storage, mailbox = storage_of(self._ref), self._session._mailbox
+        storage, mailbox = storage_of(self._ref), self._sender.mailbox
         settled = storage.cancelled and not storage.rewritten
         return settled or mailbox.done_ops >= storage.ticket or mailbox.dead is not None
 
     def cancel(self) -> bool:
         """Cancel the op that made this handle, if it has not started. Never blocks."""
-        storage, mailbox = self._ref, self._session._mailbox
+        storage, mailbox = self._ref, self._sender.mailbox
         if isinstance(storage, View):
             return False
         if mailbox.dead is None and storage.claim():
@@ -119,25 +141,16 @@ class Tensor(Handle):
 
     def to(self, session: "Session", dtype: DTypeLike | None = None) -> "Tensor":
         """A copy on another session. Frozen storage stays frozen, and is shared within a device."""
-        return self._session._transfer(self, session, dtype)
+        return self._sender.transfer(self, session, dtype)
 
     def freeze(self) -> Self:
         """Make the storage read-only for good, through every view."""
-        storage, mailbox = storage_of(self._ref), self._session._mailbox
-        mailbox.require_open()
-        if not storage.frozen:
-            storage.frozen = True
-            mailbox.post(Freeze(storage))
+        self._sender.freeze(storage_of(self._ref))
         return self
 
     def representation(self) -> Representation:
         """How the storage is held, once the ops sent so far have run."""
-        return "list" if self._inspect("representation").is_list else "strided"
-
-    def _inspect(self, what: str) -> Held:
-        waiter: Waiter[Held] = Waiter(what)
-        self._session._mailbox.post(Inspect(waiter, storage_of(self._ref)))
-        return waiter.wait()
+        return "list" if self._sender.inspect("representation", self._ref).is_list else "strided"
 
     def astype(self, dtype: DTypeLike) -> "Tensor":
         """A compact copy in `dtype`."""
@@ -188,11 +201,11 @@ class Tensor(Handle):
         array = self.get()
         return array if dtype is None else array.astype(dtype, copy=False)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> "Tensor":
-        return numpy_dispatch.call_ufunc(self, ufunc.__name__, method, operands, options)
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        return numpy_dispatch.call_ufunc(self._session, ufunc.__name__, method, operands, options)
 
     def __array_function__(self, function: Any, _: Any, given: Any, options: Any) -> Any:
-        return numpy_dispatch.call_function(self, function, given, options)
+        return numpy_dispatch.call_function(self._session, function, given, options)
 
     def __dlpack__(self, **options: Any) -> Any:
         if options.get("copy") is False:
@@ -213,7 +226,7 @@ class Tensor(Handle):
         return waiter.wait().__dlpack__(stream=-1, max_version=options.get("max_version"))
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        mailbox = self._session._mailbox
+        mailbox = self._sender.mailbox
         if mailbox.gpu is not None and mailbox.is_native_cuda:
             return DLPACK_CUDA, mailbox.gpu
         return DLPACK_CPU, 0
@@ -242,13 +255,13 @@ class Tensor(Handle):
         raise Unsupported("in: this would wait for the tensor; use np.any(tensor == value).item()")
 
     def __getitem__(self, key: Any) -> "Tensor":
-        return subscripts.read(self, key)
+        return subscripts.read(self._sender, self, key)
 
     def __setitem__(self, key: Any, value: "Tensor | Value") -> None:
-        subscripts.write(self, key, value)
+        subscripts.write(self._sender, self, key, value)
 
     def __neg__(self) -> "Tensor":
-        return self._session._apply(ops.NEGATIVE, (self,))
+        return self._sender.apply(ops.NEGATIVE, (self,))
 
     def __pos__(self) -> "Tensor":
         return numpy_dispatch.positive(self._session, self)
@@ -257,104 +270,24 @@ class Tensor(Handle):
         return self._session.abs(self)
 
     def __invert__(self) -> "Tensor":
-        return self._bitwise("invert", self)
+        return self._sender.apply(numpy_dispatch.logical_op("invert", (self,)), (self,))
 
-    def __add__(self, other: "Tensor | Value") -> "Tensor":
-        return self._session._binary(ops.ADD, self, other)
-
-    def __radd__(self, other: Value) -> "Tensor":
-        return self._session._apply(ops.ADD, (other, self))
-
-    def __iadd__(self, other: "Tensor | Value") -> "Tensor":
-        return numpy_dispatch.augmented(self, "add", other)
-
-    def __sub__(self, other: "Tensor | Value") -> "Tensor":
-        return self._session._binary(ops.SUBTRACT, self, other)
-
-    def __rsub__(self, other: Value) -> "Tensor":
-        return self._session._apply(ops.SUBTRACT, (other, self))
-
-    def __isub__(self, other: "Tensor | Value") -> "Tensor":
-        return numpy_dispatch.augmented(self, "subtract", other)
-
-    def __mul__(self, other: "Tensor | Value") -> "Tensor":
-        return self._session._binary(ops.MULTIPLY, self, other)
-
-    def __rmul__(self, other: Value) -> "Tensor":
-        return self._session._apply(ops.MULTIPLY, (other, self))
-
-    def __imul__(self, other: "Tensor | Value") -> "Tensor":
-        return numpy_dispatch.augmented(self, "multiply", other)
-
-    def __truediv__(self, other: "Tensor | Value") -> "Tensor":
-        return self._session._binary(ops.DIVIDE, self, other)
-
-    def __rtruediv__(self, other: Value) -> "Tensor":
-        return self._session._apply(ops.DIVIDE, (other, self))
-
-    def __itruediv__(self, other: "Tensor | Value") -> "Tensor":
-        return numpy_dispatch.augmented(self, "divide", other)
-
-    def __floordiv__(self, other: "Tensor | Value") -> "Tensor":
-        return self._session._binary(ops.FLOOR_DIVIDE, self, other)
-
-    def __rfloordiv__(self, other: Value) -> "Tensor":
-        return self._session._apply(ops.FLOOR_DIVIDE, (other, self))
-
-    def __ifloordiv__(self, other: "Tensor | Value") -> "Tensor":
-        return numpy_dispatch.augmented(self, "floor_divide", other)
-
-    def __mod__(self, other: "Tensor | Value") -> "Tensor":
-        return self._session._binary(ops.REMAINDER, self, other)
-
-    def __rmod__(self, other: Value) -> "Tensor":
-        return self._session._apply(ops.REMAINDER, (other, self))
-
-    def __imod__(self, other: "Tensor | Value") -> "Tensor":
-        return numpy_dispatch.augmented(self, "remainder", other)
+    __add__, __radd__, __iadd__ = _operators(ops.ADD)
+    __sub__, __rsub__, __isub__ = _operators(ops.SUBTRACT)
+    __mul__, __rmul__, __imul__ = _operators(ops.MULTIPLY)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(ops.DIVIDE)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(ops.FLOOR_DIVIDE)
+    __mod__, __rmod__, __imod__ = _operators(ops.REMAINDER)
+    __matmul__, __rmatmul__, __imatmul__ = _operators(ops.MATMUL)
+    __and__, __rand__, __iand__ = _bitwise_operators("bitwise_and")
+    __or__, __ror__, __ior__ = _bitwise_operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _bitwise_operators("bitwise_xor")
+    __rpow__, __ipow__ = _operators(ops.POW)[1:]
 
     def __pow__(self, other: "Tensor | Value") -> "Tensor":
         if type(other) is int and other == 2 and self.dtype != dtypes.BOOL:  # As NumPy does.
-            return self._session._binary(ops.MULTIPLY, self, self)
-        return self._session._binary(ops.POW, self, other)
-
-    def __rpow__(self, other: Value) -> "Tensor":
-        return self._session._apply(ops.POW, (other, self))
-
-    def __ipow__(self, other: "Tensor | Value") -> "Tensor":
-        return numpy_dispatch.augmented(self, "pow", other)
-
-    def __matmul__(self, other: "Tensor | Value") -> "Tensor":
-        return self._session._binary(ops.MATMUL, self, other)
-
-    def __rmatmul__(self, other: Value) -> "Tensor":
-        return self._session._apply(ops.MATMUL, (other, self))
-
-    def __imatmul__(self, other: "Tensor | Value") -> "Tensor":
-        return numpy_dispatch.augmented(self, "matmul", other)
-
-    def __and__(self, other: "Tensor | Value") -> "Tensor":
-        return self._bitwise("bitwise_and", self, other)
-
-    def __iand__(self, other: "Tensor | Value") -> "Tensor":
-        return numpy_dispatch.augmented_bitwise(self, "bitwise_and", other)
-
-    def __or__(self, other: "Tensor | Value") -> "Tensor":
-        return self._bitwise("bitwise_or", self, other)
-
-    def __ior__(self, other: "Tensor | Value") -> "Tensor":
-        return numpy_dispatch.augmented_bitwise(self, "bitwise_or", other)
-
-    def __xor__(self, other: "Tensor | Value") -> "Tensor":
-        return self._bitwise("bitwise_xor", self, other)
-
-    def __ixor__(self, other: "Tensor | Value") -> "Tensor":
-        return numpy_dispatch.augmented_bitwise(self, "bitwise_xor", other)
-
-    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
-
-    def _bitwise(self, name: str, *operands: Any) -> "Tensor":
-        return numpy_dispatch.call_ufunc(self, name, "__call__", operands, {})
+            return self._sender.binary(ops.MULTIPLY, self, self)
+        return self._sender.binary(ops.POW, self, other)
 
     def __lt__(self, other: "Tensor | Value") -> "Tensor":
         return self._session.less(self, other)
@@ -381,26 +314,11 @@ class Tensor(Handle):
     __hash__ = object.__hash__
 
 
-_OPERANDS: Any = (
-    Tensor,
-    int,
-    float,
-    complex,
-    np.generic,
-    np.ndarray,
-    list,
-    tuple,
-    range,
-)
+_OPERANDS: Any = (Tensor, int, float, complex, np.generic, np.ndarray, list, tuple, range)
 
 
 def _holds_numbers(other: object) -> bool:
-    """The op must refuse these, because Python's fallback would call them unequal."""
+    """Whether `==` must pass `other` to the op, to be refused. Python would just say False."""
     if isinstance(other, str | bytes):
         return False
     return isinstance(other, numbers.Number | Sequence) or hasattr(type(other), "__array__")
-
-
-def require_tensor(what: str, value: object) -> None:
-    if not isinstance(value, Tensor):
-        raise InvalidArgument(f"{what}: expected a Tensor, not {foreign.type_name(value)}")

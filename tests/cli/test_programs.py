@@ -10,6 +10,7 @@ import tensact as ta
 from tensact.actors.session import session_actor
 from tensact.actors.session.mailbox import Mailbox
 from tensact.backends.execution.executor import Executor
+from tensact.sender import Sender
 from tensact.tensors import ops
 from tensact.tensors.failure import Failure
 from tensact.testing.stress.causes import CANCELLED, Cause
@@ -43,20 +44,21 @@ def first_complaint(rig):
     return next(filter(None, verdicts), "none")
 
 
-def test_every_op_in_the_table_is_reached_and_right(rig, monkeypatch):
-    reached, send, view = set(), Mailbox.send, ta.Session._view
+def test_every_op_in_the_table_is_reached_and_right(request, monkeypatch):
+    reached, send, view = set(), Mailbox.send, Sender.view
 
     def noting_send(mailbox, message, *rest):
         reached.add(message.plan.op if hasattr(message, "plan") else type(message).__name__)
         return send(mailbox, message, *rest)
 
-    def noting_view(session, op, *rest):
+    def noting_view(sender, op, *rest):
         reached.add(op)
-        return view(session, op, *rest)
+        return view(sender, op, *rest)
 
     monkeypatch.setattr(Mailbox, "send", noting_send)
-    monkeypatch.setattr(ta.Session, "_view", noting_view)
-    views = [op for op in vars(ops).values() if isinstance(op, ops.ViewOp)]
+    monkeypatch.setattr(Sender, "view", noting_view)
+    rig = request.getfixturevalue("rig")  # Only now, because a session binds `view` as it opens.
+    views = [ops.SLICE, *ops.VIEW_OPS.values()]
     wanted = {*ops.OPS.values(), *views, "Submit", "Call"}
     for seed in range(1000):
         p = run(rig, step_seeds(seed))

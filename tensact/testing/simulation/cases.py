@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tensact.actors.core.scheduling import scheduling
 from tensact.backends.fusion.settings import FUSION_ON, FusionSettings
 from tensact.backends.interface.backend import ProvidesSessions
-from tensact.runtime import Runtime
+from tensact.runtime import Runtime, set_fusion
 from tensact.tensors.errors import InvalidArgument, TensactError
 from tensact.tensors.selection import TensorConfig
 from tensact.testing.counts import counted
@@ -120,7 +120,7 @@ class Trial:
         # Starting and closing are much the same in every case, and preempting them is slow.
         scheduler.preempts = thorough = rng.random() < 0.1
         rt = Runtime(selector=config)
-        rt._fusion = fusion
+        set_fusion(rt, fusion)
         devices = spawn_devices(rt, Cpu() if self._device == "cpu" else self._device, count)
         rig = Rig(rt, devices, queues)
         scheduler.preempts = True

@@ -7,8 +7,8 @@ from random import Random
 from tensact.actors.core.scheduling import scheduling
 from tensact.backends.fusion.settings import FusionSettings
 from tensact.backends.interface.backend import ProvidesSessions
-from tensact.device import Device
-from tensact.runtime import Runtime
+from tensact.device import Device, slot_of
+from tensact.runtime import Runtime, set_fusion, supervisor_of
 from tensact.tensors.arguments import at_least
 from tensact.tensors.errors import (
     DeviceLost,
@@ -106,7 +106,7 @@ class _Performance:
 
     def conduct(self, scheduler: Scheduler, findings: list[Finding]) -> None:
         rt = Runtime()
-        rt._fusion = FusionSettings(eager=True)  # Otherwise measured times would decide.
+        set_fusion(rt, FusionSettings(eager=True))  # Otherwise measured times would decide.
         devices = spawn_devices(rt, self._device, self._count)
         injector = scheduling.Thread(
             target=self._inject, args=(scheduler, rt, devices), name="faults"
@@ -136,14 +136,14 @@ class _Performance:
         for _ in range(rng.randint(1, 3)):
             # A scenario's length is not known, so the moments are spread over several scales.
             scheduler.pause(rng.randrange(rng.choice([30, 100, 300, 3000])))
-            if not self._playing or rt._supervisor.dead is not None:
+            if not self._playing or supervisor_of(rt).dead is not None:
                 return
             if rng.random() < 0.6:
                 device = rng.choice(devices)
                 self.struck.append(f"{device.name} was lost at turn {scheduler.steps}")
                 lost = DeviceLost(f"{device.name} was lost: {_PLANTED}")
                 expect_losses(device)
-                device._slot.address.kill(Failure(lost))
+                slot_of(device).address.kill(Failure(lost))
             else:
                 config = rng.choice(CONFIGS)
                 self.struck.append(f"the selector took {config} at turn {scheduler.steps}")

@@ -23,7 +23,7 @@ _RACING_SECONDS = 0.01
 _PREEMPTED = frozenset(
     f"tensact.{package}{name}"
     for package, names in {
-        "": "batcher closable copies device pending_copies session tensor",
+        "": "batcher closable copies device pending_copies sender session tensor",
         "actors.core.": "actor address futures replies stopping",
         "actors.session.": "batcher_actor device_actor mailbox messages runs session_actor",
         "actors.": "session.transfer supervision.supervisor",

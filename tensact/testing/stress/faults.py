@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tensact.actors.session.messages import Sync
+from tensact.sender import sender_of
 from tensact.session import Session
 from tensact.tensors import selection
 from tensact.tensors.errors import RuntimeStateError, TensactError
@@ -57,9 +58,9 @@ def crash_session(rig: Rig, rng: random.Random) -> None:
     """The actor raises where it catches nothing, which takes its device down."""
     device = rng.choice(rig.mortal)
     session = rng.choice([each for each in rig.sessions if each.device is device])
-    if session._mailbox.dead is None:
+    if sender_of(session).mailbox.dead is None:
         rig.note_loss(device)
-        session._mailbox.post(Sync(_Crashing()))
+        sender_of(session).mailbox.post(Sync(_Crashing()))
 
 
 class _Crashing:

@@ -10,7 +10,7 @@ from typing import Any
 from tensact.actors.core.address import WAKE, Address
 from tensact.actors.session.mailbox import Mailbox
 from tensact.actors.session.messages import Receive
-from tensact.runtime import Runtime
+from tensact.runtime import Runtime, supervisor_of
 from tensact.tensors.plan import Plan
 from tensact.testing.counts import counted
 
@@ -21,7 +21,7 @@ _IDLE = ("Actor.run", "Supervisor.run", "SessionActor._handle_messages", "Sessio
 
 def describe_waits(rt: Runtime) -> list[str]:
     """A line for each actor with something unfinished, or else one that says that there is none."""
-    addresses = list(rt._supervisor.tree())
+    addresses = list(supervisor_of(rt).tree())
     lines = []
     for address in addresses:
         facts = list(_facts(address, addresses))

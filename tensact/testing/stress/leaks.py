@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tensact.actors.remote.descriptors import fill_standard_descriptors
 from tensact.device import Device
-from tensact.runtime import Runtime
+from tensact.runtime import Runtime, supervisor_of
+from tensact.sender import sender_of
 from tensact.session import Session
 from tensact.tensors.errors import DeviceLost
 from tensact.tensors.storage import Storage
@@ -35,7 +36,7 @@ def held_memory(rt: Runtime) -> list[str]:
         if tensors or device.live_bytes:
             held = f"{counted(tensors, 'tensor')}, {counted(device.live_bytes, 'byte')}"
             found.append(f"{device.name} still holds {held}")
-    leased = sum(segment.lease() is not None for segment in rt._supervisor.pool._segments)
+    leased = sum(segment.lease() is not None for segment in supervisor_of(rt).pool._segments)
     return [*found, f"{counted(leased, 'shared segment')} still in use"] if leased else found
 
 
@@ -158,7 +159,7 @@ class WorkerWatch:
 
     def send_if_idle(self, job: Callable[[object], None]) -> None:
         """It does not wait, because the worker may be frozen."""
-        mailbox = self.session._mailbox
+        mailbox = sender_of(self.session).mailbox
         if not mailbox.is_busy():
             with contextlib.suppress(DeviceLost):
                 self.session.submit(job)

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensact.actors.core.address import Address
-from tensact.device import Device
+from tensact.device import Device, slot_of
 from tensact.runtime import Runtime
+from tensact.sender import sender_of
 from tensact.session import Session
 from tensact.tensors.errors import (
     BackendError,
@@ -29,8 +30,8 @@ _MAX_RESTART_DELAY = 0.01
 
 def expect_losses(device: Device) -> None:
     """A device that is taken down on purpose comes back quickly, and does not flood the log."""
-    device._slot.backoff.max_delay = _MAX_RESTART_DELAY
-    device._slot.is_logged = False
+    slot_of(device).backoff.max_delay = _MAX_RESTART_DELAY
+    slot_of(device).is_logged = False
 
 
 class Rig:
@@ -55,7 +56,7 @@ class Rig:
     def _open(self, index: int, **options: Any) -> Session:
         device, ops, nbytes = self._places[index]
         options = {"max_pending_ops": ops, "max_pending_bytes": nbytes, **options}
-        doomed = device._slot.address in self._doomed and device._slot.address.dead is None
+        doomed = slot_of(device).address in self._doomed and slot_of(device).address.dead is None
         try:
             session = device.session(**options)
         except DeviceLost:
@@ -77,7 +78,7 @@ class Rig:
 
     def note_loss(self, device: Device) -> None:
         """That covers the sessions that open on it before it is down."""
-        self._doomed = [*(each for each in self._doomed if not each.dead), device._slot.address]
+        self._doomed = [*(each for each in self._doomed if not each.dead), slot_of(device).address]
         self.losses += 1
         expect_losses(device)
         for reference in self._opened:
@@ -94,7 +95,7 @@ class Rig:
     def repair(self) -> None:
         """Put a plain session in the place of each that has ended. Waits for any restart."""
         for index, session in enumerate(self.sessions):
-            if session._mailbox.dead is not None:
+            if sender_of(session).mailbox.dead is not None:
                 self.replace(index)
 
 

@@ -12,8 +12,9 @@ from typing import Any
 from tensact.actors.core.stopping import abort
 from tensact.backends.fusion.settings import FUSION_ON, FusionSettings
 from tensact.backends.interface.backend import ProvidesSessions
-from tensact.device import Device
-from tensact.runtime import Runtime
+from tensact.device import Device, slot_of
+from tensact.runtime import Runtime, set_fusion, supervisor_of
+from tensact.sender import sender_of
 from tensact.session import Session
 from tensact.tensors.errors import TensactError, Unsupported
 from tensact.testing.stress import leaks
@@ -97,7 +98,7 @@ class Run:
         summary = self._report.summary(timeline=True)
         if not self._finished.is_set() and self._rt is not None:
             time.sleep(PAUSE_SECONDS * self._options.faults)  # No worker is left frozen.
-            abort(self._rt._supervisor, "was abandoned by the stress tester")
+            abort(supervisor_of(self._rt), "was abandoned by the stress tester")
         return summary
 
     def _begin(self, phase: str, allowance: float = 0.0) -> None:
@@ -136,7 +137,9 @@ class Run:
                     self._load(rig, watches)
                 finally:
                     self._stop.set()  # Before an error closes the runtime under the workers.
-                lost = [watch for watch in watches if watch.session._mailbox.dead is not None]
+                lost = [
+                    watch for watch in watches if sender_of(watch.session).mailbox.dead is not None
+                ]
                 watches = [watch for watch in watches if watch not in lost]
                 watches += self._watch_workers([watch.session.device for watch in lost])
                 self._find_leaks_while_open(rig, watches)
@@ -154,7 +157,7 @@ class Run:
         self._rt, options, devices = rt, self._options, []
         for number in range(count):
             if self._scenario is None:  # A user's code gets the runtime that it will run on.
-                rt._fusion = FUSIONS[number % len(FUSIONS)]
+                set_fusion(rt, FUSIONS[number % len(FUSIONS)])
             self._begin("starting a device")
             devices.append(
                 rt.spawn(options.device, placement=options.placement, max_restarts=MAX_RESTARTS)
@@ -188,7 +191,7 @@ class Run:
             if self._stop.is_set() and any(each.current for each in self._busy):
                 self._begin("stopping")
         if report.summary()["ops"] >= options.memory_ops:
-            report.judge_memory(_memory([each for each in measured if not each._slot.restarts]))
+            report.judge_memory(_memory([each for each in measured if not slot_of(each).restarts]))
 
     def _trim_heaps(self, watches: list[leaks.WorkerWatch]) -> None:
         # A short run leaves the allocator's settings alone. One that is judged is still warming up.
@@ -256,7 +259,7 @@ def _copied(value: Any) -> Any:
 
 def _memory(devices: list[Device]) -> dict[str, int]:
     """By process. A worker that is restarting is left out."""
-    pids = {f"the worker of {device.name}": device._slot.address.pid for device in devices}
+    pids = {f"the worker of {device.name}": slot_of(device).address.pid for device in devices}
     sizes = {
         n: pid and leaks.private_bytes(pid) for n, pid in {"the app": os.getpid(), **pids}.items()
     }

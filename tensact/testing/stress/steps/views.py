@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from tensact.sender import ref_of
 from tensact.tensor import Tensor
 from tensact.tensors.rank_zero import ScalarSpec
 from tensact.testing.stress.checks import Array
@@ -14,7 +15,7 @@ SLICES = (slice(None), slice(1, None), slice(-1), slice(None, None, 2), slice(No
 
 def is_scalar(x: Variable) -> bool:
     """Every twin is an array, so that it can be written. Only the tensor knows its kind."""
-    return type(x.tensor._ref.spec) is ScalarSpec
+    return type(ref_of(x.tensor).spec) is ScalarSpec
 
 
 def _define_view(p: Program, text: str, tensor: Tensor, twin: Array, x: Variable) -> None:

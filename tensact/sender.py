@@ -1,0 +1,301 @@
+"""The core of the handles: a session's Sender checks each op on the caller's thread, and queues it.
+
+Session and Tensor add users' methods to the two base classes here. All other code reaches the core
+through `sender_of` and `ref_of`, so it needs no member of theirs that users would see.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar, cast
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tensact.actors.core.replies import Waiter
+from tensact.actors.session.mailbox import Mailbox, send_pair
+from tensact.actors.session.messages import Compute, ComputeSeveral, Freeze, Inspect, Receive, Send
+from tensact.actors.session.transfer import Transfer
+from tensact.actors.supervision.supervisor import DeviceSlot
+from tensact.backends.cpu.conversion import convert_into
+from tensact.pending_copies import PendingCopies
+from tensact.tensors import arguments, dtypes, foreign, ops
+from tensact.tensors.dtypes import DType, HostArray
+from tensact.tensors.errors import InvalidArgument
+from tensact.tensors.host import Handle, host_array
+from tensact.tensors.layout import overlaps_compact
+from tensact.tensors.memory import MemoryKind
+from tensact.tensors.ops.definition import Attributes
+from tensact.tensors.plan import Plan, check_destination, overlap_error, plan_for
+from tensact.tensors.policy import Held
+from tensact.tensors.rank_zero import RankZero, ScalarSpec
+from tensact.tensors.spec import WEAK_SPECS, Role, Shape, Spec, spec_of
+from tensact.tensors.storage import Ref, Storage, View, layout_of, storage_of
+
+# Makes an object without calling its `__init__`, which is a tenth of the cost of sending an op.
+_blank = object.__new__
+
+
+class BaseTensor(Handle):
+    """A storage or a view of one, and the session that owns it. Only `Sender` makes these."""
+
+    __slots__ = ("__weakref__", "_ref", "_sender", "_session")
+    _ref: Ref
+    _sender: "Sender[Any]"
+    _session: Any
+
+    @property
+    def shape(self) -> Shape:
+        return self._ref.spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._ref.spec.dtype
+
+    @property
+    def size(self) -> int:
+        return self._ref.spec.size
+
+    @property
+    def ndim(self) -> int:
+        return len(self._ref.spec.shape)
+
+
+T = TypeVar("T", bound=BaseTensor)
+
+
+class BaseSession(ops.Operations[T]):
+    """The ops' methods, joined to a Sender."""
+
+    def __init__(self, tensor_type: type[T], mailbox: Mailbox, slot: DeviceSlot) -> None:
+        self._mailbox = mailbox
+        self._sender = sender = Sender(self, tensor_type, mailbox, slot)
+        # Methods that forwarded to the sender would add a call to every op.
+        self._apply, self._binary = sender.apply, sender.binary  # type: ignore[method-assign]
+        self._apply_several, self._view = sender.apply_several, sender.view  # type: ignore[method-assign]
+        mailbox.drain_when_dropped(self)
+
+    def _require_valid(self, op: ops.Op, operands: Sequence[Any]) -> None:
+        self._sender.plan(op, operands)
+
+
+def sender_of(handle: BaseSession[T] | T) -> "Sender[T]":
+    return handle._sender
+
+
+def ref_of(tensor: BaseTensor) -> Ref:
+    return tensor._ref
+
+
+def require_tensor(what: str, value: object) -> None:
+    if not isinstance(value, BaseTensor):
+        raise InvalidArgument(f"{what}: expected a Tensor, not {foreign.type_name(value)}")
+
+
+class Sender(Generic[T]):
+    """Checks and queues one session's ops. In each method, `what` names the call in errors."""
+
+    def __init__(
+        self, session: BaseSession[T], tensor_type: type[T], mailbox: Mailbox, slot: DeviceSlot
+    ) -> None:
+        # Weak, because a session closes when the app drops it and its tensors, with no collector.
+        self.session = cast(Callable[[], BaseSession[T]], weakref.ref(session))
+        self.mailbox = mailbox
+        self.slot = slot
+        self.copies = PendingCopies(mailbox.unseen)
+        self._tensor_type = tensor_type
+
+    def handle(self, ref: Ref) -> T:
+        """A new Tensor of this session."""
+        tensor = _blank(self._tensor_type)
+        tensor._session, tensor._sender, tensor._ref = self.session(), self, ref
+        return tensor
+
+    def binary(self, op: ops.Op, x: Any, y: Any, out: T | None = None) -> T:
+        """`apply`, with a shortcut for the commonest op of all: one on two of our own tensors."""
+        tensor_type = self._tensor_type
+        if out is not None or type(x) is not tensor_type or type(y) is not tensor_type:
+            return self.apply(op, (x, y), (), out)
+        if x._sender is not self or y._sender is not self:
+            return self.apply(op, (x, y))
+        message, tensor = _blank(Compute), _blank(tensor_type)
+        tensor._session, tensor._sender = x._session, self
+        message.operands = x, y = x._ref, y._ref
+        message.plan = plan = plan_for(op, (), False, x.spec, y.spec)
+        message.target = tensor._ref = storage = Storage(plan.result)
+        storage.ticket = self.mailbox.send(message, plan.cost)
+        return tensor
+
+    def apply(
+        self, op: ops.Op, operands: Sequence[Any], attributes: Attributes = (), out: T | None = None
+    ) -> T:
+        """Queue an op, and give its result: a new tensor, or the one that it writes."""
+        if out is not None:
+            operands = (*operands, out)
+        specs = []
+        values: list[Any] = []
+        for operand in operands:
+            if type(operand) is self._tensor_type and operand._sender is self:
+                operand = operand._ref
+                spec = operand.spec
+            elif type(operand) in WEAK_SPECS:
+                spec = WEAK_SPECS[type(operand)]
+            else:
+                spec, operand = self._any_operand(op.name, operand)
+            specs.append(spec)
+            values.append(operand)
+        plan = plan_for(op, attributes, out is not None, *specs)
+        if plan.scalars:
+            plan.convert_scalars(values)
+        if plan.destination is not None:
+            self.send_in_place(plan, values, plan.destination)
+            destination: T = operands[plan.destination]
+            return destination
+        storage = Storage(plan.result)
+        storage.ticket = self.mailbox.send(Compute(plan, values, storage), plan.cost)
+        return self.handle(storage)
+
+    def apply_several(
+        self, op: ops.Op, operands: Sequence[Any], attributes: Attributes = ()
+    ) -> Sequence[T]:
+        """`apply`, for an op with several results."""
+        plan, values = self.plan(op, operands, attributes)
+        plan.convert_scalars(values)
+        targets = list(map(Storage, plan.results))
+        ticket = self.mailbox.send(ComputeSeveral(plan, values, targets), plan.cost)
+        for storage in targets:
+            storage.ticket = ticket
+        return list(map(self.handle, targets))
+
+    def view(self, op: ops.ViewOp, x: T, argument: Any) -> T:
+        """A view is only a layout over the same storage, so no message is sent."""
+        ref = self.own(op.name, x)
+        self.mailbox.require_open()
+        layout = op.rule(layout_of(ref), argument)
+        if layout is None:
+            return self.view(op, self.session().astype(x, x.dtype), argument)
+        if not layout.shape and op.rank_zero.gives_scalar(ref.spec):
+            return self.apply(ops.GET_ELEMENT, (x, 0))
+        if type(ref.spec) is ScalarSpec:  # As in NumPy, a scalar has no views.
+            ref = self.session().copy(x)._ref
+        return self.handle(View(storage_of(ref), layout))
+
+    def plan(
+        self, op: ops.Op, operands: Sequence[Any], attributes: Attributes = ()
+    ) -> tuple[Plan, list[Any]]:
+        """Check an op without sending it. Gives its plan, and the operands for its message."""
+        described = [self._any_operand(op.name, operand) for operand in operands]
+        plan = plan_for(op, attributes, False, *(spec for spec, _ in described))
+        return plan, [value for _, value in described]
+
+    def create(self, plan: Plan, values: list[Any], memory: MemoryKind | None = None) -> T:
+        """Queue a plan whose result is a new tensor, in that kind of memory."""
+        storage = Storage(plan.result)
+        storage.memory = memory
+        storage.ticket = self.mailbox.send(Compute(plan, values, storage), plan.cost)
+        return self.handle(storage)
+
+    def send_in_place(self, plan: Plan, values: list[Any], index: int) -> None:
+        """Queue a plan that writes `values[index]`."""
+        storage, disjoint = values[index], plan.op.disjoint
+        # A whole tensor that is not frozen can be written, and no other whole tensor overlaps it.
+        if (
+            type(storage) is not Storage
+            or storage.frozen
+            or (disjoint is not None and (type(x := values[disjoint]) is View or x is storage))
+        ):
+            storage = _check_in_place(plan, values, index)
+        storage.note_write(self.mailbox.send(Compute(plan, values, storage), plan.cost))
+
+    def transfer(self, tensor: T, session: object, dtype: DTypeLike | None) -> T:
+        """Queue a copy of one of our tensors to `session`."""
+        if not isinstance(session, BaseSession):
+            raise InvalidArgument(f"to: expected a Session, not {type(session).__name__}")
+        target: Sender[T] = session._sender
+        wanted = arguments.dtype_argument("to", dtype, tensor.dtype)
+        dtypes.require_convertible("to", tensor.dtype, wanted)
+        source, frozen = tensor._ref, storage_of(tensor._ref).frozen
+        shares = frozen and wanted == tensor.dtype and target.slot is self.slot
+        if target is self:
+            self.mailbox.require_open()
+            copy = tensor if shares else self.session().astype(tensor, wanted)
+            if frozen:
+                self.freeze(storage_of(copy._ref))
+            return copy
+        spec = RankZero.LIKE_OPERAND.result(tensor.shape, wanted, source.spec)
+        storage = Storage(storage_of(source).spec if shares else spec)
+        storage.frozen = frozen
+        if shares:
+            storage.memory = storage_of(source).memory
+        transfer = Transfer(storage.spec, target.mailbox, shares, self.mailbox.name)
+        send, receive = Send(source, transfer), Receive(transfer, storage)
+        storage.ticket = send_pair(self.mailbox, send, target.mailbox, receive, transfer.cost)
+        if frozen:
+            target.mailbox.post(Freeze(storage))
+        is_view = shares and isinstance(source, View)
+        return target.handle(View(storage, layout_of(source)) if is_view else storage)
+
+    def freeze(self, storage: Storage) -> None:
+        self.mailbox.require_open()
+        if not storage.frozen:
+            storage.frozen = True
+            self.mailbox.post(Freeze(storage))
+
+    def inspect(self, what: str, ref: Ref) -> Held:
+        """Wait for the ops sent so far, and give how the session then holds a storage."""
+        waiter: Waiter[Held] = Waiter(what)
+        self.mailbox.post(Inspect(waiter, storage_of(ref)))
+        return waiter.wait()
+
+    def staged(self, source: HostArray, dtype: DType) -> HostArray:
+        """A copy of the caller's array, which the session can take over without another copy."""
+        copy = self.mailbox.stage(spec_of(source.shape, dtype))
+        convert_into(source, copy)
+        return copy
+
+    def own(self, what: str, tensor: BaseTensor) -> Ref:
+        """The storage or view behind `tensor`, which must belong to this session."""
+        require_tensor(what, tensor)
+        if tensor._sender is not self:
+            raise InvalidArgument(
+                f"{what}: a {tensor._ref.spec} operand belongs to {tensor._sender.mailbox.name}, "
+                f"not to {self.mailbox.name}; move it with .to(session)"
+            )
+        return tensor._ref
+
+    def _any_operand(self, what: str, operand: Any) -> tuple[Spec, Any]:
+        if isinstance(operand, BaseTensor):
+            return operand._ref.spec, self.own(what, operand)
+        scalar = arguments.as_scalar(what, operand)
+        if scalar is not None:
+            return scalar
+        if not isinstance(operand, (np.ndarray, list, tuple, range, *foreign.torch_types())):
+            raise InvalidArgument(
+                f"{what}: expected a Tensor, a number or an array, not {type(operand).__name__}"
+            )
+        source = host_array(what, operand)
+        array = self.staged(source, source.dtype)
+        return spec_of(array.shape, array.dtype, Role.HOST), array
+
+
+def check_writable(what: str, ref: Ref, *, compact: bool = False) -> Storage:
+    """Refuse a destination that is frozen or broadcast, or else give its storage."""
+    if isinstance(ref, View):
+        check_destination(what, ref.layout, compact=compact)
+        ref = ref.storage
+    if ref.frozen:
+        raise InvalidArgument(f"{what}: the destination {ref.spec} is frozen")
+    return ref
+
+
+def _check_in_place(plan: Plan, values: list[Any], index: int) -> Storage:
+    op, destination = plan.op, values[index]
+    if plan.operands[index].role is not Role.TENSOR:
+        raise InvalidArgument(f"{op.name}: the destination must be a Tensor")
+    storage = check_writable(op.name, destination, compact=op.disjoint is not None)
+    if op.disjoint is not None and plan.operands[op.disjoint].role is Role.TENSOR:
+        source = values[op.disjoint]
+        if storage_of(source) is storage:
+            layouts = layout_of(source), layout_of(destination)
+            if overlaps_compact(*layouts):
+                raise overlap_error(op, *layouts)
+    return storage
