@@ -150,8 +150,10 @@ class Sender(Generic[T]):
             self.send_in_place(plan, values, plan.destination)
             destination: T = operands[plan.destination]
             return destination
-        storage = Storage(plan.result)
-        storage.ticket = self.mailbox.send(Compute(plan, values, storage), plan.cost)
+        message = _blank(Compute)
+        message.plan, message.operands = plan, values
+        message.target = storage = Storage(plan.result)
+        storage.ticket = self.mailbox.send(message, plan.cost)
         return self.handle(storage)
 
     def apply_several(

@@ -1,10 +1,9 @@
 """Tensor: the handle to a value that a session holds, or soon will."""
 
-import numbers
 from collections.abc import Callable, Generator, Iterator, Sequence
+from numbers import Number
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from tensact import numpy_dispatch, subscripts
@@ -302,23 +301,16 @@ class Tensor(BaseTensor):
         return self._session.greater_equal(self, other)
 
     def __eq__(self, other: Any) -> "Tensor":  # type: ignore[override]
-        if isinstance(other, _OPERANDS) or _holds_numbers(other):
-            return self._session.equal(self, other)
-        return NotImplemented
+        return self._session.equal(self, other) if _holds_numbers(other) else NotImplemented
 
     def __ne__(self, other: Any) -> "Tensor":  # type: ignore[override]
-        if isinstance(other, _OPERANDS) or _holds_numbers(other):
-            return self._session.not_equal(self, other)
-        return NotImplemented
+        return self._session.not_equal(self, other) if _holds_numbers(other) else NotImplemented
 
     __hash__ = object.__hash__
 
 
-_OPERANDS: Any = (Tensor, int, float, complex, np.generic, np.ndarray, list, tuple, range)
-
-
 def _holds_numbers(other: object) -> bool:
-    """Whether `==` must pass `other` to the op, to be refused. Python would just say False."""
-    if isinstance(other, str | bytes):
-        return False
-    return isinstance(other, numbers.Number | Sequence) or hasattr(type(other), "__array__")
+    """Whether `==` passes `other` to the op, which may refuse it. Python would just say False."""
+    if isinstance(other, (int, float, Tensor, Number)) or hasattr(type(other), "__array__"):
+        return True
+    return isinstance(other, Sequence) and not isinstance(other, str | bytes)
