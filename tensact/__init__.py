@@ -1,4 +1,7 @@
-"""Tensact: an actor runtime for tensors. Only the names in `__all__` are public."""
+"""Tensact: an actor runtime for tensors. Only the names in `__all__` are public.
+
+In the docstrings' examples, `rt` is a Runtime, `device` a Device, and `s` and `other` are Sessions.
+"""
 
 import importlib
 from typing import TYPE_CHECKING

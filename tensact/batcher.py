@@ -42,6 +42,10 @@ class Batcher(Closable):
 
     A batch starts once it has `max_batch_size` requests, or its oldest has waited `max_delay`
     seconds. At most `max_pending` requests may be unanswered.
+
+    >>> with ta.Batcher(s, lambda requests: 2 * s.tensor(requests)) as batcher:
+    ...     batcher.submit([1, 2]).result()
+    array([2, 4])
     """
 
     def __init__(

@@ -42,6 +42,8 @@ def save(path: str | os.PathLike[str], tensors: Mapping[str, Tensor | HostArray]
     """Write a safetensors file. If that fails, whatever was at `path` stays as it was.
 
     Each tensor is written as it stood when this call began, whatever is sent afterwards.
+
+    >>> ta.save("model.safetensors", {"weight": s.ones((4, 8)), "bias": np.zeros(4)})
     """
     with _saving(path, _checked(tensors), Interrupt()) as written:
         written.result()

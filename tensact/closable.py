@@ -61,18 +61,14 @@ class ClosedOnExit:
         raise NotImplementedError
 
     def _abort(self) -> None:
-        """Must not mask the block's error with one of its own."""
+        """Close at once, and raise nothing that would mask the block's error."""
         raise NotImplementedError
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+        self, kind: object, error: BaseException | None, traceback: object    ) -> None:
         if _ends_normally(error):
             self.close()
         else:
@@ -82,11 +78,7 @@ class ClosedOnExit:
         return self
 
     async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+        self, kind: object, error: BaseException | None, traceback: object    ) -> None:
         import asyncio
 
         try:
@@ -120,7 +112,7 @@ class Closable(ClosedOnExit):
         closed.report()
 
     def _refuse_own_threads(self, what: str) -> None:
-        """Those that closing would wait for."""
+        """Raise on a thread that closing would have to wait for."""
         refuse_on_actor_thread(what)
 
     def _close(self, timeout: float | None) -> Closed:

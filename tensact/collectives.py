@@ -21,7 +21,11 @@ T = TypeVar("T")
 
 
 def broadcast(tensor: Tensor, sessions: Iterable[Session]) -> list[Tensor]:
-    """A copy of `tensor` on each of `sessions`, which may include its own."""
+    """A copy of `tensor` on each of `sessions`, which may include its own.
+
+    >>> ta.collectives.broadcast(s.arange(2), [s, other])[1].get()
+    array([0, 1])
+    """
     require_tensor("broadcast", tensor)
     targets = _listed("broadcast", sessions, Session)
     _require_distinct_and_open("broadcast", targets)
@@ -29,7 +33,11 @@ def broadcast(tensor: Tensor, sessions: Iterable[Session]) -> list[Tensor]:
 
 
 def all_gather(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """On each tensor's session, all of `tensors` stacked along a new first axis."""
+    """On each tensor's session, all of `tensors` stacked along a new first axis.
+
+    >>> ta.collectives.all_gather([s.tensor(1), other.tensor(2)])[0].get()
+    array([1, 2])
+    """
     parts = _one_on_each_session("all_gather", tensors)
     if not parts[0].size:  # Each write below would cover a whole stack, and so clear its failure.
         return [own.session.stack([part.to(own.session) for part in parts]) for own in parts]
@@ -44,6 +52,9 @@ def all_reduce(tensors: Iterable[Tensor]) -> list[Tensor]:
     """On each tensor's session, ((tensors[0] + tensors[1]) + tensors[2]) + ..., in their dtype.
 
     The first tensor's session adds, and the others get copies, so all hold the same bits.
+
+    >>> ta.collectives.all_reduce([s.tensor([1, 2]), other.tensor([10, 20])])[1].get()
+    array([11, 22])
     """
     parts = _one_on_each_session("all_reduce", tensors)
     if dtypes.NAMES[parts[0].dtype] in dtypes.FLOAT8S:

@@ -78,6 +78,8 @@ class Device(Closable):
         tensors past `memory_limit` bytes fails with `OutOfMemory`. When either bound on
         pending work is reached, a sender blocks, or with `on_full="raise"` gets `Overloaded`.
         `timeout` bounds this call, which waits while the device is frozen or restarting.
+
+        >>> s = device.session(max_pending_ops=64, on_full="raise")
         """
         limits = Limits(max_pending_ops, max_pending_bytes, on_full)
         with self._opening(threads, memory_limit, limits, timeout) as session:

@@ -1,4 +1,4 @@
-"""Long work on a caller's thread, which a cancelled `await` can stop between its steps."""
+"""Long work on a caller's thread, which a cancelled `await` can stop part of the way through."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,6 +13,8 @@ _RECHECK_SECONDS = 0.1
 
 
 class Interrupt:
+    """The work calls `check` now and then, which raises once a stop is requested."""
+
     def __init__(self) -> None:
         self.is_requested = False
 
@@ -21,7 +23,7 @@ class Interrupt:
             raise Cancelled("the await was cancelled")
 
     def wait(self, future: Future[Any]) -> None:
-        """Until the future is done. Its error is left for the caller to see."""
+        """Wait until the future is done. Its error is left for the caller to see."""
         while not future.done():
             self.check()
             future.wait(_RECHECK_SECONDS if scheduling.rechecks else None)

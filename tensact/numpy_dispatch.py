@@ -54,14 +54,14 @@ def _require_fit(name: str, result: Spec | BaseTensor, out: BaseTensor) -> None:
 
 
 def _require_tensor_out(name: str, out: object) -> None:
-    if not isinstance(out, Handle):
+    if not isinstance(out, BaseTensor):
         raise Unsupported(
             f"numpy.{name}: writing into a NumPy array would download the Tensor; "
             "use tensor.get(), or leave the result on the session"
         )
 
 
-def _written(name: str, result: T, out: T | None) -> T:
+def _into_out(name: str, result: T, out: T | None) -> T:
     if out is None:
         return result
     _require_tensor_out(name, out)
@@ -94,7 +94,7 @@ def call_ufunc(
     if options:
         _refuse(f"{name} with {', '.join(options)}=")
     if name in _UFUNC_FORMULAS:
-        return _written(name, _UFUNC_FORMULAS[name](session, shaped(name, *operands)), out)
+        return _into_out(name, _UFUNC_FORMULAS[name](session, shaped(name, *operands)), out)
     op, operands = _op_for_ufunc(name, operands)
     if out is None:
         return getattr(session, op.name)(*operands)
@@ -161,8 +161,8 @@ def _call(
         dtype = _wider_dtype(name, call.arguments["a"], out)
         if dtype is not None:
             wide = _mean_as if name == "mean" else form
-            return _written(name, wide(**{**call.arguments, "dtype": dtype}), out)
-    return _written(name, form(session, *given, **options), out)
+            return _into_out(name, wide(**{**call.arguments, "dtype": dtype}), out)
+    return _into_out(name, form(session, *given, **options), out)
 
 
 _signature = cache(inspect.signature)
@@ -182,14 +182,14 @@ def _wider_dtype(name: str, a: Any, out: BaseTensor) -> DType | None:
 
 
 def _mean_as(
-    s: BaseSession[T], a: Any, dtype: DType, axis: Any = None, keepdims: bool = False
+    s: Any, a: Any, dtype: DType, axis: Any = None, keepdims: bool = False
 ) -> Any:
     total = s.sum(a, axis, dtype=dtype, keepdims=keepdims)
     return s.divide(total, shaped("mean", a).size // max(total.size, 1))
 
 
 def _truth(
-    name: str, s: BaseSession[T], a: Any, axis: Any = None, *, keepdims: bool = False
+    name: str, s: Any, a: Any, axis: Any = None, *, keepdims: bool = False
 ) -> Any:
     return getattr(s, name)(as_bool(s, a), axis, dtype=bool, keepdims=keepdims)
 

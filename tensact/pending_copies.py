@@ -37,7 +37,7 @@ class _Echo(Failure):
 
 
 class _Outcome:
-    """The reply to a copy's last step."""
+    """The reply to a copy's last message."""
 
     def __init__(self, unseen: UnseenFailures, on_end: Callable[[], None]) -> None:
         self._unseen = unseen
@@ -77,9 +77,10 @@ class _After:
 
 
 class PendingCopies:
-    """A copy that ends on the context itself is ahead of its next sync, and needs no account.
+    """Makes a session's `sync` wait for the copies that end on other sessions.
 
-    One that ends on another session holds back that sync's answer, and so stalls no actor.
+    Only the answer is held back, so no actor stalls. A copy that ends on the session itself is
+    already ahead of the `sync` in its queue.
     """
 
     def __init__(self, unseen: UnseenFailures) -> None:

@@ -22,7 +22,7 @@ supervisors: weakref.WeakSet[Address] = weakref.WeakSet()
 _outlive_main: list[threading.Thread] = []
 
 
-def _open_supervisors() -> list[Address]:
+def open_supervisors() -> list[Address]:
     return [supervisor for supervisor in list(supervisors) if supervisor.dead is None]
 
 
@@ -38,7 +38,7 @@ def _has_crashed() -> bool:
 def _finish_accepted_work() -> None:
     """Runtimes stay open, because the app's own `atexit` hooks may still use them."""
     try:
-        running = [] if _has_crashed() else _open_supervisors()
+        running = [] if _has_crashed() else open_supervisors()
         nodes = [node for supervisor in running for node in supervisor.tree()]
         # Batchers send to sessions, so they come first.
         for feeders in (True, False):
@@ -51,7 +51,7 @@ def _finish_accepted_work() -> None:
 
 
 def _stop_runtimes() -> None:
-    for supervisor in _open_supervisors():
+    for supervisor in open_supervisors():
         abort(supervisor, "was closed because the interpreter is exiting")
 
 
@@ -59,7 +59,7 @@ def _stop_runtimes() -> None:
 def _close_runtimes() -> None:
     try:
         _finish_accepted_work()  # Hooks may have sent more, and one runtime may feed another.
-        for supervisor in [] if _has_crashed() else _open_supervisors():
+        for supervisor in [] if _has_crashed() else open_supervisors():
             finish(supervisor, None, "exit")
     finally:
         _stop_runtimes()
@@ -77,7 +77,7 @@ def _as_main_thread_ends() -> None:
     # Registered last, it runs first: before a hook deletes a folder or shuts Ray down.
     atexit.register(_finish_accepted_work)
     multiprocessing = sys.modules.get("multiprocessing.process")
-    if multiprocessing is not None and multiprocessing.parent_process() and _open_supervisors():
+    if multiprocessing is not None and multiprocessing.parent_process() and open_supervisors():
         # A child of multiprocessing may run no `atexit` hook, but does wait for its threads.
         threading.Thread(
             target=_finish_after_other_threads, name="tensact-exit", daemon=False

@@ -52,6 +52,10 @@ class Runtime(Closable):
     `selector` is a config to follow exactly; by default measured costs pick each op's
     representation. `blas_threads` sets the process's BLAS thread count until the runtime closes.
     With `fusion=False`, large elementwise ops run one by one, and are never held for successors.
+
+    >>> with ta.Runtime() as rt:
+    ...     rt.spawn("cpu").session().ones(3).sum().item()
+    3.0
     """
 
     def __init__(
@@ -108,6 +112,8 @@ class Runtime(Closable):
         `placement` is "thread", "process" or "ray". `threads` is its sessions' default, and
         `memory_limit` bounds the bytes of all their tensors. If it dies it is started again, up to
         `max_restarts` times a minute, and `on_restart(device)` then runs on a thread of its own.
+
+        >>> device = rt.spawn("cpu", threads=2, memory_limit=1 << 30)
         """
         waiter: Waiter[int] = Waiter("spawn", timeout)
         handle = self._prepare(

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from tensact.actors.core.address import Address
 from tensact.actors.core.futures import Future
 from tensact.actors.core.replies import Waiter, seconds
-from tensact.actors.core.scheduling import scheduling
+from tensact.actors.core.scheduling import Deadline
 from tensact.actors.core.unseen_errors import raise_first
 from tensact.actors.session.mailbox import Mailbox
 from tensact.actors.session.messages import Submit, Sync
@@ -68,6 +68,9 @@ class Session(BaseSession[Tensor], Closable):
 
         `data` may be in GPU memory: a CuPy array, or whatever has DLPack or the CUDA array
         interface. On a GPU, `memory` is "device" (the default), "pinned" or "managed".
+
+        >>> s.tensor([[1, 2, 3], [4, 5, 6]], "float32").shape
+        (2, 3)
         """
         if isinstance(data, Tensor):
             raise InvalidArgument(f"tensor: {data!r} is one already; copy it with .to(session)")
@@ -113,6 +116,10 @@ class Session(BaseSession[Tensor], Closable):
         Floating tensors are converted to `dtype`. With `quantize`, "tensor" or "row", those of rank
         2 or more become scaled float8, each with its scale under its name plus "_scale".
         `progress` is True for a bar, or a function of the bytes read and their total.
+
+        >>> np.savez("model.npz", weight=np.eye(2))
+        >>> s.load("model.npz", "float16")["weight"].dtype
+        dtype('float16')
         """
         from tensact.checkpoint_load import Load
 
@@ -137,6 +144,11 @@ class Session(BaseSession[Tensor], Closable):
         """Wait for all ops sent so far, then raise the first error that nobody has seen, once.
 
         That covers the copies that were given this session as their context.
+
+        >>> x = s.ones(3) * 2
+        >>> s.sync()
+        >>> x.done()
+        True
         """
         waiter: Waiter[None] = Waiter("sync", timeout)
         self._mailbox.post(Sync(self._sender.copies.before(waiter)))
@@ -164,6 +176,9 @@ class Session(BaseSession[Tensor], Closable):
 
         The arrays are read-only views of `tensors`, but for those named in `writes`. The future
         gives what `fn` returns or raises, never an alias of a tensor, and can be awaited.
+
+        >>> s.submit(lambda backend, x: float(np.median(x)), s.arange(5)).result()
+        2.0
         """
         if not callable(fn):
             raise InvalidArgument(f"submit: {type(fn).__name__} is not callable")
@@ -186,6 +201,11 @@ class Session(BaseSession[Tensor], Closable):
         """Run a kernel, or the one registered under a name, on its inputs and scalars.
 
         Gives its output, or a tuple of them; or, if it has none, what it updates in place.
+
+        >>> def double(out: ta.OutputTensor, x: ta.InputTensor):
+        ...     ta.foreach(lambda i: 2 * x[i], out)
+        >>> s.call(double, s.arange(3)).get()
+        array([0, 2, 4])
         """
         from tensact.kernel_calls import send_call
 
@@ -195,10 +215,9 @@ class Session(BaseSession[Tensor], Closable):
         """First wait for this context's copies that end on other sessions."""
         if not self._sender.copies.elsewhere or self._mailbox.dead is not None:
             return super()._close(timeout)
-        start = scheduling.monotonic()
+        deadline = Deadline(timeout)
         is_complete = self._sender.copies.wait(timeout)
-        left = None if timeout is None else max(0.0, timeout - (scheduling.monotonic() - start))
-        closed = super()._close(left)
+        closed = super()._close(deadline.left())
         if is_complete or closed.lateness is not None:
             return closed
         return closed._replace(lateness=f"{self.name} still had a copy pending after {timeout} s")

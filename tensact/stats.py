@@ -1,12 +1,12 @@
-"""Frozen snapshots of what the runtime is doing. Taking one never waits for a session."""
+"""Frozen snapshots of what the runtime is doing, and their table. Taking one never waits."""
 
-from collections.abc import Iterable
+import html
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
 
 from tensact.actors.observing.latency import Latency, percentiles
 from tensact.actors.session.mailbox import Mailbox
 from tensact.actors.supervision.supervisor import DeviceSlot
-from tensact.stats_table import as_html, as_text
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,10 @@ class RuntimeStats:
         return tuple(session for device in self.devices for session in device.sessions)
 
     def __repr__(self) -> str:
-        return as_text(self.devices)
+        return _as_text(self.devices)
 
     def _repr_html_(self) -> str:
-        return as_html(self.devices)
+        return _as_html(self.devices)
 
 
 def collect(slots: Iterable[DeviceSlot]) -> RuntimeStats:
@@ -107,3 +107,77 @@ def _of_session(mailbox: Mailbox) -> SessionStats:
         fused_ops=tally.fused_ops,
         latency=percentiles(mailbox.stopwatch.samples()),
     )
+
+
+_HEADINGS = (
+    "name",
+    "queued",
+    "done",
+    "live",
+    "p50",
+    "p90",
+    "p99",
+    "list/strided",
+    "fused ops/loops",
+    "restarts",
+)
+
+
+def _as_text(devices: Iterable[DeviceStats]) -> str:
+    rows: list[tuple[str, ...]] = [_HEADINGS]
+    for is_device, (name, *cells) in _rows(devices):
+        shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in name)
+        rows.append((shown if is_device else f"  {shown}", *cells))
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join(
+        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
+        for name, *cells in rows
+    )
+
+
+def _as_html(devices: Iterable[DeviceStats]) -> str:
+    lines = ["<table>", f"<thead><tr>{_tagged('th', _HEADINGS)}</tr></thead>", "<tbody>"]
+    for is_device, (name, *cells) in _rows(devices):
+        style = "font-weight: bold" if is_device else "padding-left: 2em"
+        first = f'<td style="text-align: left; {style}">{html.escape(name)}</td>'
+        lines.append(f"<tr>{first}{_tagged('td', cells)}</tr>")
+    return "\n".join([*lines, "</tbody>", "</table>"])
+
+
+def _tagged(tag: str, cells: Iterable[str]) -> str:
+    return "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells)
+
+
+def _rows(devices: Iterable[DeviceStats]) -> Iterator[tuple[bool, tuple[str, ...]]]:
+    for device in devices:
+        name = device.name if device.alive else f"{device.name} (down)"
+        yield True, (name, *_cells(device), str(device.restarts))
+        for session in device.sessions:
+            yield False, (session.name.removeprefix(f"{device.name}/"), *_cells(session), "")
+
+
+def _cells(stats: _Work) -> tuple[str, ...]:
+    latency = stats.latency
+    times = map(_duration, (latency.p50, latency.p90, latency.p99)) if latency else "---"
+    return (
+        f"{stats.pending_ops:,} ({_size(stats.pending_bytes)})" if stats.pending_ops else "0",
+        f"{stats.completed_ops:,}",
+        _size(stats.live_bytes),
+        *times,
+        f"{stats.list_picks:,}/{stats.strided_picks:,}",
+        f"{stats.fused_ops:,}/{stats.fused_loops:,}",
+    )
+
+
+def _size(nbytes: int) -> str:
+    for shift, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if nbytes >> shift:
+            return f"{nbytes / (1 << shift):.1f} {unit}"
+    return f"{nbytes} B"
+
+
+def _duration(seconds: float) -> str:
+    """In ASCII, which every terminal can print."""
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.0f} us"
+    return f"{seconds * 1e3:.1f} ms" if seconds < 1 else f"{seconds:.2f} s"

@@ -101,7 +101,11 @@ class Tensor(BaseTensor):
         return future
 
     def get(self, timeout: float | None = None) -> HostArray:
-        """Wait for a snapshot. A timeout abandons only the wait."""
+        """Wait for a snapshot. A timeout abandons only the wait.
+
+        >>> (s.arange(3) + 1).get()
+        array([1, 2, 3])
+        """
         waiter: Waiter[HostArray] = Waiter("get", timeout)
         self._request_snapshot(waiter)
         return waiter.wait()
@@ -139,7 +143,11 @@ class Tensor(BaseTensor):
         return storage.cancelled
 
     def to(self, session: "Session", dtype: DTypeLike | None = None) -> "Tensor":
-        """A copy on another session. Frozen storage stays frozen, and is shared within a device."""
+        """A copy on another session. Frozen storage stays frozen, and is shared within a device.
+
+        >>> s.ones(3).to(other).session is other
+        True
+        """
         return self._sender.transfer(self, session, dtype)
 
     def freeze(self) -> Self:

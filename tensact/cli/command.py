@@ -16,10 +16,10 @@ from tensact.actors.core.unseen_errors import NEVER_SEEN, forget_all_unseen
 from tensact.actors.supervision.placement import PLACEMENTS
 from tensact.backends.cuda.probe import gpus
 from tensact.backends.system.threads import default_threads
+from tensact.cli import simulation
 from tensact.cli.output import note, progress, show
 from tensact.cli.report_file import writable, write_report
 from tensact.tensors.errors import TensactError
-from tensact.testing.simulation import command as simulation
 from tensact.testing.stress import page, ray_cluster
 from tensact.testing.stress.report import describe
 from tensact.testing.stress.runner import Options, stress
@@ -132,7 +132,7 @@ def _planted_errors_unlogged() -> Iterator[None]:
 
 
 def _simulate(args: argparse.Namespace) -> int:
-    summary = simulation.run(args, note)
+    summary = simulation.run(args)
     text = json.dumps(summary, indent=2) if args.json else simulation.describe(summary)
     return _status(summary, show(text))
 

@@ -42,19 +42,25 @@ def _silence(stream: TextIO) -> None:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
+def progress_lines(
+    describe: Callable[[dict[str, Any]], str], due: float = PROGRESS_LINE_SECONDS
+) -> Callable[[dict[str, Any]], None]:
+    """A callback that describes a run's summary on stderr, at `due` and every few seconds after."""
+
+    def print_line(summary: dict[str, Any]) -> None:
+        nonlocal due
+        if summary["seconds"] >= due:
+            due += PROGRESS_LINE_SECONDS
+            note(describe(summary))
+
+    return print_line
+
+
 @contextmanager
 def progress(seconds: float) -> Iterator[Callable[[dict[str, Any]], None]]:
     """A bar on a terminal, or else a line now and then; both on stderr."""
     if sys.stderr is None or not sys.stderr.isatty():
-        due = 0.0
-
-        def print_line(summary: dict[str, Any]) -> None:
-            nonlocal due
-            if summary["seconds"] >= due:
-                due += PROGRESS_LINE_SECONDS
-                note(f"{summary['seconds']:.0f}/{seconds:g} s: {tally(summary)}")
-
-        yield print_line
+        yield progress_lines(lambda s: f"{s['seconds']:.0f}/{seconds:g} s: {tally(s)}", due=0)
         return
     from rich.console import Console
     from rich.progress import Progress

@@ -91,12 +91,12 @@ def test_a_hang_exits_non_zero_and_says_who_waits(tmp_path):
     script = f"""if True:
         import threading
         from tensact.cli import command
-        from tensact.testing.stress import steps, runner
+        from tensact.testing.stress import actions, runner
 
         stuck, found_hang = threading.Event(), runner.Run._found_hang
         def stall(p, x):
             x.tensor.session.submit(lambda _: stuck.set() or threading.Event().wait())
-        steps.STEPS[stall] = 100
+        actions.ACTIONS[stall] = 100
         # With so short a limit, a slow start would be a hang too.
         runner.Run._found_hang = lambda run: stuck.is_set() and found_hang(run)
         command.main(["stress", "--hang-seconds=1", "--json", {f"--report={page}"!r}])

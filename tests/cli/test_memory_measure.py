@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs
 LEAKING_RUN = """
 import itertools, json
 import numpy as np
-from tensact.testing.stress import steps, runner, timeline
+from tensact.testing.stress import actions, runner, timeline
 
 np.ones(16 << 20, np.uint8)  # From now on, glibc takes arrays up to this size from its heap.
 earlier = [np.ones(1 << 20, np.uint8) for _ in range({freed_mib})]
@@ -32,7 +32,7 @@ def leak_and_take_a_sample(*_):
         run._stop.set()
     return True
 
-steps.STEPS = {{lambda p, x: None: 1}}
+actions.ACTIONS = {{lambda p, x: None: 1}}
 timeline.Timeline.is_due = leak_and_take_a_sample
 print(json.dumps([fault["message"] for fault in run.watch()["faults"]]))
 """

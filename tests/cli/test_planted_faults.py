@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tensact as ta
-from tensact.testing.stress import leaks, steps
+from tensact.testing.stress import actions, leaks
 from tensact.testing.stress.runner import Options, Run, stress
 
 
@@ -66,7 +66,7 @@ def test_leaked_tensors_threads_and_descriptors_are_caught(monkeypatch):
             kept.extend([os.open(os.devnull, os.O_RDONLY), x.tensor.session.ones((9,))])
             thread.start()
 
-    monkeypatch.setattr(steps, "STEPS", {leak: 1})
+    monkeypatch.setattr(actions, "ACTIONS", {leak: 1})
     try:
         summary = stress_until(lambda _: first.locked(), leak_seconds=0.3)
     finally:
@@ -98,11 +98,11 @@ def stress_with_one(monkeypatch, plant, is_over):
     """A run on worker processes, in which `plant` gets one session."""
     first = threading.Lock()
 
-    def step(p, x):
+    def action(p, x):
         if first.acquire(blocking=False):
             plant(x.tensor.session)
 
-    monkeypatch.setattr(steps, "STEPS", {step: 1})
+    monkeypatch.setattr(actions, "ACTIONS", {action: 1})
     return stress_until(is_over, placement="process", leak_seconds=0.3)
 
 

@@ -13,10 +13,10 @@ from tensact.backends.execution.executor import Executor
 from tensact.sender import Sender
 from tensact.tensors import ops
 from tensact.tensors.failure import Failure
+from tensact.testing.stress.actions import action_seeds, elementwise, moving, send_actions
 from tensact.testing.stress.causes import CANCELLED, Cause
 from tensact.testing.stress.program import Program
 from tensact.testing.stress.rig import Rig, is_planted
-from tensact.testing.stress.steps import elementwise, moving, send_steps, step_seeds
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def rig():
 
 def run(rig, seeds):
     p = Program(rig.sessions, rig.damage, large_share=0)
-    for _ in send_steps(p, seeds):
+    for _ in send_actions(p, seeds):
         pass
     for check in p.checks:
         check.future.exception(20)
@@ -40,7 +40,7 @@ def run(rig, seeds):
 
 
 def first_complaint(rig):
-    verdicts = (run(rig, step_seeds(seed, faults=True)).verdict() for seed in range(300))
+    verdicts = (run(rig, action_seeds(seed, faults=True)).verdict() for seed in range(300))
     return next(filter(None, verdicts), "none")
 
 
@@ -61,7 +61,7 @@ def test_every_op_in_the_table_is_reached_and_right(request, monkeypatch):
     views = [ops.SLICE, *ops.VIEW_OPS.values()]
     wanted = {*ops.OPS.values(), *views, "Submit", "Call"}
     for seed in range(1000):
-        p = run(rig, step_seeds(seed))
+        p = run(rig, action_seeds(seed))
         assert p.verdict() is None, "\n".join(p.lines)
         if wanted <= reached:
             break
@@ -71,7 +71,7 @@ def test_every_op_in_the_table_is_reached_and_right(request, monkeypatch):
 def test_any_sublist_of_a_program_with_faults_is_right(rig):
     planted, rng = Counter(), random.Random(0)
     for seed in range(80):
-        seeds = step_seeds(seed, faults=True)
+        seeds = action_seeds(seed, faults=True)
         p = run(rig, [each for each in seeds if rng.random() < 0.6])
         assert p.verdict() is None, "\n".join(p.lines)
         planted += p.faults
@@ -79,8 +79,8 @@ def test_any_sublist_of_a_program_with_faults_is_right(rig):
 
 
 def test_the_same_seeds_give_the_same_program(rig):
-    assert run(rig, step_seeds(1)).lines == run(rig, step_seeds(1)).lines
-    assert run(rig, step_seeds(1)).lines != run(rig, step_seeds(2)).lines
+    assert run(rig, action_seeds(1)).lines == run(rig, action_seeds(1)).lines
+    assert run(rig, action_seeds(1)).lines != run(rig, action_seeds(2)).lines
 
 
 def test_a_stale_value_after_a_failed_update_is_caught(rig, monkeypatch):
@@ -113,7 +113,7 @@ def test_running_out_of_memory_is_right_only_under_a_known_quota(rig, noted):
             rig.replace(index, memory_limit=64)
         else:
             rig.sessions[index] = rig.devices[0].session(memory_limit=64)
-    programs = [run(rig, step_seeds(seed)) for seed in range(10)]
+    programs = [run(rig, action_seeds(seed)) for seed in range(10)]
     assert any(isinstance(c.future.exception(), ta.OutOfMemory) for p in programs for c in p.checks)
     complaints = [verdict for p in programs if (verdict := p.verdict())]
     assert bool(complaints) != noted

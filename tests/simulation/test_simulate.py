@@ -134,7 +134,7 @@ def test_endless_polling_is_a_hang(monkeypatch):
         while True:
             scene.sleep(1)
 
-    monkeypatch.setattr(scheduler, "MAX_STEPS", 1000)
+    monkeypatch.setattr(scheduler, "MAX_TURNS", 1000)
     with pytest.raises(AssertionError, match="no end after 1,000 turns"):
         simulate(scenario)
 

@@ -24,10 +24,10 @@ from tensact.testing.simulation.schedule import (
 from tensact.testing.simulation.scheduler import Scheduler
 from tensact.testing.simulation.watchdog import Watchdog
 from tensact.testing.stress import leaks
+from tensact.testing.stress.actions import ACTIONS, FAULT_ACTIONS, Action, send_actions
 from tensact.testing.stress.faults import CONFIGS, FAULTS
 from tensact.testing.stress.program import Program
 from tensact.testing.stress.rig import Rig, is_planted
-from tensact.testing.stress.steps import FAULT_STEPS, STEPS, Step, send_steps
 
 # As (pending ops, pending bytes). Most are so small that senders block all the time.
 QUEUES = ((1, 1 << 16), (2, 256), (4, 1 << 16), (32, 1 << 22))
@@ -40,7 +40,7 @@ _MAX_TURNS_TO_FAULT = 150
 
 
 class Item(NamedTuple):
-    """One step of a client's program, or one fault. Any of a case's items make a case too."""
+    """One action of a client's program, or one fault. Any of a case's items make a case too."""
 
     number: int
     client: int
@@ -51,7 +51,7 @@ class Item(NamedTuple):
 class Case:
     seed: int
     items: tuple[Item, ...]
-    # Which of the seed's schedules. Shrinking tries others, since fewer steps move every turn.
+    # Which of the seed's schedules. Shrinking tries others, since fewer actions move every turn.
     order: int = 0
 
     @classmethod
@@ -91,7 +91,7 @@ class Trial:
         self.struck: list[str] = []
         self._device = device
         self._listings: dict[str, list[str]] = {}
-        self._tables = _step_tables(Random(f"steps {case.seed}"))
+        self._tables = _action_tables(Random(f"actions {case.seed}"))
 
     def run(self, watchdog: Watchdog) -> Outcome:
         return run_schedule(f"{self.case.seed} {self.case.order}", self._conduct, watchdog)
@@ -153,7 +153,7 @@ class Trial:
     def _run_program(self, name: str, rig: Rig, seeds: list[int]) -> None:
         p = Program(rig.sessions, rig.damage, large_share=0)
         self._listings[name] = p.lines
-        for _ in send_steps(p, seeds, self._tables):
+        for _ in send_actions(p, seeds, self._tables):
             pass
         for check in p.checks:
             check.future.exception()
@@ -168,19 +168,19 @@ class Trial:
             rng = Random(seed)
             kind = rng.choices(list(FAULTS), [fault.weight for fault in FAULTS.values()])[0]
             self._scheduler.pause(int(_MAX_TURNS_TO_FAULT * rng.random() ** 2))
-            lines.append(f"{kind}, at turn {self._scheduler.steps}")
+            lines.append(f"{kind}, at turn {self._scheduler.turns}")
             self.struck.append(kind)
             FAULTS[kind].strike(rig, rng)
             rig.repair()
 
 
-def _step_tables(rng: Random) -> list[dict[Step, int]]:
-    """Most cases keep to a few kinds of step, which then meet each other far more often."""
+def _action_tables(rng: Random) -> list[dict[Action, int]]:
+    """Most cases keep to a few kinds of action, which then meet each other far more often."""
     if rng.random() < 0.3:
-        return [STEPS, FAULT_STEPS]
+        return [ACTIONS, FAULT_ACTIONS]
     return [
         dict.fromkeys(rng.choices(list(table), list(table.values()), k=rng.randint(1, most)), 1)
-        for table, most in ((STEPS, 6), (FAULT_STEPS, 2))
+        for table, most in ((ACTIONS, 6), (FAULT_ACTIONS, 2))
     ]
 
 

@@ -1,4 +1,4 @@
-"""Simulated locks and queues, and their installation behind the actors' seam."""
+"""Simulated locks and queues, which replace those of `scheduling` during a simulation."""
 
 import operator
 import queue
@@ -15,7 +15,7 @@ from tensact.testing.simulation.scheduler import Scheduler, Task
 
 # CPython does not switch in a weak reference's callback, between a Send and its Receive, or
 # between the reads of one save.
-_PUT_IN_ONE_STEP = (weakref.ref, Send, Spool)
+_PUT_WITHOUT_SWITCH = (weakref.ref, Send, Spool)
 
 
 class Lock:
@@ -75,10 +75,10 @@ class SimpleQueue:
         self._line: list[Task] = []
 
     def put(self, item: Any) -> None:
-        """Others run only after it, since a sender's count and put are one step for CPython."""
+        """Others run only after the put, as CPython never switches between a count and its put."""
         self._items.append(item)
         self.scheduler.wake(self._line)
-        if not isinstance(item, _PUT_IN_ONE_STEP):
+        if not isinstance(item, _PUT_WITHOUT_SWITCH):
             self.scheduler.offer_turn()
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:

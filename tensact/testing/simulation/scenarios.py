@@ -1,6 +1,7 @@
 """`simulate`: a user's scenario, under many schedules."""
 
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from random import Random
 
@@ -63,12 +64,12 @@ def simulate(
     def run_all() -> str:
         digest = ""
         for each in seeds:
-            performance = _Performance(scenario, each, faults, device, count)
-            outcome = run_schedule(f"scenario {each}", performance.conduct, watchdog, is_users=True)
-            if performance.refusal is not None:
-                raise performance.refusal
+            run = _ScenarioRun(scenario, each, faults, device, count)
+            outcome = run_schedule(f"scenario {each}", run.conduct, watchdog, is_users=True)
+            if run.refusal is not None:
+                raise run.refusal
             if outcome.findings:
-                _fail(outcome, each, performance.struck)
+                _fail(outcome, each, run.struck)
             digest = digest_of((digest, outcome.digest))
         return digest
 
@@ -86,34 +87,30 @@ def _fail(outcome: Outcome, seed: int, struck: list[str]) -> None:
     raise AssertionError("\n".join(lines)) from cause
 
 
-class _Performance:
+@dataclass
+class _ScenarioRun:
     """One schedule of a scenario."""
 
-    def __init__(
-        self,
-        scenario: Scenario,
-        seed: int,
-        faults: bool,
-        device: str | ProvidesSessions,
-        count: int,
-    ) -> None:
-        self._scenario, self._seed, self._faults = scenario, seed, faults
-        self._device, self._count = device, count
-        self._playing = True
-        self.struck: list[str] = []
-        # Why the scenario cannot be simulated at all.
-        self.refusal: TensactError | None = None
+    scenario: Scenario
+    seed: int
+    faults: bool
+    device: str | ProvidesSessions
+    count: int
+    struck: list[str] = field(default_factory=list)
+    # Why the scenario cannot be simulated at all.
+    refusal: TensactError | None = None
+    _playing: bool = True
 
     def conduct(self, scheduler: Scheduler, findings: list[Finding]) -> None:
         rt = Runtime()
         set_fusion(rt, FusionSettings(eager=True))  # Otherwise measured times would decide.
-        devices = spawn_devices(rt, self._device, self._count)
+        devices = spawn_devices(rt, self.device, self.count)
         injector = scheduling.Thread(
             target=self._inject, args=(scheduler, rt, devices), name="faults"
         )
-        if self._faults:
+        if self.faults:
             injector.start()
-        play(self._scenario, Scene(rt, devices, self._seed, partial(self._note, findings)))
+        play(self.scenario, Scene(rt, devices, self.seed, partial(self._note, findings)))
         self._playing = False
         injector.join()
         if not findings:  # An error's traceback holds tensors.
@@ -132,7 +129,7 @@ class _Performance:
             findings.append(Finding.of(error))
 
     def _inject(self, scheduler: Scheduler, rt: Runtime, devices: list[Device]) -> None:
-        rng = Random(f"faults {self._seed}")
+        rng = Random(f"faults {self.seed}")
         for _ in range(rng.randint(1, 3)):
             # A scenario's length is not known, so the moments are spread over several scales.
             scheduler.pause(rng.randrange(rng.choice([30, 100, 300, 3000])))
@@ -140,12 +137,12 @@ class _Performance:
                 return
             if rng.random() < 0.6:
                 device = rng.choice(devices)
-                self.struck.append(f"{device.name} was lost at turn {scheduler.steps}")
+                self.struck.append(f"{device.name} was lost at turn {scheduler.turns}")
                 lost = DeviceLost(f"{device.name} was lost: {_PLANTED}")
                 expect_losses(device)
                 slot_of(device).address.kill(Failure(lost))
             else:
                 config = rng.choice(CONFIGS)
-                self.struck.append(f"the selector took {config} at turn {scheduler.steps}")
+                self.struck.append(f"the selector took {config} at turn {scheduler.turns}")
                 with suppress(RuntimeStateError):  # The scenario has closed the runtime.
                     rt.selector.configure(config)

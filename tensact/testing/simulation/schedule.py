@@ -12,7 +12,6 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
-from tensact import process_hooks, runtime
 from tensact.actors.core.address import Address
 from tensact.actors.core.futures import Future
 from tensact.actors.core.replies import Waiter
@@ -21,6 +20,8 @@ from tensact.actors.session.mailbox import Mailbox
 from tensact.backends.devices import device_kind
 from tensact.backends.interface.backend import ProvidesSessions
 from tensact.device import Device
+from tensact.process_hooks import open_supervisors
+from tensact.runtime import Runtime
 from tensact.tensors.errors import RuntimeStateError, Unsupported
 from tensact.tensors.failure import Failure
 from tensact.testing.counts import counted
@@ -52,7 +53,7 @@ class Finding(NamedTuple):
 class Outcome:
     findings: list[Finding]
     digest: str
-    steps: int
+    turns: int
     strategy: str
 
 
@@ -75,7 +76,7 @@ def run_schedule(
             if is_users:
                 _require_isolated(scheduler)
             found = [*findings, *map(Finding.of, scheduler.escaped), *_unfinished(scheduler)]
-            return Outcome(found, scheduler.digest(), scheduler.steps, scheduler.strategy.name)
+            return Outcome(found, scheduler.digest(), scheduler.turns, scheduler.strategy.name)
         finally:
             _unwind(scheduler)
             watchdog.end()
@@ -99,17 +100,13 @@ def _own_crashes_unlogged(scheduler: Scheduler) -> Iterator[None]:
 
 def _require_isolated(scheduler: Scheduler) -> None:
     # What looks like a hang may be a wait for a real actor, whose answer then gives it away.
-    if scheduler.tasks and not all(map(_scheduler_of, _open_supervisors())):
+    if scheduler.tasks and not all(map(_scheduler_of, open_supervisors())):
         time.sleep(_REAL_ANSWER_SECONDS)
     if scheduler.intruder is not None:
         raise Unsupported(
             f"simulate: the real thread {scheduler.intruder!r} took part. Start clients with "
             "scene.start, and use no Runtime that was made outside the scenario"
         )
-
-
-def _open_supervisors() -> list[Address]:
-    return [supervisor for supervisor in list(process_hooks.supervisors) if supervisor.dead is None]
 
 
 def _scheduler_of(address: Address) -> Scheduler | None:
@@ -121,7 +118,7 @@ def require_device(device: str | ProvidesSessions) -> None:
         raise Unsupported(f"a simulation cannot run on {device!r}, only on 'cpu' or a back end")
 
 
-def spawn_devices(rt: runtime.Runtime, device: str | ProvidesSessions, count: int) -> list[Device]:
+def spawn_devices(rt: Runtime, device: str | ProvidesSessions, count: int) -> list[Device]:
     return [rt.spawn(device, threads=1, max_restarts=MAX_RESTARTS) for _ in range(count)]
 
 
@@ -130,7 +127,7 @@ def settle() -> None:
     scheduling.sleep(_SETTLE_SECONDS)
 
 
-def held_memory(rt: runtime.Runtime) -> list[Finding]:
+def held_memory(rt: Runtime) -> list[Finding]:
     """What the sessions still hold. Cycles are collected only if need be, youngest first."""
     settle()
     for generation in (0, 2):
@@ -145,7 +142,7 @@ def _unwind(scheduler: Scheduler) -> None:
     scheduler.is_over = True
     if scheduler.tasks:
         ended = Failure(RuntimeStateError("the simulation has ended"), seen=True)
-        for supervisor in _open_supervisors():
+        for supervisor in open_supervisors():
             if _scheduler_of(supervisor) is scheduler:
                 supervisor.kill(ended)
         scheduler.unwind()
@@ -159,7 +156,7 @@ def _unfinished(scheduler: Scheduler) -> list[Finding]:
     if idle := [name for name, state in states if state == _IDLE]:
         waits += f"\n  idle: {', '.join(idle)}"
     if scheduler.is_spent:
-        return [Finding("hangs", f"no end after {scheduler.steps - 1:,} turns:{waits}")]
+        return [Finding("hangs", f"no end after {scheduler.turns - 1:,} turns:{waits}")]
     if 0 in scheduler.tasks:
         return [Finding("hangs", f"nothing can run:{waits}")]
     return [Finding("leaks", f"threads outlive the runtime:{waits}")]

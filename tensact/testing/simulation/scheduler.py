@@ -14,7 +14,7 @@ from tensact.backends.interface.backend import caller
 from tensact.tensors.errors import Unsupported
 from tensact.testing.simulation.strategies import choose_strategy
 
-MAX_STEPS = 2_000_000
+MAX_TURNS = 2_000_000
 # A timeout this near may run out while others could still run. A longer one waits until none can.
 _RACING_SECONDS = 0.01
 
@@ -102,7 +102,7 @@ class Scheduler:
         self._random = rng.random
         self.hub = greenlet.getcurrent()
         self.now = 0.0
-        self.steps = 0
+        self.turns = 0
         self.tasks: dict[int, Task] = {}
         # What tasks raised and nobody caught.
         self.escaped: list[BaseException] = []
@@ -121,14 +121,14 @@ class Scheduler:
 
     @property
     def is_spent(self) -> bool:
-        return self.steps > MAX_STEPS
+        return self.turns > MAX_TURNS
 
     def digest(self) -> str:
         """Of every turn given and every message delivered, in order."""
         return digest_of(self.events)
 
     def run(self, main: Callable[[], object]) -> None:
-        """Until no task can run, or MAX_STEPS. Those left in `tasks` have not ended."""
+        """Until no task can run, or MAX_TURNS. Those left in `tasks` have not ended."""
         self.current = Task(self, main, "main")
         self._enlist(self.current)
         chosen: Task | None = self.current
@@ -183,7 +183,7 @@ class Scheduler:
 
     def pause(self, turns: int) -> None:
         """Wait until the others have had that many turns, or have nothing more to do."""
-        self._paused.append((self.steps + turns, self.current.number))
+        self._paused.append((self.turns + turns, self.current.number))
         self._paused.sort(reverse=True)
         self.block([], None)
 
@@ -216,7 +216,7 @@ class Scheduler:
 
     def _pick(self) -> Task | None:
         ready, deadlines = self._ready, self._deadlines
-        if self._paused and (not ready or self._paused[-1][0] <= self.steps):
+        if self._paused and (not ready or self._paused[-1][0] <= self.turns):
             self._make_ready(self._paused.pop()[1])
         if deadlines:
             first = min(deadlines, key=deadlines.__getitem__)
@@ -224,8 +224,8 @@ class Scheduler:
             if not ready or left <= 0 or (left <= _RACING_SECONDS and self._random() < self._hurry):
                 self.now = max(self.now, deadlines[first])
                 self._time_out(self.tasks[first])
-        self.steps += 1
-        if not ready or self.steps > MAX_STEPS or self.is_abandoned:
+        self.turns += 1
+        if not ready or self.turns > MAX_TURNS or self.is_abandoned:
             return None
         number = ready[0] if len(ready) == 1 else self.strategy.pick(ready, self.current.number)
         self.events.append(number)

@@ -72,7 +72,7 @@ class _Searcher:
             trial, outcome = self._try(case)
             self._digest = digest_of((self._digest, outcome.digest))
             self._counts.update(
-                schedules=1, turns=outcome.steps, ops=trial.ops, checks=trial.checks
+                schedules=1, turns=outcome.turns, ops=trial.ops, checks=trial.checks
             )
             self._counts["fused_ops"] += trial.fused_ops
             self._strategies[outcome.strategy] += 1
@@ -92,7 +92,7 @@ class _Searcher:
         return trial, trial.run(self._watchdog)
 
     def _shrink(self, trial: Trial, outcome: Outcome) -> tuple[Trial, Outcome]:
-        """Drop runs of items, ever shorter, for as long as some schedule fails in the same way."""
+        """Drop ever fewer items at a time, for as long as some schedule fails in the same way."""
         kind, runs = outcome.findings[0].kind, 0
         length, start, dropped = max(1, len(trial.case.items) // 2), 0, False
         while runs < _MAX_SHRINKING_RUNS:

@@ -32,7 +32,7 @@ class AtRandom:
 
 
 class ByPriority:
-    """PCT: the task of highest priority runs, and at a few random steps drops to the lowest.
+    """PCT: the task of highest priority runs, and at a few random turns drops to the lowest.
 
     That starves an actor for a long stretch, which independent random picks almost never do.
     """
@@ -42,16 +42,16 @@ class ByPriority:
     def __init__(self, rng: Random) -> None:
         self._random = rng.random
         self._priorities: dict[int, float] = {}
-        # A run's length is not known beforehand, so the steps are spread over several scales.
+        # A run's length is not known beforehand, so the turns are spread over several scales.
         length = rng.choice([100, 200, 400, 1600])
         self._changes = {rng.randrange(length) for _ in range(rng.randint(1, 6))}
-        self._step = self._streak = 0
+        self._turn = self._streak = 0
 
     def pick(self, ready: Sequence[int], current: int) -> int:
         priorities = self._priorities
-        self._step += 1
-        if self._step in self._changes or self._streak > _MAX_STREAK:
-            priorities[current] = -self._step
+        self._turn += 1
+        if self._turn in self._changes or self._streak > _MAX_STREAK:
+            priorities[current] = -self._turn
         for task in ready:
             if task not in priorities:
                 priorities[task] = self._random()

@@ -78,8 +78,8 @@ class Watchdog:
         turn, polls, asleep, used = None, 0, 0, 0.0
         while not finished.wait(_POLL_SECONDS):
             scheduler, before, used = self._scheduler, used, self._processor_time()
-            if scheduler is None or turn != (scheduler, scheduler.steps):
-                turn, polls, asleep = scheduler and (scheduler, scheduler.steps), 0, 0
+            if scheduler is None or turn != (scheduler, scheduler.turns):
+                turn, polls, asleep = scheduler and (scheduler, scheduler.turns), 0, 0
                 continue
             polls += 1
             asleep = asleep + 1 if used - before < _POLL_SECONDS / 100 else 0

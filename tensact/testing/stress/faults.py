@@ -7,6 +7,7 @@ import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tensact.actors.core.replies import Waiter
 from tensact.actors.session.messages import Sync
 from tensact.sender import sender_of
 from tensact.session import Session
@@ -60,18 +61,12 @@ def crash_session(rig: Rig, rng: random.Random) -> None:
     session = rng.choice([each for each in rig.sessions if each.device is device])
     if sender_of(session).mailbox.dead is None:
         rig.note_loss(device)
-        sender_of(session).mailbox.post(Sync(_Crashing()))
+        sender_of(session).mailbox.post(Sync(_Crashing("sync")))
 
 
-class _Crashing:
-    def begin(self) -> bool:
-        return True
-
-    def settle(self, value: Any) -> None:
+class _Crashing(Waiter[None]):
+    def settle(self, value: None) -> None:
         raise RuntimeError("planted crash")
-
-    def fail(self, failure: Failure, error: BaseException | None = None) -> None:
-        """The session has ended already."""
 
 
 def quota(rig: Rig, rng: random.Random) -> None:

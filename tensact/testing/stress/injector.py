@@ -4,9 +4,9 @@ import contextlib
 import os
 import random
 import signal
-import threading
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,9 +14,8 @@ from tensact.device import Device
 from tensact.tensors.errors import RuntimeStateError
 from tensact.testing.stress import leaks
 from tensact.testing.stress.faults import FAULTS, Fault
-from tensact.testing.stress.report import Report
 from tensact.testing.stress.rig import Rig
-from tensact.testing.stress.workers import Activity
+from tensact.testing.stress.workers import Activity, Job
 
 # The longest that a session stalls or a worker stays frozen, and the mean gap between faults.
 PAUSE_SECONDS = 0.3
@@ -84,37 +83,31 @@ def faults_for(devices: list[Device], placement: str) -> dict[str, Fault]:
     return {**FAULTS, **{strike.__name__: Fault(strike, weight) for strike, weight in timed}}
 
 
-class Injector:
-    def __init__(
-        self, rig: Rig, faults: dict[str, Fault], report: Report, stop: threading.Event
-    ) -> None:
-        self._rig = rig
-        self._faults = faults
-        self._report = report
-        self._stop = stop
-        self._rng = random.Random(f"faults {report.seed}")
-        self.current: Activity | None = None
+@dataclass(eq=False)
+class Injector(Job):
+    faults: dict[str, Fault]
 
     def run(self) -> None:
-        for kind in self._kinds():
-            if self._stop.wait(self._rng.uniform(0, 2 * GAP_SECONDS)):
+        rng = random.Random(f"faults {self.report.seed}")
+        for kind in self._kinds(rng):
+            if self.stop.wait(rng.uniform(0, 2 * GAP_SECONDS)):
                 return
             self.current = Activity(f"the fault {kind}")
-            self._report.add_injected(kind)
+            self.report.add_injected(kind)
             try:
-                self._faults[kind].strike(self._rig, self._rng)
-                while self._rig.is_losing_a_device():
+                self.faults[kind].strike(self.rig, rng)
+                while self.rig.is_losing_a_device():
                     time.sleep(_POLL_SECONDS)
-                self._rig.repair()
+                self.rig.repair()
             except Exception as error:
                 message = f"the fault {kind} raised {type(error).__name__}: {error}"
-                self._report.add_fault("wrong_results", message)
+                self.report.add_fault("wrong_results", message)
             finally:
                 self.current = None
 
-    def _kinds(self) -> Iterator[str]:
+    def _kinds(self, rng: random.Random) -> Iterator[str]:
         """Each once, so that a short run has them all, and then by weight."""
-        kinds = list(self._faults)
-        yield from self._rng.sample(kinds, len(kinds))
+        kinds = list(self.faults)
+        yield from rng.sample(kinds, len(kinds))
         while True:
-            yield self._rng.choices(kinds, [fault.weight for fault in self._faults.values()])[0]
+            yield rng.choices(kinds, [fault.weight for fault in self.faults.values()])[0]

@@ -102,7 +102,7 @@ def _charts(summary: Mapping[str, Any]) -> Iterator[str]:
     losses = sorted({at for kind in LOSSES for at in events.get(kind, ())})
     marks = [Mark(fault["at"], "found", fault["message"]) for fault in summary["faults"]]
     notes = ["A solid red line marks where something went wrong."] if marks else []
-    if 0 < len(losses) <= len(samples) // 3:  # More would hide the data; their lanes show them.
+    if 0 < len(losses) <= len(samples) // 3:  # More would hide the data; the last chart has them.
         marks = [*(Mark(at, "loss", "a device was taken down") for at in losses), *marks]
         notes.append("A dashed line marks where a device was taken down.")
     yield f"<p class=quiet>{' '.join(notes)}</p>"
@@ -119,4 +119,4 @@ def _charts(summary: Mapping[str, Any]) -> Iterator[str]:
     yield charts.lines("Program latency, ms", series("latency_ms"), log=True)
     yield charts.lines("Private memory, MiB", series("memory_bytes", 1 << 20))
     if events:
-        yield charts.lanes("Faults in the runtime", dict(sorted(events.items())))
+        yield charts.dots("Faults in the runtime", dict(sorted(events.items())))

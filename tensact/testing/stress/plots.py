@@ -9,7 +9,7 @@ Points: TypeAlias = Sequence[tuple[float, float | None]]
 
 # A time is centred on its tick, so RIGHT holds half of the longest: "10,000,000 s".
 WIDTH, LEFT, RIGHT, TOP, AXIS_HEIGHT = 960, 136, 48, 10, 28
-PLOT_HEIGHT, LANE_HEIGHT = 170, 18
+PLOT_HEIGHT, ROW_HEIGHT = 170, 18
 COLOURS = 4
 
 
@@ -46,14 +46,14 @@ class Charts:
             keys += _key(colour, name) if len(series) > 1 else ""
         return self._figure(title, keys, PLOT_HEIGHT, rows, paths)
 
-    def lanes(self, title: str, events: Mapping[str, Sequence[float]]) -> str:
+    def dots(self, title: str, events: Mapping[str, Sequence[float]]) -> str:
         """A row of dots for each kind of event."""
         rows = dots = ""
         for number, (name, times) in enumerate(events.items()):
-            y = TOP + LANE_HEIGHT * (number + 0.5)
+            y = TOP + ROW_HEIGHT * (number + 0.5)
             rows += _row(y, name)
             dots += "".join(f'<circle cx="{self._x(at)}" cy="{y}" r="3"/>' for at in times)
-        return self._figure(title, "", LANE_HEIGHT * len(events), rows, dots)
+        return self._figure(title, "", ROW_HEIGHT * len(events), rows, dots)
 
     def _x(self, at: float) -> float:
         return round(LEFT + (WIDTH - LEFT - RIGHT) * min(1, at / self._seconds), 1)
@@ -99,8 +99,8 @@ def _row(y: float, label: str) -> str:
 def _even_ticks(high: float, most: int) -> list[float]:
     """Round numbers from 0 to `high` or just beyond."""
     unit = 10.0 ** math.floor(math.log10(high / most))
-    step = next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor * most >= high)
-    return [step * number for number in range(math.ceil(high / step) + 1)]
+    tick = next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor * most >= high)
+    return [tick * number for number in range(math.ceil(high / tick) + 1)]
 
 
 def _decades(low: float, high: float) -> list[float]:

@@ -19,7 +19,7 @@ from tensact.testing.stress.checks import Array, Check, is_tame
 T = TypeVar("T")
 
 LARGE_SHARE = 0.01
-# Uploads are cut from this, which is quicker than seeding a generator for each step.
+# Uploads are cut from this, which is quicker than seeding a generator for each action.
 _NOISE = np.random.default_rng(0).uniform(-2, 2, 1 << 14)
 
 
@@ -39,7 +39,7 @@ class Variable:
     # A view's twin is a view too. A frozen storage's twins are all read-only.
     twin: Array
     cell: Cell
-    # Names it whatever other steps are dropped from the program.
+    # Identifies it, and stays the same when other actions are dropped from the program.
     key: int
 
     @property
@@ -59,7 +59,7 @@ def _origins_of(reads: Sequence[Read]) -> list[Origin]:
 
 
 class Program:
-    """What the steps sent so far have made. Each method that takes a tensor is called once its op
+    """What the actions sent so far have made. Each method that takes a tensor is called once its op
     has been sent, so that a refused op leaves the twins and the model as they were.
     """
 
@@ -74,42 +74,42 @@ class Program:
         self.variables: list[Variable] = []
         self.lines: list[str] = []
         self.checks: list[Check] = []
-        # The faults that its steps planted or met, by kind.
+        # The faults that its actions planted or met, by kind.
         self.faults: Counter[str] = Counter()
-        self.step_seed = 0
+        self.action_seed = 0
         self.rng = random.Random(0)
         self._damage = damage or Damage()
         self._origins: list[Origin] = []
         self._touched: list[Session] = []
         self._complaints: list[str] = []
 
-    def begin_step(self, seed: int) -> None:
-        self.step_seed = seed
+    def begin_action(self, seed: int) -> None:
+        self.action_seed = seed
         self.rng.seed(seed)
         self._touched = []
 
-    def attempt(self, step: Callable[["Program", Variable], None], x: Any) -> None:
-        """Run a step, which ends early if a session that it uses refuses an op."""
+    def attempt(self, action: Callable[["Program", Variable], None], x: Any) -> None:
+        """Run an action, which ends early if a session that it uses refuses an op."""
         if x is not None:
             self._touched.append(x.session)
         try:
-            step(self, x)
+            action(self, x)
         except TensactError as error:
-            self.lines.append(f"# {step.__name__} was refused: {type(error).__name__}: {error}")
+            self.lines.append(f"# {action.__name__} was refused: {type(error).__name__}: {error}")
             if not self.is_refusal(error):
-                self.complain(f"{step.__name__} raised {type(error).__name__}: {error}")
+                self.complain(f"{action.__name__} raised {type(error).__name__}: {error}")
             elif isinstance(error, Overloaded):
                 self.faults["overloaded_send"] += 1
 
     def is_refusal(self, error: BaseException) -> bool:
-        """Whether a session that this step uses may raise that at a call."""
+        """Whether a session that this action uses may raise that at a call."""
         return any(c.explains(error) for s in self._touched for c in self._damage.refusals(s))
 
     def choose(self, options: Sequence[T]) -> T:
         return options[int(self.rng.random() * len(options))]
 
     def touch(self, session: Session) -> None:
-        """The step sends to this session too, which may refuse it."""
+        """The action sends to this session too, which may refuse it."""
         self._touched.append(session)
 
     def choose_session(self) -> Session:
@@ -184,7 +184,7 @@ class Program:
         return self.upload(x.session, x.twin.shape, x.twin.dtype)
 
     def tame(self, x: Variable, limit: float = 1e12) -> Variable:
-        """x if error bounds hold for it, or else a new variable like it for which they do."""
+        """x if its values suit `error_bound`, or else a new variable of its shape that does."""
         if is_tame(x.twin, limit):
             return x
         return self.upload(x.session, x.twin.shape, self.choose(["float32", "float64"]))

@@ -106,5 +106,5 @@ def _loss(device: Device) -> Cause:
 def is_planted(error: TensactError) -> bool:
     """Whether a fault can have left this error for a `close` to raise."""
     if type(error) is BackendError:
-        return "planted by step" in str(error)
+        return "planted by action" in str(error)
     return type(error) in (*ENDINGS, OutOfMemory, IndexOutOfRange, Cancelled)

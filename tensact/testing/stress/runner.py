@@ -23,11 +23,11 @@ from tensact.testing.stress.injector import PAUSE_SECONDS, Injector, faults_for
 from tensact.testing.stress.report import Report
 from tensact.testing.stress.rig import MAX_RESTARTS, Rig, is_planted
 from tensact.testing.stress.scenario import Scenario
-from tensact.testing.stress.workers import Player, Worker, run_coroutines
+from tensact.testing.stress.workers import Job, Player, Worker, run_coroutines
 
 OnProgress = Callable[[dict[str, Any]], None]
 
-# By device. Most tensors are small, so two hold small ops too, and one compiles every run of them.
+# By device. Most tensors are small, so two hold small ops too, and the last compiles every run.
 FUSIONS = (FUSION_ON, FusionSettings(1), FusionSettings(32, eager=True))
 _TRIM_SECONDS = 1.0
 
@@ -70,7 +70,7 @@ class Run:
         self._stop = threading.Event()
         self._finished = threading.Event()
         self._rt: Runtime | None = None
-        self._busy: list[Worker | Player | Injector] = []
+        self._busy: list[Job] = []
         self._counted: dict[str, tuple[int, int]] = {}
         self._error: Exception | None = None
         self._begin("starting")
@@ -202,15 +202,15 @@ class Run:
             watch.send_if_idle(trim)
 
     def _jobs(self, rig: Rig) -> list[Callable[[], None]]:
-        options, shared = self._options, (self._report, self._stop)
+        options, shared = self._options, (rig, self._report, self._stop)
         count = options.threads
-        workers = [Worker(number, rig, options.faults, *shared) for number in range(2 * count)]
+        workers = [Worker(*shared, number, options.faults) for number in range(2 * count)]
         others: list[Player | Injector] = []
         if self._scenario is not None:
             rig.mortal = rig.devices  # It may use only the first.
-            others.append(Player(self._scenario, rig, *shared))
+            others.append(Player(*shared, self._scenario))
         if options.faults:
-            others.append(Injector(rig, faults_for(rig.devices, options.placement), *shared))
+            others.append(Injector(*shared, faults_for(rig.devices, options.placement)))
         self._busy = [*workers, *others]
         on_threads = [*workers[:count], *others]
         return [*(each.run for each in on_threads), partial(run_coroutines, workers[count:])]

@@ -83,7 +83,7 @@ class Timeline:
         """The bytes that a process gained late in the run, and whether that looks like a leak.
 
         The first third is left to warm up. A leak raises each quarter of the rest above the one
-        before, whereas a cache that fills, or a library that loads, is a step.
+        before, whereas a cache that fills, or a library that loads, is a single jump.
         """
         sizes = [sample.memory[process] for sample in self.samples if process in sample.memory]
         sizes = sizes[len(sizes) // 3 :]

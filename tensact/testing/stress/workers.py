@@ -2,23 +2,23 @@
 
 import asyncio
 import contextlib
-import itertools
 import threading
 import time
 import traceback
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from tensact.tensors.errors import DeviceLost, RuntimeStateError
+from tensact.testing.stress.actions import action_seeds, send_actions
 from tensact.testing.stress.program import Program
 from tensact.testing.stress.report import Report
 from tensact.testing.stress.rig import Rig
 from tensact.testing.stress.scenario import Scenario, Scene, play
-from tensact.testing.stress.steps import send_steps, step_seeds
 
 
 class Activity:
-    """What a thread is at. It waits without timeouts: the watchdog tells when it is stuck."""
+    """What a job is doing. Jobs wait without timeouts, and one activity that lasts is a hang."""
 
     def __init__(self, what: str, **context: Any) -> None:
         self.what = what
@@ -26,30 +26,37 @@ class Activity:
         self.began = time.monotonic()
 
 
-class Worker:
-    def __init__(
-        self, number: int, rig: Rig, faults: bool, report: Report, stop: threading.Event
-    ) -> None:
-        self._rig = rig
-        self._faults = faults
-        self._report = report
-        self._stop = stop
-        self._seeds = ([report.seed, number, count] for count in itertools.count(1))
-        self.current: Activity | None = None
+@dataclass(eq=False)
+class Job:
+    """Puts load on the rig, or strikes it, until `stop` is set."""
+
+    rig: Rig
+    report: Report
+    stop: threading.Event
+    current: Activity | None = field(default=None, init=False)
+
+
+@dataclass(eq=False)
+class Worker(Job):
+    """Sends random programs, from a thread or from a coroutine."""
+
+    number: int
+    faults: bool
+    _programs: int = 0
 
     def run(self) -> None:
-        while not self._stop.is_set():
+        while not self.stop.is_set():
             with self._program() as (p, seeds):
-                for _ in send_steps(p, seeds):
+                for _ in send_actions(p, seeds):
                     pass
                 for check in p.checks:
                     check.future.exception()
 
     async def arun(self) -> None:
-        while not self._stop.is_set():
+        while not self.stop.is_set():
             with self._program() as (p, seeds):
-                for session in send_steps(p, seeds):
-                    with contextlib.suppress(RuntimeStateError):  # The step meets it too.
+                for session in send_actions(p, seeds):
+                    with contextlib.suppress(RuntimeStateError):  # The action meets it too.
                         await session.ready()
                 pending: Any
                 for pending in (check.future for check in p.checks if not check.future.done()):
@@ -59,21 +66,23 @@ class Worker:
 
     @contextlib.contextmanager
     def _program(self) -> Iterator[tuple[Program, list[int]]]:
-        seed, p = next(self._seeds), Program(self._rig.sessions, self._rig.damage)
+        self._programs += 1
+        seed = [self.report.seed, self.number, self._programs]
+        p = Program(self.rig.sessions, self.rig.damage)
         self.current = activity = Activity("a program", seed=seed, program=p.lines)
         try:
-            yield p, step_seeds(seed, self._faults)
+            yield p, action_seeds(seed, self.faults)
             latency = time.monotonic() - activity.began
             message = p.verdict()
-            self._report.add_program(len(p.checks), latency, p.faults)
-            self._report.count(errors=sum(c.future.exception() is not None for c in p.checks))
+            self.report.add_program(len(p.checks), latency, p.faults)
+            self.report.count(errors=sum(c.future.exception() is not None for c in p.checks))
         except Exception as error:
             message = f"{type(error).__name__}: {error}"
             activity.context["traceback"] = _traceback(error)
         finally:
             self.current = None
         if message is not None:
-            self._report.add_fault("wrong_results", message, **activity.context)
+            self.report.add_fault("wrong_results", message, **activity.context)
 
 
 def run_coroutines(workers: Sequence[Worker]) -> None:
@@ -83,46 +92,42 @@ def run_coroutines(workers: Sequence[Worker]) -> None:
     asyncio.run(run_all())
 
 
-class Player:
+@dataclass(eq=False)
+class Player(Job):
     """Plays a user's scenario round after round, and ends the run when one fails."""
 
-    def __init__(self, scenario: Scenario, rig: Rig, report: Report, stop: threading.Event) -> None:
-        self._scenario = scenario
-        self._rig = rig
-        self._report = report
-        self._stop = stop
-        self._rounds = 0
-        self._losses_before = 0
-        self._was_cut_short = False
-        self.current: Activity | None = None
-        self.error: BaseException | None = None
+    scenario: Scenario
+    error: BaseException | None = None
+    _rounds: int = 0
+    _losses_before: int = 0
+    _was_cut_short: bool = False
 
     def run(self) -> None:
         """It goes on past the end of the run, if faults have let no round finish."""
-        rig, finished = self._rig, False
-        while self.error is None and not (self._stop.is_set() and finished):
-            seed = self._report.seed + self._rounds
+        rig, finished = self.rig, False
+        while self.error is None and not (self.stop.is_set() and finished):
+            seed = self.report.seed + self._rounds
             self._rounds += 1
             self._losses_before, self._was_cut_short = rig.losses_over(), False
             self.current = Activity("the scenario", seed=seed)
             try:
-                play(self._scenario, Scene(rig.rt, rig.devices, seed, self._note))
+                play(self.scenario, Scene(rig.rt, rig.devices, seed, self._note))
             except BaseException as error:
                 self._note(error)
             self.current = None
             if not self._was_cut_short:
-                self._report.count(rounds=1)
+                self.report.count(rounds=1)
                 finished = True
 
     def _note(self, error: BaseException) -> None:
-        if isinstance(error, DeviceLost) and self._rig.losses > self._losses_before:
+        if isinstance(error, DeviceLost) and self.rig.losses > self._losses_before:
             self._was_cut_short = True
         elif self.error is None:
             self.error = error
-            context = {"seed": self._report.seed + self._rounds - 1, "traceback": _traceback(error)}
+            context = {"seed": self.report.seed + self._rounds - 1, "traceback": _traceback(error)}
             message = f"round {self._rounds} of the scenario raised {type(error).__name__}: {error}"
-            self._report.add_fault("wrong_results", message, **context)
-            self._stop.set()
+            self.report.add_fault("wrong_results", message, **context)
+            self.stop.set()
 
 
 def _traceback(error: BaseException) -> list[str]:

@@ -1,10 +1,10 @@
-"""Steps that move elements, by position or by index, into a new tensor."""
+"""Actions that move elements, by position or by index, into a new tensor."""
 
 import numpy as np
 
 from tensact.testing.stress.program import Program, Variable
 
-# Steps that give more elements than they read leave larger tensors alone.
+# Actions that give more elements than they read leave larger tensors alone.
 _MAX_GROWING = 512
 
 
@@ -108,7 +108,7 @@ def block(p: Program, x: Variable) -> None:
         p.define(f"dynamic_update_slice({x}, {update}, {starts})", tensor, twin, x, update)
 
 
-STEPS = {
+ACTIONS = {
     copy: 1, triangle: 3, embed_diagonal: 1, join: 2, pad: 1, take: 1, gather: 1, scatter_add: 1,
     block: 2,
 }  # fmt: skip

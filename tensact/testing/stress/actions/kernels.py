@@ -1,4 +1,4 @@
-"""Steps that call a user's kernel. None is registered, so that no name of the user's is taken."""
+"""Actions that call a user's kernel. None is registered, so that no name of the user's is taken."""
 
 import numpy as np
 
@@ -49,4 +49,4 @@ def call_in_place(p: Program, x: Variable) -> None:
         p.write(text, x, y, allocation, overwrites=True)
 
 
-STEPS = {call: 3, call_with_index_arithmetic: 1, call_in_place: 2}
+ACTIONS = {call: 3, call_with_index_arithmetic: 1, call_in_place: 2}

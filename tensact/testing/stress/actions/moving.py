@@ -1,4 +1,4 @@
-"""Steps that carry values between sessions, and to and from the host."""
+"""Actions that carry values between sessions, and to and from the host."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -83,7 +83,7 @@ def _outcome(call: Callable[[], Any]) -> Future[Any]:
     return future
 
 
-STEPS = {
+ACTIONS = {
     transfer: 12, snapshot: 2, drop: 3, copy_in_context: 2, copy_and_wait: 1, copy_from_host: 1,
     to_host: 1,
 }  # fmt: skip

@@ -1,13 +1,13 @@
-"""Steps that write a tensor that exists, often through an alias."""
+"""Actions that write a tensor that exists, often through an alias."""
 
 import operator
 from typing import Any
 
 import numpy as np
 
+from tensact.testing.stress.actions.views import is_scalar
 from tensact.testing.stress.checks import is_tame
 from tensact.testing.stress.program import Program, Variable
-from tensact.testing.stress.steps.views import is_scalar
 
 
 def update(p: Program, x: Variable) -> None:
@@ -76,4 +76,4 @@ def _read(session: Any, x: Any) -> Any:
     return session.download(x)
 
 
-STEPS = {update: 9, into: 3, assign: 5, element: 3, axpby: 4, submit: 2}
+ACTIONS = {update: 9, into: 3, assign: 5, element: 3, axpby: 4, submit: 2}

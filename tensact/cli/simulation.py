@@ -1,31 +1,21 @@
 """The flags and the output of `tensact stress --simulate`."""
 
 import argparse
-from collections.abc import Callable
 from typing import Any
 
+from tensact.cli.output import progress_lines
 from tensact.testing.counts import counted
 from tensact.testing.simulation.search import Search, search
 from tensact.testing.stress.report import count_of, headline, verdict
 
 OWN_FLAGS = ("simulate", "schedules", "replay")
 SHARED_FLAGS = ("seed", "faults", "device", "json")
-_PROGRESS_LINE_SECONDS = 5
 
 
-def run(args: argparse.Namespace, note: Callable[[str], None]) -> dict[str, Any]:
-    """Gives the summary, and sends `note` a line of progress now and then."""
-    due = _PROGRESS_LINE_SECONDS
-
-    def print_progress(summary: dict[str, Any]) -> None:
-        nonlocal due
-        if summary["seconds"] >= due:
-            due += _PROGRESS_LINE_SECONDS
-            note(f"{summary['schedules']:,}/{options.schedules:,} schedules")
-
+def run(args: argparse.Namespace) -> dict[str, Any]:
     schedules = args.schedules or Search.schedules
     options = Search(schedules, args.seed, args.faults, args.device, args.replay)
-    return search(options, print_progress)
+    return search(options, progress_lines(lambda s: f"{s['schedules']:,}/{schedules:,} schedules"))
 
 
 def describe(summary: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Steps that make aliases, and that freeze them."""
+"""Actions that make aliases, and that freeze them."""
 
 from typing import Any
 
@@ -69,4 +69,4 @@ def freeze(p: Program, x: Variable) -> None:
             variable.twin.flags.writeable = False
 
 
-STEPS = {view: 8, transpose: 3, flip: 1, broadcast: 1, flatten: 2, freeze: 2}
+ACTIONS = {view: 8, transpose: 3, flip: 1, broadcast: 1, flatten: 2, freeze: 2}

@@ -1,4 +1,4 @@
-"""Steps that plant a fault. Each error has its step's seed in it, so that causes are told apart."""
+"""Actions that plant a fault. Each error holds its action's seed, to tell causes apart."""
 
 from functools import partial
 from typing import Any, NoReturn
@@ -8,9 +8,9 @@ import numpy as np
 from tensact.backends.kernels.foreach import foreach
 from tensact.backends.kernels.slices import InputTensor, MutableInputTensor, OutputTensor
 from tensact.tensors.errors import BackendError, IndexOutOfRange
+from tensact.testing.stress.actions.in_place import negate
 from tensact.testing.stress.causes import CANCELLED, Cause
 from tensact.testing.stress.program import Program, Variable
-from tensact.testing.stress.steps.in_place import negate
 
 
 class PlantedError(Exception):
@@ -60,7 +60,7 @@ def cancel_fetch(p: Program, x: Variable) -> None:
 
 
 def failing_submit(p: Program, x: Variable) -> None:
-    text, writes = _planted_text(p.step_seed), x.twin.flags.writeable and p.rng.random() < 0.8
+    text, writes = _planted_text(p.action_seed), x.twin.flags.writeable and p.rng.random() < 0.8
     future = x.session.submit(partial(_fail, text), x.tensor, writes=[x.tensor] if writes else [])
     # Its own caller gets the exception itself, and whatever it wrote a BackendError.
     p.expect(
@@ -74,7 +74,7 @@ def failing_submit(p: Program, x: Variable) -> None:
 def failing_op(p: Program, x: Variable) -> None:
     """An index in a tensor is found to be out of range only when the op runs."""
     if x.twin.size:
-        index = (1 << 32) + p.step_seed
+        index = (1 << 32) + p.action_seed
         indices = p.constant(x.session, np.array([0, index]))
         taken, cause = x.session.take(x.tensor, indices.tensor), Cause(IndexOutOfRange, str(index))
         p.define(
@@ -84,34 +84,34 @@ def failing_op(p: Program, x: Variable) -> None:
 
 
 def failing_kernel(p: Program, x: Variable) -> None:
-    cause = Cause(BackendError, _planted_text(p.step_seed))
+    cause = Cause(BackendError, _planted_text(p.action_seed))
     if x.twin.flags.writeable and p.rng.random() < 0.5:
-        x.session.call(_fail_halfway, x.tensor, step=p.step_seed)
+        x.session.call(_fail_halfway, x.tensor, action=p.action_seed)
         p.write(f"call(fail_halfway, {x})", x, p.origin(x.session, planted=cause))
     else:
-        tensor = x.session.call(_fail_at_once, x.tensor, step=p.step_seed)
+        tensor = x.session.call(_fail_at_once, x.tensor, action=p.action_seed)
         p.define(f"call(fail_at_once, {x})", tensor, x.twin, x, planted=cause)
     p.faults["failing_kernel"] += 1
 
 
-def _fail_at_once(out: OutputTensor, x: InputTensor, *, step: int) -> None:
-    raise PlantedError(_planted_text(step))
+def _fail_at_once(out: OutputTensor, x: InputTensor, *, action: int) -> None:
+    raise PlantedError(_planted_text(action))
 
 
-def _fail_halfway(x: MutableInputTensor, *, step: int) -> None:
+def _fail_halfway(x: MutableInputTensor, *, action: int) -> None:
     foreach(lambda i: x[i] + x[i], x)
-    raise PlantedError(_planted_text(step))
+    raise PlantedError(_planted_text(action))
 
 
-def _planted_text(step: int) -> str:
-    return f"planted by step {step}."
+def _planted_text(action: int) -> str:
+    return f"planted by action {action}."
 
 
 def _fail(text: str, *_: Any) -> NoReturn:
     raise PlantedError(text)
 
 
-STEPS = {
+ACTIONS = {
     cancel: 3, cancel_at_once: 3, cancel_transfer: 2, cancel_submit: 2, cancel_fetch: 1,
     failing_submit: 3, failing_op: 2, failing_kernel: 3,
 }  # fmt: skip

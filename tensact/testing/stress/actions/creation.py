@@ -1,4 +1,4 @@
-"""Steps that make a tensor from nothing."""
+"""Actions that make a tensor from nothing."""
 
 from typing import Any
 
@@ -28,4 +28,4 @@ def fill(p: Program, _: Variable) -> None:
     p.define(text, getattr(s, name)(*given, dtype=dtype), getattr(np, name)(*given, dtype=dtype))
 
 
-STEPS = {upload: 4, fill: 2}
+ACTIONS = {upload: 4, fill: 2}

@@ -1,0 +1,70 @@
+"""The actions of random programs. Each does the same to a tensor and to its NumPy twin.
+
+A program is a list of seeds, one for each action, and any sublist of one is a program too. An odd
+seed plants a fault. To add an action, write a function in its family's module and give it a weight
+in that module's ACTIONS. An action that does not suit its variable does nothing.
+"""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from tensact.session import Session
+from tensact.testing.stress.actions import (
+    creation,
+    elementwise,
+    failing,
+    in_place,
+    kernels,
+    moving,
+    reductions,
+    structure,
+    views,
+)
+from tensact.testing.stress.program import Program, Variable
+
+Action: TypeAlias = Callable[[Program, Variable], None]
+
+FAULT_SHARE = 0.08
+ACTIONS: dict[Action, int] = {
+    action: weight
+    for family in (creation, views, in_place, moving, elementwise, reductions, structure, kernels)
+    for action, weight in family.ACTIONS.items()
+}
+FAULT_ACTIONS: dict[Action, int] = dict(failing.ACTIONS)
+
+
+def action_seeds(
+    seed: int | Sequence[int], faults: bool = False, length: int | None = None
+) -> list[int]:
+    """A program: by default of 5 to 29 actions."""
+    rng = random.Random(str(seed))
+    return [
+        2 * rng.getrandbits(31) + (faults and rng.random() < FAULT_SHARE)
+        for _ in range(rng.randrange(5, 30) if length is None else length)
+    ]
+
+
+def send_actions(
+    p: Program, seeds: Sequence[int], tables: Sequence[dict[Action, int]] = ()
+) -> Iterator[Session]:
+    """Send a whole program, then fetch every variable.
+
+    Before each action it yields that action's first session, so that a coroutine can wait for room.
+    `tables` stand in for ACTIONS and FAULT_ACTIONS.
+    """
+    for seed in seeds:
+        p.begin_action(seed)
+        table = (tables or (ACTIONS, FAULT_ACTIONS))[seed % 2]
+        action = p.rng.choices(list(table), list(table.values()))[0]
+        if not p.variables:
+            p.attempt(creation.upload, None)
+        if p.variables:
+            x = p.choose_variable(p.variables)
+            yield x.session
+            with np.errstate(all="ignore"):
+                p.attempt(action, x)
+    for x in p.variables:
+        moving.snapshot(p, x)
