@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable
 from functools import partial
-from types import TracebackType
 from typing import NamedTuple, Self, TypeVar
 
 from tensact.actors.core.address import Address
@@ -67,8 +66,7 @@ class ClosedOnExit:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: object    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if _ends_normally(error):
             self.close()
         else:
@@ -77,8 +75,7 @@ class ClosedOnExit:
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(
-        self, kind: object, error: BaseException | None, traceback: object    ) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         import asyncio
 
         try:

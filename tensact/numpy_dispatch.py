@@ -17,7 +17,7 @@ from tensact.sender import BaseSession, BaseTensor, T, check_writable, ref_of, s
 from tensact.tensors import arguments, dtypes, ops
 from tensact.tensors.dtypes import KINDS, DType
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch, Unsupported
-from tensact.tensors.host import Handle, shaped
+from tensact.tensors.host import shaped
 from tensact.tensors.layout import broadcasts_to
 from tensact.tensors.ops.definition import NUMPY_FUNCTIONS, UFUNCS
 from tensact.tensors.ops.elementwise import BITWISE, as_bool
@@ -181,16 +181,12 @@ def _wider_dtype(name: str, a: Any, out: BaseTensor) -> DType | None:
     return None if dtype == a.dtype else dtype
 
 
-def _mean_as(
-    s: Any, a: Any, dtype: DType, axis: Any = None, keepdims: bool = False
-) -> Any:
+def _mean_as(s: Any, a: Any, dtype: DType, axis: Any = None, keepdims: bool = False) -> Any:
     total = s.sum(a, axis, dtype=dtype, keepdims=keepdims)
     return s.divide(total, shaped("mean", a).size // max(total.size, 1))
 
 
-def _truth(
-    name: str, s: Any, a: Any, axis: Any = None, *, keepdims: bool = False
-) -> Any:
+def _truth(name: str, s: Any, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return getattr(s, name)(as_bool(s, a), axis, dtype=bool, keepdims=keepdims)
 
 

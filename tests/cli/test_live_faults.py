@@ -33,9 +33,9 @@ def test_a_run_with_every_fault_is_clean(placement, monkeypatch, caplog):
     if placement == "ray":  # Each restart takes seconds there.
         wanted -= {"crash_session", "kill_worker"}
 
-    def each_once(self):
-        yield from filter(wanted.__contains__, itertools.islice(kinds(self), len(self._faults)))
-        self._stop.set()
+    def each_once(self, rng):
+        yield from filter(wanted.__contains__, itertools.islice(kinds(self, rng), len(self.faults)))
+        self.stop.set()
 
     monkeypatch.setattr(injector.Injector, "_kinds", each_once)
     summary = stress(Options(120, threads=2, placement=placement, faults=True, devices=2))
@@ -54,8 +54,8 @@ def adds_up(scene):
 def test_a_scenario_may_let_an_injected_loss_through(monkeypatch):
     opened, lost = threading.Event(), []
 
-    def one_crash(self):
-        self._stop = threading.Event()  # The end of the run does not call it off.
+    def one_crash(self, rng):
+        self.stop = threading.Event()  # The end of the run does not call it off.
         assert opened.wait(20)
         yield "crash_session"
 

@@ -172,3 +172,9 @@ def test_a_quota_that_hides_the_failure_of_a_chains_operand_is_caught(rig, monke
     error, verdict = chain_on_a_failed_operand(rig, monkeypatch, 0)
     assert error is ta.OutOfMemory
     assert "but only Cancelled is in its past" in verdict
+
+
+def test_a_wrong_op_that_the_tester_never_names_is_caught(rig, monkeypatch):
+    atan2 = ta.Session.atan2
+    monkeypatch.setattr(ta.Session, "atan2", lambda s, y, x: atan2(s, x, y))
+    assert first_complaint(rig).startswith("atan2(")

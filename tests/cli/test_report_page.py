@@ -114,7 +114,7 @@ def test_a_bad_path_is_refused_before_the_run_and_a_bad_run_leaves_files_alone(c
 def test_no_label_is_clipped(seconds):
     charts = Charts(seconds, [])
     html = charts.lines("", {"ops": [(0, 1), (seconds, 10**9)]})
-    html += charts.lanes("", {"kill_frozen_worker": [seconds]})
+    html += charts.dots("", {"kill_frozen_worker": [seconds]})
     (width,) = set(re.findall(r'viewBox="0 0 (\d+)', html))
     labels = re.findall(r'<text x="([\d.]+)"[^>]*text-anchor="(\w+)">([^<]+)', html)
     assert len(labels) == html.count("<text")

@@ -5,7 +5,7 @@ A fault notes its damage before it strikes. Call `Rig.repair` some time after on
 
 import random
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensact.actors.core.replies import Waiter
 from tensact.actors.session.messages import Sync
@@ -13,7 +13,6 @@ from tensact.sender import sender_of
 from tensact.session import Session
 from tensact.tensors import selection
 from tensact.tensors.errors import RuntimeStateError, TensactError
-from tensact.tensors.failure import Failure
 from tensact.testing.stress.causes import Cause
 from tensact.testing.stress.rig import Rig, is_planted
 
