@@ -30,23 +30,23 @@ Operator: TypeAlias = Callable[["Tensor", "Tensor | Value"], "Tensor"]
 def _operators(op: ops.Op) -> tuple[Operator, Operator, Operator]:
     """The methods behind `x + other`, `other + x` and `x += other`, for any op of two operands."""
 
-    def forward(x: "Tensor", other: "Tensor | Value") -> "Tensor":
-        return x._sender.binary(op, x, other)
+    def forward(self: "Tensor", other: "Tensor | Value") -> "Tensor":
+        return self._sender.binary(op, self, other)
 
-    def reflected(x: "Tensor", other: "Tensor | Value") -> "Tensor":
-        return x._sender.apply(op, (other, x))
+    def reflected(self: "Tensor", other: "Tensor | Value") -> "Tensor":
+        return self._sender.apply(op, (other, self))
 
     is_elementwise = op.kind is ops.Kind.ELEMENTWISE
 
-    def in_place(x: "Tensor", other: "Tensor | Value") -> "Tensor":
-        if type(x._ref.spec) is ScalarSpec:  # Python then computes `x = x + other`, as for NumPy's.
+    def in_place(self: "Tensor", other: "Tensor | Value") -> "Tensor":
+        if type(self._ref.spec) is ScalarSpec:  # As in NumPy, Python then computes `x = x + y`.
             return NotImplemented  # type: ignore[no-any-return]
         if is_elementwise:
             try:
-                return x._sender.apply(op, (x, other), (), x)
+                return self._sender.apply(op, (self, other), (), self)
             except (DTypeMismatch, ShapeMismatch):
                 pass  # The result may still fit, once it is converted.
-        return numpy_dispatch.compute_and_assign(op, (x, other), x)
+        return numpy_dispatch.compute_and_assign(op, (self, other), self)
 
     return forward, reflected, in_place
 
@@ -56,9 +56,9 @@ def _bitwise_operators(ufunc: str) -> tuple[Operator, Operator, Operator]:
     op = numpy_dispatch.logical_op(ufunc, ())
 
     def checked(operator: Operator) -> Operator:
-        def method(x: "Tensor", other: "Tensor | Value") -> "Tensor":
-            numpy_dispatch.logical_op(ufunc, (x, other))
-            return operator(x, other)
+        def method(self: "Tensor", other: "Tensor | Value") -> "Tensor":
+            numpy_dispatch.logical_op(ufunc, (self, other))
+            return operator(self, other)
 
         return method
 
