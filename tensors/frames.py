@@ -5,7 +5,7 @@ import reprlib
 import struct
 import sys
 import zlib
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import msgpack
 import numpy as np
@@ -28,16 +28,6 @@ MAX_PAYLOAD_BYTES = 1 << 40
 # Magic, version, flags, header length, CRC-32 of all that follows.
 _PREFIX = struct.Struct("<4sHHII")
 _HAS_CHECKSUM = 1
-
-
-class _Head(NamedTuple):
-    spec: Spec
-    payload_start: int
-    checksum: int | None
-
-    @property
-    def frame_length(self) -> int:
-        return self.payload_start + self.spec.nbytes
 
 
 def pack_header(spec: Spec) -> bytes:
@@ -105,59 +95,35 @@ def decode_frame(data: Bytes) -> HostArray:
 
 
 def _read_frame(frame: memoryview) -> HostArray:
-    head = _read_head(frame, MAX_PAYLOAD_BYTES)
-    if head is None:
-        raise FrameError(f"frame: truncated within its header, after {len(frame)} bytes")
-    if len(frame) != head.frame_length:
-        fault = "truncated" if len(frame) < head.frame_length else "followed by other data"
-        raise FrameError(f"frame: {fault}: expected {head.frame_length} bytes, got {len(frame)}")
-    return _read_payload(head, frame)
-
-
-class FrameDecoder:
-    """Decodes a stream of frames that arrives in pieces of any size.
-
-    It holds only bytes that have arrived, so a header cannot make it allocate.
-    """
-
-    def __init__(self, max_payload_bytes: int = MAX_PAYLOAD_BYTES) -> None:
-        self._max_payload_bytes = max_payload_bytes
-        self._buffer = bytearray()
-        self._head: _Head | None = None
-
-    def feed(self, data: Bytes) -> None:
-        self._buffer += data
-
-    def next_array(self) -> HostArray | None:
-        """The next whole frame's array, or None until more is fed. A FrameError is final."""
-        if self._head is None:
-            self._head = _read_head(self._buffer, self._max_payload_bytes)
-        head = self._head
-        if head is None or len(self._buffer) < head.frame_length:
-            return None
-        with memoryview(self._buffer) as held, held[: head.frame_length] as frame:
-            array = _read_payload(head, frame)
-        del self._buffer[: head.frame_length]
-        self._head = None
-        return array
-
-    def finish(self) -> None:
-        """Declare the end of the stream, once every whole frame has been taken."""
-        if self._buffer:
-            raise FrameError(f"frame: truncated: the stream ends {len(self._buffer)} bytes in")
+    header_length, checksum = _read_prefix(frame)
+    header_end, payload_start = _PREFIX.size + header_length, _payload_start(header_length)
+    _require_header(frame, payload_start)
+    if any(frame[header_end:payload_start]):
+        raise FrameError("frame: the padding after the header is not zero")
+    spec = unpack_header(bytes(frame[_PREFIX.size : header_end]))
+    if len(frame) != (length := payload_start + spec.nbytes):
+        fault = "truncated" if len(frame) < length else "followed by other data"
+        raise FrameError(f"frame: {fault}: expected {length} bytes, got {len(frame)}")
+    if checksum is not None and zlib.crc32(frame[_PREFIX.size :]) != checksum:
+        raise FrameError("frame: the checksum does not match, so the data is corrupt")
+    array = np.empty(spec.shape, spec.dtype)
+    np.copyto(as_bytes(array), np.frombuffer(frame[payload_start:], np.uint8))
+    if array.dtype == dtypes.BOOL and as_bytes(array).max(initial=0) > 1:
+        raise FrameError("frame: a bool payload holds a byte other than 0 or 1")
+    return _little_endian(array)
 
 
 def _payload_start(header_length: int) -> int:
     return -(-(_PREFIX.size + header_length) // ALIGNMENT) * ALIGNMENT
 
 
-def _read_head(data: Bytes, max_payload_bytes: int) -> _Head | None:
-    start = bytes(data[: len(MAGIC)])
+def _read_prefix(frame: memoryview) -> tuple[int, int | None]:
+    """The header's length, and the checksum if the frame has one."""
+    start = bytes(frame[: len(MAGIC)])
     if not MAGIC.startswith(start):
         raise FrameError(f"frame: starts with {start!r}, not the magic number {MAGIC!r}")
-    if len(data) < _PREFIX.size:
-        return None
-    _, version, flags, header_length, checksum = _PREFIX.unpack_from(data)
+    _require_header(frame, _PREFIX.size)
+    _, version, flags, header_length, checksum = _PREFIX.unpack_from(frame)
     if version != VERSION:
         raise FrameError(f"frame: format version {version} is unknown; this reads {VERSION}")
     if flags & ~_HAS_CHECKSUM or (checksum and not flags):
@@ -166,23 +132,12 @@ def _read_head(data: Bytes, max_payload_bytes: int) -> _Head | None:
         raise FrameError(
             f"frame: a header of {header_length} bytes is over the limit of {MAX_HEADER_BYTES}"
         )
-    header_end, payload_start = _PREFIX.size + header_length, _payload_start(header_length)
-    if len(data) < payload_start:
-        return None
-    if any(data[header_end:payload_start]):
-        raise FrameError("frame: the padding after the header is not zero")
-    spec = unpack_header(bytes(data[_PREFIX.size : header_end]), max_payload_bytes)
-    return _Head(spec, payload_start, checksum if flags else None)
+    return header_length, checksum if flags else None
 
 
-def _read_payload(head: _Head, frame: memoryview) -> HostArray:
-    if head.checksum is not None and zlib.crc32(frame[_PREFIX.size :]) != head.checksum:
-        raise FrameError("frame: the checksum does not match, so the data is corrupt")
-    array = np.empty(head.spec.shape, head.spec.dtype)
-    np.copyto(as_bytes(array), np.frombuffer(frame[head.payload_start :], np.uint8))
-    if array.dtype == dtypes.BOOL and as_bytes(array).max(initial=0) > 1:
-        raise FrameError("frame: a bool payload holds a byte other than 0 or 1")
-    return _little_endian(array)
+def _require_header(frame: memoryview, length: int) -> None:
+    if len(frame) < length:
+        raise FrameError(f"frame: truncated within its header, after {len(frame)} bytes")
 
 
 def _little_endian(array: HostArray) -> HostArray:

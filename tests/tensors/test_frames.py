@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as hnp
 
 import tensact as ta
 from tensact.tensors.dtypes import ALL_NAMES, by_name
-from tensact.tensors.frames import FrameDecoder
+from tensact.tensors.frames import unpack_header
 
 VERSION_1 = (
     b"TNSF\x01\x00\x01\x00\x1e\x00\x00\x00\xbf\x58\x4e\x89"
@@ -42,16 +42,6 @@ def header_of(dtype="uint8", shape=(2,), nbytes=2):
     return {"dtype": dtype, "shape": shape, "nbytes": nbytes}
 
 
-def decode_stream(pieces):
-    decoder, decoded = FrameDecoder(), []
-    for piece in pieces:
-        decoder.feed(piece)
-        while (array := decoder.next_array()) is not None:
-            decoded.append(array)
-    decoder.finish()
-    return decoded
-
-
 def identity(array):
     return array.dtype, array.shape, array.tobytes()
 
@@ -59,8 +49,6 @@ def identity(array):
 def assert_refused(frame, match=None):
     with pytest.raises(ta.FrameError, match=match):
         ta.decode_frame(frame)
-    with pytest.raises(ta.FrameError, match=match):
-        decode_stream([frame])
 
 
 def test_version_1_never_changes():
@@ -87,13 +75,6 @@ def test_the_decoded_array_is_private_and_writable():
 
 def test_the_checksum_is_optional():
     assert ta.decode_frame(frame_of(header_of(), b"\x05\x06", checksummed=False)).tolist() == [5, 6]
-
-
-@given(st.lists(arrays(), max_size=4), st.integers(1, 200))
-def test_a_stream_may_arrive_in_pieces_of_any_size(sent, size):
-    stream = b"".join(map(ta.encode_frame, sent))
-    received = decode_stream(stream[at : at + size] for at in range(0, len(stream), size))
-    assert list(map(identity, received)) == list(map(identity, sent))
 
 
 @settings(max_examples=30)
@@ -188,12 +169,9 @@ def test_a_header_alone_allocates_nothing():
         tracemalloc.stop()
 
 
-def test_a_decoder_keeps_to_its_own_limit_and_its_error_is_final():
-    decoder = FrameDecoder(max_payload_bytes=7)
-    for _ in range(2):
-        decoder.feed(VERSION_1[:64])
-        with pytest.raises(ta.FrameError, match="8 bytes is over the limit of 7"):
-            decoder.next_array()
+def test_a_header_is_held_to_the_limit_that_its_reader_gives():
+    with pytest.raises(ta.FrameError, match="2 bytes is over the limit of 1"):
+        unpack_header(msgpack.packb(header_of()), max_payload_bytes=1)
 
 
 def test_encode_frame_refuses_what_a_frame_cannot_hold():
