@@ -60,7 +60,6 @@ class Blob:
         return f"Blob(dtype={self._dtype}, shape={self._shape}, borrowed={self._borrowed})"
 
     def _elements(self, what: str) -> HostArray:
-        """Uncopied, so perhaps unaligned."""
         raw = _bytes_of(what, self._data)
         needed = math.prod(self._shape) * self._dtype.itemsize
         if raw.size != needed:
@@ -69,6 +68,11 @@ class Blob:
                 f"takes {needed}"
             )
         return raw.view(self._dtype).reshape(self._shape)
+
+
+def elements_of(what: str, blob: Blob) -> HostArray:
+    """The blob's bytes as an array of its dtype and shape. It is no copy, so may be unaligned."""
+    return blob._elements(what)
 
 
 def _bytes_of(what: str, data: Any) -> HostArray:
@@ -88,7 +92,7 @@ def pieces(source: HostArray, target: DType) -> Iterator[tuple[Any, HostArray]]:
     limit = PIECE_BYTES // max(source.itemsize, target.itemsize)
     for index in indexing.blocks(source.shape, limit):
         piece = source[index]
-        # A bool may be stored as any byte but 0. Kernels take it to be 1.
+        # A bool may be stored as any byte but 0. The ops expect 1.
         yield index, np.asarray(piece.view(np.uint8) != 0) if piece.dtype == dtypes.BOOL else piece
 
 
