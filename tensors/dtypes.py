@@ -12,7 +12,6 @@ HostArray: TypeAlias = np.ndarray[Any, Any]
 Number: TypeAlias = bool | int | float | complex
 
 BOOL: DType = np.dtype("bool")
-UINT8: DType = np.dtype("uint8")
 INT64: DType = np.dtype("int64")
 UINT64: DType = np.dtype("uint64")
 FLOAT16: DType = np.dtype("float16")

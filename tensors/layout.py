@@ -1,6 +1,7 @@
 """Where a view's elements lie in its storage, and the rules that derive one view from another."""
 
 import math
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -42,7 +43,7 @@ class Layout(NamedTuple):
         return runs
 
     def span(self) -> "Layout":
-        """The compact run of the storage from its lowest address to its highest."""
+        """The stretch of the storage from this view's lowest address to its highest."""
         if not self.size:
             return Layout((0,), (1,), self.offset)
         reaches = [(length - 1) * stride for length, stride in self.runs()]
@@ -61,6 +62,21 @@ class Layout(NamedTuple):
 def row_major(shape: Shape) -> Layout:
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     return Layout(shape, strides, 0)
+
+
+def merged_axes(axes: Iterable[tuple[int, tuple[int, ...]]]) -> list[tuple[int, tuple[int, ...]]]:
+    """`Layout.runs` for several arrays that are walked together.
+
+    Each axis is its length and the stride of each array along it.
+    """
+    merged: list[tuple[int, tuple[int, ...]]] = []
+    for length, strides in axes:
+        if length == 1:
+            continue
+        if merged and merged[-1][1] == tuple([length * stride for stride in strides]):
+            length *= merged.pop()[0]
+        merged.append((length, strides))
+    return merged
 
 
 def permuted(layout: Layout, axes: tuple[int, ...]) -> Layout:
@@ -144,14 +160,13 @@ def overlaps_compact(layout: Layout, compact: Layout) -> bool:
     """Whether two views of one storage, the second of them compact, share an element."""
     if not layout.size or not compact.size:
         return False
-    runs = layout.runs()
-    lowest = layout.offset + sum((n - 1) * stride for n, stride in runs if stride < 0)
-    axes = sorted(((abs(stride), n) for n, stride in runs if stride), reverse=True)
-    first = compact.offset - lowest
+    axes = sorted(((abs(stride), n) for n, stride in layout.runs() if stride), reverse=True)
+    first = compact.offset - layout.span().offset
     return _reaches(axes, first, first + compact.size - 1)
 
 
 def _reaches(axes: list[tuple[int, int]], first: int, last: int) -> bool:
+    """Whether axes of (stride, length), widest first, address any of `first` to `last`."""
     if not axes:
         return first <= 0 <= last
     (stride, length), inner = axes[0], axes[1:]

@@ -12,10 +12,11 @@ from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import conversion as reference
 from tensact.tensors import dtypes
 from tensact.tensors.dtypes import KINDS, NAMES, DType, HostArray
+from tensact.tensors.layout import merged_axes
 
 # Smaller arrays never wait for Numba, and their temporaries stay in cache.
 COMPILED_FROM = 1 << 17
-# A loop that is already compiled pays for its call from this size.
+# From this size, calling a loop that is already compiled is quicker than NumPy.
 WARM_FROM = 1 << 12
 # A smaller plain copy is over before a second thread has woken.
 _SPLIT_COPY_BYTES = 16 << 20
@@ -23,13 +24,12 @@ _ONE_THREAD = ThreadPolicy(1)
 # The pairs of dtypes whose loop has run.
 _warm: set[tuple[DType, DType]] = set()
 
-# Significand bits, exponent bias, the magnitude at which it overflows or saturates, its least NaN,
-# and the bits that a NaN keeps.
-_NARROW_FORMATS = {
-    "float16": (10, 15, 65536.0, 0x7C01, 0x7FFF),
-    "bfloat16": (7, 127, np.inf, 0x7FC0, 0),
-    "float8_e4m3fn": (3, 7, reference.FLOAT8_E4M3FN_MAX, 0x7F, 0),
-    "float8_e5m2": (2, 15, 65536.0, 0x7E, 0),
+# Numba has no 16- or 8-bit floats, so compiled loops take these integers in their place.
+STAND_INS = {
+    "float16": "uint16",
+    "bfloat16": "int16",
+    "float8_e4m3fn": "uint8",
+    "float8_e5m2": "int8",
 }
 
 
@@ -71,7 +71,7 @@ def convert_into(
 def _numpy_suffices(source: DType, target: DType) -> bool:
     if source == target:
         return True
-    if NAMES[source] in _NARROW_FORMATS or NAMES[target] in _NARROW_FORMATS:
+    if NAMES[source] in STAND_INS or NAMES[target] in STAND_INS:
         return False
     return not (KINDS[source] == "f" and KINDS[target] in "iu")
 
@@ -113,15 +113,9 @@ def _compiled_pass(source: HostArray, destination: HostArray, threads: ThreadPol
 
 def _fewest_axes(source: HostArray, destination: HostArray) -> HostArray:
     """Three rows: the shape and each side's strides, in the destination's memory order."""
-    axes: list[tuple[int, int, int]] = []
-    every_axis = zip(destination.shape, source.strides, destination.strides, strict=True)
-    for length, read, written in sorted(every_axis, key=lambda axis: -abs(axis[2])):
-        if length == 1:
-            continue
-        if axes and axes[-1][1:] == (length * read, length * written):
-            length *= axes.pop()[0]
-        axes.append((length, read, written))
-    return np.array(axes, np.intp).T.copy()
+    strides = zip(source.strides, destination.strides, strict=True)
+    axes = sorted(zip(destination.shape, strides, strict=True), key=lambda axis: -abs(axis[1][1]))
+    return np.array([(length, *pair) for length, pair in merged_axes(axes)], np.intp).T.copy()
 
 
 @cache
@@ -129,24 +123,23 @@ def _recipe(source: DType, target: DType) -> tuple[Any, Any, Any]:
     """The loop's rule, and scalars of the types that it reads and writes."""
     from tensact.backends.cpu import conversion_loops as loops
 
-    if NAMES[source] in dtypes.HALVES and target == dtypes.FLOAT32:
-        return loops.Widen(), float_like(source), np.float32(0)
-    if NAMES[source] == "bfloat16" and NAMES[target] in dtypes.FLOAT8S:
-        return _halve_rule(target), float_like(source), _bits(target)
-    if NAMES[source] == "float16" and NAMES[target] in _NARROW_FORMATS:
-        return narrow_rule(target), float_like(source), _bits(target)
-    if source.itemsize <= 2:
+    to_narrow = NAMES[target] in STAND_INS
+    widens = NAMES[source] in dtypes.HALVES and target == dtypes.FLOAT32
+    # For these, a few vector instructions are quicker than a table.
+    narrows = NAMES[source] in dtypes.HALVES and to_narrow
+    if source.itemsize <= 2 and not (widens or narrows):
         return loops.Lookup(_table(source, target).ctypes.data), _bits(source), _bits(target)
-    if NAMES[target] in _NARROW_FORMATS:
-        return narrow_rule(target), source.type(0), _bits(target)
-    low, high = dtypes.integer_range(target)
-    bounds = target.type(low), target.type(high), source.type(low), source.type(float(high + 1))
-    return loops.Saturate(*bounds), source.type(0), target.type(0)
+    return None if widens or to_narrow else loops.Saturate(), float_like(source), float_like(target)
 
 
 def float_like(dtype: DType) -> Any:
-    """The scalar that stands in the loops for a float of 16 bits or more."""
-    return {"bfloat16": np.int16, "float16": np.uint16}.get(NAMES[dtype], dtype.type)(0)
+    """A scalar whose type tells a compiled loop the dtype."""
+    return np.dtype(STAND_INS.get(NAMES[dtype], dtype)).type(0)
+
+
+def narrow_rule(target: DType) -> Any:
+    """The `rule` that tells a quantization loop which float to write."""
+    return float_like(target)
 
 
 def _bits(dtype: DType) -> Any:
@@ -158,42 +151,8 @@ _TABLES: dict[tuple[DType, DType], HostArray] = {}
 
 
 def _table(source: DType, target: DType) -> HostArray:
-    """Kept for good, also when two threads race to make it, since loops hold only its address."""
+    """A table is never freed or replaced, even in a race, because loops hold only its address."""
     if (source, target) not in _TABLES:
         patterns = np.arange(256**source.itemsize).astype(f"u{source.itemsize}")
         _TABLES.setdefault((source, target), reference.convert(patterns.view(source), target))
     return _TABLES[source, target]
-
-
-def _halve_rule(target: DType) -> Any:
-    from tensact.backends.cpu.conversion_loops import Halve
-
-    kept, bias, ceiling, nan, _ = _NARROW_FORMATS[NAMES[target]]
-    dropped = 7 - kept + 4  # The loop scales by 16, to keep every bit of the subnormals.
-    fields = Halve(
-        ceiling=np.float32(ceiling).view(np.uint32) >> 16,
-        base=(128 - bias - 5) << 7,
-        dropped=dropped,
-        offset=(1 << dropped - 1) - 1,
-        nan=nan,
-    )
-    return Halve(*map(np.uint16, fields))
-
-
-@cache
-def narrow_rule(target: DType) -> Any:
-    from tensact.backends.cpu.conversion_loops import Narrow
-
-    kept, bias, ceiling, nan, payload = _NARROW_FORMATS[NAMES[target]]
-    dropped, rebias = 23 - kept, (127 - bias) << 23
-    fields = Narrow(
-        dropped=dropped,
-        offset=(1 << dropped - 1) - 1 - rebias,
-        ceiling=np.float32(ceiling).view(np.int32),
-        least_normal=rebias + (1 << 23),
-        magic=rebias + (1 + dropped << 23),
-        nan=nan,
-        payload=payload,
-        sign=1 << 8 * target.itemsize - 1,
-    )
-    return Narrow(*map(np.int32, fields))

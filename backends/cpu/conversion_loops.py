@@ -1,7 +1,7 @@
 """Compiled conversion loops. Importing this module imports Numba.
 
 They work on raw addresses, so one loop serves any alignment, strides and writability. Dtypes that
-Numba lacks arrive as integers, where int16 is bfloat16 and uint16 float16.
+Numba lacks arrive as the integers of `STAND_INS`.
 """
 
 from collections.abc import Callable
@@ -11,10 +11,20 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from tensact.backends.cpu import jit
+from tensact.backends.cpu import conversion, jit
+from tensact.backends.cpu.conversion import STAND_INS
+from tensact.backends.cpu.generator import lane_values, lanes
+from tensact.backends.cpu.generator.lanes import Lanes
 from tensact.backends.cpu.jit import address_of, by_type, compiled
+from tensact.tensors import dtypes
+from tensact.tensors.dtypes import NAMES, DType
+
+# What a loop that calls `as_float` must pass to `compiled`.
+SOURCES = (__file__, conversion.__file__, jit.__file__, lane_values.__file__, lanes.__file__)
 
 _intrinsic: Callable[[Any], Any] = intrinsic
+_loop = compiled(*SOURCES, error_model="numpy")
+_STOOD_FOR = {integer: name for name, integer in STAND_INS.items()}
 
 
 class Lookup(NamedTuple):
@@ -23,42 +33,10 @@ class Lookup(NamedTuple):
     table: int
 
 
-class Widen(NamedTuple):
-    """From a 16-bit float to float32. Numba cannot tell empty tuples apart, hence the field."""
+class Saturate(NamedTuple):
+    """From a float to an integer. The field is there because Numba confuses empty tuples."""
 
     unused: int = 0
-
-
-class Saturate(NamedTuple):
-    """From a float to an integer: the bounds as integers, and the floats that reach them."""
-
-    low: Any
-    high: Any
-    floor: Any
-    ceiling: Any
-
-
-class Narrow(NamedTuple):
-    """To a 16- or 8-bit float. All but the last three fields describe float32 bits."""
-
-    dropped: Any  # How many bits of the significand are rounded away.
-    offset: Any  # Just under half of the last kept bit, less the difference between the biases.
-    ceiling: Any  # Larger magnitudes give what this one does.
-    least_normal: Any
-    magic: Any  # The float whose last bit is worth one subnormal step of the target.
-    nan: Any
-    payload: Any  # The bits that a NaN keeps.
-    sign: Any
-
-
-class Halve(NamedTuple):
-    """From bfloat16 to float8, in 16-bit lanes: twice as many to a vector as `Narrow` has."""
-
-    ceiling: Any
-    base: Any  # The bits of the bfloat16 that lies five binades below the least normal result.
-    dropped: Any
-    offset: Any
-    nan: Any
 
 
 @_intrinsic
@@ -90,114 +68,58 @@ def _size(like: Any) -> Any:
     return lambda like: size
 
 
-@by_type
-def _cast(x: Any, like: Any) -> Any:
-    scalar = np.dtype(like.name).type
-    return lambda x, like: scalar(x)
-
-
-@by_type
-def _float32(x: Any) -> Any:
-    if x == types.int16:
-        return lambda x: np.uint32(np.uint32(x) << 16).view(np.float32)
-    if x == types.uint16:
-        return _from_float16
-    return lambda x: np.float32(x)
-
-
-def _from_float16(x: Any) -> Any:
-    magnitude = np.uint32((x & 0x7FFF) << 13)
-    # Scaling moves the exponent's bias, and normalises subnormals as it does.
-    scaled = np.float32(np.uint32(magnitude).view(np.float32) * np.float32(2.0**112))
-    special = np.uint32(magnitude | 0x7F800000)
-    bits = special if magnitude >= 0x0F800000 else np.float32(scaled).view(np.uint32)
-    return np.uint32(bits | np.uint32((x & 0x8000) << 16)).view(np.float32)
-
-
-def _looked_up(x: Any, like: Any, rule: Any) -> Any:
-    return _read(rule.table, np.intp(x) * _size(like), like)
-
-
-def _widened(x: Any, like: Any, rule: Any) -> Any:
-    return _float32(x)
-
-
-def _saturated(x: Any, like: Any, rule: Any) -> Any:
-    # Only a value in range may be cast: for any other the result is undefined.
-    inside = x if (x > rule.floor) & (x < rule.ceiling) else _cast(0, x)
-    result = rule.low if x <= rule.floor else _cast(inside, like)
-    return rule.high if x >= rule.ceiling else result
-
-
-def _narrowed(x: Any, like: Any, rule: Any) -> Any:
-    # Numba widens all integer arithmetic to 64 bits. The casts keep the vector lanes at 32.
-    bits = np.float32(_float32(x)).view(np.int32)
-    magnitude = np.int32(bits & 0x7FFFFFFF)
-    bounded = np.int32(min(magnitude, rule.ceiling))
-    odd = _shifted(bounded, rule.dropped) & 1
-    normal = _shifted(np.int32(bounded + rule.offset + odd), rule.dropped)
-    aligned = np.float32(np.int32(bounded).view(np.float32) + np.int32(rule.magic).view(np.float32))
-    subnormal = np.int32(np.float32(aligned).view(np.int32) - rule.magic)
-    code = subnormal if bounded < rule.least_normal else normal
-    nan = max(rule.nan, np.int32(_shifted(magnitude, rule.dropped) & rule.payload))
-    code = nan if magnitude > 0x7F800000 else code
-    return _cast(code | (np.int32(bits >> 31) & rule.sign), like)
+@_intrinsic
+def as_float(typing: Any, x: Any, like: Any) -> Any:
+    """`x` converted to the type of `like`. Integers of 16 bits or fewer stand in for floats."""
+    source, target = (dtypes.by_name(_STOOD_FOR.get(each.name, each.name)) for each in (x, like))
+    return like(x, like), _conversion(source, target)
 
 
 @_intrinsic
-def _shifted(typing: Any, bits: Any, count: Any) -> Any:
+def _saturated(typing: Any, x: Any, like: Any) -> Any:
+    return like(x, like), _conversion(dtypes.by_name(x.name), dtypes.by_name(like.name))
+
+
+def _conversion(source: DType, target: DType) -> Callable[..., Any]:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.lshr(*arguments)
+        x = Lanes(builder, arguments[0])
+        if NAMES[source] == "bfloat16" and NAMES[target] in dtypes.FLOAT8S:
+            return _bfloat16_to_float8(x, target).value
+        return lane_values.converted((x,), source, target)[0].value
 
-    return types.int32(types.int32, types.int32), generate
+    return generate
 
 
-def _halved(x: Any, like: Any, rule: Any) -> Any:
-    return _float8_bits(x, rule)
+def _bfloat16_to_float8(bits: Lanes, target: DType) -> Lanes:
+    """In 16-bit lanes, of which a vector has twice as many as on the way through float32."""
+    kept, bias, ceiling, nan, _ = lane_values.NARROW_FORMATS[NAMES[target]]
 
+    def excess(value: Lanes, floor: int) -> Lanes:
+        return value.like(0).unless(lane_values.compare(value, ">", floor, "u"), value - floor)
 
-@_intrinsic
-def _float8_bits(typing: Any, x: Any, rule: Any) -> Any:
-    """Built by hand, because Numba has neither 16-bit arithmetic nor a saturating subtraction."""
-
-    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> Any:
-        bits, word = arguments[0], arguments[0].type
-        ceiling, base, dropped, offset, nan = (
-            build.extract_value(arguments[1], field) for field in range(len(Halve._fields))
-        )
-
-        def excess(value: Any, floor: Any) -> Any:
-            above = build.icmp_unsigned(">", value, floor)
-            return build.select(above, build.sub(value, floor), word(0))
-
-        magnitude = build.and_(bits, word(0x7FFF))
-        bounded = build.select(build.icmp_unsigned("<", magnitude, ceiling), magnitude, ceiling)
-        # The result's subnormals are evenly spaced, so each of their binades weighs twice the last.
-        fixed = excess(bounded, base)
-        for binade in range(4):
-            fixed = build.add(fixed, excess(fixed, word(256 << binade)))
-        odd = build.and_(build.lshr(fixed, dropped), word(1))
-        code = build.lshr(build.add(build.add(fixed, offset), odd), dropped)
-        code = build.select(build.icmp_signed(">", magnitude, word(0x7F80)), nan, code)
-        signed = build.or_(code, build.and_(build.lshr(bits, word(8)), word(0x80)))
-        return build.trunc(signed, context.get_value_type(types.uint8))
-
-    return types.uint8(types.int16, rule), generate
+    magnitude = bits & 0x7FFF
+    bounded = magnitude.at_most(lane_values.float32_bits(ceiling) >> 16)
+    # Count from five binades below the least normal result. The result's subnormals are evenly
+    # spaced, so each of their binades weighs twice the last, which scales the count by 16.
+    fixed, dropped = excess(bounded, (128 - bias - 5) << 7), 7 - kept + 4
+    for binade in range(4):
+        fixed += excess(fixed, 256 << binade)
+    code = (fixed + ((1 << dropped - 1) - 1) + (fixed >> dropped & 1)) >> dropped
+    signed = code.unless(magnitude > 0x7F80, nan) | bits >> 8 & 0x80
+    return signed.cast("trunc", lane_values.stored_type(target))
 
 
 @by_type
 def _converted(x: Any, like: Any, rule: Any) -> Any:
-    bodies = {
-        Lookup: _looked_up,
-        Widen: _widened,
-        Saturate: _saturated,
-        Narrow: _narrowed,
-        Halve: _halved,
-    }
-    return bodies[rule.instance_class]
+    """`rule` is a `Lookup`, a `Saturate`, or None for a conversion to a float."""
+    if rule == types.none:
+        return lambda x, like, rule: as_float(x, like)
+    if rule.instance_class is Saturate:
+        return lambda x, like, rule: _saturated(x, like)
+    return lambda x, like, rule: _read(rule.table, np.intp(x) * _size(like), like)
 
 
-@compiled(jit.__file__, error_model="numpy")
+@_loop
 def convert(source: Any, target: Any, shape: Any, rule: Any, start: int, stop: int) -> None:
     """Over row-major indices [start, stop). Each side is (address, byte strides, a scalar)."""
     (source_address, source_strides, x), (target_address, target_strides, y) = source, target
@@ -216,34 +138,34 @@ def convert(source: Any, target: Any, shape: Any, rule: Any, start: int, stop: i
         start += count
 
 
-@compiled()
+@_loop
 def finite_peak(source: int, like: Any, start: int, stop: int) -> Any:
     """The largest finite magnitude. Magnitudes order as their bits do, and integers vectorise."""
     peak, source = np.int32(0), source + start * _size(like)
     for i in range(stop - start):
-        bits = np.float32(_float32(_read(source, i * _size(like), like))).view(np.int32)
-        magnitude = np.int32(bits & 0x7FFFFFFF)
+        value = as_float(_read(source, i * _size(like), like), np.float32(0))
+        magnitude = np.int32(np.float32(value).view(np.int32) & 0x7FFFFFFF)
         peak = max(peak, magnitude if magnitude < 0x7F800000 else np.int32(0))
     return np.int32(peak).view(np.float32)
 
 
-@compiled(error_model="numpy")
+@_loop
 def scale_for(peak: Any) -> Any:
     scale = np.float32(peak / np.float32(448))
     return scale if scale > 0 else np.float32(1)
 
 
-@compiled(error_model="numpy")
+@_loop
 def quantize_run(
     source: int, like: Any, target: int, scale: Any, rule: Any, start: int, stop: int
 ) -> None:
     source, target = source + start * _size(like), target + start
     for i in range(stop - start):
-        scaled = np.float32(_float32(_read(source, i * _size(like), like)) / scale)
-        _write(target, i, _converted(scaled, np.uint8(0), rule))
+        scaled = as_float(_read(source, i * _size(like), like), scale) / scale
+        _write(target, i, as_float(scaled, rule))
 
 
-@compiled()
+@_loop
 def quantize_rows(
     source: int, like: Any, target: int, scales: Any, width: int, rule: Any, first: int, last: int
 ) -> None:

@@ -20,13 +20,12 @@ BAND = 256
 _loop = compiled(
     *vector_math.SOURCES, row_passes.__file__, row_sweeps.__file__, error_model="numpy"
 )
-_erf = vector_math.FUNCTIONS["erf"]
 
 
 @_loop
 def erf(x: Any, out: Any) -> None:
     for i in range(x.size):
-        out[i] = _erf(x[i])
+        out[i] = vector_math.erf(x[i])
 
 
 @_loop
@@ -44,9 +43,9 @@ def gelu_tanh(x: Any, out: Any) -> None:
 @_loop
 def softmax_rows(x: Any, out: Any, length: int) -> None:
     """Short rows go through each stage together, so that one's latency hides another's."""
-    step = (_BLOCK // length + 1) * length
-    for first in range(0, x.size, step):
-        block = out[first : first + step]
+    block_size = (_BLOCK // length + 1) * length
+    for first in range(0, x.size, block_size):
+        block = out[first : first + block_size]
         for at in range(0, block.size, length):
             subtract_peak(length, ((x, first + at), (block, at)), ())
         for i in range(block.size):

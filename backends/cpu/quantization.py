@@ -7,7 +7,7 @@ from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import conversion as reference
 from tensact.tensors.dtypes import DType, HostArray
 
-# The source dtypes, and whether by rows, whose loops have run.
+# The loops that have run, each by its source dtype and whether it scales row by row.
 _warm: set[tuple[DType, bool]] = set()
 
 
@@ -38,7 +38,7 @@ def _compiled_passes(
     def peak(start: int, stop: int) -> float:
         return float(loops.finite_peak(source.ctypes.data, like, start, stop))
 
-    def run(start: int, stop: int) -> None:
+    def part(start: int, stop: int) -> None:
         reads, writes = source.ctypes.data, values.ctypes.data
         loops.quantize_run(reads, like, writes, scale.flat[0], rule, start, stop)
 
@@ -46,4 +46,4 @@ def _compiled_passes(
         threads.split(source.size, rows)
     else:
         scale.fill(loops.scale_for(np.float32(max(threads.split(source.size, peak)))))
-        threads.split(source.size, run)
+        threads.split(source.size, part)

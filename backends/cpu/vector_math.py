@@ -1,6 +1,6 @@
 """Branch-free maths that LLVM vectorises in any Numba loop. Importing this module imports Numba.
 
-Each function in `FUNCTIONS` takes a float32 or a float64 and gives the same type, within 4
+Each formula in `FORMULAS` takes a float32 or a float64 and gives the same type, within 4
 epsilons of the true value, and the same bits in a vector lane as in a scalar. The exceptions are
 float64's sin and cos, which call the C library: reducing a huge argument takes a table.
 A loop that is cached on disk must pass `SOURCES` to `jit.compiled`.
@@ -8,7 +8,7 @@ A loop that is cached on disk must pass `SOURCES` to `jit.compiled`.
 
 import math
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensact.backends.cpu import polynomials
 from tensact.backends.cpu.generator import lanes
@@ -208,12 +208,13 @@ def _cos(x: Lanes) -> Lanes:
     return x.call("cos") if x.itemsize == 8 else _single_sine(x, 1)
 
 
-# By the name of the op: for a generated loop to write out, and for a Numba loop to call.
+# For generated loops, by the name of the op.
 FORMULAS = {
     formula.__name__.lstrip("_"): formula
     for formula in (_exp, _expm1, _log, _log1p, _tanh, _erf, _sin, _cos)
 }
-FUNCTIONS: dict[str, Any] = {name: scalar_function(each) for name, each in FORMULAS.items()}
+# For Numba loops to call.
+erf = scalar_function(_erf)
 gelu = scalar_function(_gelu)
 gelu_tanh = scalar_function(_gelu_tanh)
 lifted_exp = scalar_function(_lifted_exp)

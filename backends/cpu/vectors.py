@@ -5,22 +5,19 @@ from typing import Any
 
 import numpy as np
 
+from tensact.backends.cpu.conversion import COMPILED_FROM, STAND_INS
 from tensact.backends.system.blas import call_blas
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import dtypes
 from tensact.tensors.conversion import convert
 from tensact.tensors.dtypes import KINDS, DType, HostArray
+from tensact.tensors.layout import merged_axes
 from tensact.tensors.plan import Kernel, Plan
 from tensact.tensors.storage import flat_span
-
-# Smaller tensors never wait for Numba, and their temporaries stay in cache.
-COMPILED_FROM = 1 << 17
 
 # np.vdot releases the GIL at these lengths, though passing it to another thread and back takes
 # longer than the sum. np.vecdot keeps it.
 _BRIEF_SUMS = range(500, 1 << 14)
-
-_AS_INTEGERS = {"float16": np.uint16, "bfloat16": np.int16}
 
 
 def _double(dtype: DType) -> DType:
@@ -34,7 +31,7 @@ def _rank_zero(total: Any, dtype: DType) -> HostArray:
 def _flat(array: HostArray, *, reading: bool = True) -> HostArray:
     flat = array.reshape(-1)
     if flat.itemsize == 2:
-        flat = flat.view(_AS_INTEGERS[dtypes.NAMES[flat.dtype]])
+        flat = flat.view(STAND_INS[dtypes.NAMES[flat.dtype]])
     if reading:  # Numba would otherwise compile once for frozen input and once for the rest.
         flat.flags.writeable = False
     return flat
@@ -43,14 +40,8 @@ def _flat(array: HostArray, *, reading: bool = True) -> HostArray:
 def _walks(*arrays: HostArray) -> tuple[Any, ...]:
     """The arrays' shape with the fewest axes, then (flat memory, strides, offset) for each."""
     spans = [flat_span(array) for array in arrays]
-    axes: list[tuple[int, list[int]]] = []
-    for axis, length in enumerate(arrays[0].shape):
-        if length == 1:
-            continue
-        strides = [layout.strides[axis] for _, layout in spans]
-        if axes and axes[-1][1] == [length * stride for stride in strides]:
-            length *= axes.pop()[0]
-        axes.append((length, strides))
+    by_axis = zip(*(layout.strides for _, layout in spans), strict=True)
+    axes = merged_axes(zip(arrays[0].shape, by_axis, strict=True))
     walks = [
         (_flat(flat), np.array([strides[at] for _, strides in axes]), layout.offset)
         for at, (flat, layout) in enumerate(spans)

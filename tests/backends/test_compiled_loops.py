@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tensact as ta
-from tensact.backends.cpu.vectors import COMPILED_FROM
+from tensact.backends.cpu.conversion import COMPILED_FROM
 from tensact.backends.system.threads import ThreadPolicy
 
 HALVES = [np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)]

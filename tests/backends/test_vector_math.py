@@ -11,15 +11,16 @@ import numpy as np
 import pytest
 from scipy import special
 
-from tensact.backends.cpu.vector_math import FUNCTIONS
+from tensact.backends.cpu.generator.lanes import scalar_function
+from tensact.backends.cpu.vector_math import FORMULAS
 
-each_function = pytest.mark.parametrize("name", FUNCTIONS)
+each_function = pytest.mark.parametrize("name", FORMULAS)
 each_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
 
 @functools.cache
 def loop_of(name, fastmath=()):
-    function = FUNCTIONS[name]
+    function = scalar_function(FORMULAS[name])
 
     @numba.njit(nogil=True, fastmath=set(fastmath))
     def loop(x, out, step):

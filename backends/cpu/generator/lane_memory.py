@@ -8,7 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from tensact.backends.cpu.generator.lane_values import INT32, Value, cast, compare, stored_type
+from tensact.backends.cpu.generator.lane_values import INT32, Value, compare, stored_type
 from tensact.backends.cpu.generator.lanes import Lanes
 from tensact.tensors.dtypes import KINDS, DType
 
@@ -36,7 +36,7 @@ def load(address: Lanes, dtype: DType, count: int) -> Value:
 
 
 def store(address: Lanes, dtype: DType, value: Value) -> None:
-    x = cast(value[0], "zext", stored_type(dtype))
+    x = value[0].cast("zext", stored_type(dtype))
     if len(value) == 2 and x.count == 1:
         x = _vector(value)
     elif len(value) == 2:
@@ -59,7 +59,7 @@ def alternate_lanes(x: Lanes) -> tuple[Lanes, ...]:
     """The even lanes, and the odd ones."""
     if x.count == 2:
         return tuple(lanes_of(x))
-    return tuple(x._shuffled(range(first, x.count, 2)) for first in (0, 1))
+    return tuple(x.shuffled(range(first, x.count, 2)) for first in (0, 1))
 
 
 def _vector(scalars: Sequence[Lanes]) -> Lanes:

@@ -1,4 +1,4 @@
-"""The elementwise and analytic ops in generated code, with the edges of cpu/elementwise.py.
+"""The elementwise and analytic ops in generated code, with the edge cases of cpu/elementwise.py.
 
 Importing this module imports Numba.
 """
@@ -15,14 +15,13 @@ from tensact.backends.cpu import vector_math
 from tensact.backends.cpu.generator.lane_flow import Carried, any_lane, chosen, each_lane
 from tensact.backends.cpu.generator.lane_values import (
     DOUBLE,
+    FLOAT,
     Value,
-    cast,
     compare,
     converted,
-    either,
-    for_arithmetic,
 )
 from tensact.backends.cpu.generator.lanes import Lanes
+from tensact.backends.cpu.generator.machine_code import CONVERTS_FLOAT16
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS, DType
 from tensact.tensors.errors import Unsupported
@@ -40,6 +39,15 @@ _RELATIONS = {
     ops.GREATER: ">",
     ops.GREATER_EQUAL: ">=",
 }
+
+
+def _for_arithmetic(value: Value, source: DType, target: DType) -> Value:
+    """`converted`, to or from a working dtype, where a signalling NaN may become a quiet one."""
+    if CONVERTS_FLOAT16 and (source, target) == (dtypes.FLOAT16, dtypes.FLOAT32):
+        return (value[0].cast("bitcast", ir.HalfType()).cast("fpext", FLOAT),)
+    if CONVERTS_FLOAT16 and (source, target) == (dtypes.FLOAT32, dtypes.FLOAT16):
+        return (value[0].cast("fptrunc", ir.HalfType()).cast("bitcast", ir.IntType(16)),)
+    return converted(value, source, target)
 
 
 def _from_c(name: str, *arguments: Lanes) -> Lanes:
@@ -64,11 +72,11 @@ def _sign(kind: str, x: Lanes) -> Lanes:
 def _integer_divmod(kind: str, x: Lanes, y: Lanes) -> tuple[Lanes, Lanes]:
     is_zero, is_minus_one = compare(y, "==", 0, kind), compare(y, "==", -1, kind)
     # The processor traps on a zero, and on the least integer over -1.
-    y = y.unless(either(is_zero, is_minus_one) if kind == "i" else is_zero, 1)
+    y = y.unless(is_zero | is_minus_one if kind == "i" else is_zero, 1)
     sign = "s" if kind == "i" else "u"
     if x.itemsize < 8:  # There is no vector division of integers, but a double's is exact enough.
-        ratio = cast(x, f"{sign}itofp", DOUBLE) / cast(y, f"{sign}itofp", DOUBLE)
-        quotient = cast(ratio, f"fpto{sign}i", x.element)
+        ratio = x.cast(f"{sign}itofp", DOUBLE) / y.cast(f"{sign}itofp", DOUBLE)
+        quotient = ratio.cast(f"fpto{sign}i", x.element)
     else:
         quotient = x.emit(f"{sign}div", y.value)
     rest = x - quotient * y
@@ -120,7 +128,7 @@ def _uniform_pow(base: Lanes, exponent: Lanes) -> Lanes:
 
     def product() -> Lanes:
         factor = chosen([(exponent < 0, lambda: base.like(1) / base)], lambda: base)
-        return _by_squaring(factor, cast(abs(exponent), "fptosi", ir.IntType(32)))
+        return _by_squaring(factor, abs(exponent).cast("fptosi", ir.IntType(32)))
 
     def root() -> Lanes:  # Unlike sqrt, pow drops the sign of -0 and of -infinity.
         return abs(base.unless(compare(base, "==", -float("inf"), "f"), -base).call("sqrt"))
@@ -178,9 +186,9 @@ def _real_formulas(kind: str) -> Formulas:
 
 
 _BOOL: Formulas = {
-    ops.ADD: either,
+    ops.ADD: operator.or_,
     ops.MULTIPLY: operator.and_,
-    ops.LOGICAL_OR: either,
+    ops.LOGICAL_OR: operator.or_,
     ops.LOGICAL_AND: operator.and_,
     ops.LOGICAL_XOR: operator.xor,
     ops.LOGICAL_NOT: lambda x: x ^ 1,
@@ -227,9 +235,9 @@ def applied(op: ops.Op, operands: Sequence[Value], source: DType, target: DType)
         return converted(operands[0], source, target)
     if op is not ops.WHERE:
         working = dtypes.working_dtype(source)
-        operands = [for_arithmetic(x, source, working) for x in operands]
+        operands = [_for_arithmetic(x, source, working) for x in operands]
     if op is ops.POW and kind == "f" and operands[1][0].count == 1:
-        return for_arithmetic((_uniform_pow(operands[0][0], operands[1][0]),), working, target)
+        return _for_arithmetic((_uniform_pow(operands[0][0], operands[1][0]),), working, target)
     operands = [tuple(part.repeated(count) for part in x) for x in operands]
     if op is ops.WHERE:
         (condition,), if_true, if_false = operands
@@ -242,4 +250,4 @@ def applied(op: ops.Op, operands: Sequence[Value], source: DType, target: DType)
         return (compare(reals[0], _RELATIONS[op], reals[1], kind),)
     if op not in _REAL[kind]:
         raise Unsupported(f"run_loop: no loop computes {op.name} in {source}")
-    return for_arithmetic((_REAL[kind][op](*reals),), working, target)
+    return _for_arithmetic((_REAL[kind][op](*reals),), working, target)

@@ -1,4 +1,4 @@
-"""How each dtype is held in generated code, and converted. Importing this module imports Numba.
+"""How each dtype is held in compiled code, and converted. Importing this module imports Numba.
 
 A bool is one bit, a 16- or 8-bit float is its bits, and a complex number is two floats.
 The conversions give the bits that tensors/conversion.py gives.
@@ -6,13 +6,13 @@ The conversions give the bits that tensors/conversion.py gives.
 
 from typing import Any, TypeAlias
 
+import numpy as np
 from llvmlite import ir
 
-from tensact.backends.cpu.conversion import narrow_rule
 from tensact.backends.cpu.generator.lanes import Lanes, Operand
 from tensact.backends.cpu.generator.loop_rules import is_narrow_float
-from tensact.backends.cpu.generator.machine_code import CONVERTS_FLOAT16
 from tensact.tensors import dtypes
+from tensact.tensors.conversion import FLOAT8_E4M3FN_MAX
 from tensact.tensors.dtypes import KINDS, NAMES, DType
 
 # One part, or a complex number's two.
@@ -21,16 +21,21 @@ Value: TypeAlias = tuple[Lanes, ...]
 BIT, INT32, INT64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
 FLOAT, DOUBLE = ir.FloatType(), ir.DoubleType()
 
+# Significand bits, exponent bias, the magnitude at which it overflows or saturates, its least NaN,
+# and the bits that a NaN keeps.
+NARROW_FORMATS = {
+    "float16": (10, 15, 65536.0, 0x7C01, 0x7FFF),
+    "bfloat16": (7, 127, np.inf, 0x7FC0, 0),
+    "float8_e4m3fn": (3, 7, FLOAT8_E4M3FN_MAX, 0x7F, 0),
+    "float8_e5m2": (2, 15, 65536.0, 0x7E, 0),
+}
+
 
 def stored_type(dtype: DType) -> Any:
     """The type of each part in memory."""
     if KINDS[dtype] in "fc" and not is_narrow_float(dtype):
         return FLOAT if dtypes.real_dtype(dtype).itemsize == 4 else DOUBLE
     return ir.IntType(8 * dtype.itemsize)
-
-
-def cast(x: Lanes, instruction: str, element: Any) -> Lanes:
-    return x if x.element == element else x._cast(instruction, element)
 
 
 def compare(x: Lanes, relation: str, y: Operand, kind: str) -> Lanes:
@@ -42,10 +47,6 @@ def compare(x: Lanes, relation: str, y: Operand, kind: str) -> Lanes:
     return Lanes(x.builder, getattr(x.builder, method)(relation, x.value, x.like(y).value))
 
 
-def either(x: Lanes, y: Operand) -> Lanes:
-    return x.emit("or_", x.like(y).value)
-
-
 def converted(value: Value, source: DType, target: DType) -> Value:
     if source == target:
         return value
@@ -55,13 +56,8 @@ def converted(value: Value, source: DType, target: DType) -> Value:
     return tuple(parts)
 
 
-def for_arithmetic(value: Value, source: DType, target: DType) -> Value:
-    """`converted`, to or from a working dtype, where a signalling NaN may become a quiet one."""
-    if CONVERTS_FLOAT16 and (source, target) == (dtypes.FLOAT16, dtypes.FLOAT32):
-        return (cast(cast(value[0], "bitcast", ir.HalfType()), "fpext", FLOAT),)
-    if CONVERTS_FLOAT16 and (source, target) == (dtypes.FLOAT32, dtypes.FLOAT16):
-        return (cast(cast(value[0], "fptrunc", ir.HalfType()), "bitcast", ir.IntType(16)),)
-    return converted(value, source, target)
+def float32_bits(number: float) -> int:
+    return int(np.float32(number).view(np.int32))
 
 
 def _real(x: Lanes, source: DType, target: DType) -> Lanes:
@@ -75,9 +71,9 @@ def _real(x: Lanes, source: DType, target: DType) -> Lanes:
     if kind == "f":
         return x.resized(target.itemsize) if KINDS[target] == "f" else _saturated(x, target)
     if KINDS[target] == "f":
-        return cast(x, "sitofp" if kind == "i" else "uitofp", element)
+        return x.cast("sitofp" if kind == "i" else "uitofp", element)
     extend = "sext" if kind == "i" else "zext"
-    return cast(x, "trunc" if x.itemsize > target.itemsize else extend, element)
+    return x.cast("trunc" if x.itemsize > target.itemsize else extend, element)
 
 
 def _saturated(x: Lanes, target: DType) -> Lanes:
@@ -85,13 +81,13 @@ def _saturated(x: Lanes, target: DType) -> Lanes:
     is_low, is_high = compare(x, "<=", low, "f"), compare(x, ">=", float(high + 1), "f")
     # Only a value in range may be cast: for any other the result is undefined.
     inside = x.like(0).unless((x > low) & (x < float(high + 1)), x)
-    result = cast(inside, "fptosi" if KINDS[target] == "i" else "fptoui", stored_type(target))
+    result = inside.cast("fptosi" if KINDS[target] == "i" else "fptoui", stored_type(target))
     return result.unless(is_low, low).unless(is_high, high)
 
 
 def _widened(x: Lanes, name: str) -> Lanes:
     """To float32."""
-    top = cast(x, "zext", INT32) << 32 - 8 * x.itemsize
+    top = x.cast("zext", INT32) << 32 - 8 * x.itemsize
     if name == "bfloat16":
         return top.from_bits()
     exponent_bits = 4 if name == "float8_e4m3fn" else 5
@@ -101,23 +97,25 @@ def _widened(x: Lanes, name: str) -> Lanes:
     if name == "float8_e4m3fn":
         bits = bits.unless(magnitude > 0x07E00000, 0x7FC00000)
     else:
-        bits = bits.unless(magnitude > 0x0F7FFFFF, either(magnitude, 0x7F800000))
+        bits = bits.unless(magnitude > 0x0F7FFFFF, magnitude | 0x7F800000)
     if name == "float8_e5m2":
         bits = bits.unless(magnitude > 0x0F800000, 0x7FC00000)
-    return either(bits, top & 1 << 31).from_bits()
+    return (bits | top & 1 << 31).from_bits()
 
 
 def _narrowed(x: Lanes, target: DType) -> Lanes:
-    """From float32, by the rule that conversion_loops.Narrow explains."""
-    dropped, offset, ceiling, least_normal, magic, nan, payload, sign = map(
-        int, narrow_rule(target)
-    )
+    """From float32, rounding to the nearest and ties to even."""
+    kept, bias, ceiling, nan, payload = NARROW_FORMATS[NAMES[target]]
+    dropped, rebias = 23 - kept, (127 - bias) << 23
     magnitude = x.bits() & 0x7FFFFFFF
-    bounded = magnitude.at_most(ceiling)
-    code = (bounded + offset + (bounded >> dropped & 1)) >> dropped
+    bounded = magnitude.at_most(float32_bits(ceiling))
+    almost_half = (1 << dropped - 1) - 1
+    code = (bounded + (almost_half - rebias) + (bounded >> dropped & 1)) >> dropped
     if NAMES[target] != "bfloat16":  # Its subnormals are float32's.
+        # The last bit of this float is worth the target's least subnormal, so adding it rounds.
+        magic = rebias + (1 + dropped << 23)
         aligned = bounded.from_bits() + bounded.like(magic).from_bits()
-        code = code.unless(bounded < least_normal, aligned.bits() - magic)
+        code = code.unless(bounded < rebias + (1 << 23), aligned.bits() - magic)
     code = code.unless(magnitude > 0x7F800000, (magnitude >> dropped & payload).at_least(nan))
-    signed = either(code, x.bits() >> 32 - 8 * target.itemsize & sign)
-    return cast(signed, "trunc", stored_type(target))
+    signed = code | (x.bits() & 1 << 31) >> 32 - 8 * target.itemsize
+    return signed.cast("trunc", stored_type(target))

@@ -14,8 +14,8 @@ from numba.extending import intrinsic
 
 Operand: TypeAlias = "Lanes | float"
 
-# Numba gives a loop's fastmath flags to each instruction that has none. This one changes nothing
-# in arithmetic, and so keeps a caller's "reassoc" out of the formulas.
+# Numba gives a loop's fastmath flags to each instruction that has none. This flag changes no
+# arithmetic, so setting it keeps a caller's "reassoc" out of the formulas.
 _STRICT = ("afn",)
 LANE_INDEX = ir.IntType(32)
 _FLOATS = {4: ir.FloatType(), 8: ir.DoubleType()}
@@ -45,6 +45,9 @@ class Lanes:
 
     def __and__(self, other: Operand) -> "Lanes":
         return self.emit("and_", self.like(other).value)
+
+    def __or__(self, other: Operand) -> "Lanes":
+        return self.emit("or_", self.like(other).value)
 
     def __xor__(self, other: Operand) -> "Lanes":
         return self.emit("xor", self.like(other).value)
@@ -87,7 +90,7 @@ class Lanes:
         if self.count == count:
             return self
         empty = Lanes(self.builder, ir.VectorType(self.element, count)(None))
-        return empty.emit("insert_element", self.value, LANE_INDEX(0))._shuffled([0] * count)
+        return empty.emit("insert_element", self.value, LANE_INDEX(0)).shuffled([0] * count)
 
     def call(self, name: str, *others: Operand) -> "Lanes":
         """One of LLVM's float intrinsics."""
@@ -107,22 +110,20 @@ class Lanes:
         return condition.emit("select", self.like(other).value, self.value)
 
     def at_least(self, bound: Operand) -> "Lanes":
-        """Like `at_most`, this keeps its own NaN and ignores the bound's."""
+        """As in `at_most`, a NaN in `self` is kept and a NaN in `bound` is ignored."""
         return self.unless(self < bound, bound)
 
     def at_most(self, bound: Operand) -> "Lanes":
         return self.unless(self > bound, bound)
 
     def bits(self) -> "Lanes":
-        return self._cast("bitcast", ir.IntType(8 * self.itemsize))
+        return self.cast("bitcast", ir.IntType(8 * self.itemsize))
 
     def from_bits(self) -> "Lanes":
-        return self._cast("bitcast", _FLOATS[self.itemsize])
+        return self.cast("bitcast", _FLOATS[self.itemsize])
 
     def resized(self, itemsize: int) -> "Lanes":
-        if itemsize == self.itemsize:
-            return self
-        return self._cast("fpext" if itemsize > self.itemsize else "fptrunc", _FLOATS[itemsize])
+        return self.cast("fpext" if itemsize > self.itemsize else "fptrunc", _FLOATS[itemsize])
 
     def folded(self, combine: Callable[["Lanes", "Lanes"], "Lanes"]) -> "Lanes":
         """The lanes combined into a scalar, by halves."""
@@ -131,13 +132,16 @@ class Lanes:
         if self.count == 2:
             return combine(*(self.emit("extract_element", LANE_INDEX(lane)) for lane in (0, 1)))
         lanes, half = range(self.count), self.count // 2
-        return combine(self._shuffled(lanes[:half]), self._shuffled(lanes[half:])).folded(combine)
+        return combine(self.shuffled(lanes[:half]), self.shuffled(lanes[half:])).folded(combine)
 
-    def _shuffled(self, lanes: Sequence[int]) -> "Lanes":
+    def shuffled(self, lanes: Sequence[int]) -> "Lanes":
         mask = ir.VectorType(LANE_INDEX, len(lanes))(list(lanes))
         return self.emit("shuffle_vector", self.value, mask)
 
-    def _cast(self, instruction: str, element: Any) -> "Lanes":
+    def cast(self, instruction: str, element: Any) -> "Lanes":
+        """Each lane as the LLVM type `element`."""
+        if self.element == element:
+            return self
         kind = element if self.count == 1 else ir.VectorType(element, self.count)
         return self.emit(instruction, kind)
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tensact.backends.loops.array_checks import ArrayLayout, check_arrays
 from tensact.backends.loops.expression import Index, Load, Loop
 from tensact.tensors.errors import Unsupported
+from tensact.tensors.layout import merged_axes
 from tensact.tensors.spec import Shape
 
 # How much of a row is done before the next, where an array lies across the rows.
@@ -108,19 +109,16 @@ def _result_strides(shape: Shape, kept: int, result: ArrayLayout) -> list[int]:
 
 def _merged(axes: list[Axis], arrays: int) -> list[Axis]:
     """In memory order, and as few as the strides allow."""
-    merged: list[Axis] = []
-    for length, strides in sorted(axes, key=lambda axis: -sum(map(abs, axis.strides[:arrays]))):
-        if length == 1:
-            continue
-        if merged and merged[-1].strides == tuple(length * stride for stride in strides):
-            length *= merged.pop().length
-        merged.append(Axis(length, strides))
-    return merged
+    ordered = sorted(axes, key=lambda axis: -sum(map(abs, axis.strides[:arrays])))
+    return [Axis(*axis) for axis in merged_axes(ordered)]
 
 
 def _bring_crossing_axis_in(axes: list[Axis], arrays: int) -> bool:
-    """Where a row takes one element from each of an array's cache lines, make the axis that
-    runs along those lines the next one out. Whether there is such an array."""
+    """Reorder `axes` for tiling, and say whether the loop needs it.
+
+    It does if a row takes just one element from each of an array's cache lines. The axis that lies
+    along those lines then moves next to the row's, so that the following rows reuse them.
+    """
     for cursor in range(arrays):
         if abs(axes[-1].strides[cursor]) < _CACHE_LINE:
             continue
