@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS, DType
-from tensact.tensors.ops.contraction import terms_of
 from tensact.tensors.plan import Plan
 
 # Converting holds the GIL and a list takes four times the memory, whatever time it would save.
 MAX_LIST_ELEMENTS = 8192
 # Lists are measured on operands of one shape and dtype; casts and index lists cost more.
 _IRREGULAR_FACTOR = 4
-# Lines through two small sizes flatter longer lists, so a near tie goes to strided.
+# Prices are fitted at two small sizes and understate longer lists, so a near tie goes to strided.
 _LIST_MARGIN = 1.2
 
 
@@ -61,13 +60,14 @@ def dtype_group(dtype: DType) -> str:
 
 
 def work_of(plan: Plan) -> int:
-    if plan.op.kind is ops.Kind.CONTRACTION:
-        numbers = plan.attributes[0] if plan.attributes else None
-        return plan.result.size * terms_of(plan.operands[0].shape, numbers)
+    """The units that a `Price` counts: multiply-adds for matmul, or else elements visited."""
+    if plan.op is ops.MATMUL:
+        return plan.result.size * plan.operands[0].shape[-1]
     return 0 if plan.op.position is not None else max(plan.size, plan.result.size)
 
 
 def _is_regular(plan: Plan) -> bool:
+    """Whether the plan is like those that were measured: it casts and rearranges nothing."""
     tensors = [spec for spec in plan.operands if not spec.is_number]
     if plan.dtype == dtypes.COMPLEX64 or any(spec.dtype != plan.dtype for spec in tensors):
         return False

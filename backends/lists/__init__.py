@@ -1,1 +1,1 @@
-"""The list back end, and the kernels of the list representation: plain Python."""
+"""The list back end, and the plain-Python native kernels of the list representation."""

@@ -90,7 +90,7 @@ class ListSession(KernelSession):
 
 
 class ListBackend(Backend):
-    """Holds lists, and computes in plain Python the ops that the selector chooses a form for."""
+    """Holds every tensor as a list. An op with no list kernel runs on NumPy copies of them."""
 
     def scope(self) -> AbstractContextManager[BackendSession]:
         return nullcontext(ListSession())

@@ -20,7 +20,7 @@ def _matrices(spec: Spec, matrices: Matrices, batch: Shape, dtype: DType) -> Lis
 
 
 def bind_matmul(plan: Plan) -> Kernel:
-    """Lists are always compact, so one contraction plan serves."""
+    """Lists are always compact, so the product is worked out once, here, and needs no cache."""
     x, y = plan.inputs
     if not plan.result.size:
         return lambda left, right: []

@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons and logic in plain Python."""
+"""Arithmetic and comparisons in plain Python."""
 
 import cmath
 import operator
@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from tensact.backends.lists import ieee
 from tensact.backends.lists.loading import loader, rounding, unchanged
-from tensact.tensors import dtypes, ops
+from tensact.tensors import ops
 from tensact.tensors.dtypes import KINDS
 from tensact.tensors.plan import Kernel, Plan
 
@@ -33,18 +33,12 @@ _ANY_KIND: Functions = {
     ops.ABS: abs,
     ops.MAXIMUM: _maximum,
     ops.MINIMUM: _minimum,
-    ops.CLIP: lambda x, low, high: _minimum(_maximum(x, low), high),
     ops.EQUAL: operator.eq,
     ops.NOT_EQUAL: operator.ne,
     ops.LESS: operator.lt,
     ops.LESS_EQUAL: operator.le,
     ops.GREATER: operator.gt,
     ops.GREATER_EQUAL: operator.ge,
-    ops.LOGICAL_AND: operator.and_,
-    ops.LOGICAL_OR: operator.or_,
-    ops.LOGICAL_XOR: operator.xor,
-    ops.LOGICAL_NOT: operator.not_,
-    ops.WHERE: lambda condition, a, b: a if condition else b,
 }
 _REAL: Functions = {ops.DIVIDE: ieee.divide, ops.SQRT: ieee.sqrt}
 _COMPLEX: Functions = {
@@ -55,8 +49,7 @@ _COMPLEX: Functions = {
 # These give a bool, or one of their operands.
 _NEED_NO_ROUNDING = {
     *(ops.EQUAL, ops.NOT_EQUAL, ops.LESS, ops.LESS_EQUAL, ops.GREATER, ops.GREATER_EQUAL),
-    *(ops.LOGICAL_AND, ops.LOGICAL_OR, ops.LOGICAL_XOR, ops.LOGICAL_NOT),
-    *(ops.MAXIMUM, ops.MINIMUM, ops.CLIP, ops.WHERE),
+    *(ops.MAXIMUM, ops.MINIMUM),
 }
 
 
@@ -68,15 +61,10 @@ def _function(plan: Plan) -> Callable[..., Any]:
 def _bind(plan: Plan) -> Kernel:
     function, shape = _function(plan), plan.result.shape
     loaders = [loader(spec, plan.dtype, shape) for spec in plan.inputs]
-    if plan.op is ops.WHERE:
-        loaders[0] = loader(plan.inputs[0], dtypes.BOOL, shape)
     finish = unchanged if plan.op in _NEED_NO_ROUNDING else rounding(plan.result.dtype)
     if len(loaders) == 1:
         (load,) = loaders
         return lambda x: finish(list(map(function, load(x))))
-    if len(loaders) == 3:
-        first, second, third = loaders
-        return lambda x, y, z: finish(list(map(function, first(x), second(y), third(z))))
     left, right = loaders
     if left is right is finish is unchanged:
         return lambda x, y: list(map(function, x, y))

@@ -1,4 +1,4 @@
-"""Kernels in plain Python, on flat lists of numbers in row-major order."""
+"""Native kernels in plain Python, on flat lists of numbers in row-major order."""
 
 import operator
 from collections.abc import Callable
@@ -68,13 +68,14 @@ def _norm_squared(plan: Plan) -> Kernel:
 
 def _axpby(plan: Plan) -> Kernel:
     working = dtypes.working_dtype(plan.dtype)
-    step = rounding(working)
-    finish = step if working == plan.dtype else rounding(plan.dtype)
+    rounded = rounding(working)
+    finish = rounded if working == plan.dtype else rounding(plan.dtype)
 
     def axpby(alpha: Any, x: Values, beta: Any, y: Values) -> None:
         a = alpha[0] if type(alpha) is list else alpha
         b = beta[0] if type(beta) is list else beta
-        y[:] = finish(list(map(operator.add, step([a * v for v in x]), step([b * v for v in y]))))
+        terms = rounded([a * v for v in x]), rounded([b * v for v in y])
+        y[:] = finish(list(map(operator.add, *terms)))
 
     return axpby
 
@@ -100,7 +101,7 @@ _BINDERS: dict[ops.Op, Callable[[Plan], Kernel]] = {
 
 
 def has_kernel(op: ops.Op) -> bool:
-    """Any other op runs strided."""
+    """Whether the op can run on lists. Any other op runs strided, under any config."""
     return op in _BINDERS
 
 

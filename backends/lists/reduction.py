@@ -64,13 +64,13 @@ def _bind(fold_for: Callable[[DType], Fold], plan: Plan) -> Kernel:
     axes = tuple(sorted(reduced_axes(plan.op.name, x.shape, plan.attributes[0])))
     kept = tuple(axis for axis in range(len(x.shape)) if axis not in axes)
     layout = permuted(row_major(x.shape), kept + axes)
-    run, count = math.prod(x.shape[axis] for axis in axes), plan.result.size
+    length, count = math.prod(x.shape[axis] for axis in axes), plan.result.size
 
-    def fold_runs(values: Values) -> Values:
+    def fold_each(values: Values) -> Values:
         ordered = gather(load(values), layout)
-        return finish([fold(ordered[at * run : (at + 1) * run]) for at in range(count)])
+        return finish([fold(ordered[at * length : (at + 1) * length]) for at in range(count)])
 
-    return fold_runs
+    return fold_each
 
 
 BINDERS: dict[ops.Op, Callable[[Plan], Kernel]] = {
