@@ -64,6 +64,21 @@ def reads_out(s, x, y, out=None, **keywords):
     return s.add(s.dot_general(x, y, out=out, **keywords), old, out=out)
 
 
+def scales_q_up_and_r_down(s, x, mode):
+    q, r = s.qr(x, mode=mode)
+    return q * 2, r / 2
+
+
+def rotates_the_factors(s, x, mode):
+    """Q stays orthonormal and Q @ R is still x, but R is no longer triangular."""
+    q, r = s.qr(x, mode=mode)
+    return q[..., ::-1].copy(), r[..., ::-1, :].copy()
+
+
+def sums_from_the_end(s, x, axis, **keywords):
+    return s.cumulative_sum(np.flip(x, axis), axis=axis, **keywords)
+
+
 # (case, dtype, the bug, what the account must say)
 BUGS = [
     ("add", "float32", lambda s, x, y, out=None: s.add(x, y), "out=float32[3, 4]"),
@@ -99,6 +114,17 @@ BUGS = [
         lambda s, x, axis: np.exp(x) / np.exp(x).sum(axis, keepdims=True),
         "nan",
     ),
+    ("qr", "float32", scales_q_up_and_r_down, "(12 of 12 are wrong)"),
+    ("qr", "float32", rotates_the_factors, "of 9 are wrong)"),
+    ("qr", "float32", lambda s, x, mode: s.qr(x), "where float32[4, 4] is due"),
+    ("cumulative_sum", "float32", sums_from_the_end, "element [0, 0, 0] is"),
+    (
+        "cumulative_sum",
+        "int8",
+        lambda s, x, **k: s.cumulative_sum(x, **k | {"dtype": x.dtype}).astype("int64"),
+        "are wrong",
+    ),
+    ("atan2", "float32", lambda s, y, x, out=None: s.atan2(y + 0.0, x, out=out), "from -0.0, "),
     ("matmul", "float32", lambda s, x, y: None, "gave None"),
     ("upload", "float32", lambda s, array: array, "after the source is overwritten"),
     ("download", "float32", lambda s, x: x, "after an earlier download is overwritten"),

@@ -8,7 +8,6 @@ import pytest
 from op_samples import assert_same, refused
 
 import tensact as ta
-from tensact.testing.conformance.elementwise_oracle import ARITHMETIC_OPS
 from tensact.testing.conformance.samples import BFLOAT16, COMPLEXES, sample
 
 OPERATORS = [operator.add, operator.sub, operator.mul, operator.truediv]
@@ -108,7 +107,9 @@ def test_overlap_gives_the_result_of_reading_first(s):
         (lambda m: m[0, ::2], lambda m: m[0, :3]),
         (lambda m: m[0], lambda m: m[0, 1, ...]),
     ]
-    for (written, read), name in itertools.product(views, ARITHMETIC_OPS):
+    for (written, read), name in itertools.product(
+        views, ["add", "subtract", "multiply", "divide"]
+    ):
         x, expected = s.tensor(a), a.copy()
         written(expected)[...] = getattr(np, name)(written(a), read(a))
         getattr(s, name)(written(x), read(x), out=written(x))

@@ -9,12 +9,9 @@ from op_samples import assert_result, assert_same, is_double, refused
 import tensact as ta
 from tensact.tensors import ops
 from tensact.testing.conformance.elementwise_oracle import (
-    ANALYTIC,
     ARITY,
-    BINARY,
-    COMPARISONS,
-    LOGICAL,
     expected,
+    is_analytic,
     is_defined,
     operand_dtype,
 )
@@ -31,6 +28,10 @@ from tensact.testing.conformance.samples import (
     sample,
 )
 
+ANALYTIC = list(filter(is_analytic, ARITY))
+BINARY = [name for name, arity in ARITY.items() if arity == 2]
+COMPARISONS = ["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"]
+LOGICAL = ["logical_and", "logical_or", "logical_xor", "logical_not"]
 FLOAT32 = np.dtype("float32")
 # Each gives a view of shape (3, 4), of an array or a tensor of shape (6, 8).
 LAYOUTS = [

@@ -1,35 +1,55 @@
-"""What each elementwise and analytic op must give, worked out by NumPy in higher precision."""
+"""What each elementwise and analytic op must give, worked out by NumPy in higher precision.
+
+Which ops exist, and how many operands each takes, comes from their definitions. All else comes from
+the NumPy function that has the op's name, so a wrong rule or ufunc in a definition is caught. An op
+needs an entry here only where NumPy has no such function, or where the op departs from it.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from tensact.tensors import ops
 from tensact.tensors.dtypes import DType
 from tensact.testing.conformance.expected import Expected
 from tensact.testing.conformance.samples import BFLOAT16, BOOL, COMPLEXES, FLOATS, epsilon, tiny
 
-ARITHMETIC_OPS = ["add", "subtract", "multiply", "divide"]
-COMPARISONS = ["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"]
-LOGICAL = ["logical_and", "logical_or", "logical_xor", "logical_not"]
-ANALYTIC = ["exp", "log", "sin", "cos", "tanh", "sqrt", "rsqrt", "expm1", "log1p", "erf"]
-# These may give either zero where both are on offer.
-PICKING = ["maximum", "minimum", "clip"]
-UNARY = ["negative", "conj", "real", "imag", "abs", "sign", "logical_not", *ANALYTIC]
-BINARY = [*ARITHMETIC_OPS, "floor_divide", "remainder", "pow", "atan2", *PICKING[:2]]
-BINARY += COMPARISONS + LOGICAL[:3]
-ARITY = {**dict.fromkeys(UNARY, 1), **dict.fromkeys(BINARY, 2), "where": 3, "clip": 3}
+ARITY = {
+    name: op.arity
+    for name, op in ops.OPS.items()
+    if op.kind is ops.Kind.ELEMENTWISE and not op.attributes
+} | {"clip": 3}  # Its bounds are operands too, though they may come by keyword.
 
-_REAL_ONLY = {"floor_divide", "remainder", "erf", "atan2", *PICKING, *COMPARISONS[2:], *LOGICAL}
-_NOT_FOR_BOOL = {"subtract", "negative", "sign"}
-_ROUNDED = {*ANALYTIC, "pow", "atan2"} - {"sqrt"}
+# These may give either zero where both are on offer.
+_PICKING = {"maximum", "minimum", "clip"}
+# NumPy takes complex operands for these, but the ops refuse them.
+_REAL_ONLY = {"erf", *_PICKING, "less", "less_equal", "greater", "greater_equal"}
+_REAL_ONLY |= {"logical_and", "logical_or", "logical_xor", "logical_not"}
 _EXACT_FOR_COMPLEX = {"negative", "conj", "real", "imag", "where", "equal", "not_equal"}
+# NumPy lacks these two, whose dtypes are those of `sqrt`, and gives int8 for a bool's conjugate.
+_TYPED_LIKE = {"rsqrt": "sqrt", "erf": "sqrt", "conj": "copy"}
+
+
+def _numpy_dtype(name: str, dtype: DType) -> DType:
+    """The dtype of NumPy's result for operands of `dtype`. A TypeError if it refuses them."""
+    function = getattr(np, _TYPED_LIKE.get(name, name))
+    one = np.ones(1, np.float16 if dtype == BFLOAT16 else dtype)
+    result: DType = function(*[one] * ARITY[name]).dtype
+    return result
 
 
 def is_defined(name: str, dtype: DType) -> bool:
-    return name not in (
-        _REAL_ONLY if dtype in COMPLEXES else _NOT_FOR_BOOL if dtype == BOOL else ()
-    )
+    try:
+        _numpy_dtype(name, dtype)
+    except TypeError:
+        return False
+    return not (dtype in COMPLEXES and name in _REAL_ONLY)
+
+
+def is_analytic(name: str) -> bool:
+    """Whether integers give the smallest float that holds them, as they do for `exp`."""
+    return bool(_numpy_dtype(name, np.dtype(np.int8)) == np.float16)
 
 
 def erf(x: Any) -> Any:
@@ -77,9 +97,8 @@ def operand_dtype(name: str, operands: Sequence[Any]) -> DType:
     is_brain = [getattr(x, "dtype", None) == BFLOAT16 for x in values]
     kinds = [np.float16 if brain else x for x, brain in zip(values, is_brain, strict=True)]
     dtype = np.result_type(*kinds)
-    if dtype.kind in "biu" and name in (*_ROUNDED, "sqrt", "divide", "floor_divide", "remainder"):
-        numpys = getattr(np, "sqrt" if name in ANALYTIC else name)
-        dtype = numpys(*[np.ones(1, dtype)] * ARITY[name]).dtype
+    if dtype.kind in "biu" and (computed := _numpy_dtype(name, dtype)) != BOOL:
+        dtype = computed
     return BFLOAT16 if dtype == np.float16 and any(is_brain) else dtype
 
 
@@ -88,21 +107,21 @@ def expected(name: str, *operands: Any) -> Expected:
     dtype = operand_dtype(name, operands)
     arrays = [np.asarray(x).astype(dtype) for x in operands]
     is_complex = dtype in COMPLEXES
-    is_loose = name not in _EXACT_FOR_COMPLEX if is_complex else name in _ROUNDED
-    is_loose = is_loose and (is_complex or dtype in FLOATS)
+    is_rounded = name == "pow" or (is_analytic(name) and name != "sqrt")
+    is_loose = name not in _EXACT_FOR_COMPLEX if is_complex else is_rounded and dtype in FLOATS
     if is_loose:
         arrays = [x.astype(dtype if is_complex else np.float64) for x in arrays]
         arrays = [x.astype(np.clongdouble if is_complex else np.longdouble) for x in arrays]
     elif dtype in FLOATS[:2]:
         arrays = [x.astype(np.float32) for x in arrays]
     exact = np.asarray((_FUNCTIONS.get(name) or getattr(np, name))(*arrays))
-    if is_complex and name in ("real", "imag", "abs"):
-        dtype = np.finfo(dtype).dtype
-    if name in COMPARISONS + LOGICAL:
+    if exact.dtype == BOOL:
         dtype = BOOL
+    elif is_complex and exact.dtype.kind == "f":
+        dtype = np.finfo(dtype).dtype
     rounded = exact.astype(np.float32) if dtype in FLOATS[:2] else exact
     if not is_loose:
-        return Expected(rounded.astype(dtype), signed_zeros=name not in PICKING)
+        return Expected(rounded.astype(dtype), signed_zeros=name not in _PICKING)
     # Two back ends that are each within 4 epsilons are within 8 of one another.
     epsilons = 8 if dtype in COMPLEXES else 1 if dtype.itemsize == 2 else 4
     bound = epsilons * epsilon(dtype) * np.abs(exact) + tiny(dtype)
