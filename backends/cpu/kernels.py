@@ -1,24 +1,22 @@
-"""Kernels on NumPy arrays. Every result is new and compact."""
+"""Chooses how the CPU computes a plan: by a native kernel, or else by the op's library call.
 
-from collections.abc import Callable
+Operands are NumPy arrays and Python numbers. Every result is new and compact.
+"""
+
+from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import numpy as np
 
-from tensact.backends.cpu import (
-    contraction,
-    elementwise,
-    neural,
-    reduction,
-    vectors,
-)
+from tensact.backends.cpu import contraction, elementwise, neural, reduction, vectors
 from tensact.backends.cpu.conversion import convert, convert_into
 from tensact.backends.cpu.library import NumpyLibrary
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import ops
 from tensact.tensors.contraction import ContractionCache
-from tensact.tensors.dtypes import KINDS, DType, HostArray
+from tensact.tensors.dtypes import KINDS, HostArray
 from tensact.tensors.ops.creation import arange_spacing
 from tensact.tensors.plan import Kernel, Plan
 
@@ -49,13 +47,28 @@ def _arange(plan: Plan) -> Kernel:
         values = np.arange(size, dtype=np.float64)
         values *= arange_spacing(start, step)
         values += start
-        return _as(values, dtype)
+        return values if values.dtype == dtype else convert(values, dtype)
 
     return integers if KINDS[dtype] in "iu" else floats
 
 
-def _as(array: HostArray, dtype: DType) -> HostArray:
-    return array if array.dtype == dtype else convert(array, dtype)
+def _joined(plan: Plan, threads: ThreadPolicy) -> Kernel:
+    """concat and stack. NumPy's own use one thread, and keep a transposed operand's order."""
+    shape, dtype = plan.result.shape, plan.dtype
+    axis = plan.attributes[0] % len(shape)
+    places: Iterable[int | slice] = range(len(plan.inputs))
+    if plan.op is ops.CONCAT:
+        ends = accumulate((spec.shape[axis] for spec in plan.inputs), initial=0)
+        places = starmap(slice, pairwise(ends))
+    keys: list[Any] = [(*[slice(None)] * axis, place, ...) for place in places]
+
+    def join(*parts: HostArray) -> HostArray:
+        result = np.empty(shape, dtype)
+        for part, key in zip(parts, keys, strict=True):
+            convert_into(part, result[key], threads)
+        return result
+
+    return join
 
 
 def _converted(plan: Plan, threads: ThreadPolicy) -> Kernel:
@@ -77,7 +90,7 @@ def _set_element(plan: Plan) -> Kernel:
     dtype, is_number = plan.dtype, plan.inputs[2].is_number
 
     def set_element(destination: HostArray, position: int, value: Any) -> None:
-        destination.flat[position] = value if is_number else _as(value, dtype)[()]
+        destination.flat[position] = value if is_number else convert(value, dtype)[()]
 
     return set_element
 
@@ -98,6 +111,8 @@ _THREADED_BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], Kernel]] = {
     ops.NORM_SQUARED: vectors.bind_norm_squared,
     ops.AXPBY: vectors.bind_axpby,
     ops.COPY: _converted,
+    ops.CONCAT: _joined,
+    ops.STACK: _joined,
     **reduction.BINDERS,
     **neural.BINDERS,
 }
@@ -112,4 +127,4 @@ def bind(plan: Plan, threads: ThreadPolicy, cache: ContractionCache | None = Non
         return _BINDERS[plan.op](plan)
     if plan.op.kind is ops.Kind.ELEMENTWISE and plan.op.library is None:
         return elementwise.bind(plan, threads)
-    return NumpyLibrary(threads).bind(plan)
+    return NumpyLibrary(threads, plan.result.size).bind(plan)

@@ -5,25 +5,55 @@ from typing import Any
 
 import numpy as np
 
-from tensact.backends.cpu.conversion import convert, convert_into
+from tensact.backends.cpu.conversion import COMPILED_FROM, convert, convert_into
 from tensact.backends.library.calls import Library
 from tensact.backends.system.blas import call_blas
 from tensact.backends.system.threads import ThreadPolicy
-from tensact.tensors.dtypes import FROM_ML_DTYPES, NAMES, DType, HostArray, Number
+from tensact.tensors.dtypes import FLOAT8S, FROM_ML_DTYPES, HALVES, NAMES, DType, HostArray, Number
 from tensact.tensors.ops import OperationType
 from tensact.tensors.plan import Kernel, Plan
 from tensact.tensors.spec import Spec
 
 
-class NumpyLibrary(Library):
-    xp = np
+class _ThreadedNumpy:
+    """NumPy, with a `copyto` that splits a plain copy over the session's threads."""
 
     def __init__(self, threads: ThreadPolicy) -> None:
         self._threads = threads
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(np, name)
+
+    def copyto(self, destination: HostArray, source: HostArray, **options: Any) -> None:
+        if options:
+            np.copyto(destination, source, **options)
+        else:
+            convert_into(source, destination, self._threads)
+
+
+class NumpyLibrary(Library):
+    def __init__(self, threads: ThreadPolicy, result_size: int) -> None:
+        self._threads = threads
+        self.xp = _ThreadedNumpy(threads) if result_size >= COMPILED_FROM else np
+
     def bind(self, plan: Plan) -> Kernel:
-        kernel = super().bind(plan)
+        kernel = self._bind_direct(plan) if _needs_no_loading(plan) else super().bind(plan)
         return partial(call_blas, kernel) if plan.op.category is OperationType.MATRIX_OP else kernel
+
+    def _bind_direct(self, plan: Plan) -> Kernel:
+        """Passes the operands on as they are, which saves a small op a few microseconds."""
+        op, dtype = plan.op, plan.result.dtype
+        attributes = dict(zip(op.attributes, plan.attributes, strict=True))
+        assert callable(op.library)
+        function = partial(op.library, self.xp, **attributes)
+
+        def kernel(*operands: Any) -> HostArray:
+            result = np.asarray(function(*operands))
+            if result.dtype == dtype and result.flags.c_contiguous and _is_new(result, operands):
+                return result
+            return self.convert(result, dtype)
+
+        return kernel
 
     def expose(self, value: HostArray) -> HostArray:
         return value.view(f"u{value.itemsize}") if NAMES[value.dtype] in FROM_ML_DTYPES else value
@@ -42,3 +72,21 @@ class NumpyLibrary(Library):
 
     def assign(self, destination: HostArray, value: Any) -> None:
         convert_into(value, destination, self._threads)
+
+
+def _needs_no_loading(plan: Plan) -> bool:
+    """Whether NumPy can take the operands as they are, and gives one new, non-empty result."""
+    if plan.has_out or plan.has_several or not plan.result.size or not callable(plan.op.library):
+        return False
+    values = [spec for at, spec in enumerate(plan.inputs) if at not in plan.op.indices]
+    is_numpys = NAMES[plan.dtype] not in (*HALVES, *FLOAT8S)
+    return is_numpys and all(spec.dtype == plan.dtype and not spec.is_number for spec in values)
+
+
+def _is_new(result: HostArray, operands: tuple[Any, ...]) -> bool:
+    """NumPy gives a view the array that owns the memory as its `base`, however it was derived."""
+    owner = result if result.base is None else result.base
+    for operand in operands:
+        if operand is owner or getattr(operand, "base", None) is owner:
+            return False
+    return type(owner) is np.ndarray and owner.flags.owndata
