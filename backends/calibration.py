@@ -19,7 +19,7 @@ from tensact.tensors.spec import Shape, spec_of
 from tensact.tensors.storage import to_list, to_strided
 
 _GROUPS = (dtypes.FLOAT64, dtypes.FLOAT32, dtypes.INT64, dtypes.COMPLEX128)
-# Two sizes, on either side of where the forms cross, give each price its line.
+# Each price is a straight line through two sizes, one where lists win and one where they lose.
 _LENGTHS = (1, 64)
 _MATRIX_SIDES = (1, 3)
 _CALLS, _REPEATS = 40, 7

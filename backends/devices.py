@@ -1,4 +1,4 @@
-"""From what `spawn` is given to a back end."""
+"""Turns the device argument of `spawn` into a back end."""
 
 import re
 
@@ -20,7 +20,7 @@ def resolve_device(device: str | ProvidesSessions) -> tuple[str, ProvidesSession
 
 
 def device_kind(device: str | ProvidesSessions) -> str:
-    """How names show a device."""
+    """The checked argument as it appears in names: "cpu", "auto", "cuda:0" or a class's name."""
     if isinstance(device, str):
         if device in ("cpu", "auto"):
             return device

@@ -1,4 +1,4 @@
-"""Turns what users pass into the plain, hashable values that the op table takes."""
+"""Turns what users pass into the plain, hashable values that the ops' rules take."""
 
 import operator
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""A matmul or a dot_general as a batched matrix product, and the cache of such plans."""
+"""Works out a matmul or a dot_general as a batched matrix product, and caches the outcome."""
 
 import math
 from functools import lru_cache
@@ -54,13 +54,13 @@ def product_of(
         own, other = _matmul_sides(x_shape, y_shape)
     else:
         own, other = sides_of("dot_general", (x_shape, y_shape), numbers)
-    # Terms may be summed in any order, so follow the memory of the operand dearest to copy.
+    # Terms may be summed in any order, so follow the memory of the larger operand.
     larger, axes = (x, own.contracting) if x.size >= y.size else (y, other.contracting)
-    turns = sorted(range(len(axes)), key=lambda at: -larger.strides[axes[at]])
+    order = sorted(range(len(axes)), key=lambda at: -larger.strides[axes[at]])
     rank = max(len(own.batch), len(other.batch))
-    left = _matrices(x, rank, own.batch, own.free, tuple(own.contracting[at] for at in turns))
+    left = _matrices(x, rank, own.batch, own.free, tuple(own.contracting[at] for at in order))
     right = _matrices(
-        y, rank, other.batch, tuple(other.contracting[at] for at in turns), other.free
+        y, rank, other.batch, tuple(other.contracting[at] for at in order), other.free
     )
     batch = (m if n == 1 else n for n, m in zip(left.shape[:-2], right.shape[:-2], strict=True))
     return Product(left, right, (*batch, left.shape[-2], right.shape[-1]), left.shape[-1])
@@ -93,12 +93,12 @@ def _matrices(layout: Layout, rank: int, batch: Shape, rows: Shape, columns: Sha
     matrix = reshaped(Layout(ordered.shape[len(batch) :], strides[len(batch) :], 0), sides)
     if matrix is None or not suits_blas(sides, matrix.strides):
         return Matrices(order, shape, row_major(shape).strides, True)
-    steps = (0,) * (rank - len(batch)) + strides[: len(batch)]
-    return Matrices(order, shape, steps + matrix.strides, False)
+    batch_strides = (0,) * (rank - len(batch)) + strides[: len(batch)]
+    return Matrices(order, shape, batch_strides + matrix.strides, False)
 
 
 class ContractionCache:
-    """One session's most recently used plans. It never sees an operand."""
+    """One session's most recently used `Product`s. It holds no operand."""
 
     __slots__ = ("product",)
 

@@ -38,7 +38,7 @@ class Failure:
         return copy_of_error(self.error)
 
     def hand_over(self) -> None:
-        """A caller may now raise its cause, whose traceback would pin that caller's tensors."""
+        """Stop keeping it: once a caller raises it, its traceback pins that caller's tensors."""
         self.withdraw()
         self.silence()
 

@@ -54,7 +54,7 @@ class Layout(NamedTuple):
         """Each element's place in the storage, in row-major order."""
         places = [self.offset]
         for length, stride in self.runs():
-            places = [place + step * stride for place in places for step in range(length)]
+            places = [place + index * stride for place in places for index in range(length)]
         return places
 
 
@@ -130,7 +130,7 @@ def reshaped(layout: Layout, wanted: Shape) -> Layout | None:
     check_limits("reshape", shape)
     if not layout.size:
         return row_major(shape)
-    # Each new axis must be cut whole out of one run.
+    # Each new axis must lie wholly within one of the merged axes.
     runs = layout.runs()
     strides = []
     left, stride = 1, 1
@@ -170,6 +170,6 @@ def _reaches(axes: list[tuple[int, int]], first: int, last: int) -> bool:
     if not axes:
         return first <= 0 <= last
     (stride, length), inner = axes[0], axes[1:]
-    span = sum(step * (n - 1) for step, n in inner)
-    steps = range(max(0, -((span - first) // stride)), min(length, last // stride + 1))
-    return any(_reaches(inner, first - step * stride, last - step * stride) for step in steps)
+    span = sum(each * (n - 1) for each, n in inner)
+    indices = range(max(0, -((span - first) // stride)), min(length, last // stride + 1))
+    return any(_reaches(inner, first - at * stride, last - at * stride) for at in indices)

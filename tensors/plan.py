@@ -100,7 +100,7 @@ plan_for = lru_cache(maxsize=4096)(Plan)
 
 
 def example_plan(op: Op, shape: Shape, dtype: DType) -> Plan:
-    """A typical plan of an op with a list kernel, which the selector measures and explains."""
+    """A typical plan of an op with a list kernel, for the selector to time or explain."""
     x = spec_of(shape, dtype)
     operands, attributes = ((x,) * op.arity, ()) if op.example is None else op.example(x)
     return Plan(op, attributes, False, *operands)

@@ -21,6 +21,7 @@ class Held(NamedTuple):
     spec: Spec
     is_list: bool
     pinned: bool
+    # Nanoseconds lost so far by leaving it in this representation.
     regret: float
     # Whether its back end has only this representation.
     fixed: bool = False

@@ -1,7 +1,7 @@
 """The two kinds of rank-0 tensor, which stand for NumPy's scalar and its 0-d array.
 
-`+=` and its kin rebind a scalar, and it has no views. The kind is part of a tensor's spec, so the
-cached plan decides it and sending an op pays nothing.
+A scalar has no views, and `+=` on one makes a new tensor. The kind is part of a tensor's spec, so
+the cached plan decides it, at no cost to each op.
 """
 
 import enum

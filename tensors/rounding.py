@@ -12,7 +12,7 @@ from tensact.tensors.dtypes import KINDS, DType, Number
 Values: TypeAlias = list[Any]
 ListMap: TypeAlias = Callable[[Values], Values]
 
-# Significant bits, exponent of the smallest step, largest value, and what overflow gives.
+# Significant bits, exponent of the least subnormal, largest value, and what overflow gives.
 _NARROW_FLOATS = {
     "float16": (11, -24, 65504.0, math.inf),
     "bfloat16": (8, -133, math.ldexp(255, 120), math.inf),
@@ -34,8 +34,8 @@ def _round_complex64(values: Values) -> Values:
 
 def _round_narrow(bits: int, finest: int, largest: float, overflow: float, x: float) -> float:
     if math.isfinite(x):
-        step = max(math.frexp(x)[1] - bits, finest)
-        x = math.copysign(math.ldexp(round(math.ldexp(x, -step)), step), x)
+        last_bit = max(math.frexp(x)[1] - bits, finest)
+        x = math.copysign(math.ldexp(round(math.ldexp(x, -last_bit)), last_bit), x)
     return math.copysign(overflow, x) if abs(x) > largest else x
 
 

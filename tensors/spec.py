@@ -1,4 +1,4 @@
-"""What the op table knows of an operand: its shape, its dtype and how it is held."""
+"""What an op's rule knows of an operand: its shape, its dtype and how it is held."""
 
 import enum
 import math

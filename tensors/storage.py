@@ -47,7 +47,7 @@ class Storage:
         self.data: Any = None  # A list, or the back end's compact array. None if unmade or failed.
         self.failure: Failure | None = None
         self.sealed = False  # The session has reached the freeze.
-        self.shared: object = None  # Held by every storage that shares this frozen buffer.
+        self.shared: object = None  # A token held by every storage that shares this frozen buffer.
         self.regret = 0.0  # Nanoseconds lost so far by not converting.
 
         # Written by callers.
@@ -135,7 +135,7 @@ def strided_view(base: HostArray, layout: Layout) -> HostArray:
 
 
 def flat_span(array: HostArray) -> tuple[HostArray, Layout]:
-    """Any array as a layout over the flat run of memory from its first byte to its last."""
+    """Any array as a layout over the flat stretch of memory from its first byte to its last."""
     if array.flags.c_contiguous:
         return array.reshape(-1), row_major(array.shape)
     width = array.itemsize

@@ -12,7 +12,7 @@ _NUMBA_MODULES = ("conversion_loops", "neural_loops", "vector_loops")
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        """Imports the loops where Ctrl-C cannot leave Numba half imported, or its locks held."""
+        """Imports the loops on a thread where Ctrl-C cannot leave Numba half imported."""
         if name not in _NUMBA_MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return uninterrupted(importlib.import_module, f"{__name__}.{name}")

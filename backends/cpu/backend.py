@@ -49,7 +49,7 @@ class CpuSession(KernelSession):
         return np.array(x, order="C")
 
     def run_loop(self, call: LoopCall, /) -> int | None:
-        """Compiles the loop, however small, unless `has_compiled`: the caller weighs that wait."""
+        """Compiles any new loop, however small. Ask `has_compiled` first to avoid that wait."""
         return generated.run_loop(call, self.thread_policy)
 
     def has_compiled(self, call: LoopCall) -> bool:

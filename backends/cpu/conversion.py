@@ -102,7 +102,7 @@ def _compiled_pass(source: HostArray, destination: HostArray, threads: ThreadPol
     shape, source_strides, target_strides = _fewest_axes(source, destination)
 
     def convert_part(start: int, stop: int) -> None:
-        # Through the arrays, so that a part keeps them alive if Ctrl-C takes the caller away.
+        # A part holds the arrays themselves, so they live on if Ctrl-C interrupts the caller.
         reads = source.ctypes.data, source_strides, read_as
         writes = destination.ctypes.data, target_strides, written_as
         conversion_loops.convert(reads, writes, shape, rule, start, stop)

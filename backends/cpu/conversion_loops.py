@@ -123,18 +123,18 @@ def _converted(x: Any, like: Any, rule: Any) -> Any:
 def convert(source: Any, target: Any, shape: Any, rule: Any, start: int, stop: int) -> None:
     """Over row-major indices [start, stop). Each side is (address, byte strides, a scalar)."""
     (source_address, source_strides, x), (target_address, target_strides, y) = source, target
-    source_step, target_step = source_strides[-1], target_strides[-1]
+    source_stride, target_stride = source_strides[-1], target_strides[-1]
     while start < stop:
         count = min(shape[-1] - start % shape[-1], stop - start)
         reads = address_of(start, shape, source_strides, source_address)
         writes = address_of(start, shape, target_strides, target_address)
-        if source_step == _size(x) and target_step == _size(y):  # Constant steps vectorise.
+        if source_stride == _size(x) and target_stride == _size(y):  # This vectorises.
             for i in range(count):
                 _write(writes, i * _size(y), _converted(_read(reads, i * _size(x), x), y, rule))
         else:
             for i in range(count):
-                value = _converted(_read(reads, i * source_step, x), y, rule)
-                _write(writes, i * target_step, value)
+                value = _converted(_read(reads, i * source_stride, x), y, rule)
+                _write(writes, i * target_stride, value)
         start += count
 
 

@@ -1,4 +1,4 @@
-"""Keeps compiled loops on disk. Whatever is wrong with a file or the disk only costs a compile."""
+"""Keeps compiled loops on disk. A damaged file or a failing disk costs only a compile."""
 
 import hashlib
 import pickle

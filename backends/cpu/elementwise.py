@@ -18,7 +18,7 @@ from tensact.tensors.spec import Spec
 # Called like a ufunc: the inputs, then `out`, which it returns. `out` may be one of the inputs.
 Formula: TypeAlias = Callable[..., Any]
 
-# From here on, a formula's extra calls cost less than the slow loop that they avoid.
+# From this many elements, the `_long_` formulas win, though they take longer to start.
 _LONG = 1 << 12
 
 
@@ -118,7 +118,7 @@ def _formula(plan: Plan) -> Formula:
 
 
 def _working_dtype(plan: Plan) -> DType:
-    """16-bit floats are computed in float32, which is also the way to release the GIL."""
+    """16-bit floats are computed in float32, for which NumPy also releases the GIL."""
     if plan.op is ops.WHERE:
         return plan.dtype
     is_small = plan.result.size < COMPILED_FROM
@@ -182,7 +182,7 @@ def _bind_direct(formula: Formula, plan: Plan) -> Kernel:
         return lambda x, y: formula(x, y, empty(shape, dtype))
 
     def into_out(x: Any, y: Any, out: HostArray) -> None:
-        # Spelled out to save two calls: arrays that own their memory are the same or apart.
+        # Arrays that own their memory cannot partly overlap, which saves two calls of `_apart`.
         if out.base is getattr(x, "base", None) is getattr(y, "base", None) is None:
             formula(x, y, out)
         else:
@@ -237,7 +237,7 @@ def bind(plan: Plan, threads: ThreadPolicy) -> Kernel:
 
 
 def bind_compact(plan: Plan) -> Kernel | None:
-    """A bare ufunc, where compact operands make its own result compact and of the right dtype."""
+    """The op's bare ufunc, if on compact operands it gives a compact result of the right dtype."""
     result = plan.result
     if plan.op.kind is not ops.Kind.ELEMENTWISE or plan.op.library is not None:
         return None

@@ -1,4 +1,4 @@
-"""gelu on Python floats."""
+"""gelu on Python floats, which for a few elements is quicker than NumPy."""
 
 import math
 
@@ -8,7 +8,7 @@ _ROOT_HALF = math.sqrt(0.5)
 
 
 def _square_in_parts(x: float) -> tuple[float, float]:
-    """An exact part and a small one, for |x| < 64."""
+    """x * x as the sum of an exact part and a small one, for |x| < 64."""
     high = round(x * 2**20) / 2**20
     return high * high, (x - high) * (x + high)
 

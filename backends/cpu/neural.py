@@ -18,7 +18,7 @@ from tensact.tensors.spec import Shape
 # Smaller tensors never wait for Numba. It is lower than for other ops, since NumPy needs so many
 # passes for these.
 COMPILED_FROM = 1 << 13
-# Fewer columns than this do not fill a round of a vector loop, so softmax turns them into rows.
+# Fewer columns than this are too few for a vector loop, so softmax transposes them into rows.
 _FEWEST_COLUMNS = 32
 
 

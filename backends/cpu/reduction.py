@@ -19,7 +19,7 @@ from tensact.tensors.plan import Kernel, Plan
 # Reduces an array, or a slab of it, into `out`, which has only the kept axes.
 Reducer: TypeAlias = Callable[[HostArray, HostArray], Any]
 
-# Single precision adds up to this many terms one after another. More would lose the late ones.
+# The most terms that are added one by one in single precision. A longer sum would lose digits.
 _SINGLE_TERMS = 1 << 10
 _DOUBLES = {dtypes.FLOAT32: dtypes.FLOAT64, dtypes.COMPLEX64: dtypes.COMPLEX128}
 
@@ -35,7 +35,7 @@ class _Axes:
         self.terms = math.prod(shape[axis] for axis in self.reduced)
 
     def are_pairwise(self, x: HostArray) -> bool:
-        """Whether NumPy meets each result's terms in one run, which it then sums in pairs."""
+        """Whether each result's terms lie side by side, so that NumPy sums them in pairs."""
         return x.flags.c_contiguous and max(self.kept, default=-1) < self.reduced[0]
 
 
@@ -76,7 +76,7 @@ def _in_slabs(
 def _gains_from_threads(plan: Plan, threads: ThreadPolicy, axes: _Axes) -> bool:
     if plan.size < COMPILED_FROM or threads.threads == 1:
         return False
-    # One result's terms are read as fast as they come, unless each must wait for the last.
+    # A full reduction goes at the speed of memory, but `prod` waits for each multiplication.
     is_quick = not axes.kept and plan.op is not ops.PROD
     return not is_quick or outlasts_waking(plan.size * dtypes.working_dtype(plan.dtype).itemsize)
 

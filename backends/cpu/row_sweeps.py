@@ -51,8 +51,8 @@ class Place:
 def sweep(length: Lanes, count: int) -> Iterator[Place]:
     """Builds a loop over a row of at least `count` elements, with the caller's loop body in it.
 
-    Its last vector overlaps the one before. LLVM's own loops end in scalars, which are most of
-    the time that a short row takes.
+    The last vector overlaps the one before it. LLVM's own loops finish a row one element at a
+    time, which would be most of the time that a short row takes.
     """
     builder = length.builder
     with cgutils.for_range(builder, (length / count).value) as loop:

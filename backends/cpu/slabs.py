@@ -13,7 +13,7 @@ Slab: TypeAlias = tuple[slice, ...]
 
 # A shorter axis would share the work out unevenly.
 _EVEN_LENGTH = 8
-# Work that runs as fast as the cache can feed it is over, below this, before a thread has woken.
+# Quick work on fewer bytes than this is over before a second thread has woken.
 _SPLIT_FROM_BYTES = 8 << 20
 
 

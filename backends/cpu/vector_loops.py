@@ -50,14 +50,14 @@ def axpby(alpha: Any, x: Any, beta: Any, y: Any) -> None:
 def vdot_strided(x: Any, y: Any, shape: Any, start: int, stop: int, total: Any) -> Any:
     """Over row-major indices [start, stop). Each operand is (flat memory, strides, offset)."""
     (x_flat, x_strides, x_offset), (y_flat, y_strides, y_offset) = x, y
-    x_step, y_step = x_strides[-1], y_strides[-1]
+    x_stride, y_stride = x_strides[-1], y_strides[-1]
     while start < stop:
         count = min(shape[-1] - start % shape[-1], stop - start)
         x_at = address_of(start, shape, x_strides, x_offset)
         y_at = address_of(start, shape, y_strides, y_offset)
         for i in range(count):
-            left = _double(x_flat[x_at + i * x_step])
-            total += left.conjugate() * _double(y_flat[y_at + i * y_step])
+            left = _double(x_flat[x_at + i * x_stride])
+            total += left.conjugate() * _double(y_flat[y_at + i * y_stride])
         start += count
     return total
 
@@ -65,12 +65,12 @@ def vdot_strided(x: Any, y: Any, shape: Any, start: int, stop: int, total: Any) 
 @compiled(*SOURCES)
 def axpby_strided(alpha: Any, x: Any, beta: Any, y: Any, shape: Any, start: int, stop: int) -> None:
     flat, strides, offset = x
-    step = strides[-1]
+    stride = strides[-1]
     while start < stop:
         count = min(shape[-1] - start % shape[-1], stop - start)
         at = address_of(start, shape, strides, offset)
         row = y[start : start + count]
         for i in range(count):
-            term = alpha * as_float(flat[at + i * step], alpha)
+            term = alpha * as_float(flat[at + i * stride], alpha)
             row[i] = as_float(term + beta * as_float(row[i], beta), row[i])
         start += count

@@ -15,8 +15,8 @@ from tensact.tensors.layout import merged_axes
 from tensact.tensors.plan import Kernel, Plan
 from tensact.tensors.storage import flat_span
 
-# np.vdot releases the GIL at these lengths, though passing it to another thread and back takes
-# longer than the sum. np.vecdot keeps it.
+# At these lengths np.vdot releases the GIL, and getting it back takes longer than the sum. So
+# np.vecdot, which keeps the GIL, is used instead.
 _BRIEF_SUMS = range(500, 1 << 14)
 
 

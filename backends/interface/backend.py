@@ -22,7 +22,7 @@ _caller_numbers = itertools.count(-1, -1)  # A simulation numbers its own from z
 
 
 class _Caller(threading.local):
-    """Who is running. A simulation, whose callers all share one thread, sets it at each switch."""
+    """Identifies the calling thread. A simulation runs all callers on one, so sets it itself."""
 
     def __init__(self) -> None:
         # Not the thread's own ident: in a forked child, new threads get those of missing ones.
@@ -33,7 +33,7 @@ caller = _Caller()
 
 
 class _Gate:
-    """Who may enter a back end. Its copies for other thread counts share one gate."""
+    """Who may enter a back end. The copies that `with_threads` makes share its gate."""
 
     def __init__(self) -> None:
         self.inside: set[int] = set()
@@ -77,10 +77,10 @@ class Backend:
         self._gate.refusal = f"poisoned by {type(cause).__name__}: {cause}"
 
     def _with_threads(self, threads: int) -> "Backend":
-        """This back end, with its own kernels bounded to `threads`."""
+        """This back end, with its native kernels bounded to `threads`."""
         return self
 
 
 def with_threads(backend: ProvidesSessions, threads: int) -> ProvidesSessions:
-    """That back end, with its own kernels bounded to `threads` if it has any."""
+    """That back end, with its native kernels bounded to `threads` if it has any."""
     return backend._with_threads(threads) if isinstance(backend, Backend) else backend

@@ -1,4 +1,4 @@
-"""What the built-in back-end sessions share: direct calls are checked by the op table."""
+"""What the built-in back-end sessions share: a direct call is checked by its op's rule."""
 
 import abc
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from tensact.tensors.spec import Spec, spec_of
 
 
 class KernelSession(BackendSession, abc.ABC):
-    """A session that computes by binding each plan to a kernel."""
+    """A session that computes by binding each plan to a native kernel or a library call."""
 
     _array_type: type
 
@@ -59,6 +59,7 @@ class KernelSession(BackendSession, abc.ABC):
         return self._window(x, layout if layout.size else row_major(layout.shape))
 
     def _reach(self, what: str, x: Any) -> Spec:
+        """The spec of `x`, which must be in this session's kind of storage."""
         if not isinstance(x, self._array_type):
             raise RuntimeStateError(
                 f"{what}: {type(self).__name__} cannot reach the storage of a "
@@ -81,7 +82,7 @@ class KernelSession(BackendSession, abc.ABC):
         plan.convert_scalars(values)
         self._check(plan, values)
         try:
-            # A function given to `submit` has its caller's settings, but ops give IEEE results.
+            # Ops give IEEE results with no warning, whatever NumPy settings the caller has.
             with np.errstate(all="ignore"):
                 result = self.bind(plan)(*values)
         except Exception as error:

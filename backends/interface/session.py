@@ -34,7 +34,7 @@ class BackendSession(Operations[Any]):
         self._delegate = delegate
 
     def native_session(self) -> object | None:
-        """A token that lets the runtime use a built-in session's kernels directly.
+        """A token that lets the runtime call a built-in session's native kernels directly.
 
         It is None for a wrapper too, so that no fast path bypasses an op that it overrides.
         """
@@ -106,7 +106,7 @@ def delegate_of(session: BackendSession) -> BackendSession | None:
 def call_plan(session: BackendSession, plan: Plan, values: list[Any]) -> Any:
     """Run a plan through the session's own method. Scalars among `values` are converted already."""
     for index, _ in plan.scalars:
-        # Beside integers alone, a Python integer that became a float would promote differently.
+        # The method plans the op again, so each scalar must promote as the original did.
         if plan.operands[index].role is Role.SCALAR or _makes_floats_of_integers(plan):
             values[index] = plan.dtype.type(values[index])
         elif plan.operands[index] is WEAK_SPECS[bool]:

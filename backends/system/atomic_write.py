@@ -42,7 +42,7 @@ _commits: weakref.WeakValueDictionary[Path, _Commits] = weakref.WeakValueDiction
 
 
 def require_replaceable(what: str, path: Path) -> None:
-    """Raise now what `replacing` would as it began, and change nothing."""
+    """Raise the error that `replacing` would raise on entry, if any, and change nothing."""
     with contextlib.suppress(_Rehearsed), replacing(what, path):
         raise _Rehearsed
 
@@ -51,7 +51,10 @@ def require_replaceable(what: str, path: Path) -> None:
 def replacing(
     what: str, path: Path, pause: Callable[[], None] = lambda: None, *, follow_link: bool = True
 ) -> Iterator[BinaryIO]:
-    """Without `follow_link`, the file takes the place of a symbolic link at `path`."""
+    """A stream to a draft, which replaces `path` if the block ends without an error.
+
+    Without `follow_link`, the file takes the place of a symbolic link at `path`.
+    """
     is_link = not follow_link and _is_ordinary_link(path)
     target = path.parent.resolve() / path.name if is_link else Path(os.path.realpath(path))
     try:
@@ -64,9 +67,9 @@ def replacing(
         raise InvalidArgument(f"{what}: {path} is not a regular file")
     if old is not None and not is_link and not os.access(target, os.W_OK):
         raise PermissionError(errno.EACCES, "it is read-only")  # A rename would not mind.
-    # It is never more open than the file that it replaces, not even while it is written.
+    # The draft never has wider permissions than the file that it replaces.
     mode = 0o666 if old is None else stat.S_IMODE(old.st_mode)
-    if is_link:  # What is saved over a link is the saver's own, and may be saved over again.
+    if is_link:  # A file that replaces a link belongs to its writer, who may overwrite it.
         mode = mode & 0o777 | stat.S_IWUSR
     draft = target.with_name(f".{target.name[:48]}.{os.urandom(8).hex()}.tmp")
     commits = _commits.setdefault(target, _Commits())

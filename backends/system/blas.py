@@ -24,7 +24,7 @@ _requests: list["BlasLimit"] = []
 # The libraries that count for each thread, and the others' counts from before the first request.
 _per_thread: list[Any] = []
 _originals: _Counts = []
-_lock = threading.Lock()  # Taken only where Ctrl-C cannot land.
+_lock = threading.Lock()  # Taken only on threads that Ctrl-C cannot reach.
 _first_process = os.getpid()
 
 
@@ -56,7 +56,7 @@ class BlasLimit:
             raise
 
     def release(self) -> None:
-        """May be repeated, from a thread that threadpoolctl obeys, until it has had its effect."""
+        """Give up the limit. If threadpoolctl ignored this thread, another may call this again."""
         with suppress(ValueError):
             _requests.remove(self)
         _apply()
@@ -86,7 +86,7 @@ def following_limit() -> Iterator[None]:
 
 
 def _newest_limit() -> int | None:
-    newest = _requests[-1:]  # One step, because another thread may release it.
+    newest = _requests[-1:]  # A single read, because another thread may release it.
     return newest[0].threads if newest else None
 
 

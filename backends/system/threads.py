@@ -15,7 +15,7 @@ from tensact.backends.system.interrupts import Task, uninterrupted
 
 R = TypeVar("R")
 
-# Below this many elements a thread, waking it costs more than it saves.
+# With fewer elements than this for each thread, waking one costs more than it saves.
 _MIN_ELEMENTS_A_THREAD = 1 << 18
 # How Ray, PBS and torchrun, then Slurm, then Grid Engine tell a job its share of the cores.
 _LIMIT_VARIABLES = ("OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK", "NSLOTS")
@@ -71,6 +71,7 @@ class _Pool:
 
 
 def _serve(tasks: SimpleQueue[object], queued_when_dropped: object) -> None:
+    """Runs tasks until it gets anything else, such as the weak reference to a dropped pool."""
     while isinstance(task := tasks.get(), Task):
         task.run()
         del task
@@ -78,7 +79,7 @@ def _serve(tasks: SimpleQueue[object], queued_when_dropped: object) -> None:
 
 
 class ThreadPolicy:
-    """`threads` bounds the threads that a session's own kernels run on, its own included."""
+    """`threads` bounds the threads that a session's native kernels use, the session's included."""
 
     def __init__(self, threads: int | None = None) -> None:
         self._threads = threads
@@ -140,5 +141,5 @@ class ThreadPolicy:
 
 
 def end_threads(policy: ThreadPolicy) -> None:
-    """For the policy's owner. It is no method, because users are lent the policy."""
+    """Stop the policy's threads. This is not a method, because users' code is lent the policy."""
     policy._close()

@@ -38,7 +38,7 @@ _MAX_LAUNCHES = 1024
 
 _PACKED_AS = {"b": "q", "i": "q", "u": "Q", "f": "d", "c": "dd"}
 
-# Read without a lock. It is changed under this one, which is taken only where Ctrl-C cannot land.
+# `_compiled` is read without a lock. Changes take one, on a thread that Ctrl-C cannot reach.
 _compiled: dict[Form, "MachineCode"] = {}
 _compile_lock = threading.Lock()
 _uses = itertools.count()
@@ -82,7 +82,7 @@ class _Launch:
         length = self._axes[self._cut].length
         each = self._size // length
 
-        # It reaches the arrays through `call`, and so keeps them alive if Ctrl-C takes the caller.
+        # `part` holds the arrays through `call`, so they live on if Ctrl-C interrupts the caller.
         def part(start: int, stop: int) -> tuple[int, Any] | None:
             first, last = start // each, stop // each
             return self._run_part(code, call, first, last) if first < last else None

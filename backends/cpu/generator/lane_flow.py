@@ -42,14 +42,14 @@ class Carried(dict[str, Lanes]):
         self.update(phis)
 
     @contextmanager
-    def count(self, start: Operand, stop: Lanes, step: Operand = 1) -> Iterator[Lanes]:
-        """A loop over range(start, stop, step)."""
+    def count(self, start: Operand, stop: Lanes, stride: Operand = 1) -> Iterator[Lanes]:
+        """A loop over range(start, stop, stride)."""
         name = f"index {len(self)}"
         self[name] = stop.like(start)
         with self.repeat(lambda: self[name] < stop):
             index = self[name]
             yield index
-            self[name] = index + step
+            self[name] = index + stride
         del self[name]
 
 

@@ -117,5 +117,5 @@ def _narrowed(x: Lanes, target: DType) -> Lanes:
         aligned = bounded.from_bits() + bounded.like(magic).from_bits()
         code = code.unless(bounded < rebias + (1 << 23), aligned.bits() - magic)
     code = code.unless(magnitude > 0x7F800000, (magnitude >> dropped & payload).at_least(nan))
-    signed = code | (x.bits() & 1 << 31) >> 32 - 8 * target.itemsize
+    signed: Lanes = code | (x.bits() & 1 << 31) >> 32 - 8 * target.itemsize
     return signed.cast("trunc", stored_type(target))

@@ -91,7 +91,7 @@ def plan_walk(loop: Loop, shape: Shape, layouts: Sequence[ArrayLayout]) -> Walk:
 def _broadcast_strides(layout: ArrayLayout, shape: Shape) -> list[int]:
     own, strides, _ = layout
     missing = len(shape) - len(own)
-    return [0] * missing + [0 if n == 1 else step for n, step in zip(own, strides, strict=True)]
+    return [0] * missing + [0 if n == 1 else each for n, each in zip(own, strides, strict=True)]
 
 
 def _kept_axes(reduced: tuple[int, ...], shape: Shape) -> int:

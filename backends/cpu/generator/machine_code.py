@@ -29,7 +29,7 @@ def _target_machine() -> Any:
     )
 
 
-# Its tables take a megabyte and milliseconds to build, so every loop is compiled by this one.
+# A target machine takes a megabyte and milliseconds to build, so one compiles every loop.
 _COMPILER = _target_machine()
 
 

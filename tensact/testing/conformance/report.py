@@ -1,4 +1,4 @@
-"""The account of a conformance run."""
+"""The report that `check_backend` gives."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

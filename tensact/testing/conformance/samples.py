@@ -52,7 +52,7 @@ def edges(dtype: DType) -> HostArray:
 
 
 def with_extremes(shape: tuple[int, ...], dtype: DType) -> HostArray:
-    """A sample that starts with NaN or the least integer, so that most of a product still tells."""
+    """A sample with NaN or the least integer in one place, so most of a product stays ordinary."""
     array = sample(shape, dtype)
     if dtype in FLOATS or dtype in INTEGERS:
         array.reshape(-1)[:1] = np.nan if dtype in FLOATS else np.iinfo(dtype).min

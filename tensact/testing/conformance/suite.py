@@ -1,4 +1,4 @@
-"""`check_backend`: runs the named cases, and keeps the account."""
+"""`check_backend`: runs the named cases, and reports what passed, failed or is lacking."""
 
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -33,7 +33,7 @@ _TRIALS: dict[str, Trials] = {
 }
 BACKEND_CASES: tuple[str, ...] = ("scope", *STORAGE_CHECKS, "any_op", *_TRIALS)
 
-# What describes a call, and what makes it.
+# A function that describes a call, and one that makes it.
 _Check: TypeAlias = tuple[Callable[[], str], Callable[[], None]]
 
 

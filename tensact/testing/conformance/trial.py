@@ -1,4 +1,4 @@
-"""One call of an op with what it must give, and how it is put to a back end."""
+"""One call of an op with what it must give, and the code that tries it on a back end."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -171,7 +171,7 @@ def _require_failure(session: BackendSession, plan: Plan, values: list[Any]) -> 
 
 
 def _require_row_major(session: BackendSession, result: Any, values: HostArray) -> None:
-    """Views of a result count its elements that way. The runtime sees to NumPy arrays itself."""
+    """Views assume that a result is row-major. The runtime itself makes NumPy arrays so."""
     if isinstance(result, np.ndarray) or values.ndim < 2 or not values.size:
         return
     with contextlib.suppress(Unsupported):
