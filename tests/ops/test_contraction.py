@@ -196,10 +196,9 @@ def test_the_cache_keeps_no_operand():
     ta.CpuBackend().with_backend_session(check)
 
 
-def test_the_work_of_a_contraction_is_its_multiply_adds():
-    x, y = (spec_of(shape, np.dtype("float32")) for shape in [(2, 3, 5, 7), (7, 2, 11, 3)])
-    numbers = ((1, -1), (3, 0)), ((0,), (1,))
-    plan = plan_for(ops.DOT_GENERAL, (numbers, False, False, 1, 0), False, x, y)
+def test_the_work_of_a_matmul_is_its_multiply_adds():
+    x, y = (spec_of(shape, np.dtype("float32")) for shape in [(2, 1, 5, 7), (3, 7, 11)])
+    plan = plan_for(ops.MATMUL, (), False, x, y)
     assert work_of(plan) == 2 * 3 * 5 * 7 * 11
 
 

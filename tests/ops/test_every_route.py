@@ -89,7 +89,7 @@ class Spy(ta.BackendSession):
     def __init__(self, inner, seen):
         super().__init__()
         for name in dir(ta.BackendSession):
-            if not name.startswith("_") and name != "native_session":
+            if not name.startswith("_") and name not in ("native_session", "linalg"):
                 setattr(self, name, self._noting(name, getattr(inner, name), seen))
 
     @staticmethod

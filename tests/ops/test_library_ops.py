@@ -100,3 +100,21 @@ def test_an_op_with_several_results_is_one_op_in_statistics_and_traces(rt, sessi
     assert [e["args"]["tensors"] for e in events if e["name"] == "qr"] == [
         "a=5x3xfloat64, out=5x3xfloat64, out=3x3xfloat64"
     ]
+
+
+@pytest.mark.parametrize("side", [4, 900])
+def test_moved_elements_are_right_and_private_on_several_threads(side):
+    a = np.random.default_rng(0).random((side, side), "float32")
+    with ta.CpuBackend(threads=2).scope() as cpu:
+        for x in (a, a.T):
+            for got, due in [
+                (cpu.concat([x, a.astype("float64")], -1), np.hstack([x, a.astype("float64")])),
+                (cpu.stack([x, a], 1), np.stack([x, a], 1)),
+                (cpu.pad(x, (1, 0), (0, 2)), np.pad(x, ((1, 0), (0, 2)))),
+                (cpu.tril(x, 1), np.tril(x, 1)),
+                (cpu.dynamic_slice(x, [1, 0], (side - 1, side)), x[1:]),
+                (cpu.dynamic_update_slice(x, a[:1], [0, 0]), np.vstack([a[:1], x[1:]])),
+            ]:
+                np.testing.assert_array_equal(got, due, strict=True)
+                assert got.flags.c_contiguous
+                assert not np.shares_memory(got, a)

@@ -93,7 +93,7 @@ def _widened(x: Lanes, name: str) -> Lanes:
     exponent_bits = 4 if name == "float8_e4m3fn" else 5
     magnitude = (top & 0x7FFFFFFF) >> 8 - exponent_bits
     # Scaling moves the exponent's bias, and normalises subnormals as it does.
-    bits = (magnitude.from_bits() * 2.0 ** (128 - 2 ** (exponent_bits - 1))).bits()
+    bits: Lanes = (magnitude.from_bits() * 2.0 ** (128 - 2 ** (exponent_bits - 1))).bits()
     if name == "float8_e4m3fn":
         bits = bits.unless(magnitude > 0x07E00000, 0x7FC00000)
     else:
@@ -117,5 +117,5 @@ def _narrowed(x: Lanes, target: DType) -> Lanes:
         aligned = bounded.from_bits() + bounded.like(magic).from_bits()
         code = code.unless(bounded < rebias + (1 << 23), aligned.bits() - magic)
     code = code.unless(magnitude > 0x7F800000, (magnitude >> dropped & payload).at_least(nan))
-    signed: Lanes = code | (x.bits() & 1 << 31) >> 32 - 8 * target.itemsize
+    signed = code | (x.bits() & 1 << 31) >> 32 - 8 * target.itemsize
     return signed.cast("trunc", stored_type(target))

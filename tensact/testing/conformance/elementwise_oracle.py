@@ -97,8 +97,8 @@ def operand_dtype(name: str, operands: Sequence[Any]) -> DType:
     is_brain = [getattr(x, "dtype", None) == BFLOAT16 for x in values]
     kinds = [np.float16 if brain else x for x, brain in zip(values, is_brain, strict=True)]
     dtype = np.result_type(*kinds)
-    if dtype.kind in "biu" and (computed := _numpy_dtype(name, dtype)) != BOOL:
-        dtype = computed
+    if dtype.kind in "biu" and is_defined(name, dtype) and _numpy_dtype(name, dtype) != BOOL:
+        dtype = _numpy_dtype(name, dtype)
     return BFLOAT16 if dtype == np.float16 and any(is_brain) else dtype
 
 
