@@ -107,15 +107,18 @@ def _narrowed(x: Lanes, target: DType) -> Lanes:
     """From float32, rounding to the nearest and ties to even."""
     kept, bias, ceiling, nan, payload = NARROW_FORMATS[NAMES[target]]
     dropped, rebias = 23 - kept, (127 - bias) << 23
-    magnitude = x.bits() & 0x7FFFFFFF
+    bits, almost_half = x.bits(), (1 << dropped - 1) - 1
+    magnitude = bits & 0x7FFFFFFF
+    if NAMES[target] == "bfloat16":  # It has float32's sign and exponent, so rounding is all.
+        rounded = bits + almost_half + (bits >> dropped & 1)
+        rounded = rounded.unless(magnitude > 0x7F800000, bits & 1 << 31 | nan << dropped)
+        return (rounded >> dropped).cast("trunc", stored_type(target))
     bounded = magnitude.at_most(float32_bits(ceiling))
-    almost_half = (1 << dropped - 1) - 1
     code = (bounded + (almost_half - rebias) + (bounded >> dropped & 1)) >> dropped
-    if NAMES[target] != "bfloat16":  # Its subnormals are float32's.
-        # The last bit of this float is worth the target's least subnormal, so adding it rounds.
-        magic = rebias + (1 + dropped << 23)
-        aligned = bounded.from_bits() + bounded.like(magic).from_bits()
-        code = code.unless(bounded < rebias + (1 << 23), aligned.bits() - magic)
+    # The last bit of this float is worth the target's least subnormal, so adding it rounds.
+    magic = rebias + (1 + dropped << 23)
+    aligned = bounded.from_bits() + bounded.like(magic).from_bits()
+    code = code.unless(bounded < rebias + (1 << 23), aligned.bits() - magic)
     code = code.unless(magnitude > 0x7F800000, (magnitude >> dropped & payload).at_least(nan))
-    signed = code | (x.bits() & 1 << 31) >> 32 - 8 * target.itemsize
+    signed = code | (bits & 1 << 31) >> 32 - 8 * target.itemsize
     return signed.cast("trunc", stored_type(target))
