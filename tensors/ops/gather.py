@@ -56,7 +56,8 @@ class Windows(NamedTuple):
 
     def spanned_axes(self, rank: int) -> Shape:
         """The axes of x that `window_axes` run along, in order."""
-        return tuple(a for a in range(rank) if a not in self.dropped_axes + self.batching_axes)
+        left_out = self.dropped_axes + self.batching_axes
+        return tuple([axis for axis in range(rank) if axis not in left_out])
 
     def batch_shape(self, indices: Shape) -> Shape:
         return indices[: self.vector_axis] + indices[self.vector_axis + 1 :]
@@ -68,8 +69,8 @@ class Windows(NamedTuple):
 
 def windows_of(indices: Any, numbers: Sequence[Any]) -> Windows:
     """From the first six attributes of a gather or a scatter_add."""
-    windows = Windows(*numbers[:6])
-    return windows._replace(vector_axis=len(indices.shape) - 1) if numbers[3] is None else windows
+    vector_axis = len(indices.shape) - 1 if numbers[3] is None else numbers[3]
+    return Windows(numbers[0], numbers[1], numbers[2], vector_axis, numbers[4], numbers[5])
 
 
 def _require_axes(op: str, name: str, axes: Shape, rank: int, *, in_order: bool = False) -> None:
@@ -167,7 +168,9 @@ def _scatter_add(op: str, specs: Specs, *numbers: Any) -> Outcome:
 def _window_starts(xp: Any, indices: Any, windows: Windows) -> dict[int, Any]:
     """For each axis of x that has one, the start of every window, in row-major order."""
     batch, vector_axis = windows.batch_shape(indices.shape), windows.vector_axis
-    vectors = xp.moveaxis(indices, vector_axis, 0) if vector_axis < indices.ndim else indices[None]
+    others = [axis for axis in range(indices.ndim) if axis != vector_axis]
+    has_vectors = vector_axis < indices.ndim
+    vectors = indices.transpose(vector_axis, *others) if has_vectors else indices[None]
     components = as_offsets(xp, vectors).reshape(len(vectors), math.prod(batch))
     starts = dict(zip(windows.addressed_axes, components, strict=True))
     counters = xp.ix_(*map(xp.arange, batch)) if windows.batching_axes else ()
@@ -186,9 +189,11 @@ def _gathered(xp: Any, x: Any, indices: Any, slice_sizes: Shape, **numbers: Any)
         x, (*places, *window), [x.strides[axis] for axis in (*starts, *spanned)]
     )
     shape = windows.batch_shape(indices.shape) + window
-    key = tuple(at.clip(0, count - 1) for at, count in zip(starts.values(), places, strict=True))
+    pairs = zip(starts.values(), places, strict=True)
+    key = tuple(xp.minimum(xp.maximum(at, 0), count - 1) for at, count in pairs)
     found = every[key].reshape(shape) if key else xp.broadcast_to(every, shape)
-    return found.transpose(np.argsort(windows.batch_first(len(shape))).tolist())
+    order = windows.batch_first(len(shape))
+    return found.transpose([order.index(axis) for axis in range(len(shape))])
 
 
 def scattered(
@@ -201,11 +206,12 @@ def scattered(
     window = tuple(updates.shape[axis] for axis in windows.window_axes)
     rows = updates.transpose(windows.batch_first(updates.ndim)).reshape(-1, *window)
     starts, strides = _window_starts(xp, indices, windows), row_major(x.shape).strides
-    within = dict(zip(windows.spanned_axes(x.ndim), xp.ix_(*map(xp.arange, window)), strict=True))
+    counters = [xp.arange(n).reshape(n, *[1] * len(window[a + 1 :])) for a, n in enumerate(window)]
+    within = dict(zip(windows.spanned_axes(x.ndim), counters, strict=True))
     # One more element takes the updates that fall outside x.
     flat = xp.zeros(x.size + 1, x.dtype)
     result = flat[:-1].reshape(x.shape)
-    result[...] = x
+    xp.copyto(result, x)
     block = max(1, _SCATTER_BLOCK // math.prod(window))
     for first in range(0, len(rows), block):
         values, position, inside = rows[first : first + block], xp.zeros((), np.int64), True

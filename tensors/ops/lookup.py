@@ -102,33 +102,39 @@ def _dynamic_update_slice(op: str, specs: Specs) -> Outcome:
 
 
 def _taken(xp: Any, x: Any, indices: Any, axis: int | None) -> Any:
-    shape, at = (x.size,) if axis is None else x.shape, (axis or 0) % max(x.ndim, 1)
-    flat = xp.asarray(indices).ravel()
-    require_in_range(int(flat.min()), int(flat.max()), x.shape, axis)
-    flat = flat.astype(np.int64, copy=False)
+    indices = xp.asarray(indices)
+    require_in_range(int(indices.min()), int(indices.max()), x.shape, axis)
+    indices = indices.astype(np.int64, copy=False)
     if x.flags.c_contiguous:
-        taken = x.take(flat, axis)
-    elif axis is None:  # `take` would first copy all of x.
-        taken = x[xp.unravel_index(flat % x.size, x.shape)]
-    else:
-        taken = x[(*[slice(None)] * at, flat)]
-    return taken.reshape(shape[:at] + np.shape(indices) + shape[at + 1 :])
+        return x.take(indices, axis)
+    # `take` would first copy all of x.
+    if axis is None:
+        return x[xp.unravel_index(indices.ravel() % x.size, x.shape)].reshape(indices.shape)
+    return x[(*[slice(None)] * (axis % x.ndim), indices)]
 
 
 def as_offsets(xp: Any, indices: Any) -> Any:
     """As int64. A huge index stays outside any tensor, but becomes safe to add to."""
     if indices.itemsize == 8:
-        indices = xp.clip(indices, -MAX_BYTES if indices.dtype.kind == "i" else 0, MAX_BYTES)
+        lowest = -MAX_BYTES if indices.dtype.kind == "i" else 0
+        indices = xp.minimum(xp.maximum(indices, lowest), MAX_BYTES)  # Quicker than `clip`.
     return indices.astype(np.int64)
 
 
 def _block(xp: Any, shape: Shape, starts: Sequence[Any], sizes: Shape) -> tuple[Any, ...]:
     """The key of a block, moved as little as it takes to fit."""
+    key: list[Any] = []
+    for n, start, size in zip(shape, starts, sizes, strict=True):
+        if not isinstance(start, (int, np.ndarray)):
+            return _block_on_gpu(xp, shape, starts, sizes)
+        first = min(max(int(start), 0), n - size)
+        key.append(slice(first, first + size))
+    return (*key, ...)
+
+
+def _block_on_gpu(xp: Any, shape: Shape, starts: Sequence[Any], sizes: Shape) -> tuple[Any, ...]:
+    """As index arrays, because reading a start that is on a GPU would wait for the stream."""
     lasts = [n - size for n, size in zip(shape, sizes, strict=True)]
-    if all(isinstance(start, int | np.ndarray) for start in starts):
-        firsts = [min(max(int(start), 0), last) for start, last in zip(starts, lasts, strict=True)]
-        return (*(slice(at, at + size) for at, size in zip(firsts, sizes, strict=True)), ...)
-    # Reading a start that is on a GPU would wait for the stream.
     firsts = [
         min(max(start, 0), last) if isinstance(start, int) else as_offsets(xp, start).clip(0, last)
         for start, last in zip(starts, lasts, strict=True)
@@ -137,7 +143,8 @@ def _block(xp: Any, shape: Shape, starts: Sequence[Any], sizes: Shape) -> tuple[
 
 
 def _with_block(xp: Any, x: Any, update: Any, *starts: Any) -> Any:
-    result = x.copy()
+    result = xp.empty(x.shape, x.dtype)
+    xp.copyto(result, x)
     result[_block(xp, x.shape, starts, update.shape)] = update
     return result
 

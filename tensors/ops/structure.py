@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from operator import ge, le
 from typing import Any
 
 import numpy as np
@@ -122,12 +123,17 @@ def _embedded(xp: Any, x: Any, offset: int, axis1: int, axis2: int) -> Any:
     side = length + abs(offset)
     flat = xp.zeros((*batch, side * side), x.dtype)
     flat[..., max(offset, -offset * side) :: side + 1][..., :length] = x
-    return xp.moveaxis(flat.reshape(*batch, side, side), (-2, -1), (axis1, axis2))
+    result = flat.reshape(*batch, side, side)
+    return result if (axis1, axis2) == (-2, -1) else xp.moveaxis(result, (-2, -1), (axis1, axis2))
 
 
-def _triangle_of(name: str, xp: Any, x: Any, k: int) -> Any:
-    """`k` may be too large for a machine word."""
-    return getattr(xp, name)(x, min(max(k, -x.shape[-2]), x.shape[-1]))
+def _triangle_of(keeps: Any, xp: Any, x: Any, k: int) -> Any:
+    """NumPy's own tril and triu are slower, and keep a transposed operand's order."""
+    rows, columns = x.shape[-2:]
+    k = min(max(k, -rows), columns)  # It may be too large for a machine word.
+    result = xp.zeros(x.shape, x.dtype)
+    xp.copyto(result, x, where=keeps(xp.arange(columns), xp.arange(k, k + rows)[:, None]))
+    return result
 
 
 def _padded(xp: Any, x: Any, value: Any, low: Shape, high: Shape, interior: Shape) -> Any:
@@ -145,7 +151,7 @@ def _padded(xp: Any, x: Any, value: Any, low: Shape, high: Shape, interior: Shap
         places.append(slice(start, stop, min(step, length)) if count else slice(0))
     result = xp.empty(shape, x.dtype)
     result[...] = value
-    result[tuple(places)] = x[tuple(kept)]
+    xp.copyto(result[(*places, ...)], x[(*kept, ...)])
     return result
 
 
@@ -224,16 +230,12 @@ class Structure(Dispatch[T]):
         attributes = tuple(arguments.integer(op.name, *pair) for pair in given.items())
         return self._apply(op, (x,), attributes)
 
-    @_triangular(
-        library=partial(_triangle_of, "tril"), numpy={"tril": lambda s, m, k=0: s.tril(m, k)}
-    )
+    @_triangular(library=partial(_triangle_of, le), numpy={"tril": lambda s, m, k=0: s.tril(m, k)})
     def tril(self, x: T, /, k: int = 0) -> T:
         """A copy with zeros above diagonal `k` of the last two axes."""
         return self._apply(OPS["tril"], (x,), (arguments.integer("tril", "k", k),))
 
-    @_triangular(
-        library=partial(_triangle_of, "triu"), numpy={"triu": lambda s, m, k=0: s.triu(m, k)}
-    )
+    @_triangular(library=partial(_triangle_of, ge), numpy={"triu": lambda s, m, k=0: s.triu(m, k)})
     def triu(self, x: T, /, k: int = 0) -> T:
         """A copy with zeros below diagonal `k` of the last two axes."""
         return self._apply(OPS["triu"], (x,), (arguments.integer("triu", "k", k),))
