@@ -1,6 +1,6 @@
 """The ops that work on each element alone."""
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from tensact.tensors.ops.checks import (
 )
 from tensact.tensors.ops.definition import OPS, Dispatch, Kind, Op, T, Value
 from tensact.tensors.rank_zero import RankZero
-from tensact.tensors.spec import WEAK_SPECS, spec_of
+from tensact.tensors.spec import WEAK_SPECS, Role, spec_of
 
 
 def _arithmetic(op: str, specs: Specs) -> Outcome:
@@ -92,6 +92,10 @@ def _where(op: str, specs: Specs) -> Outcome:
 
 def _analytic(op: str, specs: Specs) -> Outcome:
     shape, dtype, *_ = _arithmetic(op, specs)
+    if KINDS[dtype] in "iu":
+        # As in NumPy, each becomes a float first: float16 holds int8 and uint8, but not int16.
+        own = [x.dtype for x in specs if x.role is not Role.WEAK and x.dtype != dtypes.BOOL]
+        dtype = reduce(dtypes.promote, map(inexact, own or [dtype]))
     return Outcome(shape, inexact(dtype))
 
 

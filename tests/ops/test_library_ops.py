@@ -23,6 +23,13 @@ def test_atan2(s):
         s.atan2(x, 1j)
 
 
+def test_atan2_of_mixed_integers_has_numpys_dtype(local):
+    arrays = [np.ones(2, name) for name in "?bBhHiIqQ"]
+    for a in arrays:
+        for b in [*arrays, 3, True, np.uint8(3)]:
+            np.testing.assert_allclose(local.atan2(a, b).get(), np.atan2(a, b), 1e-3, strict=True)
+
+
 def test_atan2_in_a_chain_of_large_ops(local):
     a = np.linspace(-1, 1, 1 << 20)
     x = local.tensor(a)

@@ -99,6 +99,8 @@ def operand_dtype(name: str, operands: Sequence[Any]) -> DType:
     dtype = np.result_type(*kinds)
     if dtype.kind in "biu" and is_defined(name, dtype) and _numpy_dtype(name, dtype) != BOOL:
         dtype = _numpy_dtype(name, dtype)
+        if is_analytic(name) and len(kinds) > 1:  # Integers then do not promote each other first.
+            dtype = getattr(np, name)(*kinds).dtype
     return BFLOAT16 if dtype == np.float16 and any(is_brain) else dtype
 
 
