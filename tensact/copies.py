@@ -14,7 +14,7 @@ from tensact.sender import check_writable, ref_of, sender_of
 from tensact.session import Session
 from tensact.tensor import Tensor
 from tensact.tensors import arguments, dtypes, foreign, ops
-from tensact.tensors.blob import Blob, assign_plan, pieces
+from tensact.tensors.blob import Blob, assign_plan, elements_of, pieces
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch, as_tensact_error
 from tensact.tensors.failure import Failure
@@ -83,9 +83,9 @@ def _load(what: str, blob: Blob, dst: Side, context: Session | None, converts: b
     _check(what, blob, dst, context)
     try:
         if isinstance(dst, Tensor):
-            _run(what, partial(_send_blob, blob._elements(what), dst), dst.session, context)
+            _run(what, partial(_send_blob, elements_of(what, blob), dst), dst.session, context)
         else:
-            _fill_in_pieces(blob._elements(what), np.asarray(dst))
+            _fill_in_pieces(elements_of(what, blob), np.asarray(dst))
     except BaseException as error:
         # A traceback that held a view of a mapped file would stop that file from closing.
         clear_locals(error)

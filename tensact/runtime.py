@@ -211,8 +211,11 @@ class Runtime(Closable):
         if self._blas_limit is not None:
             self._blas_limit.release()
         trace, self._trace = self._trace, None
-        if trace is not None and (failure := trace._close_with_runtime()) is not None:
-            self._supervisor.unseen.add(failure)
+        if trace is not None:
+            from tensact.trace import close_with_runtime
+
+            if (failure := close_with_runtime(trace)) is not None:
+                self._supervisor.unseen.add(failure)
 
 
 def supervisor_of(runtime: Runtime) -> SupervisorAddress:

@@ -80,7 +80,7 @@ class Session(BaseSession[Tensor], Closable):
         if type(data) is not np.ndarray and interop.is_on_gpu(
             data := foreign.plain("tensor", data)
         ):
-            copy = interop.capture("tensor", data, wanted, not self._mailbox.is_native_cuda)
+            copy = interop.capture("tensor", data, wanted, not self._mailbox.takes_gpu_arrays)
         else:
             source = host_array("tensor", data, wanted)
             copy = self._sender.staged(source, source.dtype if wanted is None else wanted)

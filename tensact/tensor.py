@@ -234,7 +234,7 @@ class Tensor(BaseTensor):
 
     def __dlpack_device__(self) -> tuple[int, int]:
         mailbox = self._sender.mailbox
-        if mailbox.gpu is not None and mailbox.is_native_cuda:
+        if mailbox.gpu is not None and mailbox.takes_gpu_arrays:
             return DLPACK_CUDA, mailbox.gpu
         return DLPACK_CPU, 0
 

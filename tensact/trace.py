@@ -216,14 +216,15 @@ class Trace(ClosedOnExit):
             return error
         return None
 
-    def _close_with_runtime(self) -> Failure | None:
-        """Gives any failure to write, unless an earlier `close` has already reported it."""
-        cause = None if self._recorder is None else self._close_quietly()
-        if cause is None:
-            return None
-        error = BackendError(str(cause))
-        error.__cause__ = cause
-        return Failure(error)
-
     def _abort(self) -> None:
         self._close_quietly()
+
+
+def close_with_runtime(trace: Trace) -> Failure | None:
+    """Gives any failure to write, unless an earlier `close` has already reported it."""
+    cause = None if trace._recorder is None else trace._close_quietly()
+    if cause is None:
+        return None
+    error = BackendError(str(cause))
+    error.__cause__ = cause
+    return Failure(error)

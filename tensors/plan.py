@@ -13,7 +13,7 @@ from tensact.tensors.rounding import scalar_converter
 from tensact.tensors.spec import Role, Shape, Spec, check_limits, spec_of
 
 # Takes a plan's operands. It gives the result, or else writes the destination among them.
-Kernel: TypeAlias = Callable[..., Any]
+OpFunction: TypeAlias = Callable[..., Any]
 
 
 class Plan:

@@ -60,11 +60,11 @@ class Reply(Protocol):
 class Waiter(Generic[T]):
     """The reply to one blocking call. A bare lock is quicker than a future, and safe on Ctrl-C."""
 
-    __slots__ = ("_answered", "_answers", "_timeout", "_what")
+    __slots__ = ("_answered", "_answers", "_timeout", "what")
 
     def __init__(self, what: str, timeout: float | None = None) -> None:
         refuse_on_actor_thread(what)
-        self._what = what
+        self.what = what
         self._timeout = seconds(what, timeout)
         self._answers: list[tuple[Any, Failure | None]] = []
         self._answered = scheduling.Lock()
@@ -86,7 +86,7 @@ class Waiter(Generic[T]):
 
     def wait(self) -> T:
         if not self._answered.acquire(True, -1 if self._timeout is None else self._timeout):
-            raise TimeoutError(f"{self._what}: no answer within {self._timeout} s")
+            raise TimeoutError(f"{self.what}: no answer within {self._timeout} s")
         value: T
         value, failure = self._answers[0]
         if failure is not None:

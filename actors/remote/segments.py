@@ -112,7 +112,7 @@ class SegmentPool:
         self._closed = self._memfd is None
 
     @property
-    def _segments(self) -> list[Segment]:
+    def segments(self) -> list[Segment]:
         """Least recently leased first."""
         return sorted(self._by_number.copy().values(), key=attrgetter("leased_at"))
 
@@ -125,7 +125,7 @@ class SegmentPool:
             return None
         size = 1 << (nbytes - 1).bit_length()  # Pages that are never touched cost nothing.
         other_sizes = 0
-        for segment in reversed(self._segments):
+        for segment in reversed(self.segments):
             if segment.lease() is not None:
                 continue
             if len(segment) != size:
@@ -144,11 +144,11 @@ class SegmentPool:
         """Whether a worker may keep a payload's segment. Half are saved for payloads in transit."""
         if nbytes < KEEP_FROM_BYTES:
             return False
-        return sum(segment.lease() is not None for segment in self._segments) <= _capacity() // 2
+        return sum(segment.lease() is not None for segment in self.segments) <= _capacity() // 2
 
     def trim(self) -> float | None:
         """Close the idle segments that are too many, and give the time to look again, if any."""
-        idle = [segment for segment in self._segments if segment.lease() is None]
+        idle = [segment for segment in self.segments if segment.lease() is None]
         while sum(map(len, idle)) > MAX_IDLE_BYTES:
             oversized = (at for at, each in enumerate(idle) if len(each) > MAX_IDLE_BYTES)
             self._destroy_if_idle(idle.pop(next(oversized, 0)))
@@ -161,17 +161,17 @@ class SegmentPool:
         return None
 
     def forget(self, link: object) -> None:
-        for segment in self._segments:
+        for segment in self.segments:
             segment.unmap.pop(link, None)
 
     def close(self) -> None:
         self._closed = True
-        for segment in self._segments:
+        for segment in self.segments:
             self._destroy(segment)
 
     def disown(self) -> None:
         """In a forked child, which must not keep the app's memory alive."""
-        for segment in self._segments:
+        for segment in self.segments:
             segment.unmap.clear()
         self.close()
 

@@ -121,7 +121,7 @@ class Mailbox(Address):
         # Set as the actor starts: the GPU that holds its tensors, and whether it takes and gives
         # arrays in that GPU's memory. Any other session exchanges only NumPy arrays.
         self.gpu: int | None = None
-        self.is_native_cuda = False
+        self.takes_gpu_arrays = False
         self.fusion = fusion
         # Set by the actor: the bytes from which an op opens a run, and whether a run awaits more.
         self.fuses_from = fusion.min_bytes

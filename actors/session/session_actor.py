@@ -85,7 +85,7 @@ class SessionActor(Actor):
         self.executor = executor_for(session, mailbox.memory, self._board, mailbox.tally)
         limited = mailbox.memory.is_limited
         self._run = self.executor.run_within_limits if limited else self.executor.run
-        mailbox.gpu, mailbox.is_native_cuda = self.executor.gpu, self.executor.takes_gpu_arrays
+        mailbox.gpu, mailbox.takes_gpu_arrays = self.executor.gpu, self.executor.takes_gpu_arrays
         if (work := self.executor.queue) is None:
             self._completion = Completion(mailbox)
         else:
@@ -309,7 +309,7 @@ class SessionActor(Actor):
         try:
             if transfer.shares:
                 payload = self.executor.share(storage_of(message.source))
-            elif transfer.target.is_native_cuda:
+            elif transfer.target.takes_gpu_arrays:
                 payload = self.executor.export_on_device(message.source, transfer.spec.dtype)
             else:
                 payload = self.executor.export(message.source, transfer.spec.dtype)

@@ -23,7 +23,7 @@ class Target(Protocol):
 
     name: str
     unseen: UnseenFailures
-    is_native_cuda: bool
+    takes_gpu_arrays: bool
 
     def post(self, message: Message) -> None: ...
 

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from tensact.backends.checkpoints.stored import COPIED_PIECE_BYTES, Read, Stored
-from tensact.backends.cpu.conversion import convert_into, float_like, narrow_rule
+from tensact.backends.cpu.conversion import convert_into, scalar_of
 from tensact.backends.cpu.quantization import quantize_into
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import dtypes
@@ -74,7 +74,7 @@ class Reader:
         """Reads the row twice: to find its scale, which is returned, and then to apply that."""
         from tensact.backends.cpu import conversion_loops as loops
 
-        like, rule, peaks = float_like(stored.dtype), narrow_rule(values.dtype), []
+        like, rule, peaks = scalar_of(stored.dtype), scalar_of(values.dtype), []
 
         def measure(buffer: HostArray, start: int, stop: int) -> None:
             source = _elements(stored, buffer, start, stop)
@@ -82,7 +82,7 @@ class Reader:
 
         def apply(buffer: HostArray, start: int, stop: int) -> None:
             source, target = _elements(stored, buffer, start, stop), values.ctypes.data + start
-            loops.quantize_run(source.ctypes.data, like, target, scale, rule, 0, source.size)
+            loops.quantize_part(source.ctypes.data, like, target, scale, rule, 0, source.size)
 
         self._each_piece(stored, first, first + width, measure, is_last_pass=False)
         scale = np.float32(loops.scale_for(np.float32(max(peaks))))

@@ -21,7 +21,7 @@ from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import RuntimeStateError
 from tensact.tensors.host import host_array
 from tensact.tensors.layout import Layout
-from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.plan import OpFunction, Plan
 from tensact.tensors.spec import Spec
 from tensact.tensors.storage import flat_span, strided_view
 
@@ -36,7 +36,7 @@ class CpuSession(KernelSession):
     def __init__(self, thread_policy: ThreadPolicy) -> None:
         super().__init__()
         self.thread_policy = thread_policy
-        self._kernels: dict[Plan, Kernel] = {}
+        self._kernels: dict[Plan, OpFunction] = {}
 
     def native_session(self) -> NativeToken:
         return NativeToken(self)
@@ -65,7 +65,7 @@ class CpuSession(KernelSession):
             )
         return spec
 
-    def bind(self, plan: Plan) -> Kernel:
+    def bind(self, plan: Plan) -> OpFunction:
         kernel = self._kernels.get(plan)
         if kernel is None:
             if len(self._kernels) >= _MAX_KERNELS:

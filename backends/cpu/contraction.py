@@ -12,7 +12,7 @@ from tensact.tensors import dtypes, ops
 from tensact.tensors.contraction import ContractionCache, Matrices, suits_blas
 from tensact.tensors.dtypes import KINDS, HostArray
 from tensact.tensors.ops.contraction import terms_of
-from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.plan import OpFunction, Plan
 
 # np.matmul keeps the GIL for an output of up to this many elements, however large its inputs.
 _MATMUL_KEEPS_GIL_UP_TO = 500
@@ -35,7 +35,7 @@ def _by_dot(left: HostArray, right: HostArray, into: HostArray) -> None:
         into[index] = call_blas(np.dot, left[index], right[index])
 
 
-def _product(plan: Plan, threads: ThreadPolicy, cache: ContractionCache) -> Kernel:
+def _product(plan: Plan, threads: ThreadPolicy, cache: ContractionCache) -> OpFunction:
     """Takes operands in the working dtype, and maybe an array that the result may be left in."""
     numbers = plan.attributes[0] if plan.op is ops.DOT_GENERAL else None
     shape, working = plan.result.shape, dtypes.working_dtype(plan.dtype)
@@ -45,7 +45,7 @@ def _product(plan: Plan, threads: ThreadPolicy, cache: ContractionCache) -> Kern
     if not terms:
         return lambda *operands: np.zeros(shape, working)
     holds_gil = size <= _MATMUL_KEEPS_GIL_UP_TO and terms >= _LONG_PRODUCT
-    multiply: Kernel = _by_dot if holds_gil else np.matmul
+    multiply: OpFunction = _by_dot if holds_gil else np.matmul
     if size > _MATMUL_KEEPS_GIL_UP_TO:
         multiply = partial(call_blas, np.matmul)
     # Operands that need no arranging: matrices, and for np.matmul also vectors.
@@ -85,7 +85,7 @@ def _loader(plan: Plan, threads: ThreadPolicy) -> Callable[[HostArray], HostArra
     return load
 
 
-def _matmul(plan: Plan, threads: ThreadPolicy, cache: ContractionCache) -> Kernel:
+def _matmul(plan: Plan, threads: ThreadPolicy, cache: ContractionCache) -> OpFunction:
     product, load, dtype = _product(plan, threads, cache), _loader(plan, threads), plan.dtype
     working = dtypes.working_dtype(dtype)
     if all(spec.dtype == working for spec in plan.inputs):
@@ -95,7 +95,7 @@ def _matmul(plan: Plan, threads: ThreadPolicy, cache: ContractionCache) -> Kerne
     return lambda x, y: convert(product(load(x), load(y)), dtype, threads)
 
 
-def _dot_general(plan: Plan, threads: ThreadPolicy, cache: ContractionCache) -> Kernel:
+def _dot_general(plan: Plan, threads: ThreadPolicy, cache: ContractionCache) -> OpFunction:
     product, load, dtype = _product(plan, threads, cache), _loader(plan, threads), plan.dtype
     working = dtypes.working_dtype(dtype)
     _, conj_x, conj_y, alpha, beta = plan.attributes
@@ -130,7 +130,7 @@ def _shares_memory(out: HostArray, x: HostArray, y: HostArray) -> bool:
     return np.may_share_memory(out, x) or np.may_share_memory(out, y)
 
 
-BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy, ContractionCache], Kernel]] = {
+BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy, ContractionCache], OpFunction]] = {
     ops.MATMUL: _matmul,
     ops.DOT_GENERAL: _dot_general,
 }

@@ -129,17 +129,12 @@ def _recipe(source: DType, target: DType) -> tuple[Any, Any, Any]:
     narrows = NAMES[source] in dtypes.HALVES and to_narrow
     if source.itemsize <= 2 and not (widens or narrows):
         return loops.Lookup(_table(source, target).ctypes.data), _bits(source), _bits(target)
-    return None if widens or to_narrow else loops.Saturate(), float_like(source), float_like(target)
+    return None if widens or to_narrow else loops.Saturate(), scalar_of(source), scalar_of(target)
 
 
-def float_like(dtype: DType) -> Any:
+def scalar_of(dtype: DType) -> Any:
     """A scalar whose type tells a compiled loop the dtype."""
     return np.dtype(STAND_INS.get(NAMES[dtype], dtype)).type(0)
-
-
-def narrow_rule(target: DType) -> Any:
-    """The `rule` that tells a quantization loop which float to write."""
-    return float_like(target)
 
 
 def _bits(dtype: DType) -> Any:

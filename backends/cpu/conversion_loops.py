@@ -156,7 +156,7 @@ def scale_for(peak: Any) -> Any:
 
 
 @_loop
-def quantize_run(
+def quantize_part(
     source: int, like: Any, target: int, scale: Any, rule: Any, start: int, stop: int
 ) -> None:
     source, target = source + start * _size(like), target + start
@@ -173,4 +173,4 @@ def quantize_rows(
     for row in range(first, last):
         start, stop = row * width, (row + 1) * width
         scales[row] = scale_for(finite_peak(source, like, start, stop))
-        quantize_run(source, like, target, scales[row], rule, start, stop)
+        quantize_part(source, like, target, scales[row], rule, start, stop)

@@ -12,7 +12,7 @@ from tensact.backends.cpu.slabs import outlasts_waking, over_slabs, slab_axis
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS, NAMES, DType, HostArray
-from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.plan import OpFunction, Plan
 from tensact.tensors.spec import Spec
 
 # Called like a ufunc: the inputs, then `out`, which it returns. `out` may be one of the inputs.
@@ -171,7 +171,7 @@ def _in_slabs(formula: Formula, plan: Plan, threads: ThreadPolicy) -> Formula:
     return in_slabs
 
 
-def _bind_direct(formula: Formula, plan: Plan) -> Kernel:
+def _bind_direct(formula: Formula, plan: Plan) -> OpFunction:
     """For operands that the formula takes as they are. This is the path of most small ops."""
     shape, dtype, empty = plan.result.shape, plan.result.dtype, np.empty
     if len(plan.inputs) == 1:
@@ -195,7 +195,7 @@ def _out_by_keyword(ufunc: Formula) -> Formula:
     return lambda x, y, out, **options: ufunc(x, y, out=out, **options)
 
 
-def bind(plan: Plan, threads: ThreadPolicy) -> Kernel:
+def bind(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     formula, working = _formula(plan), _working_dtype(plan)
     shape, dtype, has_out = plan.result.shape, plan.result.dtype, plan.has_out
     computed = working if dtype == plan.dtype else dtype
@@ -236,7 +236,7 @@ def bind(plan: Plan, threads: ThreadPolicy) -> Kernel:
     return kernel
 
 
-def bind_compact(plan: Plan) -> Kernel | None:
+def bind_compact(plan: Plan) -> OpFunction | None:
     """The op's bare ufunc, if on compact operands it gives a compact result of the right dtype."""
     result = plan.result
     if plan.op.kind is not ops.Kind.ELEMENTWISE or plan.op.library is not None:

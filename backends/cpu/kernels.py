@@ -18,10 +18,10 @@ from tensact.tensors import ops
 from tensact.tensors.contraction import ContractionCache
 from tensact.tensors.dtypes import KINDS, HostArray
 from tensact.tensors.ops.creation import arange_spacing
-from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.plan import OpFunction, Plan
 
 
-def _full(plan: Plan) -> Kernel:
+def _full(plan: Plan) -> OpFunction:
     shape, dtype = plan.result.shape, plan.dtype
 
     def full(value: Any = 1) -> HostArray:
@@ -32,7 +32,7 @@ def _full(plan: Plan) -> Kernel:
     return full
 
 
-def _arange(plan: Plan) -> Kernel:
+def _arange(plan: Plan) -> OpFunction:
     start, _, step, dtype = plan.attributes
     size = plan.result.size
 
@@ -52,7 +52,7 @@ def _arange(plan: Plan) -> Kernel:
     return integers if KINDS[dtype] in "iu" else floats
 
 
-def _joined(plan: Plan, threads: ThreadPolicy) -> Kernel:
+def _joined(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     """concat and stack. NumPy's own use one thread, and keep a transposed operand's order."""
     shape, dtype = plan.result.shape, plan.dtype
     axis = plan.attributes[0] % len(shape)
@@ -71,22 +71,22 @@ def _joined(plan: Plan, threads: ThreadPolicy) -> Kernel:
     return join
 
 
-def _converted(plan: Plan, threads: ThreadPolicy) -> Kernel:
+def _converted(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     return partial(convert, dtype=plan.dtype, threads=threads)
 
 
-def _assign(plan: Plan, threads: ThreadPolicy) -> Kernel:
+def _assign(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     if plan.inputs[1].is_number:
         return np.ndarray.fill
     return lambda destination, value: convert_into(value, destination, threads)
 
 
-def _get_element(plan: Plan) -> Kernel:
+def _get_element(plan: Plan) -> OpFunction:
     dtype = plan.dtype
     return lambda x, position: np.array(x.flat[position], dtype)
 
 
-def _set_element(plan: Plan) -> Kernel:
+def _set_element(plan: Plan) -> OpFunction:
     dtype, is_number = plan.dtype, plan.inputs[2].is_number
 
     def set_element(destination: HostArray, position: int, value: Any) -> None:
@@ -95,7 +95,7 @@ def _set_element(plan: Plan) -> Kernel:
     return set_element
 
 
-_BINDERS: dict[ops.Op, Callable[[Plan], Kernel]] = {
+_BINDERS: dict[ops.Op, Callable[[Plan], OpFunction]] = {
     ops.UPLOAD: lambda plan: lambda array: array,  # The op already carries a private copy.
     ops.ZEROS: lambda plan: partial(np.zeros, plan.result.shape, plan.dtype),
     ops.ONES: _full,
@@ -104,7 +104,7 @@ _BINDERS: dict[ops.Op, Callable[[Plan], Kernel]] = {
     ops.GET_ELEMENT: _get_element,
     ops.SET_ELEMENT: _set_element,
 }
-_THREADED_BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], Kernel]] = {
+_THREADED_BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], OpFunction]] = {
     ops.ASTYPE: _converted,
     ops.ASSIGN: _assign,
     ops.VDOT: vectors.bind_vdot,
@@ -118,7 +118,7 @@ _THREADED_BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], Kernel]] = {
 }
 
 
-def bind(plan: Plan, threads: ThreadPolicy, cache: ContractionCache | None = None) -> Kernel:
+def bind(plan: Plan, threads: ThreadPolicy, cache: ContractionCache | None = None) -> OpFunction:
     if plan.op in contraction.BINDERS:
         return contraction.BINDERS[plan.op](plan, threads, cache or ContractionCache())
     if plan.op in _THREADED_BINDERS:

@@ -11,7 +11,7 @@ from tensact.backends.system.blas import call_blas
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors.dtypes import FLOAT8S, FROM_ML_DTYPES, HALVES, NAMES, DType, HostArray, Number
 from tensact.tensors.ops import OperationType
-from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.plan import OpFunction, Plan
 from tensact.tensors.spec import Spec
 
 
@@ -36,11 +36,11 @@ class NumpyLibrary(Library):
         self._threads = threads
         self.xp = _ThreadedNumpy(threads) if result_size >= COMPILED_FROM else np
 
-    def bind(self, plan: Plan) -> Kernel:
+    def bind(self, plan: Plan) -> OpFunction:
         kernel = self._bind_direct(plan) if _needs_no_loading(plan) else super().bind(plan)
         return partial(call_blas, kernel) if plan.op.category is OperationType.MATRIX_OP else kernel
 
-    def _bind_direct(self, plan: Plan) -> Kernel:
+    def _bind_direct(self, plan: Plan) -> OpFunction:
         """Passes the operands on as they are, which saves a small op a few microseconds."""
         op, dtype = plan.op, plan.result.dtype
         attributes = dict(zip(op.attributes, plan.attributes, strict=True))

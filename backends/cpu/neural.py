@@ -12,7 +12,7 @@ from tensact.backends.cpu.conversion import convert, convert_into
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import HostArray
-from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.plan import OpFunction, Plan
 from tensact.tensors.spec import Shape
 
 # Smaller tensors never wait for Numba. It is lower than for other ops, since NumPy needs so many
@@ -22,7 +22,7 @@ COMPILED_FROM = 1 << 13
 _FEWEST_COLUMNS = 32
 
 
-def _in_working_dtype(kernel: Kernel, plan: Plan, threads: ThreadPolicy) -> Kernel:
+def _in_working_dtype(kernel: OpFunction, plan: Plan, threads: ThreadPolicy) -> OpFunction:
     """Gives `kernel` only float32 or float64, and never an empty tensor."""
     dtype, working = plan.dtype, dtypes.working_dtype(plan.dtype)
     if not plan.result.size:
@@ -48,7 +48,7 @@ def _readable(x: HostArray, threads: ThreadPolicy, shape: Shape = (-1,)) -> Host
 
 
 def _over_rows(
-    threads: ThreadPolicy, loop: Kernel, x: HostArray, out: HostArray, length: int, *rest: Any
+    threads: ThreadPolicy, loop: OpFunction, x: HostArray, out: HostArray, length: int, *rest: Any
 ) -> HostArray:
     source, target = _readable(x, threads), out.reshape(-1)
 
@@ -103,33 +103,35 @@ def _large_each(
     return _over_rows(threads, getattr(loops, name), x, _like(x) if out is None else out, 1)
 
 
-def _softmax(plan: Plan, threads: ThreadPolicy) -> Kernel:
+def _softmax(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     axis = plan.attributes[0] % len(plan.result.shape)
     large = plan.result.size >= COMPILED_FROM
-    kernel: Kernel = partial(_large_softmax, threads) if large else neural_numpy.softmax
+    kernel: OpFunction = partial(_large_softmax, threads) if large else neural_numpy.softmax
     return _in_working_dtype(partial(kernel, axis=axis), plan, threads)
 
 
-def _layer_norm(plan: Plan, threads: ThreadPolicy) -> Kernel:
+def _layer_norm(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     large = plan.result.size >= COMPILED_FROM
-    kernel: Kernel = partial(_large_layer_norm, threads) if large else neural_numpy.layer_norm
+    kernel: OpFunction = partial(_large_layer_norm, threads) if large else neural_numpy.layer_norm
     return _in_working_dtype(partial(kernel, eps=plan.attributes[0]), plan, threads)
 
 
-def _each(name: str, plan: Plan, threads: ThreadPolicy) -> Kernel:
+def _each(name: str, plan: Plan, threads: ThreadPolicy) -> OpFunction:
     if plan.result.size >= COMPILED_FROM:
         return _in_working_dtype(partial(_large_each, name, threads), plan, threads)
     small, shape = getattr(neural_numpy, name), plan.result.shape
     return _in_working_dtype(lambda x: small(x.reshape(-1)).reshape(shape), plan, threads)
 
 
-def _gelu(plan: Plan, threads: ThreadPolicy) -> Kernel:
+def _gelu(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     return _each("gelu_tanh" if plan.attributes == ("tanh",) else "gelu", plan, threads)
 
 
-def _erf(plan: Plan, threads: ThreadPolicy) -> Kernel:
+def _erf(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     on_array, (source,) = _each("erf", plan, threads), plan.inputs
-    erf: Kernel = (lambda x: on_array(np.array(x, plan.dtype))) if source.is_number else on_array
+    erf: OpFunction = (
+        (lambda x: on_array(np.array(x, plan.dtype))) if source.is_number else on_array
+    )
     direct = source.size >= COMPILED_FROM and source.dtype == dtypes.working_dtype(plan.dtype)
 
     def erf_into(x: Any, out: HostArray) -> None:
@@ -141,7 +143,7 @@ def _erf(plan: Plan, threads: ThreadPolicy) -> Kernel:
     return erf_into if plan.has_out else erf
 
 
-BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], Kernel]] = {
+BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], OpFunction]] = {
     ops.SOFTMAX: _softmax,
     ops.LAYER_NORM: _layer_norm,
     ops.GELU: _gelu,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensact.backends.cpu.conversion import COMPILED_FROM, WARM_FROM, float_like, narrow_rule
+from tensact.backends.cpu.conversion import COMPILED_FROM, WARM_FROM, scalar_of
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import conversion as reference
 from tensact.tensors.dtypes import DType, HostArray
@@ -28,7 +28,7 @@ def _compiled_passes(
 ) -> None:
     from tensact.backends.cpu import conversion_loops as loops
 
-    like, rule, width = float_like(source.dtype), narrow_rule(values.dtype), source.shape[-1]
+    like, rule, width = scalar_of(source.dtype), scalar_of(values.dtype), source.shape[-1]
 
     # Each part takes its addresses from the arrays, and so keeps them alive.
     def rows(start: int, stop: int) -> None:
@@ -40,7 +40,7 @@ def _compiled_passes(
 
     def part(start: int, stop: int) -> None:
         reads, writes = source.ctypes.data, values.ctypes.data
-        loops.quantize_run(reads, like, writes, scale.flat[0], rule, start, stop)
+        loops.quantize_part(reads, like, writes, scale.flat[0], rule, start, stop)
 
     if scale.size > 1:
         threads.split(source.size, rows)

@@ -14,7 +14,7 @@ from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS, HostArray
 from tensact.tensors.ops.reduction import reduced_axes
-from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.plan import OpFunction, Plan
 
 # Reduces an array, or a slab of it, into `out`, which has only the kept axes.
 Reducer: TypeAlias = Callable[[HostArray, HostArray], Any]
@@ -83,7 +83,7 @@ def _gains_from_threads(plan: Plan, threads: ThreadPolicy, axes: _Axes) -> bool:
 
 def _kernel(
     plan: Plan, threads: ThreadPolicy, axes: _Axes, reduce: Reducer, combine: np.ufunc | None
-) -> Kernel:
+) -> OpFunction:
     """Wraps `reduce` in the conversions and threads that the plan calls for."""
     shape, dtype, kept_shape = plan.result.shape, plan.result.dtype, axes.kept_shape
     computed, load = dtypes.working_dtype(dtype), _widened(plan, threads)
@@ -102,7 +102,7 @@ def _kernel(
     return kernel
 
 
-def _fold(ufunc: np.ufunc, plan: Plan, threads: ThreadPolicy) -> Kernel:
+def _fold(ufunc: np.ufunc, plan: Plan, threads: ThreadPolicy) -> OpFunction:
     axes, working = _Axes(plan), dtypes.working_dtype(plan.dtype)
     reduced, shape = axes.reduced, plan.result.shape
     reduce: Callable[..., HostArray] = ufunc.reduce
@@ -121,7 +121,7 @@ def _fold(ufunc: np.ufunc, plan: Plan, threads: ThreadPolicy) -> Kernel:
     return _kernel(plan, threads, axes, fold, ufunc)
 
 
-def _sum_squares(plan: Plan, threads: ThreadPolicy) -> Kernel:
+def _sum_squares(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     axes, shape = _Axes(plan), plan.result.shape
     if not axes.kept and KINDS[plan.dtype] in "fc":
         norm_squared = vectors.bind_norm_squared(plan, threads)
@@ -140,7 +140,7 @@ def _sum_squares(plan: Plan, threads: ThreadPolicy) -> Kernel:
     return _kernel(plan, threads, axes, sum_squares, np.add)
 
 
-def _position(find: Callable[..., Any], plan: Plan, threads: ThreadPolicy) -> Kernel:
+def _position(find: Callable[..., Any], plan: Plan, threads: ThreadPolicy) -> OpFunction:
     axes = _Axes(plan)
     order, terms = axes.kept + axes.reduced, axes.terms
 
@@ -156,7 +156,7 @@ def _position(find: Callable[..., Any], plan: Plan, threads: ThreadPolicy) -> Ke
     return _kernel(plan, threads, axes, best_of_parts if is_split else position, None)
 
 
-BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], Kernel]] = {
+BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], OpFunction]] = {
     ops.SUM: partial(_fold, np.add),
     ops.MEAN: partial(_fold, np.add),
     ops.PROD: partial(_fold, np.multiply),

@@ -12,7 +12,7 @@ from tensact.tensors import dtypes
 from tensact.tensors.conversion import convert
 from tensact.tensors.dtypes import KINDS, DType, HostArray
 from tensact.tensors.layout import merged_axes
-from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.plan import OpFunction, Plan
 from tensact.tensors.storage import flat_span
 
 # At these lengths np.vdot releases the GIL, and getting it back takes longer than the sum. So
@@ -91,13 +91,13 @@ def _is_brief_sum(plan: Plan) -> bool:
     return plan.size in _BRIEF_SUMS and len(plan.inputs[0].shape) == 1
 
 
-def _vdot_for(plan: Plan) -> Kernel:
+def _vdot_for(plan: Plan) -> OpFunction:
     # A short sum keeps the GIL, and stays on one thread.
     is_short = plan.size < _BRIEF_SUMS.start // 2
     return np.vdot if is_short else partial(call_blas, np.vdot)
 
 
-def bind_vdot(plan: Plan, threads: ThreadPolicy) -> Kernel:
+def bind_vdot(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     dtype, double, vdot = plan.dtype, _double(plan.dtype), _vdot_for(plan)
     if plan.size >= COMPILED_FROM:
         return lambda x, y: _rank_zero(_large_vdot(threads, x, y), dtype)
@@ -108,7 +108,7 @@ def bind_vdot(plan: Plan, threads: ThreadPolicy) -> Kernel:
     return lambda x, y: _rank_zero(vdot(x.astype(double), y.astype(double)), dtype)
 
 
-def bind_norm_squared(plan: Plan, threads: ThreadPolicy) -> Kernel:
+def bind_norm_squared(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     dtype, double, vdot = plan.result.dtype, _double(plan.dtype), _vdot_for(plan)
     if plan.size >= COMPILED_FROM:
         return lambda x: _rank_zero(_large_norm_squared(threads, x), dtype)
@@ -124,7 +124,7 @@ def bind_norm_squared(plan: Plan, threads: ThreadPolicy) -> Kernel:
     return norm_squared
 
 
-def bind_axpby(plan: Plan, threads: ThreadPolicy) -> Kernel:
+def bind_axpby(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     if plan.size >= COMPILED_FROM:
         return lambda alpha, x, beta, y: _large_axpby(threads, alpha, x, beta, y)
     multiply, add, subtract = np.multiply, np.add, np.subtract

@@ -26,13 +26,13 @@ from tensact.tensors.layout import Layout
 from tensact.tensors.ops.creation import arange_spacing
 from tensact.tensors.ops.gather import scattered
 from tensact.tensors.ops.reduction import reduced_axes
-from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.plan import OpFunction, Plan
 from tensact.tensors.spec import WEAK_SPECS, spec_of
 
 _LONGEST_JOINED_STRIDE = 2**31
 
 
-def _elementwise(plan: Plan) -> Kernel:
+def _elementwise(plan: Plan) -> OpFunction:
     compute = Map(formula_of(plan), plan.inputs, plan.dtype, plan.result, plan.op.disjoint)
     destination = plan.destination
     if destination is None:
@@ -41,20 +41,20 @@ def _elementwise(plan: Plan) -> Kernel:
     return lambda *operands: into(operands[destination], operands[:count])
 
 
-def _copy(plan: Plan) -> Kernel:
+def _copy(plan: Plan) -> OpFunction:
     return copier(plan.inputs[0], plan.result).new
 
 
-def _constant(value: int, plan: Plan) -> Kernel:
+def _constant(value: int, plan: Plan) -> OpFunction:
     return partial(copier(WEAK_SPECS[int], plan.result).new, value)
 
 
-def _assign(plan: Plan) -> Kernel:
+def _assign(plan: Plan) -> OpFunction:
     into = copier(plan.inputs[1], plan.result).into
     return lambda destination, value: into(destination, (value,))
 
 
-def _arange(plan: Plan) -> Kernel:
+def _arange(plan: Plan) -> OpFunction:
     def spaced(xp: Any, start: Any, stop: Any, step: Any, dtype: DType) -> Any:
         if KINDS[dtype] in "iu":  # Arithmetic modulo 2**64 is exact for every integer dtype.
             start, step = np.uint64(start % 2**64), np.uint64(step % 2**64)
@@ -68,7 +68,7 @@ def _arange(plan: Plan) -> Kernel:
     return CupyLibrary().bind_call(plan, spaced)
 
 
-def _join(plan: Plan) -> Kernel:
+def _join(plan: Plan) -> OpFunction:
     """Given many parts, CuPy cuts strides to 32 bits. So a part with longer ones is copied."""
     join = CupyLibrary().bind(plan)
 
@@ -79,7 +79,7 @@ def _join(plan: Plan) -> Kernel:
     return lambda *parts: join(*map(within_reach, parts))
 
 
-def _scatter_add(plan: Plan) -> Kernel:
+def _scatter_add(plan: Plan) -> OpFunction:
     return CupyLibrary().bind_call(plan, partial(scattered, add_at=add_in_order))
 
 
@@ -92,24 +92,24 @@ def _element(array: DeviceArray, position: int) -> DeviceArray:
     return array.under(Layout((), (), offset))
 
 
-def _get_element(plan: Plan) -> Kernel:
+def _get_element(plan: Plan) -> OpFunction:
     new = copier(plan.result, plan.result).new
     return lambda x, position: new(_element(x, position))
 
 
-def _set_element(plan: Plan) -> Kernel:
+def _set_element(plan: Plan) -> OpFunction:
     into = copier(plan.inputs[2], spec_of((), plan.dtype)).into
     return lambda destination, position, value: into(_element(destination, position), (value,))
 
 
-def _reduction(plan: Plan) -> Kernel:
+def _reduction(plan: Plan) -> OpFunction:
     (x,), dtype, fold = plan.inputs, plan.dtype, formulas.REDUCTIONS[plan.op]
     axes = reduced_axes(plan.op.name, x.shape, plan.attributes[0])
     total = fold.total_for(plan.result.dtype)
     return Reduction(fold, (x.dtype,), x.shape, axes, dtype=dtype, total=total, result=plan.result)
 
 
-def _in_double(fold: Fold, plan: Plan) -> Kernel:
+def _in_double(fold: Fold, plan: Plan) -> OpFunction:
     shape = plan.inputs[0].shape
     return Reduction(
         fold,
@@ -123,7 +123,7 @@ def _in_double(fold: Fold, plan: Plan) -> Kernel:
     )
 
 
-_BINDERS: dict[ops.Op, Callable[[Plan], Kernel]] = {
+_BINDERS: dict[ops.Op, Callable[[Plan], OpFunction]] = {
     **dict.fromkeys(formulas.ELEMENTWISE, _elementwise),
     **dict.fromkeys(formulas.REDUCTIONS, _reduction),
     ops.ZEROS: partial(_constant, 0),
@@ -150,7 +150,7 @@ def needs_composite(op: ops.Op) -> bool:
     return op.composite is not None and not (op in _BINDERS or op.library or op.ufunc)
 
 
-def bind(plan: Plan, contractions: ContractionCache | None = None) -> Kernel:
+def bind(plan: Plan, contractions: ContractionCache | None = None) -> OpFunction:
     """A function of DeviceArrays and numbers. Not for upload, or if `needs_composite`."""
     if plan.op in (ops.MATMUL, ops.DOT_GENERAL):
         return bind_contraction(plan, contractions or ContractionCache())

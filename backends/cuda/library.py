@@ -13,7 +13,7 @@ from tensact.tensors.dtypes import DType, Number
 from tensact.tensors.errors import BackendError
 from tensact.tensors.layout import row_major
 from tensact.tensors.ops import Kind, Op, OperationType
-from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.plan import OpFunction, Plan
 from tensact.tensors.spec import WEAK_SPECS, Spec, spec_of
 
 _IN_DOUBLE = {dtypes.FLOAT32: dtypes.FLOAT64, dtypes.COMPLEX64: dtypes.COMPLEX128}
@@ -23,14 +23,14 @@ class CupyLibrary(Library):
     def __init__(self) -> None:
         self.xp = cupy()
 
-    def bind(self, plan: Plan) -> Kernel:
+    def bind(self, plan: Plan) -> OpFunction:
         largest = max(plan.size, *(spec.size for spec in plan.results))
         # CuPy's scans and factorizations count elements in a C int, unchecked.
         if plan.op.kind is Kind.OTHER and largest >= 2**31:
             raise BackendError(f"{plan.op.name}: CuPy takes below 2**31 elements, not {largest}")
         return super().bind(plan)
 
-    def bind_call(self, plan: Plan, call: str | Callable[..., Any]) -> Kernel:
+    def bind_call(self, plan: Plan, call: str | Callable[..., Any]) -> OpFunction:
         kernel = super().bind_call(plan, call)
         # CuPy's own CUDA kernels and cuSOLVER take memory that no pool of ours hands out.
         return lambda *operands: allocate(lambda: kernel(*operands))

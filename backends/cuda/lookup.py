@@ -7,7 +7,7 @@ from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.library import CupyLibrary
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.ops.lookup import require_in_range
-from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.plan import OpFunction, Plan
 
 
 class _CheckedIndices(DeviceArray):
@@ -28,7 +28,7 @@ def _indexed(plan: Plan) -> tuple[Any, ...]:
     return plan.inputs[0].shape, *plan.attributes
 
 
-def bind_take(plan: Plan) -> Kernel:
+def bind_take(plan: Plan) -> OpFunction:
     library = CupyLibrary()
     unchecked = library.bind_call(plan, "take")
 

@@ -15,7 +15,7 @@ from tensact.tensors.dtypes import KINDS, DType
 from tensact.tensors.errors import BackendError
 from tensact.tensors.layout import Layout, permuted, row_major
 from tensact.tensors.ops.contraction import terms_of
-from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.plan import OpFunction, Plan
 from tensact.tensors.rounding import scalar_converter
 from tensact.tensors.spec import WEAK_SPECS, Spec, spec_of
 
@@ -25,7 +25,7 @@ _ACCUMULATE = Formula("accumulate", "axby", "accumulate(a, x, b, y)")
 _MAX_CUBLAS_LENGTH = 2**31 - 1
 
 
-def bind_contraction(plan: Plan, cache: ContractionCache) -> Kernel:
+def bind_contraction(plan: Plan, cache: ContractionCache) -> OpFunction:
     working = spec_of(plan.result.shape, dtypes.working_dtype(plan.dtype))
     product, dtype = _product(plan, working, cache), plan.dtype
     factors = plan.attributes[3:] or (1, 0)
@@ -43,7 +43,7 @@ def bind_contraction(plan: Plan, cache: ContractionCache) -> Kernel:
     return lambda x, y, out: finish.into(out, (alpha, product(x, y), beta, out if beta else 0))
 
 
-def _product(plan: Plan, spec: Spec, cache: ContractionCache) -> Kernel:
+def _product(plan: Plan, spec: Spec, cache: ContractionCache) -> OpFunction:
     """A function of the two operands, which gives their product as a new array of `spec`."""
     (x, y), (numbers, *conjugates) = plan.inputs, plan.attributes[:3] or (None, False, False)
     if not spec.size or not terms_of(x.shape, numbers):
@@ -89,7 +89,7 @@ def _for_cublas(array: DeviceArray) -> DeviceArray:
     return array if strides == (1, shape[0]) else converted(array, array.dtype)
 
 
-def _by_cublas(plan: Plan, planned: Product, spec: Spec) -> Kernel:
+def _by_cublas(plan: Plan, planned: Product, spec: Spec) -> OpFunction:
     (x, y), shape = plan.inputs, planned.shape
     if max(math.prod(shape[:-2]), *shape[-2:], planned.inner) > _MAX_CUBLAS_LENGTH:
         raise BackendError(
@@ -106,7 +106,7 @@ def _by_cublas(plan: Plan, planned: Product, spec: Spec) -> Kernel:
     return multiply
 
 
-def _by_reduction(plan: Plan, planned: Product, spec: Spec) -> Kernel:
+def _by_reduction(plan: Plan, planned: Product, spec: Spec) -> OpFunction:
     *batch, rows, columns = planned.shape
     terms, dtype = (*batch, rows, planned.inner, columns), spec.dtype
     reduction = Reduction(

@@ -18,7 +18,7 @@ from tensact.tensors.errors import BackendError, RuntimeStateError, TensactError
 from tensact.tensors.host import host_array
 from tensact.tensors.layout import Layout, overlaps_compact
 from tensact.tensors.ops.definition import Attributes
-from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.plan import OpFunction, Plan
 from tensact.tensors.spec import Spec
 
 R = TypeVar("R")
@@ -93,7 +93,7 @@ class CudaSession(KernelSession):
             self.stream.hold(x.owner)
         return spec
 
-    def bind(self, plan: Plan) -> Kernel:
+    def bind(self, plan: Plan) -> OpFunction:
         if kernels.needs_composite(plan.op):
             return partial(self._compose, plan)
         return self._bind(plan)

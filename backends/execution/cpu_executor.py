@@ -17,7 +17,7 @@ from tensact.backends.lists import kernels as list_kernels
 from tensact.tensors import ops
 from tensact.tensors.dtypes import BOOL, DType, HostArray
 from tensact.tensors.ops import Kind
-from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.plan import OpFunction, Plan
 from tensact.tensors.policy import Held, Policy, PolicyBoard
 from tensact.tensors.spec import Role, spec_of
 from tensact.tensors.storage import (
@@ -53,17 +53,19 @@ class _Choice:
         "patience",
     )
 
-    def __init__(self, plan: Plan, policy: Policy, bind: Callable[[Plan, type], Kernel]) -> None:
+    def __init__(
+        self, plan: Plan, policy: Policy, bind: Callable[[Plan, type], OpFunction]
+    ) -> None:
         has_choice = list_kernels.has_kernel(plan.op)
         prefers_list, self.costs = policy.preference(plan) if has_choice else (False, None)
         self.form: type = list if prefers_list else np.ndarray
         self.is_list = int(prefers_list)
         self.kernel = bind(plan, self.form)
-        self.other_kernel: Kernel | None = None
+        self.other_kernel: OpFunction | None = None
         roles = [spec.role for spec in plan.operands]
         self.has_upload = Role.HOST in roles
         # Two tensors in and a new one out: the commonest op, which `run` does without a loop.
-        self.pair_kernel: Kernel | None = None
+        self.pair_kernel: OpFunction | None = None
         if roles == [Role.TENSOR] * 2 and plan.destination is None:
             self.pair_kernel = (None if prefers_list else bind_compact(plan)) or self.kernel
         # `loss` is the time that each op wastes in the other form. Operands in that form collect it
@@ -198,12 +200,12 @@ class CpuExecutor(Executor):
         choice = self._choices[plan] = _Choice(plan, self._policy, self._bind)
         return choice
 
-    def _bind(self, plan: Plan, form: type) -> Kernel:
+    def _bind(self, plan: Plan, form: type) -> OpFunction:
         return list_kernels.bind(plan) if form is list else self._native.bind(plan)
 
     def _stay(
         self, choice: _Choice, operands: Sequence[Any]
-    ) -> tuple[type, Kernel, list[Any]] | None:
+    ) -> tuple[type, OpFunction, list[Any]] | None:
         """A shortcut for strided operands whose regret does not yet justify a move into lists.
 
         Most are results that will be read once, for which weighing would cost more than the op.
@@ -226,7 +228,7 @@ class CpuExecutor(Executor):
 
     def _arrange(
         self, plan: Plan, choice: _Choice, operands: Sequence[Any], target: Storage
-    ) -> tuple[type, Kernel, list[Any]]:
+    ) -> tuple[type, OpFunction, list[Any]]:
         """Pick the form with conversions counted, and bring every operand into it."""
         form = choice.form
         if plan.destination is not None and target.pinned:

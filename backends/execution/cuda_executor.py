@@ -26,7 +26,7 @@ from tensact.tensors import ops
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.layout import row_major
 from tensact.tensors.memory import MemoryKind
-from tensact.tensors.plan import Kernel, Plan, plan_for
+from tensact.tensors.plan import OpFunction, Plan, plan_for
 from tensact.tensors.spec import Role, Spec
 from tensact.tensors.storage import Ref, Storage, View
 
@@ -107,7 +107,7 @@ class CudaExecutor(StreamExecutor):
         super().__init__(session, memory, stream)
         self._tally = tally
         native = require_native("session", session, CudaSession)
-        self._bound: Callable[[Plan], Kernel] = lru_cache(_MAX_KERNELS)(
+        self._bound: Callable[[Plan], OpFunction] = lru_cache(_MAX_KERNELS)(
             lambda plan: _itself if plan.op is ops.UPLOAD else native.bind(plan)
         )
 

@@ -22,7 +22,7 @@ from tensact.backends.interface.built_in_session import kernel_session_of
 from tensact.backends.interface.session import BackendSession
 from tensact.backends.loops.expression import LoopCall
 from tensact.tensors.errors import OutOfMemory, Unsupported
-from tensact.tensors.failure import Failure, cancellation
+from tensact.tensors.failure import Failure
 from tensact.tensors.spec import Spec
 from tensact.tensors.storage import Storage, claim_all, unclaim
 
@@ -134,8 +134,8 @@ class Fuser:
 
     def _run_alone(self, op: Queued) -> bool:
         executor, plan = self.executor, op.plan
-        if plan.destination is None and not op.target.claim():
-            executor.fail(op.target, cancellation(plan.op.name))
+        if (skipped := op.begin()) is not None:
+            executor.fail(op.target, skipped)
             return False
         try:
             spare = self._spare_operand(op)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, TypeAlias
 
+from tensact.tensors.failure import Failure
 from tensact.tensors.layout import Layout, row_major
 from tensact.tensors.ops import Kind
 from tensact.tensors.plan import Plan
@@ -19,6 +20,9 @@ class Queued(Protocol):
     plan: Plan
     operands: Sequence[Any]
     target: Storage
+
+    def begin(self) -> Failure | None:
+        """None if the op is to run, or else the failure that its result gets."""
 
 
 def place_of(ref: Storage | View) -> Place:

@@ -18,7 +18,7 @@ from tensact.tensors.errors import (
 )
 from tensact.tensors.layout import Layout, check_window, row_major
 from tensact.tensors.ops.definition import Attributes
-from tensact.tensors.plan import Kernel, Plan, check_destination, overlap_error, plan_for
+from tensact.tensors.plan import OpFunction, Plan, check_destination, overlap_error, plan_for
 from tensact.tensors.spec import Spec, spec_of
 
 
@@ -32,7 +32,7 @@ class KernelSession(BackendSession, abc.ABC):
         self.contractions = ContractionCache()
 
     @abc.abstractmethod
-    def bind(self, plan: Plan) -> Kernel: ...
+    def bind(self, plan: Plan) -> OpFunction: ...
 
     @abc.abstractmethod
     def _locate(self, x: Any) -> tuple[Any, Layout]:

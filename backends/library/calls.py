@@ -10,7 +10,7 @@ from tensact.tensors import dtypes
 from tensact.tensors.dtypes import DType, Number
 from tensact.tensors.errors import Unsupported
 from tensact.tensors.ops import Kind, Op
-from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.plan import OpFunction, Plan
 from tensact.tensors.spec import Spec
 
 
@@ -52,13 +52,13 @@ class Library(abc.ABC):
         """False if the array is known to own its memory, which saves comparing addresses."""
         return array.base is not None
 
-    def bind(self, plan: Plan) -> Kernel:
+    def bind(self, plan: Plan) -> OpFunction:
         call = plan.op.library or plan.op.ufunc
         if call is None:
             raise Unsupported(f"{plan.op.name}: this back end has no kernel for it")
         return self.bind_call(plan, call)
 
-    def bind_call(self, plan: Plan, call: str | Callable[..., Any]) -> Kernel:
+    def bind_call(self, plan: Plan, call: str | Callable[..., Any]) -> OpFunction:
         """Compute the plan by `call`, which has the form of an op's `library`."""
         op, count = plan.op, len(plan.inputs)
         function = attrgetter(call)(self.xp) if isinstance(call, str) else partial(call, self.xp)

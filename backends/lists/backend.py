@@ -15,7 +15,7 @@ from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.host import host_array
 from tensact.tensors.layout import Layout, overlaps_compact, row_major
-from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.plan import OpFunction, Plan
 from tensact.tensors.rounding import Values
 from tensact.tensors.spec import Shape
 from tensact.tensors.storage import to_list, to_strided
@@ -57,7 +57,7 @@ class ListSession(KernelSession):
         placed = layout._replace(offset=x.layout.offset + layout.offset)
         return ListArray(x.values, x.dtype, placed, x.writable)
 
-    def bind(self, plan: Plan) -> Kernel:
+    def bind(self, plan: Plan) -> OpFunction:
         if not kernels.has_kernel(plan.op):
             return partial(self._on_numpy, plan, cpu_kernels.bind(plan, ThreadPolicy(1)))
         kernel, result = kernels.bind(plan), plan.result
@@ -72,7 +72,7 @@ class ListSession(KernelSession):
 
         return on_lists
 
-    def _on_numpy(self, plan: Plan, kernel: Kernel, *operands: Any) -> Any:
+    def _on_numpy(self, plan: Plan, kernel: OpFunction, *operands: Any) -> Any:
         arrays = [self.download(x) if isinstance(x, ListArray) else x for x in operands]
         result = kernel(*arrays)
         if plan.destination is None:

@@ -7,7 +7,7 @@ from tensact.backends.lists.loading import gather, loader, rounding, zero_of
 from tensact.tensors.contraction import Matrices, product_of
 from tensact.tensors.dtypes import DType
 from tensact.tensors.layout import permuted, row_major
-from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.plan import OpFunction, Plan
 from tensact.tensors.rounding import ListMap, Values
 from tensact.tensors.spec import Shape, Spec, spec_of
 
@@ -19,7 +19,7 @@ def _matrices(spec: Spec, matrices: Matrices, batch: Shape, dtype: DType) -> Lis
     return load if layout.is_compact else lambda values: load(gather(values, layout))
 
 
-def bind_matmul(plan: Plan) -> Kernel:
+def bind_matmul(plan: Plan) -> OpFunction:
     """Lists are always compact, so the product is worked out once, here, and needs no cache."""
     x, y = plan.inputs
     if not plan.result.size:

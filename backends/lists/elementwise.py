@@ -9,7 +9,7 @@ from tensact.backends.lists import ieee
 from tensact.backends.lists.loading import loader, rounding, unchanged
 from tensact.tensors import ops
 from tensact.tensors.dtypes import KINDS
-from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.plan import OpFunction, Plan
 
 Functions: TypeAlias = dict[ops.Op, Callable[..., Any]]
 
@@ -58,7 +58,7 @@ def _function(plan: Plan) -> Callable[..., Any]:
     return functions.get(plan.op) or _ANY_KIND[plan.op]
 
 
-def _bind(plan: Plan) -> Kernel:
+def _bind(plan: Plan) -> OpFunction:
     function, shape = _function(plan), plan.result.shape
     loaders = [loader(spec, plan.dtype, shape) for spec in plan.inputs]
     finish = unchanged if plan.op in _NEED_NO_ROUNDING else rounding(plan.result.dtype)
@@ -71,4 +71,4 @@ def _bind(plan: Plan) -> Kernel:
     return lambda x, y: finish(list(map(function, left(x), right(y))))
 
 
-BINDERS: dict[ops.Op, Callable[[Plan], Kernel]] = dict.fromkeys((*_ANY_KIND, *_REAL), _bind)
+BINDERS: dict[ops.Op, Callable[[Plan], OpFunction]] = dict.fromkeys((*_ANY_KIND, *_REAL), _bind)

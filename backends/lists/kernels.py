@@ -10,20 +10,20 @@ from tensact.backends.lists.loading import loader, rounding, unchanged
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS
 from tensact.tensors.ops.creation import arange_spacing
-from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.plan import OpFunction, Plan
 from tensact.tensors.rounding import Values, caster
 
 
-def _constant(value: int, plan: Plan) -> Kernel:
+def _constant(value: int, plan: Plan) -> OpFunction:
     element, size = caster(dtypes.INT64, plan.dtype)([value]), plan.result.size
     return lambda: element * size
 
 
-def _full(plan: Plan) -> Kernel:
+def _full(plan: Plan) -> OpFunction:
     return loader(plan.inputs[0], plan.dtype, plan.result.shape)
 
 
-def _arange(plan: Plan) -> Kernel:
+def _arange(plan: Plan) -> OpFunction:
     start, stop, step, dtype = plan.attributes
     if KINDS[dtype] in "iu":
         return lambda: list(range(start, stop, step))
@@ -32,11 +32,11 @@ def _arange(plan: Plan) -> Kernel:
     return lambda: cast([start + index * delta for index in list(range(size))])
 
 
-def _astype(plan: Plan) -> Kernel:
+def _astype(plan: Plan) -> OpFunction:
     return caster(plan.inputs[0].dtype, plan.dtype)
 
 
-def _assign(plan: Plan) -> Kernel:
+def _assign(plan: Plan) -> OpFunction:
     load = loader(plan.inputs[1], plan.dtype, plan.result.shape)
 
     def assign(destination: Values, value: Any) -> None:
@@ -45,28 +45,28 @@ def _assign(plan: Plan) -> Kernel:
     return assign
 
 
-def _set_element(plan: Plan) -> Kernel:
+def _set_element(plan: Plan) -> OpFunction:
     if plan.inputs[2].is_number:
         return operator.setitem
     cast = caster(plan.inputs[2].dtype, plan.dtype)
     return lambda destination, at, value: operator.setitem(destination, at, cast(value)[0])
 
 
-def _vdot(plan: Plan) -> Kernel:
+def _vdot(plan: Plan) -> OpFunction:
     finish, multiply = rounding(plan.dtype), operator.mul
     if KINDS[plan.dtype] == "c":
         return lambda x, y: finish([sum(map(multiply, map(complex.conjugate, x), y), 0j)])
     return lambda x, y: finish([sum(map(multiply, x, y), 0.0)])
 
 
-def _norm_squared(plan: Plan) -> Kernel:
+def _norm_squared(plan: Plan) -> OpFunction:
     finish, multiply = rounding(plan.result.dtype), operator.mul
     if KINDS[plan.dtype] == "c":
         return lambda x: finish([sum([z.real * z.real + z.imag * z.imag for z in x], 0.0)])
     return lambda x: finish([sum(map(multiply, x, x), 0.0)])
 
 
-def _axpby(plan: Plan) -> Kernel:
+def _axpby(plan: Plan) -> OpFunction:
     working = dtypes.working_dtype(plan.dtype)
     rounded = rounding(working)
     finish = rounded if working == plan.dtype else rounding(plan.dtype)
@@ -80,7 +80,7 @@ def _axpby(plan: Plan) -> Kernel:
     return axpby
 
 
-_BINDERS: dict[ops.Op, Callable[[Plan], Kernel]] = {
+_BINDERS: dict[ops.Op, Callable[[Plan], OpFunction]] = {
     ops.UPLOAD: lambda plan: unchanged,
     ops.ZEROS: partial(_constant, 0),
     ops.ONES: partial(_constant, 1),
@@ -105,7 +105,7 @@ def has_kernel(op: ops.Op) -> bool:
     return op in _BINDERS
 
 
-def bind(plan: Plan) -> Kernel:
+def bind(plan: Plan) -> OpFunction:
     kernel = _BINDERS[plan.op](plan)
     if not plan.has_out:
         return kernel

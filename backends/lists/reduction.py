@@ -12,7 +12,7 @@ from tensact.tensors import ops
 from tensact.tensors.dtypes import KINDS, DType
 from tensact.tensors.layout import permuted, row_major
 from tensact.tensors.ops.reduction import reduced_axes
-from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.plan import OpFunction, Plan
 from tensact.tensors.rounding import Values
 
 # Makes one result from its terms.
@@ -55,7 +55,7 @@ def _position(pick: Fold, dtype: DType) -> Fold:
     return lambda terms: terms.index(extreme(terms))
 
 
-def _bind(fold_for: Callable[[DType], Fold], plan: Plan) -> Kernel:
+def _bind(fold_for: Callable[[DType], Fold], plan: Plan) -> OpFunction:
     (x,) = plan.inputs
     fold, load = fold_for(plan.dtype), loader(x, plan.dtype, x.shape)
     finish = rounding(plan.result.dtype)
@@ -73,7 +73,7 @@ def _bind(fold_for: Callable[[DType], Fold], plan: Plan) -> Kernel:
     return fold_each
 
 
-BINDERS: dict[ops.Op, Callable[[Plan], Kernel]] = {
+BINDERS: dict[ops.Op, Callable[[Plan], OpFunction]] = {
     ops.SUM: partial(_bind, _sum),
     ops.PROD: partial(_bind, _prod),
     ops.MEAN: partial(_bind, _mean),

@@ -1,6 +1,6 @@
 """Linear algebra beyond the products: factorizations of a matrix, or of a stack of them."""
 
-from typing import Any, Generic, Literal, NamedTuple, Self
+from typing import Any, Generic, Literal, NamedTuple
 
 from tensact.tensors import dtypes
 from tensact.tensors.dtypes import KINDS
@@ -32,11 +32,16 @@ def _numpy_qr(s: Any, a: Any, mode: str = "reduced") -> Any:
     return s.qr(a).R if mode == "r" else s.qr(a, mode=mode)
 
 
+class _Itself:
+    """Unlike a property, it lets a user's back end keep an attribute of the same name."""
+
+    def __get__(self, session: T, owner: type) -> T:
+        return session
+
+
 class LinearAlgebra(Contraction[T]):
-    @property
-    def linalg(self) -> Self:
-        """The session itself, so that `s.linalg.qr(x)` reads as it does in NumPy."""
-        return self
+    linalg = _Itself()
+    """The session itself, so that `s.linalg.qr(x)` reads as it does in NumPy."""
 
     @Op(
         _qr,

@@ -97,7 +97,7 @@ def test_a_save_holds_only_a_few_pieces(session, path):
         tracemalloc.stop()
     assert peak < 2 << 20
     # Snapshots from a local worker lie in shared segments, which tracemalloc does not see.
-    assert sum(map(len, session.device._runtime._supervisor.pool._segments)) < 2 << 20
+    assert sum(map(len, session.device._runtime._supervisor.pool.segments)) < 2 << 20
 
 
 @pytest.mark.usefixtures("small_pieces")

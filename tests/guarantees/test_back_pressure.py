@@ -134,7 +134,7 @@ def test_a_flood_is_bounded_by_the_byte_limit(device, gate, background, eventual
         eventually(lambda: stats_of(session).pending_bytes == 4 << 20)
         eventually(lambda: session._mailbox.blocked)
         # Uploads to a local worker lie in shared segments, which tracemalloc does not see.
-        assert sum(map(len, device._runtime._supervisor.pool._segments)) <= 5 << 20
+        assert sum(map(len, device._runtime._supervisor.pool.segments)) <= 5 << 20
         held.open()
         assert flood.result(20) == 100 << 17
         assert tracemalloc.get_traced_memory()[1] < 10 << 20

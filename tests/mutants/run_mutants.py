@@ -78,7 +78,9 @@ def hunt(mutant, control):
 def show(mutant, report, complaint, verbose):
     found = ""
     for fault in report["faults"]:
-        found = f"{fault['kind'].replace('_', ' '):<15}shrunk to {counted(fault['steps'], 'step')}"
+        found = (
+            f"{fault['kind'].replace('_', ' '):<15}shrunk to {counted(fault['steps'], 'action')}"
+        )
     print(f"{mutant.name:<30}{report['schedules']:>6} schedules  {complaint or found}", flush=True)
     for fault in report["faults"] if verbose else ():
         print(fault["message"], *fault["program"], fault["replay"], "", sep="\n")

@@ -100,7 +100,7 @@ def test_a_full_pool_makes_room_for_another_size(monkeypatch):
     del leased[0]
     leased.append(pool.lease(2 * MIB))
     pool.trim()
-    assert [len(segment) for segment in pool._segments] == [MIB, MIB, 2 * MIB]
+    assert [len(segment) for segment in pool.segments] == [MIB, MIB, 2 * MIB]
     pool.close()
 
 

@@ -140,7 +140,7 @@ def test_few_pieces_are_in_transit_to_a_worker(rt):
     s, count = rt.spawn("cpu", placement="process").session(), 64 << 20
     dst = s.zeros(count, "uint8")
     ta.copy_from_blob(ta.Blob("uint8", count, np.ones(count, np.uint8), borrowed=True), dst)
-    assert 0 < sum(map(len, s._mailbox.link._pool._segments)) <= count / 2
+    assert 0 < sum(map(len, s._mailbox.link._pool.segments)) <= count / 2
     assert s.sum(dst).item() == count
 
 

@@ -9,11 +9,11 @@ from tensact.backends.cpu.backend import CpuBackend, CpuSession
 from tensact.backends.interface.session import BackendSession
 from tensact.backends.kernels.interpreter import interpret
 from tensact.backends.loops.expression import LoopCall
-from tensact.tensors.plan import Kernel, Plan
+from tensact.tensors.plan import OpFunction, Plan
 
 
 class _Session(CpuSession):
-    def bind(self, plan: Plan) -> Kernel:
+    def bind(self, plan: Plan) -> OpFunction:
         kernel = super().bind(plan)
 
         def yielding(*operands: Any) -> Any:

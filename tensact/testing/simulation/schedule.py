@@ -182,7 +182,7 @@ def _wait(frame: FrameType) -> str | None:
     if isinstance(owner, Task) and name == "join":
         return f"waits for {_name(owner)} to end"
     if isinstance(owner, Waiter):
-        return f"waits for the answer to {owner._what}"
+        return f"waits for the answer to {owner.what}"
     if isinstance(owner, Mailbox) and name == "_wait_for_room":
         return f"waits for room in {owner.name}"
     if isinstance(owner, Future):

@@ -36,7 +36,7 @@ def held_memory(rt: Runtime) -> list[str]:
         if tensors or device.live_bytes:
             held = f"{counted(tensors, 'tensor')}, {counted(device.live_bytes, 'byte')}"
             found.append(f"{device.name} still holds {held}")
-    leased = sum(segment.lease() is not None for segment in supervisor_of(rt).pool._segments)
+    leased = sum(segment.lease() is not None for segment in supervisor_of(rt).pool.segments)
     return [*found, f"{counted(leased, 'shared segment')} still in use"] if leased else found
 
 
