@@ -41,7 +41,7 @@ BACKENDS = {
 PROVIDERS = {"cuda": "gpu", "cuda-double": "double"}
 # What --quick leaves out: these folders and files start workers, compile or wait on real time.
 SLOW = {"cli", "cuda", "examples", "mutants", "placement", "ray_placement"}
-SLOW |= {"test_against_lax.py", "test_docs.py", "test_forks.py"}
+SLOW |= {"test_against_lax.py", "test_ctrl_c.py", "test_docs.py", "test_forks.py"}
 # Tests were selected, but too few for this shard to get one.
 _IS_SPARE_SHARD = pytest.StashKey[bool]()
 
