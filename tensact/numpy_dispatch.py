@@ -27,8 +27,6 @@ from tensact.tensors.storage import layout_of
 
 # A result converts to its own kind of dtype, or to a later one.
 _KIND_ORDER = "buifc"
-# The functions that NumPy computes in the dtype of `out`, if that is wider.
-_ACCUMULATORS = ("sum", "prod", "mean", "add.reduce", "multiply.reduce")
 
 
 def _refuse(what: str) -> NoReturn:
@@ -157,12 +155,14 @@ def _call(
         call = _signature(form).bind(session, *given, **options)
     except TypeError as error:
         _refuse(f"{name} in this form ({error})")
-    if out is not None and name in _ACCUMULATORS and call.arguments.get("dtype") is None:
-        dtype = _wider_dtype(name, call.arguments["a"], out)
-        if dtype is not None:
-            wide = _mean_as if name == "mean" else form
-            return _into_out(name, wide(**{**call.arguments, "dtype": dtype}), out)
-    return _into_out(name, form(session, *given, **options), out)
+    # Given no dtype, a function that takes one computes in that of `out`, if that is wider.
+    takes_dtype = name == "mean" or "dtype" in call.signature.parameters
+    if out is not None and takes_dtype and call.arguments.get("dtype") is None:
+        dtype = _wider_dtype(name, call.args[1], out)
+        if dtype is not None and name == "mean":
+            return _into_out(name, _mean_as(**call.arguments, dtype=dtype), out)
+        call.arguments["dtype"] = dtype
+    return _into_out(name, form(*call.args, **call.kwargs), out)
 
 
 _signature = cache(inspect.signature)

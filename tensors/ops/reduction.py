@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from tensact.tensors import arguments, dtypes
@@ -96,7 +97,7 @@ def _running_sums(xp: Any, x: Any, axis: int | None, dtype: Any, include_initial
 
 
 def _numpy_cumsum(s: Any, a: Any, axis: int | None = None, dtype: Any = None) -> Any:
-    return s.cumulative_sum(a.reshape(-1) if axis is None else a, axis=axis, dtype=dtype)
+    return s.cumulative_sum(np.ravel(a) if axis is None else a, axis=axis, dtype=dtype)
 
 
 def _numpy_cumulative_sum(

@@ -53,6 +53,15 @@ def test_cumulative_sum(s):
         s.cumulative_sum(x)
 
 
+@pytest.mark.parametrize("function", [np.cumsum, np.cumulative_sum])
+def test_running_sums_are_taken_in_the_dtype_of_a_wider_out(local, function):
+    for values, dtype in (np.full(3, 6e4, "f2"), "f4"), (np.array([2**24, 1, 1], "f4"), "f8"):
+        due = function(values, out=np.zeros(3, dtype))
+        for x in (local.tensor(values), values, values.tolist()):
+            got = function(x, out=local.zeros(3, dtype))
+            np.testing.assert_array_equal(got.get(), due, strict=True)
+
+
 @pytest.mark.parametrize(("mode", "inner"), [("reduced", 3), ("complete", 5)])
 def test_qr(s, mode, inner):
     x = s.tensor(MATRIX)
