@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from tensact.backends.cpu.generator import generated
 from tensact.backends.interface.backend import Backend
 from tensact.backends.interface.built_in_session import KernelSession, NativeToken, require_native
 from tensact.backends.interface.session import BackendSession
+from tensact.backends.library.composites import compose_plan
 from tensact.backends.loops.expression import LoopCall
 from tensact.backends.system.blas import following_limit
 from tensact.backends.system.threads import ThreadPolicy, end_threads
@@ -68,6 +70,8 @@ class CpuSession(KernelSession):
     def bind(self, plan: Plan) -> OpFunction:
         kernel = self._kernels.get(plan)
         if kernel is None:
+            if kernels.needs_composite(plan.op):
+                return partial(compose_plan, self, plan)
             if len(self._kernels) >= _MAX_KERNELS:
                 self._kernels.clear()
             kernel = self._kernels[plan] = kernels.bind(plan, self.thread_policy, self.contractions)

@@ -239,7 +239,7 @@ def bind(plan: Plan, threads: ThreadPolicy) -> OpFunction:
 def bind_compact(plan: Plan) -> OpFunction | None:
     """The op's bare ufunc, if on compact operands it gives a compact result of the right dtype."""
     result = plan.result
-    if plan.op.kind is not ops.Kind.ELEMENTWISE or plan.op.library is not None:
+    if plan.op.kind is not ops.Kind.ELEMENTWISE or plan.op.library or plan.op.has_only_composite:
         return None
     if not result.shape or result.size >= COMPILED_FROM:
         return None

@@ -118,6 +118,11 @@ _THREADED_BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], OpFunction]] = {
 }
 
 
+def needs_composite(op: ops.Op) -> bool:
+    """Whether the op has only a composite here, which takes a session to run."""
+    return op.has_only_composite and op not in _BINDERS and op not in _THREADED_BINDERS
+
+
 def bind(plan: Plan, threads: ThreadPolicy, cache: ContractionCache | None = None) -> OpFunction:
     if plan.op in contraction.BINDERS:
         return contraction.BINDERS[plan.op](plan, threads, cache or ContractionCache())

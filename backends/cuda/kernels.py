@@ -147,7 +147,7 @@ _BINDERS: dict[ops.Op, Callable[[Plan], OpFunction]] = {
 
 def needs_composite(op: ops.Op) -> bool:
     """Whether the op has only a composite here, which takes a session to run."""
-    return op.composite is not None and not (op in _BINDERS or op.library or op.ufunc)
+    return op.has_only_composite and op not in _BINDERS
 
 
 def bind(plan: Plan, contractions: ContractionCache | None = None) -> OpFunction:

@@ -10,7 +10,7 @@ from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.copies import Borrowed
 from tensact.backends.cuda.stream import SessionStream
 from tensact.backends.interface.built_in_session import KernelSession, NativeToken, require_native
-from tensact.backends.library.composites import compose
+from tensact.backends.library.composites import compose_plan
 from tensact.backends.loops.expression import LoopCall
 from tensact.tensors import ops
 from tensact.tensors.dtypes import HostArray
@@ -95,12 +95,8 @@ class CudaSession(KernelSession):
 
     def bind(self, plan: Plan) -> OpFunction:
         if kernels.needs_composite(plan.op):
-            return partial(self._compose, plan)
+            return partial(compose_plan, self, plan)
         return self._bind(plan)
-
-    def _compose(self, plan: Plan, *operands: Any) -> Any:
-        result = compose(self, plan.op, operands[: len(plan.inputs)], plan.attributes)
-        return self.assign(operands[-1], result) if plan.has_out else result
 
     def _locate(self, x: DeviceArray) -> tuple[DeviceArray, Layout]:
         span = x.layout.span()

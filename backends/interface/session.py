@@ -82,7 +82,7 @@ class BackendSession(Operations[Any]):
         self, op: ops.Op, operands: Sequence[Any], attributes: Attributes = (), out: Any = None
     ) -> Any:
         if op.composite is not None:
-            return compose(self, op, operands, attributes)
+            return compose(self, op, operands, attributes, out)
         return call_op(self._fallback(op.name), op, operands, attributes, out)
 
     def _view(self, op: ops.ViewOp, x: Any, argument: Any) -> Any:

@@ -7,38 +7,49 @@ import numpy as np
 
 from tensact.tensors import arguments, dtypes, ops
 from tensact.tensors.errors import Unsupported
-from tensact.tensors.ops import Operations
 from tensact.tensors.ops.definition import Attributes
-from tensact.tensors.plan import plan_for
+from tensact.tensors.plan import Plan, plan_for
 from tensact.tensors.spec import Spec, spec_of
 
 
-def compose(s: Operations[Any], op: ops.Op, operands: Sequence[Any], attributes: Attributes) -> Any:
+def compose(s: Any, op: ops.Op, operands: Sequence[Any], attributes: Attributes, out: Any) -> Any:
+    """For a user's back end, whose values may say nothing of their shape or dtype."""
+    assert op.composite is not None
+    specs = [_described(op.name, x) for x in operands]
     try:
-        return _compose(s, op, operands, attributes)
+        if None in specs:
+            result = op.composite(s, *operands, *attributes)
+        else:
+            plan, values = plan_for(op, attributes, False, *specs), list(operands)
+            plan.convert_scalars(values)
+            result = compose_plan(s, plan, *values)
+        return result if out is None else s.assign(out, result)
     except Unsupported as error:
         if str(error).startswith(f"{op.name}:"):
             raise
         raise Unsupported(f"{op.name}: its default needs {error}") from error
 
 
-def _compose(
-    s: Operations[Any], op: ops.Op, operands: Sequence[Any], attributes: Attributes
-) -> Any:
+def compose_plan(s: Any, plan: Plan, *operands: Any) -> Any:
+    """With `s` and `plan` given, this is the plan's `OpFunction`."""
+    op, working = plan.op, dtypes.working_dtype(plan.dtype)
     assert op.composite is not None
-    composition, specs = op.composite, [_described(op.name, x) for x in operands]
-    if None in specs:
-        return composition(s, *operands, *attributes)
-    plan = plan_for(op, attributes, False, *specs)
-    values, working = list(operands), dtypes.working_dtype(plan.dtype)
-    plan.convert_scalars(values)
-    if not plan.result.size:  # An empty axis has no maximum.
-        return s.astype(values[0], dtype=plan.dtype)
-    if working == plan.dtype:
-        return composition(s, *values, *attributes)
-    pairs = zip(values, plan.operands, strict=True)
-    wide = [x if spec.is_number else s.astype(x, dtype=working) for x, spec in pairs]
-    return s.astype(composition(s, *wide, *attributes), dtype=plan.dtype)
+    if not plan.has_several and not plan.result.size and plan.inputs[0].shape == plan.result.shape:
+        return s.astype(operands[0], dtype=plan.result.dtype)  # An empty axis has no maximum.
+    values = [
+        x
+        if spec.is_number or spec.dtype == working or at in op.indices
+        else s.astype(x, dtype=working)
+        for at, (x, spec) in enumerate(zip(operands, plan.inputs, strict=False))
+    ]
+    outcome = op.composite(s, *values, *plan.attributes)
+    results = [
+        x if working == plan.dtype else s.astype(x, dtype=spec.dtype)
+        for x, spec in zip(outcome if plan.has_several else [outcome], plan.results, strict=True)
+    ]
+    if plan.has_out:
+        return s.assign(operands[-1], results[0])
+    return results if plan.has_several else results[0]
 
 
 def _described(what: str, x: Any) -> Spec | None:

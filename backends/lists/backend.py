@@ -9,6 +9,7 @@ from tensact.backends.cpu import kernels as cpu_kernels
 from tensact.backends.interface.backend import Backend
 from tensact.backends.interface.built_in_session import KernelSession
 from tensact.backends.interface.session import BackendSession
+from tensact.backends.library.composites import compose_plan
 from tensact.backends.lists import kernels
 from tensact.backends.lists.loading import gather
 from tensact.backends.system.threads import ThreadPolicy
@@ -59,6 +60,8 @@ class ListSession(KernelSession):
 
     def bind(self, plan: Plan) -> OpFunction:
         if not kernels.has_kernel(plan.op):
+            if cpu_kernels.needs_composite(plan.op):
+                return partial(compose_plan, self, plan)
             return partial(self._on_numpy, plan, cpu_kernels.bind(plan, ThreadPolicy(1)))
         kernel, result = kernels.bind(plan), plan.result
 

@@ -61,6 +61,7 @@ class Op:
     # The name of the ufunc that means this op, in `xp` and when NumPy is given a Tensor.
     ufunc: str | None = None
     # A function of a back-end session, the operands and the attributes, which calls other ops.
+    # The operands arrive in the dtype that a library call's would, and each result must be new.
     composite: Callable[..., Any] | None = None
 
     # NumPy's other functions that mean this op.
@@ -96,6 +97,10 @@ class Op:
     last_keyword: str | None = None
     # How many arguments its method takes by position alone.
     arity: int = 1
+
+    @property
+    def has_only_composite(self) -> bool:
+        return self.composite is not None and not (self.library or self.ufunc)
 
     def __call__(self, method: Method) -> Method:
         arity = method.__code__.co_posonlyargcount - 1
