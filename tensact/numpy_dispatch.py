@@ -155,9 +155,11 @@ def _call(
         call = _signature(form).bind(session, *given, **options)
     except TypeError as error:
         _refuse(f"{name} in this form ({error})")
+    if out is None:
+        return form(session, *given, **options)
     # Given no dtype, a function that takes one computes in that of `out`, if that is wider.
     takes_dtype = name == "mean" or "dtype" in call.signature.parameters
-    if out is not None and takes_dtype and call.arguments.get("dtype") is None:
+    if takes_dtype and call.arguments.get("dtype") is None:
         dtype = _wider_dtype(name, call.args[1], out)
         if dtype is not None and name == "mean":
             return _into_out(name, _mean_as(**call.arguments, dtype=dtype), out)
