@@ -19,6 +19,8 @@ FLOAT32: DType = np.dtype("float32")
 FLOAT64: DType = np.dtype("float64")
 COMPLEX64: DType = np.dtype("complex64")
 COMPLEX128: DType = np.dtype("complex128")
+# Each single-precision dtype, and its double-precision twin.
+DOUBLES: dict[DType, DType] = {FLOAT32: FLOAT64, COMPLEX64: COMPLEX128}
 
 # These go by name, because ml_dtypes can take most of a second to import: see `by_name`.
 HALVES = ("float16", "bfloat16")

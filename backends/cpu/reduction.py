@@ -21,7 +21,6 @@ Reducer: TypeAlias = Callable[[HostArray, HostArray], Any]
 
 # The most terms that are added one by one in single precision. A longer sum would lose digits.
 _SINGLE_TERMS = 1 << 10
-_DOUBLES = {dtypes.FLOAT32: dtypes.FLOAT64, dtypes.COMPLEX64: dtypes.COMPLEX128}
 
 
 class _Axes:
@@ -44,7 +43,7 @@ def _widened(plan: Plan, threads: ThreadPolicy) -> Callable[[HostArray], HostArr
     source, dtype = plan.inputs[0].dtype, plan.dtype
     working = dtypes.working_dtype(dtype)
     casts_alike = source == dtype or KINDS[source] in "biu"
-    if working == dtype and casts_alike and (source == dtype or dtype not in _DOUBLES):
+    if working == dtype and casts_alike and (source == dtype or dtype not in dtypes.DOUBLES):
         return None
     if source == dtype or working == dtype:
         return partial(convert, dtype=working, threads=threads)
@@ -106,7 +105,7 @@ def _fold(ufunc: np.ufunc, plan: Plan, threads: ThreadPolicy) -> OpFunction:
     axes, working = _Axes(plan), dtypes.working_dtype(plan.dtype)
     reduced, shape = axes.reduced, plan.result.shape
     reduce: Callable[..., HostArray] = ufunc.reduce
-    needs_double = ufunc is np.add and working in _DOUBLES and axes.terms > _SINGLE_TERMS
+    needs_double = ufunc is np.add and working in dtypes.DOUBLES and axes.terms > _SINGLE_TERMS
     is_small = plan.size < COMPILED_FROM
     if is_small and not (needs_double or plan.op is ops.MEAN or _widened(plan, threads)):
         keepdims = plan.attributes[-1]
@@ -114,7 +113,7 @@ def _fold(ufunc: np.ufunc, plan: Plan, threads: ThreadPolicy) -> OpFunction:
 
     def fold(x: HostArray, out: HostArray) -> None:
         if needs_double and not axes.are_pairwise(x):
-            out[...] = reduce(x, reduced, _DOUBLES[working])
+            out[...] = reduce(x, reduced, dtypes.DOUBLES[working])
         else:
             reduce(x, reduced, working, out)
 
@@ -128,7 +127,7 @@ def _sum_squares(plan: Plan, threads: ThreadPolicy) -> OpFunction:
         return (lambda x: norm_squared(x).reshape(shape)) if shape else norm_squared
     working = dtypes.working_dtype(plan.result.dtype)
     if axes.terms > _SINGLE_TERMS:
-        working = _DOUBLES.get(working, working)
+        working = dtypes.DOUBLES.get(working, working)
     every, kept = list(range(len(axes.shape))), list(axes.kept)
 
     def squares(x: HostArray) -> Any:  # einsum needs no temporary.

@@ -126,6 +126,7 @@ def _in_double(fold: Fold, plan: Plan) -> OpFunction:
 _BINDERS: dict[ops.Op, Callable[[Plan], OpFunction]] = {
     **dict.fromkeys(formulas.ELEMENTWISE, _elementwise),
     **dict.fromkeys(formulas.REDUCTIONS, _reduction),
+    ops.UPLOAD: lambda plan: lambda array: array,  # The executor has copied it to the GPU.
     ops.ZEROS: partial(_constant, 0),
     ops.ONES: partial(_constant, 1),
     ops.FULL: _copy,
@@ -151,7 +152,7 @@ def needs_composite(op: ops.Op) -> bool:
 
 
 def bind(plan: Plan, contractions: ContractionCache | None = None) -> OpFunction:
-    """A function of DeviceArrays and numbers. Not for upload, or if `needs_composite`."""
+    """A function of DeviceArrays and numbers. Not for an op that `needs_composite`."""
     if plan.op in (ops.MATMUL, ops.DOT_GENERAL):
         return bind_contraction(plan, contractions or ContractionCache())
     binder = _BINDERS.get(plan.op) or CupyLibrary().bind

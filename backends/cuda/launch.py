@@ -9,6 +9,7 @@ from tensact.backends.cuda.allocation import allocate, made_room
 from tensact.backends.cuda.prelude import BLOCK, PRELUDE
 from tensact.backends.cuda.provider import cupy
 from tensact.tensors.dtypes import HostArray
+from tensact.tensors.layout import merged_axes
 from tensact.tensors.spec import MAX_RANK
 
 OPTIONS = ("--std=c++17",)
@@ -82,14 +83,7 @@ def in_memory_order(axes: Iterable[Axis]) -> list[Axis]:
 
 def merged(axes: Iterable[Axis], operands: int) -> list[Axis]:
     """The fewest axes, but at least one, that visit the same elements in the same order."""
-    fewer: list[Axis] = []
-    for length, strides in axes:
-        if length == 1:
-            continue
-        if fewer and fewer[-1][1] == tuple(length * stride for stride in strides):
-            length *= fewer.pop()[0]
-        fewer.append((length, strides))
-    return fewer or [(1, (0,) * operands)]
+    return merged_axes(axes) or [(1, (0,) * operands)]
 
 
 def walk_argument(axes: Sequence[Axis], room: int = MAX_RANK) -> HostArray:

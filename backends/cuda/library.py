@@ -16,8 +16,6 @@ from tensact.tensors.ops import Kind, Op, OperationType
 from tensact.tensors.plan import OpFunction, Plan
 from tensact.tensors.spec import WEAK_SPECS, Spec, spec_of
 
-_IN_DOUBLE = {dtypes.FLOAT32: dtypes.FLOAT64, dtypes.COMPLEX64: dtypes.COMPLEX128}
-
 
 class CupyLibrary(Library):
     def __init__(self) -> None:
@@ -42,7 +40,7 @@ class CupyLibrary(Library):
         """
         working = super().working_dtype(op, dtype)
         computes = op.kind is not Kind.MOVEMENT and op.category is OperationType.SEQUENTIAL
-        return _IN_DOUBLE.get(working, working) if computes else working
+        return dtypes.DOUBLES.get(working, working) if computes else working
 
     def may_be_view(self, array: Any) -> bool:
         return True  # What CuPy's `as_strided` gives has no `base`.

@@ -5,7 +5,6 @@ indices on the GPU: a take by indices that the host has not seen, and a loop wit
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -26,11 +25,9 @@ from tensact.tensors import ops
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.layout import row_major
 from tensact.tensors.memory import MemoryKind
-from tensact.tensors.plan import OpFunction, Plan, plan_for
+from tensact.tensors.plan import Plan, plan_for
 from tensact.tensors.spec import Role, Spec
 from tensact.tensors.storage import Ref, Storage, View
-
-_MAX_KERNELS = 4096
 
 
 class _StreamQueue:
@@ -106,10 +103,7 @@ class CudaExecutor(StreamExecutor):
     ) -> None:
         super().__init__(session, memory, stream)
         self._tally = tally
-        native = require_native("session", session, CudaSession)
-        self._bound: Callable[[Plan], OpFunction] = lru_cache(_MAX_KERNELS)(
-            lambda plan: _itself if plan.op is ops.UPLOAD else native.bind(plan)
-        )
+        self._bound = require_native("session", session, CudaSession).bind
 
     def run(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
         if plan.destination is not None:
@@ -181,7 +175,3 @@ class CudaExecutor(StreamExecutor):
         if type(operand) is Handover:
             return self.stream.adopt(operand)
         return self.stream.upload(operand)
-
-
-def _itself(array: DeviceArray) -> DeviceArray:
-    return array
