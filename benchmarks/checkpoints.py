@@ -91,7 +91,7 @@ def _private_mib() -> float:
 
 
 def _measure_memory(path: str) -> dict[str, float]:
-    """The first load of a process, so importing Numba counts against it."""
+    """The first load of a process, so compiling counts against it."""
     with ta.Runtime() as rt:
         session = rt.spawn("cpu").session()
         idle = _private_mib()

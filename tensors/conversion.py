@@ -55,10 +55,16 @@ def quantize_into(source: HostArray, values: HostArray, scale: HostArray) -> Non
         # One infinity or NaN must not spoil its neighbours.
         magnitude = np.where(np.isfinite(wide), np.abs(wide), 0)
         magnitude.max(-1 if scale.ndim else None, scale, keepdims=bool(scale.ndim), initial=0)
-        scale /= FLOAT8_E4M3FN_MAX
-        scale[scale == 0] = 1
+        peaks_to_scales(scale)
         wide /= scale
     convert_into(wide, values)
+
+
+def peaks_to_scales(peaks: HostArray) -> None:
+    """In place."""
+    with np.errstate(under="ignore"):
+        peaks /= FLOAT8_E4M3FN_MAX
+    peaks[peaks == 0] = 1
 
 
 def as_bytes(array: HostArray) -> HostArray:

@@ -7,11 +7,11 @@ from functools import partial
 import numpy as np
 
 from tensact.backends.checkpoints.stored import COPIED_PIECE_BYTES, Read, Stored
-from tensact.backends.cpu.conversion import convert_into, scalar_of
-from tensact.backends.cpu.quantization import quantize_into
+from tensact.backends.cpu.conversion import convert_into
+from tensact.backends.cpu.quantization import divide_into, finite_peak, quantize_into
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import dtypes
-from tensact.tensors.conversion import as_bytes
+from tensact.tensors.conversion import as_bytes, peaks_to_scales
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.indexing import blocks
 
@@ -66,28 +66,25 @@ class Reader:
             self._each_piece(stored, 0, stored.size, quantize_rows, unit=width)
         else:
             for row in range(len(rows)):
-                scales[row] = self._quantize_long_row(stored, values, row * width, width)
+                self._quantize_long_row(stored, values.reshape(-1), scales[row], row * width, width)
 
     def _quantize_long_row(
-        self, stored: Stored, values: HostArray, first: int, width: int
-    ) -> np.float32:
-        """Reads the row twice: to find its scale, which is returned, and then to apply that."""
-        from tensact.backends.cpu import conversion_loops as loops
-
-        like, rule, peaks = scalar_of(stored.dtype), scalar_of(values.dtype), []
+        self, stored: Stored, values: HostArray, scale: HostArray, first: int, width: int
+    ) -> None:
+        """Reads the row twice: to find its scale, and then to apply that."""
+        peaks = []
 
         def measure(buffer: HostArray, start: int, stop: int) -> None:
-            source = _elements(stored, buffer, start, stop)
-            peaks.append(loops.finite_peak(source.ctypes.data, like, 0, source.size))
+            peaks.append(finite_peak(_elements(stored, buffer, start, stop), _ONE_THREAD))
 
         def apply(buffer: HostArray, start: int, stop: int) -> None:
-            source, target = _elements(stored, buffer, start, stop), values.ctypes.data + start
-            loops.quantize_part(source.ctypes.data, like, target, scale, rule, 0, source.size)
+            source = _elements(stored, buffer, start, stop)
+            divide_into(source, values[start:stop], scale, _ONE_THREAD)
 
         self._each_piece(stored, first, first + width, measure, is_last_pass=False)
-        scale = np.float32(loops.scale_for(np.float32(max(peaks))))
+        scale[...] = max(peaks)
+        peaks_to_scales(scale)
         self._each_piece(stored, first, first + width, apply)
-        return scale
 
     def _each_piece(
         self,

@@ -1,6 +1,7 @@
 """softmax, layer_norm, gelu and erf on the CPU: NumPy when small, one compiled pass when large."""
 
 import math
+import struct
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,17 +10,22 @@ import numpy as np
 
 from tensact.backends.cpu import neural_numpy
 from tensact.backends.cpu.conversion import convert, convert_into
+from tensact.backends.cpu.generator.code_cache import RowForm, address_of, code_for
+from tensact.backends.cpu.generator.generated import run_loop
+from tensact.backends.cpu.generator.loop_rules import GELU_BY_TANH
+from tensact.backends.loops.expression import Apply, Load, Loop, LoopCall, Store
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.plan import OpFunction, Plan
-from tensact.tensors.spec import Shape
 
-# Smaller tensors never wait for Numba. It is lower than for other ops, since NumPy needs so many
-# passes for these.
+# Smaller tensors never wait for a compiler. It is lower than for other ops, since NumPy needs so
+# many passes for these.
 COMPILED_FROM = 1 << 13
 # Fewer columns than this are too few for a vector loop, so softmax transposes them into rows.
 _FEWEST_COLUMNS = 32
+# Columns that softmax takes together along any axis but the last.
+_BAND = 256
 
 
 def _in_working_dtype(kernel: OpFunction, plan: Plan, threads: ThreadPolicy) -> OpFunction:
@@ -38,69 +44,56 @@ def _in_working_dtype(kernel: OpFunction, plan: Plan, threads: ThreadPolicy) -> 
     return widened
 
 
-def _readable(x: HostArray, threads: ThreadPolicy, shape: Shape = (-1,)) -> HostArray:
-    """Compact, and read-only so that Numba does not compile again for frozen input."""
-    if not x.flags.c_contiguous:
-        x = convert(x, x.dtype, threads)
-    view = x.reshape(shape)
-    view.flags.writeable = False
-    return view
+def _compact(x: HostArray, threads: ThreadPolicy) -> HostArray:
+    return x if x.flags.c_contiguous else convert(x, x.dtype, threads)
+
+
+def _run(form: RowForm, arrays: list[HostArray], *numbers: int) -> None:
+    words = [*map(address_of, arrays), *numbers]
+    code = code_for(form)  # Held while it runs, because the cache may drop it.
+    code.function(struct.pack(f"={len(words)}q", *words))
 
 
 def _over_rows(
-    threads: ThreadPolicy, loop: OpFunction, x: HostArray, out: HostArray, length: int, *rest: Any
+    name: str, threads: ThreadPolicy, x: HostArray, terms: list[HostArray], *numbers: int
 ) -> HostArray:
-    source, target = _readable(x, threads), out.reshape(-1)
+    length, out = x.shape[-1], np.empty(x.shape, x.dtype)
+    source, target = _compact(x, threads).reshape(-1), out.reshape(-1)
+    form = RowForm(name, x.dtype, 16 if length >= 128 else 8 if length >= 8 else 1)
 
     def part(start: int, stop: int) -> None:
-        rows = slice(start - start % length, stop - stop % length)
-        loop(source[rows], target[rows], *rest)
+        start, stop = start - start % length, stop - stop % length
+        _run(form, [source[start:], target[start:], *terms], stop - start, length, *numbers)
 
     threads.split(x.size, part)
     return out
 
 
-def _like(x: HostArray) -> HostArray:
-    return np.empty(x.shape, x.dtype)
-
-
 def _large_softmax(threads: ThreadPolicy, x: HostArray, axis: int) -> HostArray:
-    from tensact.backends.cpu import neural_loops as loops
-
     length, columns = x.shape[axis], math.prod(x.shape[axis + 1 :])
     if columns == 1:
-        return _over_rows(threads, loops.softmax_rows, x, _like(x), length, length)
+        return _over_rows("softmax_rows", threads, x.reshape(-1, length), []).reshape(x.shape)
     if columns < _FEWEST_COLUMNS:
-        rows = _large_softmax(threads, np.moveaxis(x, axis, -1), x.ndim - 1)
+        rows = _over_rows("softmax_rows", threads, np.moveaxis(x, axis, -1), [])
         return convert(np.moveaxis(rows, -1, axis), x.dtype, threads)
-    source = _readable(x, threads, (-1, length, columns))
-    out, bands = _like(source), len(source) * math.ceil(columns / loops.BAND)
+    source, out = _compact(x, threads), np.empty(x.shape, x.dtype)
+    bands = x.size // (length * columns) * math.ceil(columns / _BAND)
 
     def part(start: int, stop: int) -> None:
+        arrays = [source, out, np.empty(_BAND, x.dtype), np.empty(_BAND)]
         own = start * bands // x.size, stop * bands // x.size
-        loops.softmax_columns(source, out, own, np.empty(loops.BAND, x.dtype), np.empty(loops.BAND))
+        _run(RowForm("softmax_columns", x.dtype, 1), arrays, length * columns, columns, _BAND, *own)
 
     threads.split(x.size, part)
-    return out.reshape(x.shape)
+    return out
 
 
 def _large_layer_norm(threads: ThreadPolicy, x: HostArray, *terms: Any, eps: float) -> HostArray:
-    from tensact.backends.cpu import neural_loops as loops
-
-    length = x.shape[-1]
-    weight, bias = (
-        _readable(term if type(term) is np.ndarray else np.full(length, term, x.dtype), threads)
+    rows = [
+        _compact(term, threads) if type(term) is np.ndarray else np.full(x.shape[-1], term, x.dtype)
         for term in terms
-    )
-    return _over_rows(threads, loops.layer_norm, x, _like(x), length, weight, bias, eps)
-
-
-def _large_each(
-    name: str, threads: ThreadPolicy, x: HostArray, out: HostArray | None = None
-) -> HostArray:
-    from tensact.backends.cpu import neural_loops as loops
-
-    return _over_rows(threads, getattr(loops, name), x, _like(x) if out is None else out, 1)
+    ]
+    return _over_rows("layer_norm", threads, x, rows, int(np.float64(eps).view(np.int64)))
 
 
 def _softmax(plan: Plan, threads: ThreadPolicy) -> OpFunction:
@@ -116,36 +109,32 @@ def _layer_norm(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     return _in_working_dtype(partial(kernel, eps=plan.attributes[0]), plan, threads)
 
 
-def _each(name: str, plan: Plan, threads: ThreadPolicy) -> OpFunction:
-    if plan.result.size >= COMPILED_FROM:
-        return _in_working_dtype(partial(_large_each, name, threads), plan, threads)
-    small, shape = getattr(neural_numpy, name), plan.result.shape
-    return _in_working_dtype(lambda x: small(x.reshape(-1)).reshape(shape), plan, threads)
+def _each(op: ops.Op, plan: Plan, threads: ThreadPolicy) -> OpFunction:
+    (source,), shape, dtype = plan.inputs, plan.result.shape, plan.dtype
+    if source.size < COMPILED_FROM:
+        small = getattr(neural_numpy, op.name)
+        flat = _in_working_dtype(lambda x: small(x.reshape(-1)).reshape(shape), plan, threads)
+        compute: OpFunction = (lambda x: flat(np.array(x, dtype))) if source.is_number else flat
+        return (lambda x, out: convert_into(compute(x), out)) if plan.has_out else compute
+    steps = Load(0, source.dtype), Apply(ops.ASTYPE, (0,), dtype), Apply(op, (1,), dtype)
+    loop = Loop(steps, (Store(1, 2),))
+
+    def each(x: HostArray, out: HostArray | None = None) -> HostArray:
+        out = np.empty(shape, dtype) if out is None else out
+        x = x.copy() if np.may_share_memory(x, out) else x
+        run_loop(LoopCall(loop, shape, (x, out), ()), threads)
+        return out
+
+    return each
 
 
 def _gelu(plan: Plan, threads: ThreadPolicy) -> OpFunction:
-    return _each("gelu_tanh" if plan.attributes == ("tanh",) else "gelu", plan, threads)
-
-
-def _erf(plan: Plan, threads: ThreadPolicy) -> OpFunction:
-    on_array, (source,) = _each("erf", plan, threads), plan.inputs
-    erf: OpFunction = (
-        (lambda x: on_array(np.array(x, plan.dtype))) if source.is_number else on_array
-    )
-    direct = source.size >= COMPILED_FROM and source.dtype == dtypes.working_dtype(plan.dtype)
-
-    def erf_into(x: Any, out: HostArray) -> None:
-        if direct and out.flags.c_contiguous and not np.may_share_memory(x, out):
-            _large_each("erf", threads, x, out)
-        else:
-            convert_into(erf(x), out, threads)
-
-    return erf_into if plan.has_out else erf
+    return _each(GELU_BY_TANH if plan.attributes == ("tanh",) else ops.GELU, plan, threads)
 
 
 BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], OpFunction]] = {
     ops.SOFTMAX: _softmax,
     ops.LAYER_NORM: _layer_norm,
     ops.GELU: _gelu,
-    ops.ERF: _erf,
+    ops.ERF: partial(_each, ops.ERF),
 }

@@ -1,4 +1,4 @@
-"""The polynomials behind vector_math.py and the NumPy kernels, highest power first.
+"""The polynomials behind generator/vector_math.py and the NumPy kernels, highest power first.
 
 Each interpolates its function at the Chebyshev nodes of its interval: `mpmath.chebyfit` at 50
 digits, rounded to the dtype.

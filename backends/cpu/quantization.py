@@ -1,49 +1,64 @@
-"""Scaled quantization to float8_e4m3fn on the CPU: NumPy when small, compiled when large."""
+"""Scaled quantization to float8_e4m3fn on the CPU: NumPy when small, generated loops when large."""
+
+import math
+from functools import lru_cache
 
 import numpy as np
 
-from tensact.backends.cpu.conversion import COMPILED_FROM, WARM_FROM, scalar_of
+from tensact.backends.cpu.conversion import COMPILED_FROM, WARM_FROM
+from tensact.backends.cpu.generator.generated import has_compiled, run_loop
+from tensact.backends.loops.builder import LoopBuilder
+from tensact.backends.loops.expression import Loop, LoopCall, Reduce
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import conversion as reference
-from tensact.tensors.dtypes import DType, HostArray
-
-# The loops that have run, each by its source dtype and whether it scales row by row.
-_warm: set[tuple[DType, bool]] = set()
+from tensact.tensors import ops
+from tensact.tensors.dtypes import FLOAT32, DType, HostArray
 
 
 def quantize_into(
     source: HostArray, values: HostArray, scale: HostArray, threads: ThreadPolicy
 ) -> None:
-    """As `reference.quantize_into`, for compact arrays and a source of 16 bits or more."""
-    case = source.dtype, scale.size > 1
-    if source.size < (WARM_FROM if case in _warm else COMPILED_FROM):
+    """As `reference.quantize_into`, for compact arrays."""
+    measure = _peaks_into(source, scale)
+    if source.size < WARM_FROM or (source.size < COMPILED_FROM and not has_compiled(measure)):
         reference.quantize_into(source, values, scale)
-    else:
-        _compiled_passes(source, values, scale, threads)
-        _warm.add(case)
+        return
+    run_loop(measure, threads)
+    reference.peaks_to_scales(scale)
+    divide_into(source, values, scale, threads)
 
 
-def _compiled_passes(
+def finite_peak(source: HostArray, threads: ThreadPolicy) -> float:
+    peak = np.empty((), FLOAT32)
+    run_loop(_peaks_into(source, peak), threads)
+    return float(peak)
+
+
+def divide_into(
     source: HostArray, values: HostArray, scale: HostArray, threads: ThreadPolicy
 ) -> None:
-    from tensact.backends.cpu import conversion_loops as loops
+    loop = _dividing(source.dtype, values.dtype)
+    run_loop(LoopCall(loop, source.shape, (source, scale, values), ()), threads)
 
-    like, rule, width = scalar_of(source.dtype), scalar_of(values.dtype), source.shape[-1]
 
-    # Each part takes its addresses from the arrays, and so keeps them alive.
-    def rows(start: int, stop: int) -> None:
-        reads, writes, scales = source.ctypes.data, values.ctypes.data, scale.reshape(-1)
-        loops.quantize_rows(reads, like, writes, scales, width, rule, start // width, stop // width)
+def _peaks_into(source: HostArray, peaks: HostArray) -> LoopCall:
+    axes = tuple(range(source.ndim))[-1 if peaks.size > 1 else 0 :]
+    peaks = peaks if peaks.size > 1 else peaks.reshape(())
+    return LoopCall(_measuring(source.dtype, axes), source.shape, (source, peaks), (math.inf, 0.0))
 
-    def peak(start: int, stop: int) -> float:
-        return float(loops.finite_peak(source.ctypes.data, like, start, stop))
 
-    def part(start: int, stop: int) -> None:
-        reads, writes = source.ctypes.data, values.ctypes.data
-        loops.quantize_part(reads, like, writes, scale.flat[0], rule, start, stop)
+@lru_cache
+def _measuring(dtype: DType, axes: tuple[int, ...]) -> Loop:
+    build = LoopBuilder(())
+    magnitude = build.apply(ops.ABS, [build.cast(build.load("source", dtype), FLOAT32)])
+    is_finite = build.apply(ops.LESS, [magnitude, math.inf])
+    finite = build.apply(ops.WHERE, [is_finite, magnitude, 0.0])
+    return Loop(build.steps, (), Reduce(1, ops.MAX, finite.step, axes, FLOAT32))
 
-    if scale.size > 1:
-        threads.split(source.size, rows)
-    else:
-        scale.fill(loops.scale_for(np.float32(max(threads.split(source.size, peak)))))
-        threads.split(source.size, part)
+
+@lru_cache
+def _dividing(source: DType, target: DType) -> Loop:
+    build = LoopBuilder(())
+    terms = [build.cast(build.load("source", source), FLOAT32), build.load("scale", FLOAT32)]
+    build.store("values", build.cast(build.apply(ops.DIVIDE, terms), target))
+    return build.finish().loop

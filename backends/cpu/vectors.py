@@ -5,15 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from tensact.backends.cpu.conversion import COMPILED_FROM, STAND_INS
+from tensact.backends.cpu.conversion import COMPILED_FROM
+from tensact.backends.cpu.generator.generated import run_loop
+from tensact.backends.loops.builder import LoopBuilder
+from tensact.backends.loops.expression import Loop, LoopCall, Reduce
 from tensact.backends.system.blas import call_blas
 from tensact.backends.system.threads import ThreadPolicy
-from tensact.tensors import dtypes
+from tensact.tensors import dtypes, ops
 from tensact.tensors.conversion import convert
 from tensact.tensors.dtypes import KINDS, DType, HostArray
-from tensact.tensors.layout import merged_axes
 from tensact.tensors.plan import OpFunction, Plan
-from tensact.tensors.storage import flat_span
 
 # At these lengths np.vdot releases the GIL, and getting it back takes longer than the sum. So
 # np.vecdot, which keeps the GIL, is used instead.
@@ -28,63 +29,39 @@ def _rank_zero(total: Any, dtype: DType) -> HostArray:
     return convert(np.array(total), dtype) if dtype.itemsize == 2 else np.array(total, dtype)
 
 
-def _flat(array: HostArray, *, reading: bool = True) -> HostArray:
-    flat = array.reshape(-1)
-    if flat.itemsize == 2:
-        flat = flat.view(STAND_INS[dtypes.NAMES[flat.dtype]])
-    if reading:  # Numba would otherwise compile once for frozen input and once for the rest.
-        flat.flags.writeable = False
-    return flat
+def _large_sum(plan: Plan, threads: ThreadPolicy) -> OpFunction:
+    """vdot, or the norm_squared of one operand."""
+    shape, dtype, count = plan.inputs[0].shape, plan.result.dtype, len(plan.inputs)
+    build, total = LoopBuilder(shape), ops.NORM_SQUARED if count == 1 else ops.SUM
+    term = build.load("x", plan.dtype)
+    if count == 2:
+        x, y = (build.cast(each, _double(dtype)) for each in (term, build.load("y", plan.dtype)))
+        term = build.apply(ops.MULTIPLY, [build.apply(ops.CONJ, [x]), y])
+    loop = Loop(build.steps, (), Reduce(count, total, term.step, tuple(range(len(shape))), dtype))
+
+    def large_sum(*operands: HostArray) -> HostArray:
+        result = np.empty((), dtype)
+        run_loop(LoopCall(loop, shape, (*operands, result), ()), threads)
+        return result
+
+    return large_sum
 
 
-def _walks(*arrays: HostArray) -> tuple[Any, ...]:
-    """The arrays' shape with the fewest axes, then (flat memory, strides, offset) for each."""
-    spans = [flat_span(array) for array in arrays]
-    by_axis = zip(*(layout.strides for _, layout in spans), strict=True)
-    axes = merged_axes(zip(arrays[0].shape, by_axis, strict=True))
-    walks = [
-        (_flat(flat), np.array([strides[at] for _, strides in axes]), layout.offset)
-        for at, (flat, layout) in enumerate(spans)
+def _large_axpby(plan: Plan, threads: ThreadPolicy) -> OpFunction:
+    build, working = LoopBuilder(plan.result.shape), dtypes.working_dtype(plan.dtype)
+    factors = [
+        [build.scalar(0, working), build.cast(build.load(name, plan.dtype, name), working)]
+        for name in "xy"
     ]
-    return np.array([length for length, _ in axes]), *walks
+    total = build.apply(ops.ADD, [build.apply(ops.MULTIPLY, pair) for pair in factors])
+    build.store("y", build.cast(total, plan.dtype), "y")
+    loop, shape, *_ = build.finish()
 
+    def axpby(alpha: Any, x: HostArray, beta: Any, y: HostArray) -> None:
+        numbers = [working.type(factor).item() for factor in (alpha, beta)]
+        run_loop(LoopCall(loop, shape, (x, y), numbers), threads)
 
-def _large_vdot(threads: ThreadPolicy, x: HostArray, y: HostArray) -> Any:
-    from tensact.backends.cpu import vector_loops as loops
-
-    zero = _double(x.dtype).type(0)
-    # A sum may take its terms in any order, so take them in x's memory order.
-    order = sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis]))
-    x, y = x.transpose(order), y.transpose(order)
-    if x.flags.c_contiguous and y.flags.c_contiguous:
-        left, right = _flat(x), _flat(y)
-        return sum(threads.split(x.size, lambda a, b: loops.vdot(left[a:b], right[a:b], zero)))
-    shape, *pair = _walks(x, y)
-    return sum(
-        threads.split(x.size, lambda a, b: loops.vdot_strided(pair[0], pair[1], shape, a, b, zero))
-    )
-
-
-def _large_norm_squared(threads: ThreadPolicy, x: HostArray) -> Any:
-    from tensact.backends.cpu import vector_loops as loops
-
-    if not x.flags.c_contiguous:
-        return _large_vdot(threads, x, x).real
-    parts = _flat(x.reshape(-1).view(dtypes.real_dtype(x.dtype)))
-    return sum(threads.split(parts.size, lambda a, b: loops.sum_squares(parts[a:b])))
-
-
-def _large_axpby(threads: ThreadPolicy, alpha: Any, x: HostArray, beta: Any, y: HostArray) -> None:
-    from tensact.backends.cpu import vector_loops as loops
-
-    scalar = dtypes.working_dtype(y.dtype).type
-    alpha, beta, out = scalar(alpha), scalar(beta), _flat(y, reading=False)
-    if x.flags.c_contiguous:
-        flat = _flat(x)
-        threads.split(y.size, lambda a, b: loops.axpby(alpha, flat[a:b], beta, out[a:b]))
-        return
-    shape, walk = _walks(x)
-    threads.split(y.size, lambda a, b: loops.axpby_strided(alpha, walk, beta, out, shape, a, b))
+    return axpby
 
 
 def _is_brief_sum(plan: Plan) -> bool:
@@ -100,7 +77,7 @@ def _vdot_for(plan: Plan) -> OpFunction:
 def bind_vdot(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     dtype, double, vdot = plan.dtype, _double(plan.dtype), _vdot_for(plan)
     if plan.size >= COMPILED_FROM:
-        return lambda x, y: _rank_zero(_large_vdot(threads, x, y), dtype)
+        return _large_sum(plan, threads)
     if dtype == double and _is_brief_sum(plan):
         return lambda x, y: np.vecdot(x, y, np.empty((), dtype))
     if dtype == double:
@@ -111,7 +88,7 @@ def bind_vdot(plan: Plan, threads: ThreadPolicy) -> OpFunction:
 def bind_norm_squared(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     dtype, double, vdot = plan.result.dtype, _double(plan.dtype), _vdot_for(plan)
     if plan.size >= COMPILED_FROM:
-        return lambda x: _rank_zero(_large_norm_squared(threads, x), dtype)
+        return _large_sum(plan, threads)
     if plan.dtype == dtypes.FLOAT64 and _is_brief_sum(plan):
         return lambda x: np.vecdot(x, x, np.empty((), dtype))
     if plan.dtype == dtypes.FLOAT64:
@@ -126,7 +103,7 @@ def bind_norm_squared(plan: Plan, threads: ThreadPolicy) -> OpFunction:
 
 def bind_axpby(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     if plan.size >= COMPILED_FROM:
-        return lambda alpha, x, beta, y: _large_axpby(threads, alpha, x, beta, y)
+        return _large_axpby(plan, threads)
     multiply, add, subtract = np.multiply, np.add, np.subtract
     working = dtypes.working_dtype(plan.dtype)
 

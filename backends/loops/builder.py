@@ -69,6 +69,11 @@ class LoopBuilder:
         self._reduction: Reduce | None = None
         self._checks: list[int] = []
 
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        """All that have been added, whether or not anything needs them."""
+        return tuple(self._places)
+
     def index(self, axis: int) -> Value:
         return self._add(Index(axis, INT64))
 

@@ -28,9 +28,8 @@ _BLOCKED_PATIENCE_SECONDS = 1.0
 # How long threads are held back for a fork that has stopped waiting and has not yet happened.
 _HOLD_SECONDS = 5.0
 
-_COMPILERS = ("numba.core.", "llvmlite.")
 # The packages whose modules and classes have locks that a child's runtime would take.
-_WITH_LOCKS = ("tensact", "pykka", "cloudpickle", "numba.cloudpickle", "threadpoolctl")
+_WITH_LOCKS = ("tensact", "pykka", "cloudpickle", "threadpoolctl")
 _LOCK_TYPES = (type(threading.Lock()), type(threading.RLock()))
 
 _imports: Any = importlib.import_module("importlib._bootstrap")
@@ -81,7 +80,7 @@ def _delays_forks(innermost: FrameType | None) -> bool:
     """An import counts only under our code: an app may spend its whole life in one of its own."""
     is_importing = False
     for frame in _stack(innermost):
-        if frame.f_code is between_forks.__code__ or _module_of(frame).startswith(_COMPILERS):
+        if frame.f_code is between_forks.__code__ or _module_of(frame).startswith("llvmlite."):
             return True
         if (is_importing or frame.f_code.co_name == "<module>") and _is_ours(frame):
             return True
@@ -165,8 +164,6 @@ def _process_wide_locks() -> Iterator[Any]:
     for name, module in list(sys.modules.items()):
         if name.startswith(_WITH_LOCKS):
             yield from _locks_among(getattr(module, "__dict__", {}).values(), name, "")
-    if lock := getattr(sys.modules.get("numba.core.compiler_lock"), "global_compiler_lock", None):
-        yield lock._lock
     if library := getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None):
         yield library._lock._lock
 

@@ -1,6 +1,6 @@
 """Keeps Ctrl-C away from code that takes a lock which a session may need.
 
-KeyboardInterrupt can leave any lock held, those inside imports, Numba and `Thread.start` included.
+KeyboardInterrupt can leave any lock held, even inside imports, llvmlite and `Thread.start`.
 It is raised only on the main thread, so that thread hands such code to another.
 """
 

@@ -25,7 +25,7 @@ from tensact.testing.stress.report import describe
 from tensact.testing.stress.runner import Options, stress
 from tensact.version import __version__
 
-LIBRARIES = ("numpy", "pykka", "numba", "ml_dtypes", "msgpack", "threadpoolctl")
+LIBRARIES = ("numpy", "pykka", "llvmlite", "ml_dtypes", "msgpack", "threadpoolctl")
 RUN_FLAGS = ("faults", "seconds", "seed", "threads", "device", "placement", "hang_seconds")
 
 

@@ -134,7 +134,7 @@ def test_no_full_size_temporary(rt):
             assert peak < y.size // 4, (dtype, name)
 
 
-def test_small_tensors_never_import_numba():
+def test_small_tensors_never_import_llvmlite():
     program = f"""
 import sys
 import tensact as ta
@@ -143,7 +143,7 @@ with ta.Runtime() as rt:
     for size in (1, {COMPILED_FROM - 1}, {COMPILED_FROM}):
         x = s.ones(size, "float32")
         s.axpby(s.vdot(x, x), x, s.norm_squared(x), x + x).get()
-        print("numba" in sys.modules)
+        print("llvmlite" in sys.modules)
 """
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=100)
     assert run.stdout.split() == [b"False", b"False", b"True"], run.stderr

@@ -76,8 +76,8 @@ def run(source, *arguments, **options):
 @pytest.mark.parametrize(
     ("job", "module", "function"),
     [
-        ("large_op", "numba.core.types", "<module>"),
-        ("large_op", "numba.core.dispatcher", "add_overload"),
+        ("large_op", "llvmlite.ir.builder", "<module>"),
+        ("large_op", "llvmlite.binding.executionengine", "finalize_object"),
         ("fused_loop", "llvmlite.binding.targets", "emit_object"),
         ("narrow_floats", "ml_dtypes._finfo", "<module>"),
         ("worker", "tensact.actors.remote.proxy", "<module>"),
@@ -133,16 +133,15 @@ def test_a_fork_while_another_thread_holds_every_process_wide_lock():
     source = """
         import cloudpickle, pykka
         from llvmlite.binding import ffi
-        from numba.core.compiler_lock import global_compiler_lock
         from tensact.backends.system import blas
-        from tensact.backends.cpu.generator import generated
+        from tensact.backends.cpu.generator import code_cache
 
         held, forked = threading.Event(), threading.Event()
 
         def hold():
-            with pykka.ActorRegistry._actor_refs_lock, blas._lock, generated._compile_lock:
+            with pykka.ActorRegistry._actor_refs_lock, blas._lock, code_cache._compile_lock:
                 with cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_LOCK:
-                    with global_compiler_lock, ffi.lib._lock:
+                    with ffi.lib._lock:
                         held.set()
                         forked.wait(60)
 

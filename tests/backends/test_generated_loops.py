@@ -12,7 +12,7 @@ from loop_samples import Case, randoms
 
 from tensact.backends.cpu import slabs
 from tensact.backends.cpu.backend import CpuBackend
-from tensact.backends.cpu.generator import generated, loop_code, loop_rules, loop_walk
+from tensact.backends.cpu.generator import code_cache, generated, loop_code, loop_rules, loop_walk
 from tensact.backends.loops.expression import Index, Lookup
 from tensact.backends.system import threads
 from tensact.tensors import dtypes, ops
@@ -33,7 +33,7 @@ def session():
 def compiled(monkeypatch):
     """The forms that are compiled, starting from an empty cache."""
     forms, write = [], loop_code.write_loop
-    monkeypatch.setattr(generated, "_compiled", {})
+    monkeypatch.setattr(code_cache, "compiled", {})
     monkeypatch.setattr(loop_code, "write_loop", lambda form: forms.append(form) or write(form))
     return forms
 
@@ -146,7 +146,7 @@ def test_a_product_keeps_its_terms_in_order(session):
 def test_a_large_loop_has_one_call_a_thread_and_no_temporary(session, monkeypatch):
     case, got = scaled(x := randoms(FLOAT32, LARGE), 3.0)
     session.run_loop(case.call())
-    code, callers = next(reversed(generated._compiled.values())), set()
+    code, callers = next(reversed(code_cache.compiled.values())), set()
     function, meeting = code.function, threading.Barrier(3, timeout=30)
 
     def watched(words):
@@ -179,11 +179,11 @@ def test_new_sizes_and_scalars_compile_nothing(session, compiled):
 
 
 def test_the_least_recently_used_loop_is_freed(session, compiled, monkeypatch):
-    monkeypatch.setattr(generated, "MAX_COMPILED_LOOPS", 2)
+    monkeypatch.setattr(code_cache, "MAX_COMPILED_LOOPS", 2)
     a, b, c = (scaled(np.ones(3), 2.0, op)[0].call() for op in (ops.ADD, ops.DIVIDE, ops.MAXIMUM))
     for call in (a, b, a):
         session.run_loop(call)
-    engine = weakref.ref(generated._compiled[compiled[1]]._engine)
+    engine = weakref.ref(code_cache.compiled[compiled[1]]._engine)
     session.run_loop(c)
     assert [session.has_compiled(call) for call in (a, b, c)] == [True, False, True]
     assert engine() is None

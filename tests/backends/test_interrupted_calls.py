@@ -83,7 +83,7 @@ def test_a_blas_limit():
     assert run(source) == ["True"]
 
 
-def test_the_main_thread_runs_no_line_of_numbas_import_or_of_a_compile():
+def test_the_main_thread_runs_no_line_of_llvmlites_import_or_of_a_compile():
     source = """
         sys.path.append(sys.argv[1])
         from loop_samples import Case
@@ -92,15 +92,15 @@ def test_the_main_thread_runs_no_line_of_numbas_import_or_of_a_compile():
 
         def note(frame, event, _):
             module = frame.f_globals.get("__name__") or ""
-            is_import = module.startswith("numba") and frame.f_code.co_name == "<module>"
+            is_import = module.startswith("llvmlite") and frame.f_code.co_name == "<module>"
             takes_lock = module == "llvmlite.binding.ffi" or frame.f_code.co_name == "acquire"
-            if is_import or (takes_lock and module.startswith(("numba", "llvmlite"))):
+            if is_import or (takes_lock and module.startswith("llvmlite")):
                 entered.add(module)
 
         x = np.ones(1 << 18)
         case = Case(x.shape)
         copy = case.store(case.load(x))
-        assert "numba" not in sys.modules
+        assert "llvmlite" not in sys.modules
         with ta.CpuBackend(1).scope() as session:
             sys.setprofile(note)
             total = session.norm_squared(x)

@@ -79,7 +79,7 @@ def test_a_closed_policy_runs_every_part_on_its_caller():
     assert policy.split(SIZE, lambda *_: threading.get_ident()) == [threading.get_ident()] * 2
 
 
-def test_work_is_split_and_numba_is_imported_while_the_interpreter_exits():
+def test_work_is_split_and_llvmlite_is_imported_while_the_interpreter_exits():
     printed = run_program("""
         import atexit, threading, numpy as np, tensact as ta
 

@@ -2,40 +2,32 @@
 
 import functools
 import math
-import platform
-import re
-import runpy
 
-import numba
 import numpy as np
 import pytest
 from scipy import special
 
-from tensact.backends.cpu.generator.lanes import scalar_function
-from tensact.backends.cpu.vector_math import FORMULAS
+from tensact.backends.cpu.generator import generated
+from tensact.backends.cpu.generator.loop_code import write_loop
+from tensact.backends.loops.expression import Apply, Load, Loop, LoopCall, Store
+from tensact.backends.system.threads import ThreadPolicy
+from tensact.tensors import ops
 
-each_function = pytest.mark.parametrize("name", FORMULAS)
+each_function = pytest.mark.parametrize(
+    "name", ["exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"]
+)
 each_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
 
-@functools.cache
-def loop_of(name, fastmath=()):
-    function = scalar_function(FORMULAS[name])
-
-    @numba.njit(nogil=True, fastmath=set(fastmath))
-    def loop(x, out, step):
-        for first in range(0, x.size, step):
-            source, target = x[first : first + step], out[first : first + step]
-            for i in range(source.size):
-                target[i] = function(source[i])
-
-    return loop
+def call_of(name, x):
+    loop = Loop((Load(0, x.dtype), Apply(ops.OPS[name], (0,), x.dtype)), (Store(1, 1),))
+    return LoopCall(loop, x.shape, (x, np.empty(x.shape, x.dtype)), ())
 
 
-def run(loop, x, step=None):
-    out = np.empty_like(x)
-    loop(x, out, step or x.size)
-    return out
+def run(name, x):
+    call = call_of(name, x)
+    generated.run_loop(call, ThreadPolicy(1))
+    return call.arrays[1]
 
 
 @functools.cache
@@ -70,7 +62,7 @@ def test_within_four_epsilons_everywhere(name, dtype):
         else:
             true = np.array([math.erf(value) for value in x.tolist()])
         rounded = true.astype(dtype)
-    got, finite = run(loop_of(name), x), np.isfinite(rounded)
+    got, finite = run(name, x), np.isfinite(rounded)
     np.testing.assert_array_equal(got[~finite], rounded[~finite])
     x, got, true = x[finite], got[finite], true[finite]
     errors = abs(got - true) / np.maximum(abs(true), info.tiny) / info.eps
@@ -83,44 +75,14 @@ def test_within_four_epsilons_everywhere(name, dtype):
 @each_dtype
 def test_a_lane_and_the_scalar_tail_give_the_same_bits(name, dtype):
     x = arguments(dtype)
-    assert same_bits(run(loop_of(name), x), run(loop_of(name), x, step=1))
+    short_rows = np.stack([x, x, x], 1)[:, :2]  # Shorter than any vector, and they do not merge.
+    assert same_bits(run(name, x), run(name, short_rows)[:, 0].copy())
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 assembly")
 @each_function
 def test_the_loop_is_vectorised_and_calls_no_library(name):
-    loop = loop_of(name)
     for dtype in [np.float32] if name in ("sin", "cos") else [np.float32, np.float64]:
-        x = arguments(dtype)
-        run(loop, x)
-        assembly = loop.inspect_asm((numba.typeof(x), numba.typeof(x), numba.int64))
-        assert re.search(r"mulp[sd]", assembly)
-        assert not re.search(rf"\${name}f?\b", assembly)
-
-
-@pytest.mark.parametrize("name", ["exp", "log1p", "sin"])
-def test_a_reduction_that_may_reassociate_leaves_the_formulas_alone(name):
-    x = arguments(np.float32)
-    assert same_bits(run(loop_of(name, ("reassoc", "contract")), x), run(loop_of(name), x))
-
-
-def test_other_types_are_refused():
-    with pytest.raises(numba.TypingError):
-        run(loop_of("exp"), np.arange(3))
-
-
-def test_a_cached_loop_is_compiled_again_when_a_file_that_it_calls_changes(tmp_path):
-    callee, caller = tmp_path / "callee.py", tmp_path / "caller.py"
-    caller.write_text(
-        "import runpy\n"
-        "from tensact.backends.cpu.jit import compiled\n"
-        f"VALUE = runpy.run_path({str(callee)!r})['VALUE']\n"
-        f"@compiled({str(callee)!r})\n"
-        "def loop():\n"
-        "    return VALUE\n"
-    )
-    for value, hits in [(1, 0), (1, 1), (2, 0)]:
-        callee.write_text(f"VALUE = {value}")
-        loop = runpy.run_path(str(caller), run_name=__name__)["loop"]
-        assert loop() == value
-        assert sum(loop.stats.cache_hits.values()) == hits
+        code = str(write_loop(generated._launch_for(call_of(name, arguments(dtype))).form).module)
+        assert "fmul <" in code
+        assert f'@"{name}' not in code
+        assert f"llvm.{name}" not in code

@@ -91,13 +91,13 @@ def test_there_is_no_temporary():
     assert peak < destination.nbytes // 10
 
 
-def test_a_small_checkpoint_does_not_import_numba(tmp_path):
+def test_a_small_checkpoint_does_not_import_llvmlite(tmp_path):
     program = """
 import sys, numpy as np, tensact as ta
 ta.save("small.safetensors", {"w": np.ones((256, 256), "f4")})
 with ta.Runtime() as rt:
     s = rt.spawn("cpu").session()
     s.load("small.safetensors", "bfloat16"), s.load("small.safetensors", quantize="row")
-print(sorted({"numba", "rich", "asyncio"} & set(sys.modules)))
+print(sorted({"llvmlite", "rich", "asyncio"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path) == b"[]\n"

@@ -6,7 +6,7 @@ import sys
 
 PROGRAM = """
 import sys, tensact as ta
-HEAVY = {"asyncio", "cupy", "ml_dtypes", "numba", "ray", "rich", "tensact.stats"}
+HEAVY = {"asyncio", "cupy", "ml_dtypes", "llvmlite", "ray", "rich", "tensact.stats"}
 with ta.Runtime() as rt:
     x = rt.spawn("cpu").session().ones(16)
     print((x + x).sum().item(), sorted(HEAVY & set(sys.modules)))

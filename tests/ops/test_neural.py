@@ -191,7 +191,7 @@ import sys, numpy as np, tensact as ta
 with ta.CpuBackend().scope() as s:
     for op in (s.softmax, s.layer_norm, s.gelu, s.erf):
         op(np.ones({COMPILED_FROM - 1}, np.float16))
-assert "numba" not in sys.modules
+assert "llvmlite" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
 

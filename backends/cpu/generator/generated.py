@@ -1,27 +1,27 @@
 """Runs a `Loop` as generated machine code: one call outside the GIL for each thread's part."""
 
 import ctypes
-import itertools
 import math
 import struct
-import threading
+import weakref
+from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tensact.backends.cpu.generator import code_cache
+from tensact.backends.cpu.generator.code_cache import address_of, code_for
 from tensact.backends.cpu.generator.loop_rules import (
     JOINS,
     length_of,
     require_supported,
     total_dtype,
 )
-from tensact.backends.cpu.generator.loop_walk import Form, cursors_of, plan_walk
+from tensact.backends.cpu.generator.loop_walk import cursors_of, plan_walk
 from tensact.backends.cpu.slabs import outlasts_waking, slab_axis
 from tensact.backends.loops.array_checks import ArrayLayout
 from tensact.backends.loops.expression import Lookup, Loop, LoopCall, Reduce, Scalar
-from tensact.backends.system.forks import between_forks
-from tensact.backends.system.interrupts import uninterrupted
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import ops
 from tensact.tensors.conversion import convert
@@ -32,16 +32,9 @@ from tensact.tensors.spec import Shape
 if TYPE_CHECKING:
     from tensact.backends.cpu.generator.machine_code import MachineCode
 
-# The process keeps the most recently used. Dropping one frees its code.
-MAX_COMPILED_LOOPS = 256
 _MAX_LAUNCHES = 1024
 
 _PACKED_AS = {"b": "q", "i": "q", "u": "Q", "f": "d", "c": "dd"}
-
-# `_compiled` is read without a lock. Changes take one, on a thread that Ctrl-C cannot reach.
-_compiled: dict[Form, "MachineCode"] = {}
-_compile_lock = threading.Lock()
-_uses = itertools.count()
 
 
 class _Launch:
@@ -55,6 +48,7 @@ class _Launch:
         require_supported(loop)
         self.form, self._axes, tile = plan_walk(loop, shape, layouts)
         self._cursors, self._size = cursors_of(loop), math.prod(shape)
+        self._code: Callable[[], MachineCode | None] = lambda: None  # Weak, so it can be freed.
         self._terms = math.prod(length for length, _ in self._axes[self.form.kept :])
         self._geometry = [n for length, strides in self._axes for n in (length, *strides)]
         self._geometry += [tile, self._terms]
@@ -78,7 +72,8 @@ class _Launch:
                 raise InvalidArgument(f"run_loop: array {slot} is read-only")
         if not self._size:
             return None
-        code, loop = _code_for(self.form), call.loop
+        code, loop = code_for(self.form, self._code()), call.loop
+        self._code = weakref.ref(code)
         length = self._axes[self._cut].length
         each = self._size // length
 
@@ -104,10 +99,10 @@ class _Launch:
     ) -> tuple[int, Any]:
         """The first check that failed, or else their number, and the part's running total."""
         arrays, reduction, total = call.arrays, call.loop.reduction, None
-        words = [arrays[slot].ctypes.data for slot in self._cursors.arrays]
+        words = [address_of(arrays[slot]) for slot in self._cursors.arrays]
         words += [0] * len(self._cursors.axes)
         if reduction and self.form.kept:
-            words.append(arrays[reduction.array].ctypes.data)
+            words.append(address_of(arrays[reduction.array]))
         elif reduction:
             total = (ctypes.c_char * total_dtype(reduction).itemsize)()
             words.append(ctypes.addressof(total))
@@ -117,7 +112,7 @@ class _Launch:
         length_at = len(words) + self._cut * (len(words) + 1)
         words += self._geometry
         words[length_at] = last - first
-        words += [arrays[slot].ctypes.data for slot in self._tables]
+        words += [address_of(arrays[slot]) for slot in self._tables]
         for slot, kind in self._scalars:
             number: Any = call.scalars[slot]
             if kind == "c":
@@ -144,33 +139,12 @@ def _launch_for(call: LoopCall) -> _Launch:
     return _launch(call.loop, call.shape, layouts)
 
 
-def _code_for(form: Form) -> "MachineCode":
-    code = _compiled.get(form) or uninterrupted(between_forks, _compile, form)
-    code.last_use = next(_uses)
-    return code
-
-
-def _compile(form: Form) -> "MachineCode":
-    from tensact.backends.cpu.generator.loop_code import write_loop
-    from tensact.backends.cpu.generator.machine_code import MachineCode
-
-    with _compile_lock:  # Sessions that want the same loop compile it once.
-        if code := _compiled.get(form):
-            return code
-        code = MachineCode(write_loop(form))
-        code.last_use = next(_uses)
-        if len(_compiled) >= MAX_COMPILED_LOOPS:
-            del _compiled[min(_compiled.items(), key=lambda entry: entry[1].last_use)[0]]
-        _compiled[form] = code
-    return code
-
-
 def run_loop(call: LoopCall, threads: ThreadPolicy) -> int | None:
     return _launch_for(call).run(call, threads)
 
 
 def has_compiled(call: LoopCall) -> bool:
     try:
-        return _launch_for(call).form in _compiled
+        return _launch_for(call).form in code_cache.compiled
     except Unsupported:
         return False

@@ -1,4 +1,4 @@
-"""Loops and branches in generated code. Importing this module imports Numba.
+"""Loops and branches in generated code.
 
 No optimiser runs on that code, so what a loop updates is kept in registers here, by phi nodes.
 """

@@ -1,4 +1,4 @@
-"""Loads and stores in generated code. Importing this module imports Numba.
+"""Loads and stores in generated code.
 
 An address is a byte pointer, and need not be aligned.
 """

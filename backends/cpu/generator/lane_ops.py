@@ -1,7 +1,4 @@
-"""The elementwise and analytic ops in generated code, with the edge cases of cpu/elementwise.py.
-
-Importing this module imports Numba.
-"""
+"""The elementwise ops in generated code, with the edge cases of cpu/elementwise.py."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -9,9 +6,8 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba.core import cgutils
 
-from tensact.backends.cpu import vector_math
+from tensact.backends.cpu.generator import vector_math
 from tensact.backends.cpu.generator.lane_flow import Carried, any_lane, chosen, each_lane
 from tensact.backends.cpu.generator.lane_values import (
     DOUBLE,
@@ -20,7 +16,7 @@ from tensact.backends.cpu.generator.lane_values import (
     compare,
     converted,
 )
-from tensact.backends.cpu.generator.lanes import Lanes
+from tensact.backends.cpu.generator.lanes import Lanes, declared
 from tensact.backends.cpu.generator.machine_code import CONVERTS_FLOAT16
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS, DType
@@ -53,9 +49,8 @@ def _for_arithmetic(value: Value, source: DType, target: DType) -> Value:
 def _from_c(name: str, *arguments: Lanes) -> Lanes:
     """A function of the C library's maths."""
     builder, element = arguments[0].builder, arguments[0].element
-    kind = ir.FunctionType(element, [element] * len(arguments))
     name += "f" * (arguments[0].itemsize == 4)
-    function = cgutils.get_or_insert_function(builder.module, kind, name)
+    function = declared(builder, name, element, len(arguments))
     return each_lane(lambda *values: builder.call(function, values), *arguments)
 
 
@@ -201,10 +196,6 @@ _FLOAT: Formulas = {
     ops.POW: _float_pow,
     ops.SQRT: lambda x: x.call("sqrt"),
     ops.RSQRT: lambda x: x.like(1) / x.call("sqrt"),
-    **{
-        op: vector_math.FORMULAS[op.name]
-        for op in (ops.EXP, ops.EXPM1, ops.LOG, ops.LOG1P, ops.SIN, ops.COS, ops.TANH, ops.ERF)
-    },
 }
 _REAL = {
     kind: _real_formulas(kind) | own
@@ -248,6 +239,7 @@ def applied(op: ops.Op, operands: Sequence[Value], source: DType, target: DType)
     reals = [x for (x,) in operands]
     if op in _RELATIONS:
         return (compare(reals[0], _RELATIONS[op], reals[1], kind),)
-    if op not in _REAL[kind]:
+    formula = _REAL[kind].get(op) or (kind == "f" and vector_math.FORMULAS.get(op.name))
+    if not formula:
         raise Unsupported(f"run_loop: no loop computes {op.name} in {source}")
-    return _for_arithmetic((_REAL[kind][op](*reals),), working, target)
+    return _for_arithmetic((formula(*reals),), working, target)

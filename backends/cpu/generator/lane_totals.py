@@ -1,4 +1,4 @@
-"""The closing reduction of a generated loop. Importing this module imports Numba."""
+"""The closing reduction of a generated loop."""
 
 import math
 

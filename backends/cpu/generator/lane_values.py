@@ -1,4 +1,4 @@
-"""How each dtype is held in compiled code, and converted. Importing this module imports Numba.
+"""How each dtype is held in compiled code, and converted.
 
 A bool is one bit, a 16- or 8-bit float is its bits, and a complex number is two floats.
 The conversions give the bits that tensors/conversion.py gives.
@@ -23,7 +23,7 @@ FLOAT, DOUBLE = ir.FloatType(), ir.DoubleType()
 
 # Significand bits, exponent bias, the magnitude at which it overflows or saturates, its least NaN,
 # and the bits that a NaN keeps.
-NARROW_FORMATS = {
+_NARROW_FORMATS = {
     "float16": (10, 15, 65536.0, 0x7C01, 0x7FFF),
     "bfloat16": (7, 127, np.inf, 0x7FC0, 0),
     "float8_e4m3fn": (3, 7, FLOAT8_E4M3FN_MAX, 0x7F, 0),
@@ -56,11 +56,13 @@ def converted(value: Value, source: DType, target: DType) -> Value:
     return tuple(parts)
 
 
-def float32_bits(number: float) -> int:
+def _float32_bits(number: float) -> int:
     return int(np.float32(number).view(np.int32))
 
 
 def _real(x: Lanes, source: DType, target: DType) -> Lanes:
+    if NAMES[source] == "bfloat16" and NAMES[target] in dtypes.FLOAT8S:
+        return _bfloat16_to_float8(x, target)
     if is_narrow_float(source):
         x, source = _widened(x, NAMES[source]), dtypes.FLOAT32
     if is_narrow_float(target):
@@ -105,7 +107,7 @@ def _widened(x: Lanes, name: str) -> Lanes:
 
 def _narrowed(x: Lanes, target: DType) -> Lanes:
     """From float32, rounding to the nearest and ties to even."""
-    kept, bias, ceiling, nan, payload = NARROW_FORMATS[NAMES[target]]
+    kept, bias, ceiling, nan, payload = _NARROW_FORMATS[NAMES[target]]
     dropped, rebias = 23 - kept, (127 - bias) << 23
     bits, almost_half = x.bits(), (1 << dropped - 1) - 1
     magnitude = bits & 0x7FFFFFFF
@@ -113,7 +115,7 @@ def _narrowed(x: Lanes, target: DType) -> Lanes:
         rounded = bits + almost_half + (bits >> dropped & 1)
         rounded = rounded.unless(magnitude > 0x7F800000, bits & 1 << 31 | nan << dropped)
         return (rounded >> dropped).cast("trunc", stored_type(target))
-    bounded = magnitude.at_most(float32_bits(ceiling))
+    bounded = magnitude.at_most(_float32_bits(ceiling))
     code = (bounded + (almost_half - rebias) + (bounded >> dropped & 1)) >> dropped
     # The last bit of this float is worth the target's least subnormal, so adding it rounds.
     magic = rebias + (1 + dropped << 23)
@@ -121,4 +123,23 @@ def _narrowed(x: Lanes, target: DType) -> Lanes:
     code = code.unless(bounded < rebias + (1 << 23), aligned.bits() - magic)
     code = code.unless(magnitude > 0x7F800000, (magnitude >> dropped & payload).at_least(nan))
     signed = code | (bits & 1 << 31) >> 32 - 8 * target.itemsize
+    return signed.cast("trunc", stored_type(target))
+
+
+def _bfloat16_to_float8(bits: Lanes, target: DType) -> Lanes:
+    """In 16-bit lanes, of which a vector has twice as many as on the way through float32."""
+    kept, bias, ceiling, nan, _ = _NARROW_FORMATS[NAMES[target]]
+
+    def excess(value: Lanes, floor: int) -> Lanes:
+        return value.like(0).unless(compare(value, ">", floor, "u"), value - floor)
+
+    magnitude = bits & 0x7FFF
+    bounded = magnitude.at_most(_float32_bits(ceiling) >> 16)
+    # Count from five binades below the least normal result. The result's subnormals are evenly
+    # spaced, so each of their binades weighs twice the last, which scales the count by 16.
+    fixed, dropped = excess(bounded, (128 - bias - 5) << 7), 7 - kept + 4
+    for binade in range(4):
+        fixed += excess(fixed, 256 << binade)
+    code = (fixed + ((1 << dropped - 1) - 1) + (fixed >> dropped & 1)) >> dropped
+    signed = code.unless(magnitude > 0x7F80, nan) | bits >> 8 & 0x80
     return signed.cast("trunc", stored_type(target))

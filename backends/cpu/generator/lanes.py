@@ -1,31 +1,20 @@
-"""Formulas that write LLVM instructions into a Numba loop. Importing this module imports Numba.
-
-A formula is a Python function on `Lanes`. Unlike a jitted function it is always inlined, keeps
-float32 and 32-bit integers narrow, and takes no time in Numba's type inference.
-"""
+"""Numbers in generated code. Arithmetic on `Lanes` writes LLVM instructions."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 Operand: TypeAlias = "Lanes | float"
 
-# Numba gives a loop's fastmath flags to each instruction that has none. This flag changes no
-# arithmetic, so setting it keeps a caller's "reassoc" out of the formulas.
-_STRICT = ("afn",)
-LANE_INDEX = ir.IntType(32)
+_LANE_INDEX = ir.IntType(32)
 _FLOATS = {4: ir.FloatType(), 8: ir.DoubleType()}
 
 
 def _arithmetic(on_floats: str, on_integers: str) -> Callable[["Lanes", Operand], "Lanes"]:
     def operate(x: "Lanes", y: Operand) -> "Lanes":
-        if isinstance(x.element, ir.IntType):
-            return x.emit(on_integers, x.like(y).value)
-        return x.emit(on_floats, x.like(y).value, flags=_STRICT)
+        instruction = on_integers if isinstance(x.element, ir.IntType) else on_floats
+        return x.emit(instruction, x.like(y).value)
 
     return operate
 
@@ -90,16 +79,13 @@ class Lanes:
         if self.count == count:
             return self
         empty = Lanes(self.builder, ir.VectorType(self.element, count)(None))
-        return empty.emit("insert_element", self.value, LANE_INDEX(0)).shuffled([0] * count)
+        return empty.emit("insert_element", self.value, _LANE_INDEX(0)).shuffled([0] * count)
 
     def call(self, name: str, *others: Operand) -> "Lanes":
         """One of LLVM's float intrinsics."""
         values = [self.value, *(self.like(other).value for other in others)]
         suffix = f"v{self.count}" * (self.count > 1) + f"f{8 * self.itemsize}"
-        kind = ir.FunctionType(self.value.type, [self.value.type] * len(values))
-        function = cgutils.get_or_insert_function(
-            self.builder.module, kind, f"llvm.{name}.{suffix}"
-        )
+        function = declared(self.builder, f"llvm.{name}.{suffix}", self.value.type, len(values))
         return Lanes(self.builder, self.builder.call(function, values))
 
     def multiply_add(self, factor: Operand, term: Operand) -> "Lanes":
@@ -130,12 +116,12 @@ class Lanes:
         if self.value.type == self.element:
             return self
         if self.count == 2:
-            return combine(*(self.emit("extract_element", LANE_INDEX(lane)) for lane in (0, 1)))
+            return combine(*(self.emit("extract_element", _LANE_INDEX(lane)) for lane in (0, 1)))
         lanes, half = range(self.count), self.count // 2
         return combine(self.shuffled(lanes[:half]), self.shuffled(lanes[half:])).folded(combine)
 
     def shuffled(self, lanes: Sequence[int]) -> "Lanes":
-        mask = ir.VectorType(LANE_INDEX, len(lanes))(list(lanes))
+        mask = ir.VectorType(_LANE_INDEX, len(lanes))(list(lanes))
         return self.emit("shuffle_vector", self.value, mask)
 
     def cast(self, instruction: str, element: Any) -> "Lanes":
@@ -167,14 +153,9 @@ def _horner(x: Lanes, coefficients: Sequence[float]) -> Lanes:
     return total
 
 
-def scalar_function(formula: Callable[[Lanes], Lanes]) -> Any:
-    """The formula as a function for compiled code, from float32 or float64 to the same."""
-
-    def typed(typing_context: Any, x: Any) -> Any:
-        def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            return formula(Lanes(builder, arguments[0])).value
-
-        return (x(x), build) if x in (types.float32, types.float64) else None
-
-    typed.__name__ = typed.__qualname__ = formula.__name__.lstrip("_")
-    return intrinsic(typed)
+def declared(builder: Any, name: str, kind: Any, count: int) -> Any:
+    """An external function from `count` values of one type to that type."""
+    module = builder.module
+    return module.globals.get(name) or ir.Function(
+        module, ir.FunctionType(kind, [kind] * count), name
+    )

@@ -1,4 +1,4 @@
-"""Writes a `Loop` as LLVM instructions on vectors. Importing this module imports Numba.
+"""Writes a `Loop` as LLVM instructions on vectors.
 
 Writing the vectors out leaves nothing to LLVM's vectoriser, which gives up on arrays that may
 overlap. Each row runs in whole vectors and then in single elements. Both give the same bits, but
@@ -8,7 +8,7 @@ for a float's power: single elements take the shortcuts of a uniform exponent.
 import enum
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import accumulate, count
+from itertools import accumulate
 from typing import Any
 
 from llvmlite import ir
@@ -21,13 +21,11 @@ from tensact.backends.cpu.generator.lane_values import INT32, INT64, Value, conv
 from tensact.backends.cpu.generator.lanes import Lanes
 from tensact.backends.cpu.generator.loop_rules import total_dtype
 from tensact.backends.cpu.generator.loop_walk import Form, Pace, cursors_of
-from tensact.backends.cpu.generator.machine_code import new_function
+from tensact.backends.cpu.generator.machine_code import VECTOR_BYTES, new_function
 from tensact.backends.loops.expression import Apply, Index, Load, Lookup, Scalar, Step
 from tensact.tensors import dtypes
 from tensact.tensors.dtypes import KINDS, DType
 
-# Two registers of most processors, so that a long chain of steps has another to overlap with.
-_VECTOR_BYTES = 64
 _MAX_LANES = 32
 
 
@@ -42,9 +40,8 @@ class _Varies(enum.IntEnum):
 class _Writer:
     def __init__(self, form: Form) -> None:
         self._form, self._loop, self._cursors = form, form.loop, cursors_of(form.loop)
-        self.function = new_function()
-        builder = self._builder = ir.IRBuilder(self.function.append_basic_block())
-        self._state, self._word_places = Carried(builder), count()
+        self._builder, self._word = new_function()
+        self._state = Carried(self._builder)
         self._lanes = _lane_count(form)
         self._values: dict[int, Value] = {}
         self._varies: list[_Varies] = []
@@ -63,7 +60,7 @@ class _Writer:
             if isinstance(step, Scalar):
                 self._values[at] = self._scalar(step.dtype)
 
-    def write(self) -> None:
+    def write(self) -> Any:
         form, reduction, state = self._form, self._loop.reduction, self._state
         # The entry block stays free of loops, for what `each_lane` puts on the stack.
         self._builder.branch(start := self._builder.append_basic_block())
@@ -85,10 +82,7 @@ class _Writer:
         if self._loop.checks:
             no_check = state[f"check {self._lanes}"].folded(Lanes.at_most).at_most(state["check 1"])
         self._builder.ret(no_check.value)
-
-    def _word(self) -> Lanes:
-        place = self._builder.gep(self.function.args[0], [INT64(next(self._word_places))])
-        return Lanes(self._builder, self._builder.load(place, align=1))
+        return self._builder.function
 
     def _scalar(self, dtype: DType) -> Value:
         if KINDS[dtype] in "biu":
@@ -215,11 +209,9 @@ def _moved(place: Lanes, offset: Lanes) -> Lanes:
 
 def _lane_count(form: Form) -> int:
     widest = max((dtypes.working_dtype(x.dtype).itemsize for x in form.loop.steps), default=1)
-    return min(_VECTOR_BYTES // widest, _MAX_LANES)
+    return min(VECTOR_BYTES // widest, _MAX_LANES)
 
 
 def write_loop(form: Form) -> Any:
     """The function that generated.py calls."""
-    writer = _Writer(form)
-    writer.write()
-    return writer.function
+    return _Writer(form).write()

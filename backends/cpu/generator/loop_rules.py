@@ -1,5 +1,7 @@
 """Which loops the CPU generates, and how their reductions are carried. It needs no compiler."""
 
+from dataclasses import replace
+
 from tensact.backends.loops.expression import Apply, Loop, Reduce, Step
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS, DType
@@ -7,11 +9,13 @@ from tensact.tensors.errors import Unsupported
 
 # Compiling cannot be interrupted, so this bounds how long it may take: a few seconds.
 MAX_STEPS = 2048
+# A step has no attributes, so gelu's other form is a step of its own.
+GELU_BY_TANH = replace(ops.GELU, name="gelu_tanh")
 # What a step counts as, if it is one of these ops or works on a 16- or 8-bit float.
 _LONG_STEP = 16
 _LONG_OPS = {
     *(ops.EXP, ops.EXPM1, ops.LOG, ops.LOG1P, ops.SIN, ops.COS, ops.TANH, ops.ERF),
-    *(ops.POW, ops.FLOOR_DIVIDE, ops.REMAINDER),
+    *(ops.POW, ops.FLOOR_DIVIDE, ops.REMAINDER, ops.GELU, GELU_BY_TANH),
 }
 
 # NumPy's many special cases for the other complex functions are not reproduced.

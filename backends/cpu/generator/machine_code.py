@@ -1,22 +1,28 @@
-"""Compiles one function with Numba's LLVM. Importing this module imports Numba.
+"""Compiles one function with llvmlite.
 
-Numba's own engine never frees code, and its type inference and optimiser are most of its compile
-time. Generated loops are written as vector instructions and need neither, so each has an engine.
+The function is written as vector instructions, so no optimiser runs. Each has an engine of its own,
+because an engine frees its code only as a whole.
 """
 
 import ctypes
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import binding as llvm
 from llvmlite import ir
-from numba.core import codegen
+
+from tensact.backends.cpu.generator.lanes import Lanes
+
+# Two registers of most processors, so that a long chain of steps has another to overlap with.
+VECTOR_BYTES = 64
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p)
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 
-_FEATURES: str = codegen.get_host_cpu_features()
+_FEATURES: str = llvm.get_host_cpu_features().flatten()
 CONVERTS_FLOAT16 = "+f16c" in _FEATURES.split(",")
 
 
@@ -33,14 +39,23 @@ def _target_machine() -> Any:
 _COMPILER = _target_machine()
 
 
-def new_function() -> Any:
-    """An empty function from a pointer to its arguments to an int32."""
+def new_function() -> tuple[Any, Callable[[], Lanes]]:
+    """Starts a function from an array of 8-byte words to an int32.
+
+    Gives its builder, and a function that loads the next of those words.
+    """
     module = ir.Module()
     module.triple, module.data_layout = _COMPILER.triple, str(_COMPILER.target_data)
     kind = ir.FunctionType(ir.IntType(32), [ir.IntType(64).as_pointer()])
     function = ir.Function(module, kind, "tensact_loop")
     function.attributes.add("nounwind")
-    return function
+    builder, places = ir.IRBuilder(function.append_basic_block()), itertools.count()
+
+    def next_word() -> Lanes:
+        place = builder.gep(function.args[0], [ir.IntType(64)(next(places))])
+        return Lanes(builder, builder.load(place, align=1))
+
+    return builder, next_word
 
 
 class MachineCode:

@@ -1,22 +1,16 @@
-"""Branch-free maths that LLVM vectorises in any Numba loop. Importing this module imports Numba.
+"""Branch-free maths for generated code.
 
 Each formula in `FORMULAS` takes a float32 or a float64 and gives the same type, within 4
 epsilons of the true value, and the same bits in a vector lane as in a scalar. The exceptions are
-float64's sin and cos, which call the C library: reducing a huge argument takes a table.
-A loop that is cached on disk must pass `SOURCES` to `jit.compiled`.
-"""
+float64's sin and cos, which call the C library: reducing a huge argument takes a table."""
 
 import math
 from fractions import Fraction
 from typing import NamedTuple
 
-from tensact.backends.cpu import polynomials
-from tensact.backends.cpu.generator import lanes
-from tensact.backends.cpu.generator.lanes import Lanes, polynomial, scalar_function
+from tensact.backends.cpu.generator.lanes import Lanes, polynomial
 from tensact.backends.cpu.polynomials import FITS, SIN_FIT
 from tensact.tensors.ops import neural
-
-SOURCES = (__file__, lanes.__file__, polynomials.__file__, neural.__file__)
 
 _LN2 = Fraction("0.69314718055994530941723212145817656807")
 _TURNS_A_RADIAN = Fraction(0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E4107F94, 2**208)
@@ -87,7 +81,7 @@ def _exp(x: Lanes) -> Lanes:
     return _exp_near_zero(r) * _two_to(half) * _two_to(exponent - half)
 
 
-def _lifted_exp(x: Lanes) -> Lanes:
+def lifted_exp(x: Lanes) -> Lanes:
     """exp(x) * 2**lift, for x <= 0. It meets no subnormal, which many processors are slow on."""
     form = _FORMATS[x.itemsize]
     r, exponent = _reduced(x, form.bias + form.lift)
@@ -208,13 +202,8 @@ def _cos(x: Lanes) -> Lanes:
     return x.call("cos") if x.itemsize == 8 else _single_sine(x, 1)
 
 
-# For generated loops, by the name of the op.
+# By the name of the op.
 FORMULAS = {
     formula.__name__.lstrip("_"): formula
-    for formula in (_exp, _expm1, _log, _log1p, _tanh, _erf, _sin, _cos)
+    for formula in (_exp, _expm1, _log, _log1p, _tanh, _erf, _sin, _cos, _gelu, _gelu_tanh)
 }
-# For Numba loops to call.
-erf = scalar_function(_erf)
-gelu = scalar_function(_gelu)
-gelu_tanh = scalar_function(_gelu_tanh)
-lifted_exp = scalar_function(_lifted_exp)
