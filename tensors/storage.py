@@ -28,6 +28,7 @@ class Storage:
         "failure",
         "frozen",
         "memory",
+        "number",
         "regret",
         "rewritten",
         "sealed",
@@ -37,6 +38,8 @@ class Storage:
         "unclaimed",
         "views",
     )
+
+    number: int  # Only in a worker: what the app calls it.
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec

@@ -63,8 +63,14 @@ class Outbox:
                 described(None if mailbox is None else mailbox.dead),
                 described(self._device.dead),
             )
-        state = None if mailbox is None else (mailbox.gpu, mailbox.tally.counts())
+        state = None if mailbox is None else (mailbox.gpu, mailbox.tally.counts(), _failed(mailbox))
         self._send(wire.pack((self._number, request, value, state, trouble)), attachments)
+
+
+def _failed(mailbox: Mailbox) -> list[int]:
+    """The app counts a storage's bytes from when it sends the op, until it hears of a failure."""
+    ledger = mailbox.memory.failed
+    return [x.number for x in ledger.holders() if x.failure] if ledger.entries else []
 
 
 class Answer:

@@ -105,20 +105,25 @@ class HostedSession:
             data = self._keep(data) if plan.op is ops.UPLOAD else data
             operands[index] = wire.as_array(data, plan.operands[index])
         if type(number) is tuple:  # One number for each of several results.
-            targets = list(map(Storage, plan.results))
-            storages.update(zip(number, targets, strict=True))
+            targets = list(map(self._new, number, plan.results))
             self._queue(ComputeSeveral(plan, operands, targets), plan.cost)
             return
         if plan.destination is None:
-            storages[number] = Storage(plan.result)
+            storages[number] = target = Storage(plan.result)
+            target.number = number
             if self._next_memory is not None:
-                storages[number].memory, self._next_memory = self._next_memory, None
+                target.memory, self._next_memory = self._next_memory, None
         self._queue(Compute(plan, operands, storages[number]), plan.cost)
+
+    def _new(self, number: int, spec: Spec) -> Storage:
+        storage = self._storages[number] = Storage(spec)
+        storage.number = number
+        return storage
 
     def _make(self, made: Sequence[Any]) -> list[int]:
         """Create the storages that `Encoder._describe_new` lists, and give their numbers."""
         for number, shape, dtype in made:
-            self._storages[number] = Storage(spec_of(shape, dtype))
+            self._new(number, spec_of(shape, dtype))
         return [number for number, _, _ in made]
 
     def _skipped(
@@ -220,8 +225,7 @@ class HostedSession:
             else:
                 payload = wire.as_array(self._keep(data), spec)
                 transfer.arrived.append(TransferMessage(header, payload))
-        target = self._storages[number] = Storage(spec)
-        self._queue(Receive(transfer, target), transfer.cost)
+        self._queue(Receive(transfer, self._new(number, spec)), transfer.cost)
 
     def _discard(self, key: int) -> None:
         del self._incoming[key]

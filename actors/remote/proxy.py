@@ -203,6 +203,7 @@ class SessionProxy(Actor):
         mailbox, answer = self.mailbox, Answered(request, value, trouble, attachments)
         mailbox.gpu = state[0]
         mailbox.tally.restore(state[1])
+        mailbox.memory.own.unbacked = frozenset(state[2])
         awaited = mailbox.awaited.get(request)
         if awaited is None:
             return

@@ -186,6 +186,7 @@ class Executor:
         """Fail a storage and free it, unless it has already failed or holds frozen values."""
         if storage.failure is None and not (storage.sealed and storage.data is not None):
             storage.failure = failure
+            self.memory.failed.record(storage, 0)
             self.memory.release(storage)
 
     def classify(self, what: str, error: BaseException) -> BaseException:

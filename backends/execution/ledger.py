@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections import deque
+from collections.abc import Collection
 from typing import Any
 
 from tensact.tensors.errors import OutOfMemory
@@ -17,13 +18,18 @@ class Ledger:
         self.entries: dict[weakref.ref[Any], int] = {}
         # A built-in callback runs no Python code, so it takes no lock and swallows no Ctrl-C.
         self.forget = self.entries.__delitem__
+        # For a session in a worker: the numbers of the storages that have failed there.
+        self.unbacked: Collection[int] = ()
 
     def __len__(self) -> int:
         return len(self.entries)
 
     @property
     def nbytes(self) -> int:
-        return sum(self.entries.values())
+        if not (unbacked := self.unbacked):
+            return sum(self.entries.values())
+        entries = self.entries.copy().items()
+        return sum(n for entry, n in entries if getattr(entry, "number", None) not in unbacked)
 
     def record(self, holder: object, nbytes: int) -> None:
         """Enter `holder`, or change its entry."""
@@ -112,6 +118,8 @@ class SessionMemory:
     def __init__(self, device: DeviceMemory, name: str = "", limit: int | None = None) -> None:
         self.own = device.open_ledger()
         self.shared = device.shared
+        # The storages that have failed at some time. A worker tells its app of them.
+        self.failed = Ledger()
         self.limit = limit
         self._lock, self._device_quota = device.lock, device.quota
         quota = None if limit is None else Quota(name, limit)

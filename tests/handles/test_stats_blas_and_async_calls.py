@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import threading
 
+import numpy as np
 import pytest
 import threadpoolctl
 
@@ -84,3 +85,17 @@ def test_each_blocking_call_has_an_awaitable_twin(placement):
 def test_wrong_settings_are_refused(rt, device, call):
     with pytest.raises(ta.InvalidArgument):
         call(rt, device)
+
+
+def test_a_failed_tensor_counts_no_bytes_until_it_is_overwritten(rt, device):
+    s = device.session(memory_limit=200)
+    kept, refused = s.ones(12), s.ones(100)
+    out_of_range = s.take(kept, s.tensor(np.array([99, 0], np.int8)))
+    dependant = out_of_range + 1
+    for failed in (refused, dependant):
+        with pytest.raises(ta.TensactError):
+            failed.get()
+    assert rt.stats().devices[0].live_bytes == 96
+    dependant[...] = 0
+    s.sync()
+    assert rt.stats().sessions[0].live_bytes == 96 + 16
