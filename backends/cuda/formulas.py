@@ -1,129 +1,125 @@
 """What each elementwise op and each reduction computes, as C++ over the prelude's functions."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from tensact.tensors import ops
-from tensact.tensors.dtypes import COMPLEX128, KINDS, NAMES, DType, working_dtype
-from tensact.tensors.plan import Plan
+from tensact.tensors import dtypes, ops
+from tensact.tensors.dtypes import KINDS, DType
+from tensact.tensors.errors import Unsupported
 
-
-class Formula(NamedTuple):
-    """A C++ expression, and its operands' one-letter names.
-
-    The operands arrive in the plan's dtype, with 16-bit floats as float32.
-    """
-
-    name: str
-    operands: str
-    expression: str
-
-
-# Unwidened, so that a copy within one dtype keeps every bit.
-COPY = Formula("copy", "x", "x_stored")
-
-_EXPRESSIONS: dict[ops.Op, tuple[str, str]] = {
-    ops.ADD: ("xy", "add(x, y)"),
-    ops.SUBTRACT: ("xy", "subtract(x, y)"),
-    ops.MULTIPLY: ("xy", "multiply(x, y)"),
-    ops.DIVIDE: ("xy", "divide(x, y)"),
-    ops.FLOOR_DIVIDE: ("xy", "floor_divide(x, y)"),
-    ops.REMAINDER: ("xy", "floor_remainder(x, y)"),
-    ops.NEGATIVE: ("x", "negative(x)"),
-    ops.CONJ: ("x", "conjugate(x)"),
-    ops.REAL: ("x", "real_part(x)"),
-    ops.IMAG: ("x", "imaginary_part(x)"),
-    ops.ABS: ("x", "magnitude(x)"),
-    ops.SIGN: ("x", "sign(x)"),
-    ops.MAXIMUM: ("xy", "maximum(x, y)"),
-    ops.MINIMUM: ("xy", "minimum(x, y)"),
-    ops.CLIP: ("xab", "clip(x, a, b)"),
-    ops.EQUAL: ("xy", "equal(x, y)"),
-    ops.NOT_EQUAL: ("xy", "not_equal(x, y)"),
-    ops.LESS: ("xy", "less(x, y)"),
-    ops.LESS_EQUAL: ("xy", "less_equal(x, y)"),
-    ops.GREATER: ("xy", "greater(x, y)"),
-    ops.GREATER_EQUAL: ("xy", "greater_equal(x, y)"),
-    ops.LOGICAL_AND: ("xy", "logical_and(x, y)"),
-    ops.LOGICAL_OR: ("xy", "logical_or(x, y)"),
-    ops.LOGICAL_XOR: ("xy", "logical_xor(x, y)"),
-    ops.LOGICAL_NOT: ("x", "logical_not(x)"),
-    ops.WHERE: ("cxy", "where(c, x, y)"),
-    ops.SQRT: ("x", "root(x)"),
-    ops.RSQRT: ("x", "reciprocal_root(x)"),
-    ops.EXP: ("x", "exponential(x)"),
-    ops.EXPM1: ("x", "exponential_minus_one(x)"),
-    ops.LOG: ("x", "logarithm(x)"),
-    ops.LOG1P: ("x", "logarithm_of_one_plus(x)"),
-    ops.SIN: ("x", "sine(x)"),
-    ops.COS: ("x", "cosine(x)"),
-    ops.TANH: ("x", "hyperbolic_tangent(x)"),
-    ops.ERF: ("x", "error_function(x)"),
-    ops.POW: ("xy", "power(x, y)"),
-    ops.GELU: ("x", "gelu(x)"),
-    ops.AXPBY: ("axby", "add(multiply(a, x), multiply(b, y))"),
+# Steps that only this back end's own loops have. A step has no attributes, so each GELU is an op.
+GELU_FORMS = {
+    "none": replace(ops.GELU, name="gelu"),
+    "tanh": replace(ops.GELU, name="gelu_by_tanh"),
 }
-ELEMENTWISE = {op: Formula(op.name, *row) for op, row in _EXPRESSIONS.items()}
-_GELU_BY_TANH = Formula("gelu_by_tanh", "x", "gelu_by_tanh(x)")
+ACCUMULATE = replace(ops.AXPBY, name="accumulate")
+VDOT_TERM = replace(ops.MULTIPLY, name="vdot")
+_BEST = replace(ops.ARGMAX, name="best")
+
+# Each op's function. The operands arrive in the plan's dtype, with 16-bit floats as float32.
+ELEMENTWISE: dict[ops.Op, str] = {
+    ops.ADD: "add",
+    ops.SUBTRACT: "subtract",
+    ops.MULTIPLY: "multiply",
+    ops.DIVIDE: "divide",
+    ops.FLOOR_DIVIDE: "floor_divide",
+    ops.REMAINDER: "floor_remainder",
+    ops.NEGATIVE: "negative",
+    ops.CONJ: "conjugate",
+    ops.REAL: "real_part",
+    ops.IMAG: "imaginary_part",
+    ops.ABS: "magnitude",
+    ops.SIGN: "sign",
+    ops.MAXIMUM: "maximum",
+    ops.MINIMUM: "minimum",
+    ops.CLIP: "clip",
+    ops.EQUAL: "equal",
+    ops.NOT_EQUAL: "not_equal",
+    ops.LESS: "less",
+    ops.LESS_EQUAL: "less_equal",
+    ops.GREATER: "greater",
+    ops.GREATER_EQUAL: "greater_equal",
+    ops.LOGICAL_AND: "logical_and",
+    ops.LOGICAL_OR: "logical_or",
+    ops.LOGICAL_XOR: "logical_xor",
+    ops.LOGICAL_NOT: "logical_not",
+    ops.WHERE: "where",
+    ops.SQRT: "root",
+    ops.RSQRT: "reciprocal_root",
+    ops.EXP: "exponential",
+    ops.EXPM1: "exponential_minus_one",
+    ops.LOG: "logarithm",
+    ops.LOG1P: "logarithm_of_one_plus",
+    ops.SIN: "sine",
+    ops.COS: "cosine",
+    ops.TANH: "hyperbolic_tangent",
+    ops.ERF: "error_function",
+    ops.POW: "power",
+    ops.AXPBY: "axpby",
+    VDOT_TERM: "conjugate_times",
+    **{op: op.name for op in (*GELU_FORMS.values(), ACCUMULATE)},
+}
 
 
-def formula_of(plan: Plan) -> Formula:
-    """The formula of a plan whose op is in ELEMENTWISE."""
-    if plan.op is ops.GELU and plan.attributes[0] == "tanh":
-        return _GELU_BY_TANH
-    if plan.op in (ops.CONJ, ops.REAL) and KINDS[plan.dtype] != "c":
-        return COPY
-    return ELEMENTWISE[plan.op]
+def is_left_to_cupy(op: ops.Op, dtype: DType) -> bool:
+    """CuPy's are as good as ours would be. `prelude/complex_analytic.py` has those that are not."""
+    return KINDS[dtype] == "c" and op in (ops.SIN, ops.COS, ops.TANH)
+
+
+def expression(op: ops.Op, dtype: DType, operands: Sequence[str]) -> str:
+    """The value of `op` on operands of `dtype`, before it is cast to the result's."""
+    if op in (ops.COPY, ops.ASTYPE) or (op in (ops.CONJ, ops.REAL) and KINDS[dtype] != "c"):
+        return operands[0]  # Unwidened, so that a copy within one dtype keeps every bit.
+    if op not in ELEMENTWISE or is_left_to_cupy(op, dtype):
+        raise Unsupported(f"run_loop: no loop computes {op.name} of {dtype}")
+    return f"{ELEMENTWISE[op]}({', '.join(f'widen({x})' for x in operands)})"
 
 
 class Fold(NamedTuple):
     """A reduction. Its expressions may name `Total`, the type that it carries."""
 
-    name: str
-    operands: str
-    # Gives `total` with one more term in it. The operands are not widened.
+    # Gives `total` with one more term in it. `{}` is that term, with 16-bit floats as float32.
     update: str
     # The function that makes one total of two.
     combine: str = "add"
     start: str = "{}"
     # The result, from `total` and the `count` of terms.
     finish: str = "total"
-    # The fold that goes over partial totals, if this one cannot.
-    over_totals: "Fold | None" = None
+    # The op that goes over partial totals, if this one cannot.
+    over_totals: ops.Op | None = None
     # Whether `update` takes the term's row-major `position`. The total is then a `Candidate`.
     locates: bool = False
 
-    def total_for(self, result: DType) -> DType:
-        """The dtype that totals are stored as. A Candidate takes the room of a complex128."""
-        return COMPLEX128 if self.locates else working_dtype(result)
 
-    def carried_as(self, total: DType) -> str:
-        return "Candidate" if self.locates else NAMES[total]
-
-
-def _plain(name: str, combine: str, start: str = "{}", finish: str = "total") -> Fold:
-    return Fold(name, "x", f"{combine}(total, widen(x))", combine, start, finish)
+def total_dtype(op: ops.Op, term: DType) -> DType:
+    """What totals are stored as. A Candidate takes the room of a complex128."""
+    if FOLDS[op].locates:
+        return dtypes.COMPLEX128
+    if op is ops.NORM_SQUARED:
+        return dtypes.FLOAT64
+    return dtypes.working_dtype(dtypes.real_dtype(term) if op is ops.SUM_SQUARES else term)
 
 
-SUM = _plain("sum", "add")
-_BEST = _plain("best", "better", "no_candidate()", "total.position")._replace(locates=True)
+def _plain(combine: str, start: str = "{}", finish: str = "total") -> Fold:
+    return Fold(f"{combine}(total, {{}})", combine, start, finish)
 
 
-def _locating(name: str, greatest: str) -> Fold:
-    update = f"better(total, candidate<{greatest}>(widen(x), position))"
-    return _BEST._replace(name=name, update=update, over_totals=_BEST)
+def _locating(term: str) -> Fold:
+    return Fold(f"better(total, {term})", "better", "no_candidate()", "total.position", _BEST, True)
 
 
 REDUCTIONS: dict[ops.Op, Fold] = {
-    ops.SUM: SUM,
-    ops.PROD: _plain("prod", "multiply", "cast<Total>(1)"),
-    ops.MAX: _plain("max", "maximum", "extreme<Total>(false)"),
-    ops.MIN: _plain("min", "minimum", "extreme<Total>(true)"),
-    ops.MEAN: _plain("mean", "add", finish="mean_of(total, count)"),
-    ops.SUM_SQUARES: Fold(
-        "sum_squares", "x", "add(total, squared_magnitude(widen(x)))", over_totals=SUM
-    ),
-    ops.ARGMAX: _locating("argmax", "true"),
-    ops.ARGMIN: _locating("argmin", "false"),
+    ops.SUM: _plain("add"),
+    ops.PROD: _plain("multiply", "cast<Total>(1)"),
+    ops.MAX: _plain("maximum", "extreme<Total>(false)"),
+    ops.MIN: _plain("minimum", "extreme<Total>(true)"),
+    ops.MEAN: _plain("add", finish="mean_of(total, count)"),
+    ops.SUM_SQUARES: Fold("add(total, squared_magnitude({}))", over_totals=ops.SUM),
+    ops.ARGMAX: _locating("candidate<true>({}, position)"),
+    ops.ARGMIN: _locating("candidate<false>({}, position)"),
 }
-VDOT = Fold("vdot", "xy", "add_dot(total, x, y)", over_totals=SUM)
-NORM_SQUARED = Fold("norm_squared", "x", "add_square(total, x)", over_totals=SUM)
+FOLDS = REDUCTIONS | {
+    ops.NORM_SQUARED: Fold("add_square(total, {})", over_totals=ops.SUM),
+    _BEST: _locating("stored_candidate({})"),
+}

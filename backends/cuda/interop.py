@@ -6,10 +6,10 @@ from typing import Any
 from tensact.backends.cuda.allocation import as_cupy
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.copies import Handover, record
-from tensact.backends.cuda.elementwise import converted
 from tensact.backends.cuda.faults import classify
 from tensact.backends.cuda.probe import require_gpu
 from tensact.backends.cuda.provider import cupy
+from tensact.backends.cuda.single_ops import converted
 from tensact.tensors import dtypes
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import InvalidArgument, TensactError

@@ -12,13 +12,11 @@ import numpy as np
 
 from tensact.backends.cuda import formulas
 from tensact.backends.cuda.array import DeviceArray
-from tensact.backends.cuda.elementwise import Map, converted, copier
-from tensact.backends.cuda.formulas import Fold, formula_of
 from tensact.backends.cuda.library import CupyLibrary
 from tensact.backends.cuda.lookup import bind_take
 from tensact.backends.cuda.matmul import bind_contraction
-from tensact.backends.cuda.reduction import Reduction
 from tensact.backends.cuda.scatter import add_in_order
+from tensact.backends.cuda.single_ops import SingleOp, converted, copier
 from tensact.tensors import dtypes, ops
 from tensact.tensors.contraction import ContractionCache
 from tensact.tensors.dtypes import KINDS, DType
@@ -33,7 +31,10 @@ _LONGEST_JOINED_STRIDE = 2**31
 
 
 def _elementwise(plan: Plan) -> OpFunction:
-    compute = Map(formula_of(plan), plan.inputs, plan.dtype, plan.result, plan.op.disjoint)
+    if formulas.is_left_to_cupy(plan.op, plan.dtype):
+        return CupyLibrary().bind(plan)
+    op = formulas.GELU_FORMS[plan.attributes[0]] if plan.op is ops.GELU else plan.op
+    compute = SingleOp(op, plan.inputs, plan.dtype, plan.result, disjoint=op.disjoint)
     destination = plan.destination
     if destination is None:
         return compute.new
@@ -103,29 +104,22 @@ def _set_element(plan: Plan) -> OpFunction:
 
 
 def _reduction(plan: Plan) -> OpFunction:
-    (x,), dtype, fold = plan.inputs, plan.dtype, formulas.REDUCTIONS[plan.op]
-    axes = reduced_axes(plan.op.name, x.shape, plan.attributes[0])
-    total = fold.total_for(plan.result.dtype)
-    return Reduction(fold, (x.dtype,), x.shape, axes, dtype=dtype, total=total, result=plan.result)
+    shape, axis = plan.inputs[0].shape, plan.attributes[0] if plan.attributes else None
+    reduce = plan.op, shape, reduced_axes(plan.op.name, shape, axis)
+    return SingleOp(ops.COPY, plan.inputs, plan.dtype, plan.result, reduce=reduce).new
 
 
-def _in_double(fold: Fold, plan: Plan) -> OpFunction:
+def _vdot(plan: Plan) -> OpFunction:
     shape = plan.inputs[0].shape
-    return Reduction(
-        fold,
-        [spec.dtype for spec in plan.inputs],
-        shape,
-        range(len(shape)),
-        dtype=plan.dtype,
-        total=dtypes.COMPLEX128 if KINDS[plan.result.dtype] == "c" else dtypes.FLOAT64,
-        result=plan.result,
-        packs=True,
-    )
+    double = dtypes.COMPLEX128 if KINDS[plan.dtype] == "c" else dtypes.FLOAT64
+    reduce = ops.SUM, shape, range(len(shape))
+    return SingleOp(formulas.VDOT_TERM, plan.inputs, double, plan.result, reduce=reduce).new
 
 
 _BINDERS: dict[ops.Op, Callable[[Plan], OpFunction]] = {
     **dict.fromkeys(formulas.ELEMENTWISE, _elementwise),
     **dict.fromkeys(formulas.REDUCTIONS, _reduction),
+    ops.GELU: _elementwise,
     ops.UPLOAD: lambda plan: lambda array: array,  # The executor has copied it to the GPU.
     ops.ZEROS: partial(_constant, 0),
     ops.ONES: partial(_constant, 1),
@@ -135,8 +129,8 @@ _BINDERS: dict[ops.Op, Callable[[Plan], OpFunction]] = {
     ops.ASSIGN: _assign,
     ops.GET_ELEMENT: _get_element,
     ops.SET_ELEMENT: _set_element,
-    ops.VDOT: partial(_in_double, formulas.VDOT),
-    ops.NORM_SQUARED: partial(_in_double, formulas.NORM_SQUARED),
+    ops.VDOT: _vdot,
+    ops.NORM_SQUARED: _reduction,
     # These go to CuPy, with a correction.
     ops.ARANGE: _arange,
     ops.CONCAT: _join,

@@ -1,6 +1,6 @@
 """Compiling and launching a CUDA kernel, and the arguments that describe strided operands."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,14 +9,10 @@ from tensact.backends.cuda.allocation import allocate, made_room
 from tensact.backends.cuda.prelude import BLOCK, PRELUDE
 from tensact.backends.cuda.provider import cupy
 from tensact.tensors.dtypes import HostArray
-from tensact.tensors.layout import merged_axes
-from tensact.tensors.spec import MAX_RANK
 
 OPTIONS = ("--std=c++17",)
 # Kernels loop over the work that a grid of this many blocks leaves.
 MAX_BLOCKS = 1 << 20
-# How many sets of strides a bound kernel remembers its launch arguments for.
-MAX_ROUTES = 32
 
 _BLOCK_SHAPE = (BLOCK,)
 
@@ -63,6 +59,10 @@ class Program:
         return kernel
 
 
+def kernel_program(name: str, parameters: str, body: str, helper: str = "") -> Program:
+    return Program(name, f'{helper}\nextern "C" __global__ void {name}({parameters}) {{{body}}}\n')
+
+
 def ceil_div(count: int, each: int) -> int:
     return -(-count // each)
 
@@ -71,22 +71,7 @@ def grid_of(blocks: int) -> tuple[int]:
     return (min(blocks, MAX_BLOCKS),)
 
 
-def axes_of(shape: Sequence[int], strides: Sequence[Strides]) -> list[Axis]:
-    """The axes of `shape`, given each operand's strides over it."""
-    return [(length, tuple(own[at] for own in strides)) for at, length in enumerate(shape)]
-
-
-def in_memory_order(axes: Iterable[Axis]) -> list[Axis]:
-    """Ordered so that neighbouring threads touch neighbouring elements of the first operand."""
-    return sorted(axes, key=lambda axis: (axis[1][0] != 0, -abs(axis[1][0])))
-
-
-def merged(axes: Iterable[Axis], operands: int) -> list[Axis]:
-    """The fewest axes, but at least one, that visit the same elements in the same order."""
-    return merged_axes(axes) or [(1, (0,) * operands)]
-
-
-def walk_argument(axes: Sequence[Axis], room: int = MAX_RANK) -> HostArray:
+def walk_argument(axes: Sequence[Axis], room: int) -> HostArray:
     """The prelude's `Walk`, as the array of one element that CuPy passes by value."""
     rank, operands = len(axes), len(axes[0][1])
     fields = [("rank", "i8", ()), ("shape", "i8", (room,))]

@@ -5,8 +5,8 @@ from typing import Any
 
 from tensact.backends.cuda.allocation import allocate, as_cupy, cupy_dtype, empty
 from tensact.backends.cuda.array import DeviceArray
-from tensact.backends.cuda.elementwise import converted, copier
 from tensact.backends.cuda.provider import cupy
+from tensact.backends.cuda.single_ops import converted, copier
 from tensact.backends.library.calls import Library
 from tensact.tensors import dtypes
 from tensact.tensors.dtypes import DType, Number

@@ -5,10 +5,9 @@ from functools import partial
 
 from tensact.backends.cuda.allocation import allocate, as_cupy, empty
 from tensact.backends.cuda.array import DeviceArray
-from tensact.backends.cuda.elementwise import Map, converted, copier
-from tensact.backends.cuda.formulas import COPY, ELEMENTWISE, SUM, Fold, Formula
+from tensact.backends.cuda.formulas import ACCUMULATE
 from tensact.backends.cuda.provider import cupy
-from tensact.backends.cuda.reduction import Reduction
+from tensact.backends.cuda.single_ops import SingleOp, converted, copier
 from tensact.tensors import dtypes, ops
 from tensact.tensors.contraction import ContractionCache, Matrices, Product, product_of
 from tensact.tensors.dtypes import KINDS, DType
@@ -19,8 +18,6 @@ from tensact.tensors.plan import OpFunction, Plan
 from tensact.tensors.rounding import scalar_converter
 from tensact.tensors.spec import WEAK_SPECS, Spec, spec_of
 
-_PRODUCTS = Fold("matmul", "xy", "add(total, multiply(x, y))", over_totals=SUM)
-_ACCUMULATE = Formula("accumulate", "axby", "accumulate(a, x, b, y)")
 # CuPy casts lengths to a C int, unchecked.
 _MAX_CUBLAS_LENGTH = 2**31 - 1
 
@@ -37,7 +34,7 @@ def bind_contraction(plan: Plan, cache: ContractionCache) -> OpFunction:
     )
     number = WEAK_SPECS[int]
     terms = (number, working, number, plan.result if beta else number)
-    finish = Map(_ACCUMULATE, terms, working.dtype, plan.result)
+    finish = SingleOp(ACCUMULATE, terms, working.dtype, plan.result)
     if not plan.has_out:
         return lambda x, y: finish.new(alpha, product(x, y), 0, 0)
     return lambda x, y, out: finish.into(out, (alpha, product(x, y), beta, out if beta else 0))
@@ -55,7 +52,7 @@ def _product(plan: Plan, spec: Spec, cache: ContractionCache) -> OpFunction:
     suits_cublas = KINDS[spec.dtype] in "fc" and spec.size > 1
     multiply = (_by_cublas if suits_cublas else _by_reduction)(plan, compact, spec)
     first, second = (
-        ELEMENTWISE[ops.CONJ] if conjugated and KINDS[operand.dtype] == "c" else COPY
+        ops.CONJ if conjugated and KINDS[operand.dtype] == "c" else ops.COPY
         for operand, conjugated in zip(plan.inputs, conjugates, strict=True)
     )
 
@@ -70,14 +67,12 @@ def _product(plan: Plan, spec: Spec, cache: ContractionCache) -> OpFunction:
     return product
 
 
-def _arranged(
-    array: DeviceArray, matrices: Matrices, formula: Formula, dtype: DType
-) -> DeviceArray:
-    """`formula(array)` as a batch of matrices of `dtype`, uncopied where it already is one."""
-    if formula is COPY and array.dtype == dtype and not matrices.needs_copy:
+def _arranged(array: DeviceArray, matrices: Matrices, op: ops.Op, dtype: DType) -> DeviceArray:
+    """`op(array)` as a batch of matrices of `dtype`, uncopied where it already is one."""
+    if op is ops.COPY and array.dtype == dtype and not matrices.needs_copy:
         return array.under(Layout(matrices.shape, matrices.strides, array.layout.offset))
     ordered = array.under(permuted(array.layout, matrices.order))
-    copy = copier(spec_of(ordered.shape, array.dtype), spec_of(ordered.shape, dtype), formula)
+    copy = copier(spec_of(ordered.shape, array.dtype), spec_of(ordered.shape, dtype), op)
     return copy.new(ordered).under(row_major(matrices.shape))
 
 
@@ -108,22 +103,14 @@ def _by_cublas(plan: Plan, planned: Product, spec: Spec) -> OpFunction:
 
 def _by_reduction(plan: Plan, planned: Product, spec: Spec) -> OpFunction:
     *batch, rows, columns = planned.shape
-    terms, dtype = (*batch, rows, planned.inner, columns), spec.dtype
-    reduction = Reduction(
-        _PRODUCTS,
-        (dtype, dtype),
-        terms,
-        (len(terms) - 2,),
-        dtype=dtype,
-        total=dtype,
-        result=spec,
-        packs=spec.size == 1,
-    )
+    terms, factor = (*batch, rows, planned.inner, columns), spec_of((), spec.dtype)
+    reduce = ops.SUM, terms, (len(terms) - 2,)
+    total = SingleOp(ops.MULTIPLY, (factor, factor), spec.dtype, spec, reduce=reduce).new
 
     def spread(array: DeviceArray, missing: int) -> DeviceArray:
-        """`array` over `terms`, repeated along the axis that it lacks."""
+        """`array` with an axis of length 1 for the one of `terms` that it lacks."""
         shape, strides, offset = array.layout
-        strides = tuple(0 if n == 1 else s for n, s in zip(shape, strides, strict=True))
-        return array.under(Layout(terms, (*strides[:missing], 0, *strides[missing:]), offset))
+        shape = (*shape[:missing], 1, *shape[missing:])
+        return array.under(Layout(shape, (*strides[:missing], 0, *strides[missing:]), offset))
 
-    return lambda left, right: reduction(spread(left, len(terms) - 1), spread(right, len(batch)))
+    return lambda left, right: total(spread(left, len(terms) - 1), spread(right, len(batch)))

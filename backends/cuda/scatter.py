@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensact.backends.cuda import launch, sources
+from tensact.backends.cuda import launch
 from tensact.backends.cuda.prelude import BLOCK
 from tensact.backends.cuda.provider import cupy
 
@@ -27,7 +27,7 @@ def ordered_sum(dtype: str) -> launch.Program:
         out[target] = total;
     }}
 """
-    return sources.program(f"ordered_sum_{dtype}", parameters, body)
+    return launch.kernel_program(f"ordered_sum_{dtype}", parameters, body)
 
 
 def add_in_order(out: Any, targets: Any, values: Any) -> None:

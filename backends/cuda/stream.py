@@ -10,10 +10,10 @@ import numpy as np
 from tensact.backends.cuda.allocation import empty
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.copies import Borrowed, Handover, record
-from tensact.backends.cuda.elementwise import converted, copier
 from tensact.backends.cuda.faults import classify, cuda_errors
 from tensact.backends.cuda.pinned import PinnedBuffer, PinnedPool
 from tensact.backends.cuda.provider import cupy
+from tensact.backends.cuda.single_ops import converted, copier
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import DeviceLost, TensactError
 from tensact.tensors.layout import row_major

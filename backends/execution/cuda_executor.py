@@ -13,9 +13,9 @@ from tensact.backends.cuda import kernels, lookup
 from tensact.backends.cuda.allocation import allocate, as_cupy, device_block
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.copies import Borrowed, Handover
-from tensact.backends.cuda.elementwise import converted
 from tensact.backends.cuda.provider import cupy
 from tensact.backends.cuda.session import CudaSession
+from tensact.backends.cuda.single_ops import converted
 from tensact.backends.cuda.stream import SessionStream
 from tensact.backends.execution.executor import Executor, Tally
 from tensact.backends.execution.ledger import SessionMemory

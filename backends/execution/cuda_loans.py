@@ -6,8 +6,8 @@ from typing import Any
 
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.copies import Borrowed
-from tensact.backends.cuda.elementwise import converted
 from tensact.backends.cuda.provider import cupy
+from tensact.backends.cuda.single_ops import converted
 from tensact.backends.execution.cuda_executor import StreamExecutor
 from tensact.backends.execution.loans import Loans
 from tensact.tensors.storage import Ref, Storage, storage_of

@@ -1,19 +1,24 @@
-"""Every kernel that the back end can generate, found by binding each op for each dtype."""
+"""The kernels of single ops, found by binding each op for each dtype."""
 
 import contextlib
-import itertools
 import re
 from collections import defaultdict
 from unittest import mock
 
 import tensact as ta
-from tensact.backends.cuda import elementwise, formulas, kernels, launch, scatter, sources
+from tensact.backends.cuda import formulas, kernels, loop_sources, scatter, single_ops
+from tensact.backends.cuda.prelude import PRELUDE
 from tensact.tensors import dtypes, ops
 from tensact.tensors.plan import Plan
 from tensact.tensors.spec import WEAK_SPECS, spec_of
 
+DTYPES = [dtypes.by_name(name) for name in dtypes.ALL_NAMES]
 NUMBER = WEAK_SPECS[int]
 _DTYPE_IN_NAME = re.compile("_(" + "|".join(dtypes.ALL_NAMES) + ")")
+
+
+def arity(op):
+    return 3 if op is ops.CLIP else op.arity
 
 
 def requests(op, first, second):
@@ -46,49 +51,51 @@ def requests(op, first, second):
             return [((form,), (x,)) for form in ("none", "tanh")]
         case ops.WHERE:
             return [((), (spec_of((3, 3), dtypes.BOOL), x, y))]
-    count = len(formulas.ELEMENTWISE[op].operands) if op in formulas.ELEMENTWISE else 2
+    count = arity(op)
     return [((), (x, *[other] * (count - 1))) for other in (y, NUMBER)[: min(count, 2)]]
 
 
 def native_ops():
     """Those with a CUDA kernel of ours. Library calls and composites use these ops' kernels."""
     others = {op for op in ops.OPS.values() if op.library or op.ufunc or op.composite}
-    others -= {*formulas.ELEMENTWISE, ops.MATMUL}
+    others -= {*formulas.ELEMENTWISE, ops.GELU, ops.MATMUL}
     return set(ops.OPS.values()) - others - {ops.UPLOAD, ops.ARANGE}
 
 
-def _forget_programs():
-    for module in (sources, scatter, elementwise):
-        for generator in vars(module).values():
-            if hasattr(generator, "cache_clear"):
-                generator.cache_clear()
+def _writers(plans):
+    """Those of the loops that binding these plans makes."""
+    found = []
 
-
-def all_programs(mixing_dtypes):
-    """By name. Binding a plan generates the kernels for all its layouts."""
-    found, every = [], [dtypes.by_name(name) for name in dtypes.ALL_NAMES]
-    pairs = list(
-        itertools.product(every, repeat=2) if mixing_dtypes else zip(every, every, strict=True)
-    )
-
-    def record(name, body):
-        found.append(launch.Program(name, body))
+    def record(*arguments):
+        found.append(loop_sources.writer_for(*arguments))
         return found[-1]
 
-    _forget_programs()
-    with mock.patch.object(sources, "Program", record):
-        for name in set(dtypes.ALL_NAMES) - {*dtypes.HALVES, *dtypes.FLOAT8S}:
-            scatter.ordered_sum(name)
-        for op in native_ops():
-            plans = []
-            for attributes, operands in {form for pair in pairs for form in requests(op, *pair)}:
-                with contextlib.suppress(ta.TensactError):
-                    plans.append(Plan(op, attributes, False, *operands))
-            assert plans, f"requests() has no valid form of {op.name}"
-            for plan in plans:
+    single_ops.copier.cache_clear()
+    with mock.patch.object(single_ops, "writer_for", record):
+        for plan in plans:
+            if not formulas.is_left_to_cupy(plan.op, plan.dtype):
                 kernels.bind(plan)
+    return set(found)
+
+
+def all_programs(mixes=(), casts=()):
+    """By name: each op on one dtype and on each pair of dtypes in `mixes`, and those casts."""
+    plans = []
+    for op in native_ops():
+        before = len(plans)
+        pairs = [*zip(DTYPES, DTYPES, strict=True), *mixes, *(casts if op is ops.ASTYPE else ())]
+        for attributes, operands in {form for pair in pairs for form in requests(op, *pair)}:
+            with contextlib.suppress(ta.TensactError):
+                plans.append(Plan(op, attributes, False, *operands))
+        assert plans[before:], f"requests() has no valid form of {op.name}"
+    summed = set(dtypes.ALL_NAMES) - {*dtypes.HALVES, *dtypes.FLOAT8S}
+    found = [scatter.ordered_sum(name) for name in summed]
+    for writer in _writers(plans):
+        found += [writer.program(None), writer.program(4)]
+        if writer.closing:
+            found.append(writer.closing.over_totals().program(4))
     by_name = {program.name: program for program in sorted(found, key=lambda p: p.name)}
-    assert len(by_name) == len(found)
+    assert len(by_name) == len({program.body for program in found})
     return by_name
 
 
@@ -99,3 +106,8 @@ def batches(programs):
         dtype = _DTYPE_IN_NAME.search(program.name)
         groups[dtype and dtype[1]].append(program)
     return list(groups.values())
+
+
+def joined(programs):
+    """One source for them all. Each has a `visit` of its own."""
+    return PRELUDE + "".join(f"namespace in_{p.name} {{{p.body}}}\n" for p in programs)

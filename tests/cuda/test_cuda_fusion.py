@@ -178,7 +178,7 @@ def test_ops_around_a_kernel_fold_into_its_launch(double, spawn):
 
 def test_no_memory_for_a_reductions_second_kernel_repeats_no_update(double, spawn, monkeypatch):
     def load(kernel):
-        if kernel.name.startswith("sum_strided"):
+        if kernel.name.startswith("finish_sum"):
             raise double.cupy.cuda.driver.CUDADriverError(2)
 
     s, launch = spawn("cuda:0").session(), double.cupy.RawKernel.__call__

@@ -184,13 +184,13 @@ def test_rank_32():
 
 
 def test_indices_and_strides_beyond_32_bits():
-    locate = """extern "C" __global__ void locate(int64* out, int64 index, const Walk<1> walk) {
+    locate = """extern "C" __global__ void locate(int64* out, int64 index, Walk<1, 2> walk) {
         int64 at[1] = {};
         advance(at, walk, index);
         if (THREAD == 0) *out = at[0];
     }"""
     out, index = upload(np.int64([0])), 2**41 + 2**34 + 12345
-    walk = launch.walk_argument([(1000, (-(2**40),)), (2**33 + 1, (3,))])
+    walk = launch.walk_argument([(1000, (-(2**40),)), (2**33 + 1, (3,))], 2)
     launch.Program("locate", locate).launch((1,), (np.uint64(out.address), np.int64(index), walk))
     row, column = divmod(index, 2**33 + 1)
     assert download(out) == [3 * column - row * 2**40]
@@ -285,7 +285,7 @@ class TestWhatIsLaunched:
         for size, step in itertools.product([5, 64, 1000], [1, 2, -3]):
             part, x, _ = viewed(np.arange(3000.0), lambda m, n=size, by=step: m[::by][:n])
             assert_same(run(ops.ADD, x, size / 7), part + size / 7)
-        assert built == ["add_packed_float64_float64", "add_strided_float64_float64"]
+        assert built == [f"add_float64_number_float64_{form}" for form in ("packed", "strided")]
 
     @pytest.mark.parametrize(("step", "layout"), [(1, "packed"), (2, "strided")])
     def test_vector_ops_take_one_pass_and_no_large_temporary(self, double, step, layout):
@@ -301,8 +301,9 @@ class TestWhatIsLaunched:
             for op, values in plans
         ]
         assert not double.host_syncs
-        passes = {f"{op.name}_{layout}_float32_float32": 1 for op, _ in plans}
-        assert double.launches == {**passes, "sum_strided_float64_float32": 2}
+        counts = {"axpby": 5, "sum_vdot": 3, "norm_squared": 2}  # Of operands, and the result.
+        passes = {f"{name}{'_float32' * count}_{layout}": 1 for name, count in counts.items()}
+        assert double.launches == {**passes, "finish_sum_float64_float32_strided": 2}
         assert [download(result) for result in results[1:]] == [400_000, 100_000]
 
     @pytest.mark.parametrize("name", ["float32", "complex128"])

@@ -34,8 +34,8 @@ def on_double(double):
 @pytest.fixture
 def compiled(monkeypatch):
     """The generated programs, starting from none."""
-    monkeypatch.setattr(generated, "_programs", {})
-    return generated._programs
+    monkeypatch.setattr(generated, "_compiled", set())
+    return generated._compiled
 
 
 def scaled(x, factor, op=ops.MULTIPLY):
@@ -66,7 +66,8 @@ def test_each_step_has_the_bits_of_its_op(session, name):
     left, right = case.load(x), case.load(y)
     for op in (ops.MULTIPLY, ops.ADD, ops.DIVIDE, ops.SUBTRACT, ops.POW):
         case.store(left := case.apply(op, left, right))
-    for op in (ops.TANH, ops.EXPM1, ops.SQRT, ops.LOG1P, ops.CONJ):
+    first = ops.EXP if name == "complex64" else ops.TANH  # No loop has a complex tanh.
+    for op in (first, ops.EXPM1, ops.SQRT, ops.LOG1P, ops.CONJ):
         case.store(right := case.apply(op, right))
     fused, unfused = uploaded(session, case), uploaded(session, case)
     session.run_loop(fused)
@@ -172,6 +173,8 @@ def test_loops_past_the_bound_are_declined(session, compiled, monkeypatch):
     case, got = scaled(x, 5.0)
     case.run(session)
     assert (got == 5).all()
+    assert (session.download(session.subtract(session.upload(x), 3)) == -2).all()  # No op is.
+    assert len(compiled) == 1
 
 
 def test_every_loop_that_is_accepted_fits_the_limit_on_parameters(session):
@@ -202,6 +205,7 @@ def test_what_is_declined_launches_nothing(double, on_double):
     declined = {
         "steps": long_chain,
         "gelu": lambda case, x: case.apply(ops.GELU, x),
+        "sin of complex64": lambda case, x: case.apply(ops.SIN, case.scalar(1j, COMPLEX64)),
         "vdot": lambda case, x: case.reduce(ops.VDOT, x, (0,), FLOAT32),
         "parameters": lambda case, x: [case.scalar(1j, COMPLEX64) for _ in range(512)],
         "another reads": permute_in_place,

@@ -40,7 +40,7 @@ def use_all_that_is_shared(session):
     """The pools and their retry, staging buffers, and a loop that is not yet compiled."""
     with pytest.raises(ta.OutOfMemory):
         session.zeros((1 << 20,), np.float64)
-    generated._programs.clear()
+    generated._compiled.clear()
     case = Case(VALUES.shape)
     negated = case.store(case.apply(ops.NEGATIVE, case.load(VALUES)))
     case.run(session)
@@ -49,7 +49,7 @@ def use_all_that_is_shared(session):
 
 @pytest.mark.parametrize("module", [allocation, backend, generated, pinned])
 def test_sessions_go_on_wherever_a_caller_stops(double, rt, monkeypatch, module):
-    monkeypatch.setattr(generated, "_programs", {})
+    monkeypatch.setattr(generated, "_compiled", set())
     double.capacity = 1 << 20
     shared = backend.CudaBackend()
     device = rt.spawn(shared)
@@ -58,7 +58,7 @@ def test_sessions_go_on_wherever_a_caller_stops(double, rt, monkeypatch, module)
         s = device.session(timeout=WAIT)
         s.submit(use_all_that_is_shared).result(WAIT)
         s.close(WAIT)
-        generated._programs.clear()  # The caller is to compile its loop too.
+        generated._compiled.clear()  # The caller is to compile its loop too.
 
     with stopping_at_each_line(module, whole_session) as lines:
         backend.CudaBackend()

@@ -1,4 +1,4 @@
-"""Every CUDA source that can be generated is compiled by the real NVRTC, which needs no GPU."""
+"""Each single op's source, for each dtype, is compiled by the real NVRTC, which needs no GPU."""
 
 import contextlib
 import itertools
@@ -7,9 +7,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from all_programs import all_programs, batches
+from all_programs import all_programs, batches, joined
 
-from tensact.backends.cuda import launch
+from tensact.backends.cuda import formulas, launch
 from tensact.backends.cuda.prelude import PRELUDE
 from tensact.tensors import dtypes
 
@@ -21,9 +21,14 @@ pytestmark = [
 ]
 
 OLDEST, RECENT = "compute_75", "sm_90"
-OTHER_FAMILIES = r"ordered_sum_complex64|argmax_strided_float32_int64|pow_packed_complex64_\w+"
+DTYPE = "_(" + "|".join(dtypes.ALL_NAMES) + ")"
+# These differ from another kernel only by a cast, and test_nvrtc_loops.py compiles every cast.
+REPEATS = re.compile(r"(?<!float32)(?<!copy)_number|_(bool|uint\d+|int(8|32|64))_float")
+OTHER_FAMILIES = r"ordered_sum_complex64|argmax_float32_int64_strided|pow(_complex64){3}_packed"
 # These call CUDA's own functions. test_cuda_analytic.py shows that subnormals go round them.
-TRANSCENDENTAL = re.compile(r"(exp|expm1|log|log1p|sin|cos|tanh|erf|gelu)_|pow_\w+_[bfc]")
+TRANSCENDENTAL = re.compile(
+    r"(exp|expm1|log|log1p|sin|cos|tanh|erf|gelu)_|pow_\w+_(b?float|complex)"
+)
 
 
 class CompileError(Exception):
@@ -61,13 +66,14 @@ def kernels_in(text):
 
 @pytest.fixture(scope="module")
 def programs():
-    return all_programs(mixing_dtypes=True)
+    every = all_programs(mixes=[(dtypes.by_name("int16"), dtypes.FLOAT32)])
+    return {name: every[name] for name in every if not REPEATS.search(name)}
 
 
 @pytest.fixture(scope="module")
 def ptx(programs):
     """Each kernel's PTX, by name. Many share a program, so that the prelude is parsed seldom."""
-    units = [PRELUDE + "".join(program.body for program in batch) for batch in batches(programs)]
+    units = map(joined, batches(programs))
     with ThreadPoolExecutor(2) as pool:
         texts = list(pool.map(compile_source, units, itertools.repeat(OLDEST)))
     return {name: code for text in texts for name, code in kernels_in(text)}
@@ -76,15 +82,23 @@ def ptx(programs):
 def test_every_source_compiles(programs, ptx):
     assert ptx.keys() == programs.keys()
     for name in dtypes.ALL_NAMES:
-        assert {f"copy_{layout}_{name}_{name}" for layout in ("packed", "strided")} <= ptx.keys()
+        assert {f"copy_{name}_{name}_{layout}" for layout in ("packed", "strided")} <= ptx.keys()
 
 
 def test_each_family_assembles_as_cupy_would_be_given_it(programs, ptx):
     """Only the assembler reads the instructions that the prelude spells out."""
-    alone = ["copy_strided_float32_float32", "sum_strided_float64_float32", "ordered_sum_float32"]
-    together = [p.body for name, p in programs.items() if re.search("_packed_float32_", name)]
-    together += [p.body for name, p in programs.items() if re.fullmatch(OTHER_FAMILIES, name)]
-    units = [*(programs[name].source for name in alone), PRELUDE + "".join(together)]
+    alone = [
+        "copy_float32_float32_strided",
+        "finish_sum_float64_float32_strided",
+        "ordered_sum_float32",
+    ]
+    together = [
+        p
+        for name, p in programs.items()
+        if re.fullmatch(r"[a-z_1]+(_float32)+(_bool)?_packed", name)
+    ]
+    together += [p for name, p in programs.items() if re.fullmatch(OTHER_FAMILIES, name)]
+    units = [*(programs[name].source for name in alone), joined(together)]
     assembled = "".join(compile_source(unit, RECENT) for unit in units)
     spelled_out = re.findall(r'"(\w+(?:\.\w+)+)"', PRELUDE)
     assert len(spelled_out) >= 8
@@ -95,13 +109,13 @@ def test_each_family_assembles_as_cupy_would_be_given_it(programs, ptx):
 @pytest.mark.parametrize(
     ("good", "bad", "complaint"),
     [
-        ("add(x, y)", "add(x, z)", '"z" is undefined'),
+        ("add(widen(v2), widen(v3))", "add(widen(v2), z)", '"z" is undefined'),
         ("typedef float float32;", "", '"float32" is undefined'),
         ("add.rn.f32", "add.rn.f33", "f33"),
     ],
 )
 def test_broken_source_is_refused(programs, good, bad, complaint):
-    source = programs["add_packed_float32_float32"].source
+    source = programs["add_float32_float32_float32_packed"].source
     with pytest.raises(CompileError, match=complaint):
         compile_source(source.replace(good, bad), RECENT)
 
@@ -119,17 +133,24 @@ def test_elementwise_arithmetic_cannot_be_fused(ptx):
     fusable = re.compile(r"\b(fma|mad)\.\S*f(32|64)|\b(add|sub|mul)\.f(32|64)")
     exact = re.compile(r"(add|subtract|multiply|axpby|ordered_sum)_")
     assert [name for name, text in ptx.items() if exact.match(name) and fusable.search(text)] == []
-    assert fusable.search(ptx["vdot_packed_float64_float64"])
+    assert fusable.search(ptx["norm_squared_float64_float64_packed"])
+
+
+def loads_its_widest(name):
+    """A pack is sixteen bytes of the widest array. A reduction's result does not count."""
+    *inputs, result = (dtypes.by_name(x).itemsize for x in re.findall(DTYPE, name))
+    is_reduction = name.startswith(tuple(f"{op.name}_" for op in formulas.FOLDS))
+    return inputs and not name.startswith("imag_") and (is_reduction or max(inputs) >= result)
 
 
 def test_packed_kernels_load_sixteen_bytes_at_a_time(ptx):
     wide_load = re.compile(r"ld\.global\.(nc\.)?(v4\.[a-z]32|v2\.[a-z]64)")
-    packed = [name for name in ptx if "_packed_" in name and not name.startswith("imag_")]
+    packed = [name for name in ptx if name.endswith("_packed") and loads_its_widest(name)]
     assert packed
     assert [name for name in packed if not wide_load.search(ptx[name])] == []
 
 
 def test_no_kernel_copies_its_arguments_to_local_memory(ptx):
     # CUDA's sin and cos keep a table there, for huge angles.
-    turns = re.compile(r"(sin|cos)_|(exp|expm1|tanh|pow)_\w+_complex")
+    turns = re.compile(r"(sin|cos)_|(exp|expm1|pow)_\w+_complex")
     assert [name for name, text in ptx.items() if ".local" in text and not turns.match(name)] == []

@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from all_programs import arity
 from loop_cases import ALL
 from test_nvrtc import OLDEST, RECENT, compile_source
 
@@ -14,6 +15,7 @@ import tensact as ta
 from tensact.backends.cuda import formulas
 from tensact.backends.cuda.loop_sources import LoopWriter
 from tensact.backends.loops.builder import LoopBuilder
+from tensact.backends.loops.expression import is_step
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import BOOL, FLOAT32, FLOAT64, KINDS
 from tensact.tensors.plan import plan_for
@@ -39,9 +41,9 @@ def every_step(dtype, reduction):
     x, mask = builder.load("x", dtype), builder.load("mask", BOOL)
     operands = [x, builder.lookup("table", builder.index(1), dtype), builder.scalar(1, dtype)]
     values = [builder.cast(x, to) for to in ALL if KINDS[dtype] != "c" or KINDS[to] == "c"]
-    for op, formula in formulas.ELEMENTWISE.items():
-        given = [mask, *operands[1:]] if op is ops.WHERE else operands[: len(formula.operands)]
-        if op not in (*LONG, ops.AXPBY, ops.GELU):
+    for op in filter(is_step, ops.OPS.values()):
+        given = [mask, *operands[1:]] if op is ops.WHERE else operands[: arity(op)]
+        if op not in (*LONG, ops.ASTYPE):
             with contextlib.suppress(ta.TensactError):
                 values.append(builder.apply(op, given))
     for number, value in enumerate(values):
@@ -55,7 +57,7 @@ def every_step(dtype, reduction):
 def test_loops_compile_for_every_dtype():
     reductions = itertools.cycle(formulas.REDUCTIONS)
     writers = [every_step(*pair) for pair in zip(ALL, reductions, strict=False)]
-    programs = [w.strided(4) if n % 2 else w.packed() for n, w in enumerate(writers)]
+    programs = [w.program(4 if n % 2 else None) for n, w in enumerate(writers)]
     with ThreadPoolExecutor(2) as pool:
         texts = list(pool.map(lambda program: compile_source(program.source, OLDEST), programs))
     for program, text in zip(programs, texts, strict=True):
@@ -73,7 +75,7 @@ def test_a_chain_is_not_contracted_or_flushed_and_stays_in_registers(closed):
         close_with(builder, ops.SUM_SQUARES, value)
     writer = LoopWriter(builder.finish().loop)
     packed, strided = (
-        compile_source(p.source, RECENT) for p in (writer.packed(), writer.strided(4))
+        compile_source(p.source, RECENT) for p in (writer.program(None), writer.program(4))
     )
     for text in (packed, strided):
         assert "mul.rn.f32" in text

@@ -4,7 +4,7 @@ Each elementwise op is one function, overloaded for the types that its rule allo
 give 16-bit floats as float32: see `widen` and `cast`.
 """
 
-from tensact.backends.cuda.prelude.access import ACCESS, DTYPE_CODES
+from tensact.backends.cuda.prelude.access import ACCESS
 from tensact.backends.cuda.prelude.complex_analytic import COMPLEX_ANALYTIC
 from tensact.backends.cuda.prelude.complex_arithmetic import COMPLEX_ARITHMETIC
 from tensact.backends.cuda.prelude.conversion import CONVERSION
@@ -12,15 +12,14 @@ from tensact.backends.cuda.prelude.element_types import TYPES
 from tensact.backends.cuda.prelude.real_analytic import REAL_ANALYTIC
 from tensact.backends.cuda.prelude.real_arithmetic import REAL_ARITHMETIC
 from tensact.backends.cuda.prelude.totals import TOTALS
-from tensact.tensors.spec import MAX_RANK
 
-__all__ = ["BLOCK", "DTYPE_CODES", "PACK_BYTES", "PRELUDE"]
+__all__ = ["BLOCK", "PACK_BYTES", "PRELUDE"]
 
 BLOCK = 256  # Threads in each block.
 PACK_BYTES = 16  # The widest load that a thread can make.
 
 PRELUDE = (
-    f"#define BLOCK {BLOCK}\n#define MAX_RANK {MAX_RANK}\n"
+    f"#define BLOCK {BLOCK}\n"
     + TYPES
     + REAL_ARITHMETIC
     + CONVERSION

@@ -1,21 +1,14 @@
-"""Finding an element under any strides, and loading it from any dtype."""
+"""Finding an element under any strides, and loading a pack."""
 
-from tensact.tensors.dtypes import ALL_NAMES
-
-# How a kernel is told the dtype of an operand that it converts as it loads.
-DTYPE_CODES = {name: code for code, name in enumerate(ALL_NAMES)}
-
-_CODES = "template <class T> struct Code;\n" + "".join(
-    f"template <> struct Code<{name}> {{ static constexpr int is = {code}; }};\n"
-    for name, code in DTYPE_CODES.items()
-)
-_LOAD_CASES = " ".join(
-    f"case {code}: return load_from<T, {name}>(data, at);" for name, code in DTYPE_CODES.items()
-)
-
-_ACCESS = r"""
+ACCESS = r"""
 // Axes, innermost first, that N operands go through together. Strides count elements.
-template <int N, int ROOM = MAX_RANK> struct Walk { int64 rank, shape[ROOM], strides[N][ROOM]; };
+template <int N, int ROOM> struct Walk { int64 rank, shape[ROOM], strides[N][ROOM]; };
+// A walk as a parameter. Unless told so, the compiler copies a small one to slow, local memory.
+#if __CUDA_ARCH__ >= 700
+#define WALK const __grid_constant__ Walk
+#else
+#define WALK const Walk
+#endif
 
 // Moves each operand's place on by the offset of the walk's element number `index`.
 template <int N, int ROOM>
@@ -30,28 +23,6 @@ INLINE void advance(int64 (&at)[N], const Walk<N, ROOM>& walk, uint64 index) {
     for (int n = 0; n < N; ++n) at[n] += (int64)index * walk.strides[n][last];
 }
 
-template <class T, class From> INLINE T load_from(const void* data, int64 at) {
-    if constexpr (Kind<From>::is == 'c' && Kind<T>::is != 'c') return T{};  // The rules refuse it.
-    else return cast<T>(((const From*)data)[at]);
-}
-
-// All threads take one branch, so one kernel serves every mix of dtypes at little cost.
-template <class T> INLINE T convert(const void* data, int code, int64 at) {
-    switch (code) { LOAD_CASES }
-    return T{};
-}
-template <class T> CALLED T call_convert(const void* data, int code, int64 at) {
-    return convert<T>(data, code, at);
-}
-template <class T> INLINE T load(const void* data, int code, int64 at) {
-    return code == Code<T>::is ? ((const T*)data)[at] : call_convert<T>(data, code, at);
-}
-
-// An operand that is one value: a number if `data` is null, or else in memory unless it `moves`.
-template <class T, class Number> INLINE T uniform(const T* data, int moves, Number number) {
-    return data && !moves ? *data : cast<T>(number);
-}
-
 template <int N, class T> INLINE Pack<T, N> load_pack(const T* data, int moves, T same, int64 at) {
     Pack<T, N> pack;
     for (int n = 0; n < N; ++n) pack.at[n] = same;
@@ -62,5 +33,3 @@ template <int N, class T> INLINE Pack<T, N> load_pack(const T* data, int moves, 
 #define THREAD ((int64)blockIdx.x * BLOCK + threadIdx.x)
 #define THREADS ((int64)gridDim.x * BLOCK)
 """
-
-ACCESS = f"{_CODES}#define LOAD_CASES {_LOAD_CASES}\n{_ACCESS}"

@@ -1,4 +1,8 @@
-"""Powers and transcendental functions of complex numbers, with C99's special values."""
+"""Powers and transcendental functions of complex numbers, with C99's special values.
+
+CuPy's are not accurate enough: its expm1 and log1p lose small values, its log overflows for the
+largest and blurs subnormals, and its power goes through log even to square. Ours of those need exp.
+"""
 
 COMPLEX_ANALYTIC = r"""
 // (cos(angle), sin(angle))
@@ -45,34 +49,6 @@ CALLED complex128 logarithm_of_one_plus(complex128 z) {
     return {log1p(fma(z.re, 2 + z.re, z.im * z.im)) / 2, atan2(z.im, 1 + z.re)};
 }
 
-// (z.re * cosh(y), z.im * sinh(y)), in which a zero stays zero.
-CALLED complex128 times_hyperbolic(complex128 z, double y) {
-    if (isinf(y) && isnan(z.re)) return {fabs(y), z.re};
-    const complex128 half = {z.re / 2, y < 0 ? -z.im / 2 : z.im / 2};
-    complex128 result = {z.re * cosh(y), z.im * sinh(y)};
-    if (fabs(y) > 700) result = times_exponential(half, fabs(y));
-    if (z.re == 0) result.re = z.re;
-    if (z.im == 0 || y == 0) result.im = signbit(z.im) != signbit(y) ? -0.0 : 0.0;
-    return result;
-}
-INLINE complex128 sine(complex128 z) {
-    const complex128 unit = turn(z.re);
-    if (isinf(z.im) && isnan(unit.re)) return {unit.re, fabs(z.im)};
-    return times_hyperbolic({unit.im, unit.re}, z.im);
-}
-INLINE complex128 cosine(complex128 z) { return times_hyperbolic(conjugate(turn(z.re)), z.im); }
-
-CALLED complex128 hyperbolic_tangent(complex128 z) {
-    if (z.im == 0) return {tanh(z.re), z.im};
-    if (isinf(z.re) && !isfinite(z.im)) return {copysign(1.0, z.re), 0};
-    const complex128 unit = turn(z.im);
-    const double across = unit.re * unit.im, rise = sinh(z.re);
-    if (fabs(z.re) > 22 && isfinite(z.im))
-        return {copysign(1.0, z.re), 4 * across * exp(-2 * fabs(z.re))};
-    const double scale = fma(rise, rise, unit.re * unit.re);
-    return {z.re == 0 ? z.re : rise * cosh(z.re) / scale, across / scale};
-}
-
 INLINE complex128 reciprocal_root(complex128 z) { return divide(complex128{1, 0}, root(z)); }
 
 // Where z is infinite, a finite number that points the same way. Any NaN in it becomes zero.
@@ -116,8 +92,5 @@ THROUGH_COMPLEX128(exponential)
 THROUGH_COMPLEX128(exponential_minus_one)
 THROUGH_COMPLEX128(logarithm)
 THROUGH_COMPLEX128(logarithm_of_one_plus)
-THROUGH_COMPLEX128(sine)
-THROUGH_COMPLEX128(cosine)
-THROUGH_COMPLEX128(hyperbolic_tangent)
 THROUGH_COMPLEX128(reciprocal_root)
 """

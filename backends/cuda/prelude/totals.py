@@ -1,14 +1,9 @@
 """What reductions carry, and how the threads of a block combine it."""
 
 TOTALS = r"""
-// These add one term of vdot or norm_squared to a total in double precision.
-template <class T> INLINE double add_dot(double total, T x, T y) {
-    return fma(cast<double>(x), cast<double>(y), total);
-}
-template <class R> INLINE complex128 add_dot(complex128 total, Complex<R> x, Complex<R> y) {
-    x.im = negative(x.im);
-    return add(total, multiply(cast<complex128>(x), cast<complex128>(y)));
-}
+template <class T> INLINE T conjugate_times(T x, T y) { return multiply(conjugate(x), y); }
+
+// These add one term of norm_squared to a total in double precision.
 template <class T> INLINE double add_square(double total, T x) {
     const double wide = cast<double>(x);
     return fma(wide, wide, total);
@@ -17,6 +12,9 @@ template <class R> INLINE double add_square(double total, Complex<R> x) {
     return add_square(add_square(total, x.re), x.im);
 }
 
+template <class T> INLINE T axpby(T a, T x, T b, T y) {
+    return add(multiply(a, x), multiply(b, y));
+}
 // a * x + b * y for dot_general, in which a factor of 1 changes nothing, and b = 0 leaves y out.
 template <class T> INLINE T accumulate(T a, T x, T b, T y) {
     if (!equal(a, cast<T>(1))) x = multiply(a, x);
@@ -50,6 +48,9 @@ template <bool GREATEST, class T> INLINE Candidate candidate(T x, int64 position
         merit = Same<T, uint64>::yes ? (uint64)x : (uint64)x ^ top;
     }
     return {GREATEST ? merit : ~merit, position};
+}
+INLINE Candidate stored_candidate(complex128 bits) {
+    return {(uint64)__double_as_longlong(bits.re), __double_as_longlong(bits.im)};
 }
 INLINE Candidate no_candidate() { return {0, 0x7FFFFFFFFFFFFFFF}; }
 INLINE Candidate better(Candidate a, Candidate b) {

@@ -33,6 +33,7 @@ interleaving. The fixture fails a test that leaves any: one that expects them cl
 """
 
 import functools
+import itertools
 
 from cupy_double.compiler import HAS_COMPILER, compile_together
 from cupy_double.machine import POISON, Machine
@@ -42,12 +43,11 @@ __all__ = ["HAS_COMPILER", "POISON", "Machine", "make_double"]
 
 @functools.cache
 def _batch_our_kernels():
-    from all_programs import all_programs, batches
+    from all_programs import DTYPES, all_programs, batches, joined
 
-    from tensact.backends.cuda.prelude import PRELUDE
-
-    for batch in batches(all_programs(mixing_dtypes=False)):
-        compile_together(PRELUDE, {program.name: program.body for program in batch})
+    for batch in batches(all_programs(casts=list(itertools.product(DTYPES, repeat=2)))):
+        usings = "".join(f"using in_{program.name}::{program.name};" for program in batch)
+        compile_together(joined(batch) + usings, {p.name: p.source for p in batch})
 
 
 def make_double(gpus=2, seed=0):

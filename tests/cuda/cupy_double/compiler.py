@@ -44,10 +44,10 @@ def _fibres():
 _batches = {}
 
 
-def compile_together(prelude, bodies):
-    """The first use of one of these kernels, given by name, compiles them all."""
-    batch = prelude + "".join(bodies.values()), tuple(bodies)
-    _batches.update({(hash(prelude + body), name): batch for name, body in bodies.items()})
+def compile_together(code, sources):
+    """The first use of one of these sources, given by name, compiles `code`, which has them all."""
+    batch = code, tuple(sources)
+    _batches.update({(hash(source), name): batch for name, source in sources.items()})
 
 
 @functools.cache
