@@ -191,3 +191,12 @@ def test_no_memory_for_a_reductions_second_kernel_repeats_no_update(double, spaw
     assert (y.get(WAIT) == -3).all()
     with pytest.raises(ta.OutOfMemory):
         total.get(WAIT)
+
+
+def test_a_chain_with_a_complex_sine_runs_op_by_op(double, spawn):
+    s, z = spawn("cuda:0").session(), X + 1j * Y
+    x = s.tensor(z)
+    with sent_together(s):
+        result = s.sin(x * 0.01) + x
+    np.testing.assert_allclose(result.get(WAIT), np.sin(z * 0.01) + z, 1e-5)
+    assert (loops(double), double.launches["sin"]) == (0, 1)

@@ -150,6 +150,13 @@ def test_packed_kernels_load_sixteen_bytes_at_a_time(ptx):
     assert [name for name in packed if not wide_load.search(ptx[name])] == []
 
 
+@pytest.mark.parametrize("name", ["sum_float32_float32", "norm_squared_float32_float32"])
+def test_a_whole_reduction_loads_four_packs_before_it_adds_any(ptx, name):
+    first_load, *later = re.split(r"ld\.global\.(?:nc\.)?v4", ptx[f"{name}_packed"])[1:]
+    assert len(later) >= 3
+    assert not re.search(r"(add|fma)\.rn\.f", "".join([first_load, *later[:2]]))
+
+
 def test_no_kernel_copies_its_arguments_to_local_memory(ptx):
     # CUDA's sin and cos keep a table there, for huge angles.
     turns = re.compile(r"(sin|cos)_|(exp|expm1|pow)_\w+_complex")
