@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensact.backends.cpu import kernels as cpu_kernels
+from tensact.backends.cpu.backend import CpuSession
 from tensact.backends.lists import kernels as list_kernels
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
@@ -63,7 +63,7 @@ def _time_op(op: ops.Op, shape: Shape, dtype: DType) -> tuple[int, float, float]
     plan.convert_scalars(arrays)
     lists = [to_list(value) if isinstance(value, np.ndarray) else value for value in arrays]
     as_list = _nanoseconds(partial(list_kernels.bind(plan), *lists))
-    as_strided = _nanoseconds(partial(cpu_kernels.bind(plan, ThreadPolicy(1)), *arrays))
+    as_strided = _nanoseconds(partial(CpuSession(ThreadPolicy(1)).bind(plan), *arrays))
     return work_of(plan), as_list, as_strided
 
 

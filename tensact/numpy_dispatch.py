@@ -6,13 +6,13 @@ tensor.
 """
 
 import inspect
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NoReturn
 
 import numpy as np
 
+from tensact.backends.loops.composed_ufuncs import COMPOSED
 from tensact.sender import BaseSession, BaseTensor, T, check_writable, ref_of, sender_of
 from tensact.tensors import arguments, dtypes, ops
 from tensact.tensors.dtypes import KINDS, DType
@@ -91,8 +91,10 @@ def call_ufunc(
     (out, *_) = options.pop("out", (None,))
     if options:
         _refuse(f"{name} with {', '.join(options)}=")
-    if name in _UFUNC_FORMULAS:
-        return _into_out(name, _UFUNC_FORMULAS[name](session, shaped(name, *operands)), out)
+    if name in ("isnan", "isinf", "isfinite"):
+        return _into_out(name, COMPOSED[name](*operands), out)
+    if name == "positive":
+        return _into_out(name, positive(session, *operands), out)
     op, operands = _op_for_ufunc(name, operands)
     if out is None:
         return getattr(session, op.name)(*operands)
@@ -110,8 +112,6 @@ def _op_for_ufunc(name: str, operands: Sequence[Any]) -> tuple[ops.Op, Sequence[
         return UFUNCS[name], operands
     if name in BITWISE:
         return logical_op(name, operands), operands
-    if name == "isnan":
-        return ops.NOT_EQUAL, [*operands, *operands]
     if name == "square":
         is_bool = shaped(name, *operands).dtype == dtypes.BOOL  # NumPy squares a bool into int8.
         return ops.MULTIPLY, [*operands, np.int8(1) if is_bool else operands[0]]
@@ -121,20 +121,6 @@ def _op_for_ufunc(name: str, operands: Sequence[Any]) -> tuple[ops.Op, Sequence[
 def positive(s: BaseSession[T], x: T) -> T:
     """A copy, which at rank 0 is a scalar, as any ufunc's result is."""
     return s.copy(x) if x.ndim else sender_of(s).apply(ops.GET_ELEMENT, (x, 0))
-
-
-def _is_infinite(s: BaseSession[T], x: T) -> T:
-    if KINDS[x.dtype] != "c":
-        return s.equal(s.abs(x), math.inf)
-    return s.logical_or(_is_infinite(s, s.real(x)), _is_infinite(s, s.imag(x)))
-
-
-# The ufuncs that take several ops.
-_UFUNC_FORMULAS: dict[str, Callable[..., Any]] = {
-    "positive": positive,
-    "isinf": _is_infinite,
-    "isfinite": lambda s, x: s.equal(s.multiply(x, False), 0),  # 0 * inf and 0 * NaN are NaN.
-}
 
 
 def call_function(

@@ -19,10 +19,10 @@ from tensact.actors.supervision.supervisor import DeviceSlot
 from tensact.backends.cpu.conversion import convert_into
 from tensact.pending_copies import PendingCopies
 from tensact.tensors import arguments, dtypes, foreign, ops
+from tensact.tensors.aliasing import overlap
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.host import Handle, host_array
-from tensact.tensors.layout import overlaps_compact
 from tensact.tensors.memory import MemoryKind
 from tensact.tensors.ops.definition import Attributes
 from tensact.tensors.plan import Plan, check_destination, overlap_error, plan_for
@@ -298,6 +298,6 @@ def _check_in_place(plan: Plan, values: list[Any], index: int) -> Storage:
         source = values[op.disjoint]
         if storage_of(source) is storage:
             layouts = layout_of(source), layout_of(destination)
-            if overlaps_compact(*layouts):
+            if overlap(*layouts):
                 raise overlap_error(op, *layouts)
     return storage

@@ -10,7 +10,7 @@ from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.host import host_array
 from tensact.tensors.indexing import element_position, lookup_in
 from tensact.tensors.rank_zero import ScalarSpec
-from tensact.tensors.storage import Ref, View, layout_of, storage_of
+from tensact.tensors.storage import View, layout_of, storage_of
 
 # What NumPy takes for an array of indices. A tuple is one only within the tuple of a key.
 _ARRAYS = (BaseTensor, np.ndarray, list, range, tuple)
@@ -82,8 +82,9 @@ def write(sender: Sender[T], x: T, key: Any, value: Any) -> None:
     elif isinstance(value, BaseTensor | np.ndarray):
         value = _without_leading_ones(value, value.ndim - destination.ndim)
     # `x[1:] += y` ends by assigning the view to itself, which must need no further room.
-    if isinstance(value, BaseTensor) and _is_same_view(ref_of(value), ref_of(destination)):
-        check_writable("assign", ref_of(destination))
+    ours, theirs = ref_of(destination), ref_of(value) if isinstance(value, BaseTensor) else None
+    if theirs and storage_of(theirs) is storage_of(ours) and layout_of(theirs) == layout_of(ours):
+        check_writable("assign", ours)
     else:
         sender.apply(ops.ASSIGN, (destination, value))
 
@@ -91,7 +92,3 @@ def write(sender: Sender[T], x: T, key: Any, value: Any) -> None:
 def _without_leading_ones(value: Any, count: int) -> Any:
     """As in NumPy, a value may have more axes than its destination if they are of length 1."""
     return value[(0,) * count + (...,)] if count > 0 and set(value.shape[:count]) == {1} else value
-
-
-def _is_same_view(a: Ref, b: Ref) -> bool:
-    return storage_of(a) is storage_of(b) and layout_of(a) == layout_of(b)

@@ -28,8 +28,13 @@ class Layout(NamedTuple):
 
     @property
     def is_injective(self) -> bool:
-        """No two indices share an address. Only broadcasting makes views where some do."""
-        return not self.size or all(stride for _, stride in self.runs())
+        """Whether each stride exceeds the reach of the smaller ones, so no element comes twice."""
+        reach = 0
+        for stride, length in sorted([(abs(stride), length) for length, stride in self.runs()]):
+            if stride <= reach:
+                return not self.size
+            reach += stride * (length - 1)
+        return True
 
     def runs(self) -> list[tuple[int, int]]:
         """(length, stride) of the fewest axes that visit the same addresses in the same order."""
@@ -103,8 +108,12 @@ def broadcast(layout: Layout, shape: Shape) -> Layout:
     if not broadcasts_to(layout.shape, shape):
         raise ShapeMismatch(f"broadcast_to: shape {layout.shape} does not broadcast to {shape}")
     check_limits("broadcast_to", shape)
-    own = (0 if n == 1 else stride for n, stride in zip(layout.shape, layout.strides, strict=True))
-    return Layout(shape, (0,) * (len(shape) - len(layout.shape)) + tuple(own), layout.offset)
+    return Layout(shape, broadcast_strides(layout.shape, layout.strides, len(shape)), layout.offset)
+
+
+def broadcast_strides(shape: Shape, strides: tuple[int, ...], rank: int) -> tuple[int, ...]:
+    own = (0 if n == 1 else stride for n, stride in zip(shape, strides, strict=True))
+    return (0,) * (rank - len(shape)) + tuple(own)
 
 
 def broadcasts_to(source: Shape, target: Shape) -> bool:
@@ -154,22 +163,3 @@ def check_window(base: Layout, window: Layout) -> None:
     span = window.span()
     if span.size and (span.offset < 0 or span.offset + span.size > base.size):
         raise InvalidArgument(f"view: {window} reaches outside shape {base.shape}")
-
-
-def overlaps_compact(layout: Layout, compact: Layout) -> bool:
-    """Whether two views of one storage, the second of them compact, share an element."""
-    if not layout.size or not compact.size:
-        return False
-    axes = sorted(((abs(stride), n) for n, stride in layout.runs() if stride), reverse=True)
-    first = compact.offset - layout.span().offset
-    return _reaches(axes, first, first + compact.size - 1)
-
-
-def _reaches(axes: list[tuple[int, int]], first: int, last: int) -> bool:
-    """Whether axes of (stride, length), widest first, address any of `first` to `last`."""
-    if not axes:
-        return first <= 0 <= last
-    (stride, length), inner = axes[0], axes[1:]
-    span = sum(each * (n - 1) for each, n in inner)
-    indices = range(max(0, -((span - first) // stride)), min(length, last // stride + 1))
-    return any(_reaches(inner, first - at * stride, last - at * stride) for at in indices)

@@ -6,19 +6,15 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from tensact.tensors import dtypes
+from tensact.tensors.conversion import convert
 from tensact.tensors.dtypes import KINDS, DType, Number
 
 Values: TypeAlias = list[Any]
 ListMap: TypeAlias = Callable[[Values], Values]
 
-# Significant bits, exponent of the least subnormal, largest value, and what overflow gives.
-_NARROW_FLOATS = {
-    "float16": (11, -24, 65504.0, math.inf),
-    "bfloat16": (8, -133, math.ldexp(255, 120), math.inf),
-    "float8_e4m3fn": (4, -9, 448.0, 448.0),
-    "float8_e5m2": (3, -16, 57344.0, math.inf),
-}
 _PYTHON_TYPES: dict[str, type] = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
 
 
@@ -32,11 +28,9 @@ def _round_complex64(values: Values) -> Values:
     return list(map(complex, real, imag))
 
 
-def _round_narrow(bits: int, finest: int, largest: float, overflow: float, x: float) -> float:
-    if math.isfinite(x):
-        last_bit = max(math.frexp(x)[1] - bits, finest)
-        x = math.copysign(math.ldexp(round(math.ldexp(x, -last_bit)), last_bit), x)
-    return math.copysign(overflow, x) if abs(x) > largest else x
+def _round_narrow(dtype: DType, values: Values) -> Values:
+    narrow = convert(np.frombuffer(array("f", values), np.float32), dtype)
+    return list(narrow.astype(np.float32).tolist())
 
 
 def _wrap(low: int, high: int) -> ListMap:
@@ -70,9 +64,8 @@ def rounder(dtype: DType) -> ListMap | None:
         return _each(bool)
     if KINDS[dtype] in "iu":
         return _wrap(*dtypes.integer_range(dtype))
-    if dtypes.NAMES[dtype] in _NARROW_FLOATS:
-        narrow = partial(_round_narrow, *_NARROW_FLOATS[dtypes.NAMES[dtype]])
-        return lambda values: list(map(narrow, array("f", values)))
+    if KINDS[dtype] == "f" and dtype.itemsize < 4:
+        return partial(_round_narrow, dtype)
     return {dtypes.FLOAT32: _round_float32, dtypes.COMPLEX64: _round_complex64}.get(dtype)
 
 

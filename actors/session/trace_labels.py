@@ -16,9 +16,8 @@ from tensact.actors.session.messages import (
     Skipped,
     Submit,
 )
-from tensact.backends.kernels.invocation import KernelCall, members
+from tensact.backends.kernels.invocation import KernelCall, named_tensors
 from tensact.backends.kernels.specs import trace_slice_arg
-from tensact.tensors.errors import TensactError
 from tensact.tensors.plan import Plan
 from tensact.tensors.spec import Spec
 
@@ -54,14 +53,7 @@ def of_group(group: Sequence[Any], has_run: bool) -> Label:
 
 def _of_kernel(call: KernelCall, has_run: bool) -> Label:
     """A worker loads a kernel as it first runs, and only then knows its parameters' names."""
-    tensors = _lettered([ref.spec for ref in call.refs])
-    try:
-        if has_run:
-            named = members(call.kernel.loaded().signature, call.counts)
-            pairs = zip(named, call.refs, strict=True)
-            tensors = [trace_slice_arg(name, ref.spec) for (_, name, _), ref in pairs]
-    except TensactError:
-        pass
+    tensors = (has_run and named_tensors(call)) or _lettered([ref.spec for ref in call.refs])
     return label(call.kernel.name, "kernel", tensors=", ".join(tensors))
 
 

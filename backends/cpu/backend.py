@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,7 +13,6 @@ from tensact.backends.cpu.generator import generated
 from tensact.backends.interface.backend import Backend
 from tensact.backends.interface.built_in_session import KernelSession, NativeToken, require_native
 from tensact.backends.interface.session import BackendSession
-from tensact.backends.library.composites import compose_plan
 from tensact.backends.loops.expression import LoopCall
 from tensact.backends.system.blas import following_limit
 from tensact.backends.system.threads import ThreadPolicy, end_threads
@@ -29,8 +27,6 @@ from tensact.tensors.storage import flat_span, strided_view
 
 R = TypeVar("R")
 
-_MAX_KERNELS = 1024
-
 
 class CpuSession(KernelSession):
     _array_type = np.ndarray
@@ -38,7 +34,6 @@ class CpuSession(KernelSession):
     def __init__(self, thread_policy: ThreadPolicy) -> None:
         super().__init__()
         self.thread_policy = thread_policy
-        self._kernels: dict[Plan, OpFunction] = {}
 
     def native_session(self) -> NativeToken:
         return NativeToken(self)
@@ -67,15 +62,8 @@ class CpuSession(KernelSession):
             )
         return spec
 
-    def bind(self, plan: Plan) -> OpFunction:
-        kernel = self._kernels.get(plan)
-        if kernel is None:
-            if kernels.needs_composite(plan.op):
-                return partial(compose_plan, self, plan)
-            if len(self._kernels) >= _MAX_KERNELS:
-                self._kernels.clear()
-            kernel = self._kernels[plan] = kernels.bind(plan, self.thread_policy, self.contractions)
-        return kernel
+    def _bind_new(self, plan: Plan) -> OpFunction | None:
+        return kernels.bind(plan, self.thread_policy, self.contractions)
 
     def _locate(self, x: HostArray) -> tuple[HostArray, Layout]:
         return flat_span(x)

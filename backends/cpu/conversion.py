@@ -9,6 +9,7 @@ import numpy as np
 
 from tensact.backends.cpu.generator.generated import has_compiled, run_loop
 from tensact.backends.cpu.generator.loop_rules import is_narrow_float
+from tensact.backends.cpu.slabs import Slab, over_slabs
 from tensact.backends.loops.expression import Apply, Load, Loop, LoopCall, Store
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import conversion as reference
@@ -74,14 +75,11 @@ def _cast(source: HostArray, destination: HostArray, threads: ThreadPolicy) -> N
     if source.flags.c_contiguous and destination.flags.c_contiguous:
         source, destination = source.reshape(-1), destination.reshape(-1)
     source, destination = source.squeeze(), destination.squeeze()
-    row = destination.size // len(destination)
 
-    def cast(start: int, stop: int) -> None:
-        rows = slice(start // row, stop // row)
-        with np.errstate(all="ignore"):
-            np.copyto(destination[rows], source[rows], casting="unsafe")
+    def cast(rows: Slab) -> None:
+        np.copyto(destination[rows], source[rows], casting="unsafe")
 
-    threads.split(destination.size, cast)
+    over_slabs(threads, destination.size, destination.shape, 0, cast)
 
 
 def _is_warm(source: HostArray, destination: HostArray) -> bool:

@@ -16,8 +16,8 @@ from tensact.backends.cpu.library import NumpyLibrary
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import ops
 from tensact.tensors.contraction import ContractionCache
-from tensact.tensors.dtypes import KINDS, HostArray
-from tensact.tensors.ops.creation import arange_spacing
+from tensact.tensors.dtypes import HostArray
+from tensact.tensors.ops.creation import spaced
 from tensact.tensors.plan import OpFunction, Plan
 
 
@@ -33,23 +33,11 @@ def _full(plan: Plan) -> OpFunction:
 
 
 def _arange(plan: Plan) -> OpFunction:
-    start, _, step, dtype = plan.attributes
-    size = plan.result.size
+    def arange() -> HostArray:
+        values: HostArray = spaced(plan.result.size, np, *plan.attributes)
+        return values if values.dtype == plan.dtype else convert(values, plan.dtype)
 
-    def integers() -> HostArray:
-        # Arithmetic modulo 2**64 is exact for every integer dtype.
-        values = np.arange(size, dtype=np.uint64)
-        values *= step % 2**64
-        values += start % 2**64
-        return values.view(dtype) if dtype.itemsize == 8 else values.astype(dtype)
-
-    def floats() -> HostArray:
-        values = np.arange(size, dtype=np.float64)
-        values *= arange_spacing(start, step)
-        values += start
-        return values if values.dtype == dtype else convert(values, dtype)
-
-    return integers if KINDS[dtype] in "iu" else floats
+    return arange
 
 
 def _joined(plan: Plan, threads: ThreadPolicy) -> OpFunction:
@@ -118,18 +106,17 @@ _THREADED_BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], OpFunction]] = {
 }
 
 
-def needs_composite(op: ops.Op) -> bool:
-    """Whether the op has only a composite here, which takes a session to run."""
-    return op.has_only_composite and op not in _BINDERS and op not in _THREADED_BINDERS
-
-
-def bind(plan: Plan, threads: ThreadPolicy, cache: ContractionCache | None = None) -> OpFunction:
+def bind(
+    plan: Plan, threads: ThreadPolicy, cache: ContractionCache | None = None
+) -> OpFunction | None:
     if plan.op in contraction.BINDERS:
         return contraction.BINDERS[plan.op](plan, threads, cache or ContractionCache())
     if plan.op in _THREADED_BINDERS:
         return _THREADED_BINDERS[plan.op](plan, threads)
     if plan.op in _BINDERS:
         return _BINDERS[plan.op](plan)
+    if plan.op.has_only_composite:
+        return None
     if plan.op.kind is ops.Kind.ELEMENTWISE and plan.op.library is None:
         return elementwise.bind(plan, threads)
     return NumpyLibrary(threads, plan.result.size).bind(plan)

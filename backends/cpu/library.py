@@ -46,14 +46,7 @@ class NumpyLibrary(Library):
         attributes = dict(zip(op.attributes, plan.attributes, strict=True))
         assert callable(op.library)
         function = partial(op.library, self.xp, **attributes)
-
-        def kernel(*operands: Any) -> HostArray:
-            result = np.asarray(function(*operands))
-            if result.dtype == dtype and result.flags.c_contiguous and _is_new(result, operands):
-                return result
-            return self.convert(result, dtype)
-
-        return kernel
+        return lambda *operands: self._own(function(*operands), plan.result, dtype, operands)
 
     def expose(self, value: HostArray) -> HostArray:
         return value.view(f"u{value.itemsize}") if NAMES[value.dtype] in FROM_ML_DTYPES else value
@@ -81,12 +74,3 @@ def _needs_no_loading(plan: Plan) -> bool:
     values = [spec for at, spec in enumerate(plan.inputs) if at not in plan.op.indices]
     is_numpys = NAMES[plan.dtype] not in (*HALVES, *FLOAT8S)
     return is_numpys and all(spec.dtype == plan.dtype and not spec.is_number for spec in values)
-
-
-def _is_new(result: HostArray, operands: tuple[Any, ...]) -> bool:
-    """NumPy gives a view the array that owns the memory as its `base`, however it was derived."""
-    owner = result if result.base is None else result.base
-    for operand in operands:
-        if operand is owner or getattr(operand, "base", None) is owner:
-            return False
-    return type(owner) is np.ndarray and owner.flags.owndata

@@ -9,14 +9,14 @@ import numpy as np
 
 from tensact.backends.cuda import launch, reduction
 from tensact.backends.cuda.allocation import allocate, empty
-from tensact.backends.cuda.launch import Axis, Program, Strides, ceil_div
+from tensact.backends.cuda.launch import Axis, Program, ceil_div
 from tensact.backends.cuda.loop_sources import LoopWriter, writer_for
 from tensact.backends.cuda.prelude import BLOCK, PACK_BYTES
 from tensact.backends.cuda.provider import cupy
 from tensact.backends.loops.array_checks import ArrayLayout, check_arrays
 from tensact.backends.loops.expression import Loop, LoopCall
 from tensact.tensors.errors import InvalidArgument, Unsupported
-from tensact.tensors.layout import Layout, merged_axes, row_major
+from tensact.tensors.layout import Layout, broadcast_strides, merged_axes, row_major
 from tensact.tensors.spec import Shape, Spec, spec_of
 
 # CuPy never unloads a kernel, so dropping one would free nothing: further loops are declined.
@@ -44,12 +44,6 @@ class _Route(NamedTuple):
     finish: "tuple[Spec, _Route] | None" = None
 
 
-def _broadcast_strides(layout: Layout, rank: int) -> Strides:
-    """Not `layout.broadcast`, because a product's terms may have one axis more than a tensor."""
-    own = (0 if n == 1 else stride for n, stride in zip(layout.shape, layout.strides, strict=True))
-    return (0,) * (rank - len(layout.shape)) + tuple(own)
-
-
 class Launch:
     """What calls with the same loop, shape and strides have in common.
 
@@ -61,7 +55,7 @@ class Launch:
         self, writer: LoopWriter, shape: Shape, layouts: Sequence[Layout], count: int | None = None
     ) -> None:
         self.writer, closing, rank = writer, writer.loop.reduction, len(shape)
-        strides = [_broadcast_strides(layout, rank) for layout in layouts]
+        strides = [broadcast_strides(layout.shape, layout.strides, rank) for layout in layouts]
         strides += [tuple(int(at == axis) for at in range(rank)) for axis in writer.axes]
         axes = list(zip(shape, zip(*(strides or [(0,) * rank]), strict=True), strict=True))
         reduced = sorted(closing.axes) if closing else range(rank)

@@ -6,9 +6,6 @@ waits for the stream, and only if the host has not seen its indices.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
-
-import numpy as np
 
 from tensact.backends.cuda import formulas
 from tensact.backends.cuda.array import DeviceArray
@@ -19,9 +16,9 @@ from tensact.backends.cuda.scatter import add_in_order
 from tensact.backends.cuda.single_ops import SingleOp, converted, copier
 from tensact.tensors import dtypes, ops
 from tensact.tensors.contraction import ContractionCache
-from tensact.tensors.dtypes import KINDS, DType
+from tensact.tensors.dtypes import KINDS
 from tensact.tensors.layout import Layout
-from tensact.tensors.ops.creation import arange_spacing
+from tensact.tensors.ops.creation import spaced
 from tensact.tensors.ops.gather import scattered
 from tensact.tensors.ops.reduction import reduced_axes
 from tensact.tensors.plan import OpFunction, Plan
@@ -56,17 +53,7 @@ def _assign(plan: Plan) -> OpFunction:
 
 
 def _arange(plan: Plan) -> OpFunction:
-    def spaced(xp: Any, start: Any, stop: Any, step: Any, dtype: DType) -> Any:
-        if KINDS[dtype] in "iu":  # Arithmetic modulo 2**64 is exact for every integer dtype.
-            start, step = np.uint64(start % 2**64), np.uint64(step % 2**64)
-        else:
-            start, step = np.float64(start), np.float64(arange_spacing(start, step))
-        values = xp.arange(plan.result.size, dtype=start.dtype)
-        values *= step
-        values += start
-        return values
-
-    return CupyLibrary().bind_call(plan, spaced)
+    return CupyLibrary().bind_call(plan, partial(spaced, plan.result.size))
 
 
 def _join(plan: Plan) -> OpFunction:
@@ -140,14 +127,10 @@ _BINDERS: dict[ops.Op, Callable[[Plan], OpFunction]] = {
 }
 
 
-def needs_composite(op: ops.Op) -> bool:
-    """Whether the op has only a composite here, which takes a session to run."""
-    return op.has_only_composite and op not in _BINDERS
-
-
-def bind(plan: Plan, contractions: ContractionCache | None = None) -> OpFunction:
-    """A function of DeviceArrays and numbers. Not for an op that `needs_composite`."""
+def bind(plan: Plan, contractions: ContractionCache | None = None) -> OpFunction | None:
+    """A function of DeviceArrays and numbers. None if the op has only a composite here."""
     if plan.op in (ops.MATMUL, ops.DOT_GENERAL):
         return bind_contraction(plan, contractions or ContractionCache())
-    binder = _BINDERS.get(plan.op) or CupyLibrary().bind
-    return binder(plan)
+    if plan.op in _BINDERS:
+        return _BINDERS[plan.op](plan)
+    return None if plan.op.has_only_composite else CupyLibrary().bind(plan)

@@ -1,7 +1,6 @@
 """The CUDA back end's session: every op is launched on one stream."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from tensact.backends.cuda import generated, kernels
@@ -10,20 +9,18 @@ from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.copies import Borrowed
 from tensact.backends.cuda.stream import SessionStream
 from tensact.backends.interface.built_in_session import KernelSession, NativeToken, require_native
-from tensact.backends.library.composites import compose_plan
 from tensact.backends.loops.expression import LoopCall
 from tensact.tensors import ops
+from tensact.tensors.aliasing import overlap
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import BackendError, RuntimeStateError, TensactError
 from tensact.tensors.host import host_array
-from tensact.tensors.layout import Layout, overlaps_compact
+from tensact.tensors.layout import Layout
 from tensact.tensors.ops.definition import Attributes
 from tensact.tensors.plan import OpFunction, Plan
 from tensact.tensors.spec import Spec
 
 R = TypeVar("R")
-
-_MAX_PLANS = 4096
 
 
 class CudaSession(KernelSession):
@@ -32,7 +29,6 @@ class CudaSession(KernelSession):
     def __init__(self, stream: SessionStream) -> None:
         super().__init__()
         self.stream = stream
-        self._bind = lru_cache(_MAX_PLANS)(partial(kernels.bind, contractions=self.contractions))
 
     def native_session(self) -> NativeToken:
         return NativeToken(self)
@@ -93,10 +89,8 @@ class CudaSession(KernelSession):
             self.stream.hold(x.owner)
         return spec
 
-    def bind(self, plan: Plan) -> OpFunction:
-        if kernels.needs_composite(plan.op):
-            return partial(compose_plan, self, plan)
-        return self._bind(plan)
+    def _bind_new(self, plan: Plan) -> OpFunction | None:
+        return kernels.bind(plan, self.contractions)
 
     def _locate(self, x: DeviceArray) -> tuple[DeviceArray, Layout]:
         span = x.layout.span()
@@ -110,10 +104,10 @@ class CudaSession(KernelSession):
         return DeviceArray(x.memory, x.dtype, layout, x.writable)
 
     def _overlaps(self, x: DeviceArray, compact: DeviceArray) -> bool:
-        distance = (x.address - compact.address) // x.dtype.itemsize
-        return overlaps_compact(
-            x.layout._replace(offset=distance), compact.layout._replace(offset=0)
+        places = (
+            each.layout._replace(offset=each.address // x.dtype.itemsize) for each in (x, compact)
         )
+        return overlap(*places)
 
     def _is_writable(self, x: DeviceArray) -> bool:
         return x.writable

@@ -5,17 +5,18 @@ indices on the GPU: a take by indices that the host has not seen, and a loop wit
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
-from tensact.backends.cuda import kernels, lookup
+from tensact.backends.cuda import lookup
 from tensact.backends.cuda.allocation import allocate, as_cupy, device_block
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.copies import Borrowed, Handover
 from tensact.backends.cuda.provider import cupy
 from tensact.backends.cuda.session import CudaSession
-from tensact.backends.cuda.single_ops import converted
+from tensact.backends.cuda.single_ops import converted, copier
 from tensact.backends.cuda.stream import SessionStream
 from tensact.backends.execution.executor import Executor, Tally
 from tensact.backends.execution.ledger import SessionMemory
@@ -24,8 +25,7 @@ from tensact.backends.interface.session import BackendSession
 from tensact.tensors import ops
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.layout import row_major
-from tensact.tensors.memory import MemoryKind
-from tensact.tensors.plan import Plan, plan_for
+from tensact.tensors.plan import Plan
 from tensact.tensors.spec import Role, Spec
 from tensact.tensors.storage import Ref, Storage, View
 
@@ -60,7 +60,8 @@ class StreamExecutor(Executor):
         if target.memory is None or plan.destination is not None:
             super().run(plan, operands, target)
             return
-        with self.stream.allocating(target.memory):
+        is_handover = Handover in map(type, operands)  # It must arrive in device memory first.
+        with nullcontext() if is_handover else self.stream.allocating(target.memory):
             super().run(plan, operands, target)
         self.restore_memory(target)
 
@@ -105,34 +106,13 @@ class CudaExecutor(StreamExecutor):
         self._tally = tally
         self._bound = require_native("session", session, CudaSession).bind
 
-    def run(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
-        if plan.destination is not None:
-            self._prepare_destination(plan, operands, target)
-        elif target.memory is not None:
-            self._run_in(target.memory, plan, operands, target)
-            return
-        kernel = self._bound(plan)
-        values = map(self.operand, operands, plan.operands)
+    def _compute(self, plan: Plan, operands: Sequence[Any]) -> Any:
+        values = list(map(self.operand, operands, plan.operands))
         if plan.op is ops.TAKE and isinstance(operands[1], np.ndarray):
-            x, indices = values
-            result = kernel(x, lookup.checked_on_host(plan, operands[1], indices))
-        else:
-            result = kernel(*values)
+            values[1] = lookup.checked_on_host(plan, operands[1], values[1])
+        result = self._bound(plan)(*values)
         self._tally.picks[0] += 1
-        if plan.destination is None:
-            self.store(target, result)
-
-    def _run_in(
-        self, kind: MemoryKind, plan: Plan, operands: Sequence[Any], target: Storage
-    ) -> None:
-        if operands and type(operands[0]) is Handover:  # It arrives in device memory.
-            self.store(target, self.stream.adopt(operands[0]))
-            self.restore_memory(target)
-        else:
-            kernel = self._bound(plan)
-            with self.stream.allocating(kind):
-                self.store(target, kernel(*map(self.operand, operands, plan.operands)))
-        self._tally.picks[0] += 1
+        return result
 
     def is_spare(self, storage: Storage) -> bool:
         # Only this stream has used such a buffer, so a write comes after every earlier read.
@@ -157,7 +137,7 @@ class CudaExecutor(StreamExecutor):
         memory = allocate(lambda: device_block(spec.nbytes))
         copy = DeviceArray(memory, spec.dtype, row_major(spec.shape))
         self.stream.hold(copy)
-        kernels.bind(plan_for(ops.ASSIGN, (), False, spec, spec))(copy, source)
+        copier(spec, spec).into(copy, (source,))
         return as_cupy(copy)
 
     def export(self, ref: Ref, dtype: DType) -> HostArray:

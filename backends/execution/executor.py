@@ -78,8 +78,7 @@ class Executor:
         """Fill `target`: a new storage, or the one that an in-place op's destination lies in."""
         if plan.destination is not None:
             self._prepare_destination(plan, operands, target)
-        values = [self.operand(x, spec) for x, spec in zip(operands, plan.operands, strict=True)]
-        result = self._compute(plan, values)
+        result = self._compute(plan, operands)
         if plan.destination is None:
             self.store(target, result)
 
@@ -227,7 +226,8 @@ class Executor:
             self.run_within_limits(zeros, (), target)
             target.failure = None
 
-    def _compute(self, plan: Plan, values: list[Any]) -> Any:
+    def _compute(self, plan: Plan, operands: Sequence[Any]) -> Any:
+        values = list(map(self.operand, operands, plan.operands))
         if plan.op is ops.UPLOAD:
             result, values = values[0], []
         else:

@@ -8,10 +8,9 @@ from collections.abc import Hashable
 from functools import lru_cache
 
 _MAX_LOOPS = 1024
-# Seconds to compile a loop, for each of its steps, and to load the compiler if it is not loaded.
+# Seconds to compile a loop, and for each of its steps.
 _LOOP_PRICE = 0.02
 _STEP_PRICE = 0.002
-_COMPILER_PRICE = 0.25
 # Each way, fused and unfused, is timed this often before their best times are compared.
 _TRIALS = 2
 # A timing may have been disturbed, so the slower way is tried again when that would cost this share
@@ -22,23 +21,15 @@ _FIRST_RETRY_SHARE = 1 / 50
 class Compilation:
     """What compiling one loop costs and has earned, on one kind of back end and at any size."""
 
-    def __init__(self, steps: int, backend: type, warm_backends: set[type]) -> None:
+    def __init__(self, steps: int) -> None:
         self._price = _LOOP_PRICE + _STEP_PRICE * steps
-        self._backend = backend
-        self._warm_backends = warm_backends
         self.has_run = self.is_declined = False
         # Seconds that the loop would have saved since it was last compiled.
         self.forgone = 0.0
 
     @property
     def is_paid_for(self) -> bool:
-        is_first = self._backend not in self._warm_backends
-        return self.forgone >= self._price + is_first * _COMPILER_PRICE
-
-    def record_compiling(self) -> None:
-        """Start saving again, since other strides or evicted code would need another compile."""
-        self._warm_backends.add(self._backend)
-        self.forgone = 0.0
+        return self.forgone >= self._price
 
 
 class Payoff:
@@ -76,7 +67,8 @@ class Payoff:
     def record_fused(self, seconds: float, size: int, compiled: bool) -> None:
         self.compilation.has_run = True
         if compiled:  # The time was mostly the compiler's.
-            self.compilation.record_compiling()
+            # Saving starts again, since other strides or evicted code would need another compile.
+            self.compilation.forgone = 0.0
         else:
             self._record(1, seconds / size)
 
@@ -89,9 +81,8 @@ class Payoffs:
     """The records of the loops that were looked up most recently."""
 
     def __init__(self) -> None:
-        warm: set[type] = set()
         cached = lru_cache(_MAX_LOOPS)
-        self._compilation = cached(lambda _, steps, backend: Compilation(steps, backend, warm))
+        self._compilation = cached(lambda _, steps, backend: Compilation(steps))
         self._payoff = cached(lambda compilation, _: Payoff(compilation))
 
     def of(self, code: Hashable, steps: int, backend: type, conditions: Hashable) -> Payoff:

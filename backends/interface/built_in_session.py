@@ -2,11 +2,13 @@
 
 import abc
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tensact.backends.interface.session import BackendSession, delegate_of
+from tensact.backends.library.composites import compose_plan
 from tensact.tensors import arguments, dtypes, ops
 from tensact.tensors.contraction import ContractionCache
 from tensact.tensors.errors import (
@@ -21,6 +23,8 @@ from tensact.tensors.ops.definition import Attributes
 from tensact.tensors.plan import OpFunction, Plan, check_destination, overlap_error, plan_for
 from tensact.tensors.spec import Spec, spec_of
 
+_MAX_BOUND_PLANS = 4096
+
 
 class KernelSession(BackendSession, abc.ABC):
     """A session that computes by binding each plan to a native kernel or a library call."""
@@ -30,9 +34,20 @@ class KernelSession(BackendSession, abc.ABC):
     def __init__(self) -> None:
         super().__init__()
         self.contractions = ContractionCache()
+        self._bound: dict[Plan, OpFunction] = {}
+
+    def bind(self, plan: Plan) -> OpFunction:
+        function = self._bound.get(plan) or self._bind_new(plan)
+        if function is None:
+            return partial(compose_plan, self, plan)
+        if len(self._bound) >= _MAX_BOUND_PLANS:
+            self._bound.clear()
+        self._bound[plan] = function
+        return function
 
     @abc.abstractmethod
-    def bind(self, plan: Plan) -> OpFunction: ...
+    def _bind_new(self, plan: Plan) -> OpFunction | None:
+        """None if the op has only a composite here."""
 
     @abc.abstractmethod
     def _locate(self, x: Any) -> tuple[Any, Layout]:

@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensact.backends.kernels.aliasing import is_same_view, overlap
 from tensact.backends.kernels.invocation import KernelCall, members
 from tensact.backends.kernels.registry import KernelDefinition, shape_function_of
 from tensact.backends.kernels.signature import TensorParameter
 from tensact.backends.kernels.specs import RuntimeTensorSpec, StaticTensorSpecList, require_fit
 from tensact.tensors import arguments, dtypes
+from tensact.tensors.aliasing import is_same_view, overlap
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch, as_tensact_error
 from tensact.tensors.rank_zero import RankZero
 from tensact.tensors.storage import Ref, Storage, layout_of, storage_of

@@ -27,7 +27,6 @@ from tensact.backends.execution.cpu_executor import CpuExecutor
 from tensact.backends.execution.cuda_executor import CudaExecutor, StreamExecutor
 from tensact.backends.execution.executor import Executor
 from tensact.backends.kernels import direct_access
-from tensact.backends.kernels.aliasing import is_same_view
 from tensact.backends.kernels.call_state import Argument, CallState, FoldedInput, FoldedOutput
 from tensact.backends.kernels.registry import KernelDefinition
 from tensact.backends.kernels.signature import Signature, TensorParameter
@@ -37,6 +36,7 @@ from tensact.backends.kernels.specs import IOSpec, StaticTensorSpec, trace_slice
 from tensact.backends.kernels.variadics import slice_class_of
 from tensact.backends.kernels.versions import LocalVersion
 from tensact.tensors import ops
+from tensact.tensors.aliasing import is_same_view
 from tensact.tensors.error_copies import copy_of_error
 from tensact.tensors.errors import IndexOutOfRange, InvalidArgument, TensactError
 from tensact.tensors.failure import Failure, Upstream
@@ -87,15 +87,18 @@ def members(
     return [(each, *each.member(at)) for each, count in parameters for at in range(count)]
 
 
-def describe(call: KernelCall) -> str:
-    """As in `kernel 'scale'(out=3xfloat32, x=3xfloat32)`."""
-    what = f"kernel {call.kernel.name!r}"
+def named_tensors(call: KernelCall) -> list[str]:
+    """As in `out=3xfloat32`. Empty if the kernel cannot be loaded, which fails the call itself."""
     try:
         named = members(call.kernel.loaded().signature, call.counts)
     except TensactError:
-        return what
+        return []
     pairs = zip(named, call.refs, strict=True)
-    return f"{what}({', '.join(trace_slice_arg(name, ref.spec) for (_, name, _), ref in pairs)})"
+    return [trace_slice_arg(name, ref.spec) for (_, name, _), ref in pairs]
+
+
+def describe(call: KernelCall) -> str:
+    return f"kernel {call.kernel.name!r}({', '.join(named_tensors(call))})"
 
 
 def run_kernel(

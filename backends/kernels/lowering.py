@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple, TypeAlias
 
-from tensact.backends.kernels.aliasing import is_same_view, never_repeats, overlap
 from tensact.backends.kernels.ranges import Box, Ranges, interior, rim
 from tensact.backends.loops.builder import LoopBuilder, Value
 from tensact.backends.loops.expression import LoopCall
 from tensact.backends.loops.traced import Applied, Axis, Constant, Element, Place, Traced
 from tensact.tensors import ops
+from tensact.tensors.aliasing import is_same_view, overlap
 from tensact.tensors.dtypes import BOOL, INT64
 from tensact.tensors.errors import IndexOutOfRange, InvalidArgument, Unsupported
 from tensact.tensors.layout import Layout
@@ -91,7 +91,7 @@ class Lowering:
                 "loop's indices times constants; read at the computed index instead"
             )
         _require_within(self._ranges, place, write.indices)
-        if not never_repeats(layout):
+        if not layout.is_injective:
             raise InvalidArgument(
                 f"argument {place.argument!r} has an element written at more than one index of "
                 "the loop, which would race"

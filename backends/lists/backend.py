@@ -9,13 +9,13 @@ from tensact.backends.cpu import kernels as cpu_kernels
 from tensact.backends.interface.backend import Backend
 from tensact.backends.interface.built_in_session import KernelSession
 from tensact.backends.interface.session import BackendSession
-from tensact.backends.library.composites import compose_plan
 from tensact.backends.lists import kernels
 from tensact.backends.lists.loading import gather
 from tensact.backends.system.threads import ThreadPolicy
+from tensact.tensors.aliasing import overlap
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.host import host_array
-from tensact.tensors.layout import Layout, overlaps_compact, row_major
+from tensact.tensors.layout import Layout, row_major
 from tensact.tensors.plan import OpFunction, Plan
 from tensact.tensors.rounding import Values
 from tensact.tensors.spec import Shape
@@ -58,11 +58,10 @@ class ListSession(KernelSession):
         placed = layout._replace(offset=x.layout.offset + layout.offset)
         return ListArray(x.values, x.dtype, placed, x.writable)
 
-    def bind(self, plan: Plan) -> OpFunction:
+    def _bind_new(self, plan: Plan) -> OpFunction | None:
         if not kernels.has_kernel(plan.op):
-            if cpu_kernels.needs_composite(plan.op):
-                return partial(compose_plan, self, plan)
-            return partial(self._on_numpy, plan, cpu_kernels.bind(plan, ThreadPolicy(1)))
+            on_numpy = cpu_kernels.bind(plan, ThreadPolicy(1))
+            return on_numpy and partial(self._on_numpy, plan, on_numpy)
         kernel, result = kernels.bind(plan), plan.result
 
         def on_lists(*operands: Any) -> ListArray | None:
@@ -86,7 +85,7 @@ class ListSession(KernelSession):
         return ListArray(x.values, x.dtype, row_major((len(x.values),)), x.writable), x.layout
 
     def _overlaps(self, x: ListArray, compact: ListArray) -> bool:
-        return x.values is compact.values and overlaps_compact(x.layout, compact.layout)
+        return x.values is compact.values and overlap(x.layout, compact.layout)
 
     def _is_writable(self, x: ListArray) -> bool:
         return x.writable

@@ -59,13 +59,6 @@ def _vdot(plan: Plan) -> OpFunction:
     return lambda x, y: finish([sum(map(multiply, x, y), 0.0)])
 
 
-def _norm_squared(plan: Plan) -> OpFunction:
-    finish, multiply = rounding(plan.result.dtype), operator.mul
-    if KINDS[plan.dtype] == "c":
-        return lambda x: finish([sum([z.real * z.real + z.imag * z.imag for z in x], 0.0)])
-    return lambda x: finish([sum(map(multiply, x, x), 0.0)])
-
-
 def _axpby(plan: Plan) -> OpFunction:
     working = dtypes.working_dtype(plan.dtype)
     rounded = rounding(working)
@@ -93,7 +86,6 @@ _BINDERS: dict[ops.Op, Callable[[Plan], OpFunction]] = {
     ops.COPY: lambda plan: list,
     ops.MATMUL: contraction.bind_matmul,
     ops.VDOT: _vdot,
-    ops.NORM_SQUARED: _norm_squared,
     ops.AXPBY: _axpby,
     **elementwise.BINDERS,
     **reduction.BINDERS,

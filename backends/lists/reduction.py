@@ -78,6 +78,7 @@ BINDERS: dict[ops.Op, Callable[[Plan], OpFunction]] = {
     ops.PROD: partial(_bind, _prod),
     ops.MEAN: partial(_bind, _mean),
     ops.SUM_SQUARES: partial(_bind, _sum_squares),
+    ops.NORM_SQUARED: partial(_bind, _sum_squares),
     ops.MAX: partial(_bind, partial(_extreme, max)),
     ops.MIN: partial(_bind, partial(_extreme, min)),
     ops.ARGMAX: partial(_bind, partial(_position, max)),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from tensact.tensors import arguments, dtypes
@@ -63,6 +64,18 @@ def arange_spacing(start: float, step: float) -> float:
     """NumPy spaces floats by the difference of the first two, which is not always `step`."""
     spacing = (start + step) - start
     return spacing if math.isfinite(spacing) else step
+
+
+def spaced(length: int, xp: Any, start: Any, stop: Any, step: Any, dtype: DType) -> Any:
+    """arange's values in 64 bits. Arithmetic modulo 2**64 is exact for every integer dtype."""
+    if KINDS[dtype] in "iu":
+        start, step = np.uint64(start % 2**64), np.uint64(step % 2**64)
+    else:
+        start, step = np.float64(start), np.float64(arange_spacing(start, step))
+    values = xp.arange(length, dtype=start.dtype)
+    values *= step
+    values += start
+    return values.view(dtype) if dtype == dtypes.INT64 else values
 
 
 _created = partial(Op, rank_zero=RankZero.ARRAY)

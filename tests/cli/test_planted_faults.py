@@ -52,7 +52,7 @@ def test_one_wrong_bit_is_caught_with_its_seed_and_program():
     summary = stress_until(has_a_fault, seed=7, device=Wrapping(OffByOneBit))
     assert not summary["ok"]
     fault = summary["faults"][0]
-    assert "but NumPy gives" in fault["message"]
+    assert " is due (" in fault["message"]
     assert fault["seed"][0] == 7
     assert any("mul" in line or " * " in line for line in fault["program"])
 

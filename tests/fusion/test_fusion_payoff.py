@@ -20,14 +20,10 @@ def play(record, runs, unfused, fused):
     return np.array(choices)
 
 
-def test_nothing_is_compiled_before_it_has_paid_and_the_first_loop_pays_for_the_compiler():
-    table = Payoffs()
-    first, second = (
-        play(table.of(code, 10, int, ()), 1000, 1e-3, lambda _: 1e-4).argmax() for code in "ab"
-    )
+def test_nothing_is_compiled_before_it_has_paid():
+    runs = play(Payoffs().of("a", 10, int, ()), 1000, 1e-3, lambda _: 1e-4).argmax()
     price = payoff._LOOP_PRICE + 10 * payoff._STEP_PRICE
-    assert price <= second * 0.5e-3 < 1.1 * price
-    assert abs((first - second) * 0.5e-3 - payoff._COMPILER_PRICE) < 1e-3
+    assert price <= runs * 0.5e-3 < 1.1 * price
 
 
 def test_the_faster_way_is_kept_and_the_slower_costs_little():

@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
+from tensact.tensors.aliasing import overlap
 from tensact.tensors.indexing import element_position, sliced
 from tensact.tensors.layout import (
     Layout,
     broadcast,
-    overlaps_compact,
     permuted,
     reshaped,
     row_major,
@@ -82,4 +82,4 @@ def test_overlap_with_a_compact_run_is_exact(view):
     for length in (0, 1, 2, 5):
         for start in range(base.size - length + 1):
             expected = not addresses.isdisjoint(range(start, start + length))
-            assert overlaps_compact(layout, Layout((length,), (1,), start)) == expected
+            assert overlap(layout, Layout((length,), (1,), start)) == expected

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tensact.backends.loops.array_checks import ArrayLayout, check_arrays
 from tensact.backends.loops.expression import Index, Load, Loop
 from tensact.tensors.errors import Unsupported
-from tensact.tensors.layout import merged_axes
+from tensact.tensors.layout import broadcast_strides, merged_axes
 from tensact.tensors.spec import Shape
 
 # How much of a row is done before the next, where an array lies across the rows.
@@ -66,13 +66,13 @@ def cursors_of(loop: Loop) -> Cursors:
 def plan_walk(loop: Loop, shape: Shape, layouts: Sequence[ArrayLayout]) -> Walk:
     check_arrays(loop, shape, layouts, strides_in_bytes=True)
     cursors, every = cursors_of(loop), range(len(shape))
-    columns = [_broadcast_strides(layouts[slot], shape) for slot in cursors.arrays]
-    columns += [[int(axis == read) for axis in every] for read in cursors.axes]
+    columns = [broadcast_strides(*layouts[slot][:2], len(shape)) for slot in cursors.arrays]
+    columns += [tuple(int(axis == read) for axis in every) for read in cursors.axes]
     units = [layouts[slot][2].itemsize for slot in cursors.arrays] + [1] * len(cursors.axes)
     kept = 0
     if loop.reduction:
         kept = _kept_axes(loop.reduction.axes, shape)
-        columns.append(_result_strides(shape, kept, layouts[loop.reduction.array]))
+        columns.append(tuple(_result_strides(shape, kept, layouts[loop.reduction.array])))
         units.append(0)
     axes = [Axis(shape[axis], tuple(column[axis] for column in columns)) for axis in every]
     arrays, once = len(cursors.arrays), Axis(1, tuple(units))
@@ -86,12 +86,6 @@ def plan_walk(loop: Loop, shape: Shape, layouts: Sequence[ArrayLayout]) -> Walk:
     )
     tile = _TILE if _bring_crossing_axis_in(inner, arrays) else inner[-1].length
     return Walk(Form(loop, paces, len(outer) + len(inner), len(outer)), (*outer, *inner), tile)
-
-
-def _broadcast_strides(layout: ArrayLayout, shape: Shape) -> list[int]:
-    own, strides, _ = layout
-    missing = len(shape) - len(own)
-    return [0] * missing + [0 if n == 1 else each for n, each in zip(own, strides, strict=True)]
 
 
 def _kept_axes(reduced: tuple[int, ...], shape: Shape) -> int:

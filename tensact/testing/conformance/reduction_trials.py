@@ -8,16 +8,20 @@ from typing import Any
 import numpy as np
 
 from tensact.tensors.dtypes import DType, HostArray
-from tensact.testing.conformance.expected import Expected, exactly
+from tensact.testing.conformance.expected import exactly
 from tensact.testing.conformance.layouts import Placed, compact, under_every_layout
-from tensact.testing.conformance.neural_oracle import plain_gelu, true_layer_norm, true_softmax
+from tensact.testing.conformance.neural_oracle import (
+    near,
+    plain_gelu,
+    true_layer_norm,
+    true_softmax,
+)
 from tensact.testing.conformance.reduction_oracle import PICKING, REDUCTIONS, reduced
 from tensact.testing.conformance.samples import (
     ARITHMETIC,
     COMPLEXES,
     FLOATS,
     edges,
-    epsilon,
     sample,
 )
 from tensact.testing.conformance.trial import Trial, Trials
@@ -79,12 +83,6 @@ def _cumulative_sum(dtype: DType) -> Iterator[Trial]:
         yield Trial(exactly(due), np.array([2.75, 3.75], dtype), dtype=due.dtype)
 
 
-def _near(exact: Any, dtype: DType) -> Expected:
-    exact = np.asarray(exact)
-    bound = epsilon(dtype) * (1 if dtype.itemsize == 2 else 16) * np.maximum(np.abs(exact), 1)
-    return Expected(exact.astype(np.float64).astype(dtype), exact, bound, signed_zeros=False)
-
-
 def _rows(dtype: DType) -> list[Placed]:
     if dtype not in FLOATS:
         return []
@@ -95,21 +93,21 @@ def _rows(dtype: DType) -> list[Placed]:
 
 def _softmax(dtype: DType) -> Iterator[Trial]:
     for x, axis in itertools.product(_rows(dtype), [-1, 0]):
-        yield Trial(_near(true_softmax(x.values, axis), dtype), x, axis=axis)
+        yield Trial(near(true_softmax(x.values, axis), dtype), x, axis=axis)
 
 
 def _layer_norm(dtype: DType) -> Iterator[Trial]:
     weight, bias = sample((2, 3), dtype, 1)
     for x in _rows(dtype):
-        yield Trial(_near(true_layer_norm(x.values), dtype), x)
+        yield Trial(near(true_layer_norm(x.values), dtype), x)
         due = true_layer_norm(x.values, weight, bias, 0.25)
-        yield Trial(_near(due, dtype), x, weight, bias, eps=0.25)
+        yield Trial(near(due, dtype), x, weight, bias, eps=0.25)
 
 
 def _gelu(dtype: DType) -> Iterator[Trial]:
     if dtype in FLOATS:
         for x, form in itertools.product([*_rows(dtype), compact(sample((), dtype))], _FORMS):
-            yield Trial(_near(plain_gelu(x.values, form), dtype), x, approximate=form)
+            yield Trial(near(plain_gelu(x.values, form), dtype), x, approximate=form)
 
 
 _FORMS = ("none", "tanh")

@@ -14,13 +14,12 @@ Array = NDArray[Any]
 
 @dataclass(frozen=True)
 class Check:
-    """A result on its way. With no bound, it must match bit for bit, NaN payloads aside."""
+    """A result on its way. An array must match bit for bit, NaN payloads aside."""
 
     label: str
     future: Future[Any]
     origin: Origin
-    expected: Array
-    bound: Any = None
+    expected: Any  # An array, or the conformance suite's `Expected`.
 
     def complaint(self) -> str | None:
         """What is wrong with it, once it has settled and its origin is resolved."""
@@ -36,27 +35,17 @@ class Check:
         return f"{self.label} failed with {type(error).__name__}: {error}; but {reason}"
 
     def _mismatch(self, got: Array) -> str | None:
-        want = self.expected
-        if got.shape != want.shape or got.dtype != want.dtype:
-            return f"{self.label} is {got.dtype}{got.shape}, not {want.dtype}{want.shape}"
-        if got.tobytes() == want.tobytes():
-            return None
-        right = np.isnan(got) & np.isnan(want)
-        if self.bound is not None:
-            right |= (got == want) | (np.abs(got.astype(np.complex128) - want) <= self.bound)
-        else:
-            right |= (got == want) & (np.signbit(got.real) == np.signbit(want.real))
-        if right.all():
-            return None
-        at = tuple(int(i) for i in np.argwhere(~right)[0])
-        return f"{self.label} at {at} is {got[at]!r}, but NumPy gives {want[at]!r}"
+        from tensact.testing.conformance.expected import exactly
+
+        due = self.expected
+        if isinstance(due, np.ndarray):
+            if (got.shape, got.dtype, got.tobytes()) == (due.shape, due.dtype, due.tobytes()):
+                return None
+            due = exactly(due)
+        mismatch: str | None = due.mismatch(got)
+        return mismatch and f"{self.label}: {mismatch}"
 
 
 def is_tame(twin: Array, limit: float = 1e12) -> bool:
     """Whether it is single or double precision, and far enough from overflow for error bounds."""
     return twin.dtype.char in "fd" and bool((np.abs(twin) < limit).all())
-
-
-def error_bound(dtype: Any, terms: int, magnitude: Any) -> Any:
-    info = np.finfo(dtype)
-    return terms * (float(info.eps) * magnitude + float(info.tiny))

@@ -1,10 +1,10 @@
 """A random program's state: each tensor beside its NumPy twin, and the results to check."""
 
-import concurrent.futures
 import math
 import random
 from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -184,27 +184,21 @@ class Program:
         return self.upload(x.session, x.twin.shape, x.twin.dtype)
 
     def tame(self, x: Variable, limit: float = 1e12) -> Variable:
-        """x if its values suit `error_bound`, or else a new variable of its shape that does."""
+        """x if its values suit an error bound, or else a new variable of its shape that does."""
         if is_tame(x.twin, limit):
             return x
         return self.upload(x.session, x.twin.shape, self.choose(["float32", "float64"]))
 
-    def expect(
-        self,
-        label: str,
-        future: concurrent.futures.Future[Any],
-        origin: Origin,
-        expected: Any,
-        bound: Any = None,
-    ) -> None:
+    def expect(self, label: str, future: Future[Any], origin: Origin, expected: Any) -> None:
         self.lines.append(f"check {label}")
-        self.checks.append(Check(label, future, origin, np.array(expected), bound))
+        is_loose = hasattr(expected, "mismatch")
+        self.checks.append(
+            Check(label, future, origin, expected if is_loose else np.array(expected))
+        )
 
-    def expect_close(
-        self, label: str, tensor: Tensor, expected: Any, bound: Any, *reads: Variable
-    ) -> None:
+    def expect_close(self, label: str, tensor: Tensor, due: Any, *reads: Variable) -> None:
         """An inexact result is checked but never reused, so that twins stay exact."""
-        self.expect(label, tensor.fetch(), self.origin(tensor.session, *reads), expected, bound)
+        self.expect(label, tensor.fetch(), self.origin(tensor.session, *reads), due)
 
     def complain(self, message: str) -> None:
         self._complaints.append(message)

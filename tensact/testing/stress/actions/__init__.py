@@ -3,6 +3,8 @@
 A program is a list of seeds, one for each action, and any sublist of one is a program too. An odd
 seed plants a fault. To add an action, write a function in its family's module and give it a weight
 in that module's ACTIONS. An action that does not suit its variable does nothing.
+
+Actions import the conformance suite only as they run, because it loads ml_dtypes, which is slow.
 """
 
 import random

@@ -1,6 +1,6 @@
 """Elementwise actions. Exact results are reused, and rounded ones only checked.
 
-The ops come from their definitions, so a new one that NumPy has needs no edit here.
+The ops come from their definitions, and what they must give from the conformance suite.
 """
 
 import operator
@@ -9,29 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tensact.tensors.ops import Kind, Op
-from tensact.testing.stress.actions.oracles import ops_with_oracle, oracle, result_kind
-from tensact.testing.stress.checks import error_bound
 from tensact.testing.stress.program import Program, Variable
 
-
-def _is_exact(op: Op, dtype: Any) -> bool:
-    """Whether the op must give NumPy's result for `dtype`, bit for bit."""
-    kind = result_kind(op, dtype)
-    if kind is None or op.name == "pow":  # NumPy refuses an integer's negative powers.
-        return False
-    if np.dtype(dtype).kind != "f":
-        return kind != "f"
-    return op.is_exact or (not op.is_costly and _is_exact(op, "int32"))
-
-
-# An op with an `example` takes more than tensors of one dtype, and has an action of its own.
-_OPS = [op for op in ops_with_oracle(Kind.ELEMENTWISE) if op.example is None]
-EXACT = [op for op in _OPS if _is_exact(op, "int32") or _is_exact(op, "float32")]
-ROUNDED = [op for op in _OPS if op not in EXACT]
-PREDICATES = [op.name for op in _OPS if op.arity == 2 and result_kind(op, "float32") == "b"]
-# These may give 0.0 where NumPy gives -0.0, so they are compared as numbers and not reused.
-EITHER_ZERO = ("maximum", "minimum", "sign")
+PREDICATES = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "logical_xor")
 ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv)
 
 
@@ -63,22 +43,21 @@ def scale(p: Program, x: Variable) -> None:
     p.define(f"{factor} * {x}", factor * x.tensor, factor * x.twin, x)
 
 
-def exact(p: Program, x: Variable) -> None:
-    op = p.choose(EXACT)
-    if not _is_exact(op, x.twin.dtype):
-        x = p.upload(x.session, x.twin.shape, "int32" if _is_exact(op, "int32") else "float32")
-    reads = [x, *(p.partner(x, same_dtype=True) for _ in range(op.arity - 1))]
-    text = f"{op.name}({', '.join(map(str, reads))})"
-    tensor = getattr(x.session, op.name)(*(v.tensor for v in reads))
-    twin = oracle(op)(*(v.twin for v in reads))
-    if op.name in EITHER_ZERO or twin.dtype == bool:  # Other actions take no bools.
-        p.expect_close(text, tensor, twin, 0, *reads)
+def any_op(p: Program, x: Variable) -> None:
+    from tensact.testing.conformance.elementwise_oracle import ARITY, expected, is_defined
+
+    name = p.choose([name for name in ARITY if name != "where"])
+    if not is_defined(name, x.twin.dtype):
+        x = p.upload(x.session, x.twin.shape, "int32")
+    numbers = [3] if ARITY[name] > 1 and p.rng.random() < 0.3 else []
+    reads = [x, *(p.partner(x, same_dtype=True) for _ in range(ARITY[name] - 1 - len(numbers)))]
+    text = f"{name}({', '.join(map(str, reads + numbers))})"
+    tensor = getattr(x.session, name)(*(v.tensor for v in reads), *numbers)
+    due = expected(name, *(v.twin for v in reads), *numbers)
+    if due.exact is None and due.signed_zeros and tensor.dtype != bool:  # Actions take no bools.
+        p.define(text, tensor, due.values, *reads)
     else:
-        p.define(text, tensor, twin, *reads)
-
-
-def clip(p: Program, x: Variable) -> None:
-    p.expect_close(f"clip({x}, 1, 9)", x.session.clip(x.tensor, 1, 9), np.clip(x.twin, 1, 9), 0, x)
+        p.expect_close(text, tensor, due, *reads)
 
 
 def select(p: Program, x: Variable) -> None:
@@ -96,25 +75,11 @@ def cast(p: Program, x: Variable) -> None:
     p.define(f"{x}.astype({dtype})", x.tensor.astype(dtype), x.twin.astype(dtype), x)
 
 
-def rounded(p: Program, x: Variable) -> None:
-    op, x = p.choose(ROUNDED), p.tame(x, 50)
-    numbers = [3.0] if op.arity > 1 and p.rng.random() < 0.5 else []
-    others = range(op.arity - 1 - len(numbers))
-    reads = [x, *(p.upload(x.session, x.twin.shape, x.twin.dtype) for _ in others)]
-    text = f"{op.name}({', '.join(map(str, reads + numbers))})"
-    tensor = getattr(x.session, op.name)(*(v.tensor for v in reads), *numbers)
-    expected = oracle(op)(*(v.twin.astype(np.float64) for v in reads), *numbers)
-    bound = error_bound(x.twin.dtype, 8, np.abs(expected))
-    p.expect_close(text, tensor, expected.astype(x.twin.dtype), bound, *reads)
-
-
 def rotate(p: Program, x: Variable) -> None:
-    x = p.tame(x)
-    expected = x.twin * (0.6 + 0.8j)
-    bound = error_bound(x.twin.dtype, 8, np.abs(expected))
-    p.expect_close(f"{x} * (0.6+0.8j)", x.tensor * (0.6 + 0.8j), expected, bound, x)
+    from tensact.testing.conformance.elementwise_oracle import expected
+
+    x, turn = p.tame(x), 0.6 + 0.8j
+    p.expect_close(f"{x} * {turn}", x.tensor * turn, expected("multiply", x.twin, turn), x)
 
 
-ACTIONS = {
-    arithmetic: 8, chain: 4, scale: 2, exact: 6, clip: 1, select: 4, cast: 2, rounded: 4, rotate: 1,
-}  # fmt: skip
+ACTIONS = {arithmetic: 8, chain: 4, scale: 2, any_op: 11, select: 4, cast: 2, rotate: 1}

@@ -34,13 +34,3 @@ def _addresses(layout: Layout) -> HostArray:
         "strides": layout.strides,
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface))
-
-
-def never_repeats(layout: Layout) -> bool:
-    """Whether each stride exceeds the reach of the smaller ones, so no element comes twice."""
-    reach = 0
-    for stride, length in sorted((abs(stride), length) for length, stride in layout.runs()):
-        if stride <= reach:
-            return False
-        reach += stride * (length - 1)
-    return True
