@@ -40,7 +40,7 @@ def _ceil(x: Any) -> Any:
 
 def _is_finite(x: Any) -> Any:
     if KINDS[x.dtype] == "c":
-        return _is_finite(x.real) & _is_finite(x.imag)
+        return _is_finite(np.real(x)) & _is_finite(np.imag(x))
     return abs(x) < math.inf
 
 
@@ -51,7 +51,7 @@ def _with_sign_of(x: Any, magnitude: Any) -> Any:
 
 def _rint(x: Any) -> Any:
     if KINDS[x.dtype] == "c":
-        return _rint(x.real) + 1j * _rint(x.imag)
+        return _rint(np.real(x)) + 1j * _rint(np.imag(x))
     whole = 1 / float(np.finfo(x.dtype).eps)  # From here up, a float has no fraction.
     return np.where(abs(x) < whole, _with_sign_of(x, abs(x) + whole - whole), x)
 
@@ -99,7 +99,7 @@ COMPOSED: dict[str, Callable[..., Any]] = {
     "trunc": lambda x: np.where(x < 0, _ceil(x), _floor(x)),
     "rint": rounded_once(_rint),
     "isnan": lambda x: x != x,
-    "isinf": lambda x: (abs(x.real) == math.inf) | (abs(x.imag) == math.inf),
+    "isinf": lambda x: (abs(np.real(x)) == math.inf) | (abs(np.imag(x)) == math.inf),
     "isfinite": _is_finite,
     "fmax": lambda x, y: np.where(np.greater_equal(x, y) | (y != y), x, y),
     "fmin": lambda x, y: np.where(np.less_equal(x, y) | (y != y), x, y),
