@@ -46,7 +46,13 @@ class NumpyLibrary(Library):
         attributes = dict(zip(op.attributes, plan.attributes, strict=True))
         assert callable(op.library)
         function = partial(op.library, self.xp, **attributes)
-        return lambda *operands: self._own(function(*operands), plan.result, dtype, operands)
+
+        def kernel(*operands: Any) -> Any:
+            x = np.asarray(function(*operands))
+            is_new = x.base is None and x.flags.c_contiguous and id(x) not in map(id, operands)
+            return x if is_new and x.dtype == dtype else self._own(x, plan.result, dtype, operands)
+
+        return kernel
 
     def expose(self, value: HostArray) -> HostArray:
         return value.view(f"u{value.itemsize}") if NAMES[value.dtype] in FROM_ML_DTYPES else value

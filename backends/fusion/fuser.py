@@ -233,7 +233,7 @@ class Fuser:
         scalars = [described.numbers[number] for number in built.scalars]
         call, compilation = LoopCall(built.loop, built.shape, arrays, scalars), payoff.compilation
         compiles = not self._has_compiled(call)
-        if compiles and not (self.is_eager or compilation.is_paid_for):
+        if compiles and not (self.is_eager or compilation.forgone >= compilation.price):
             return False
         try:
             with self.host.span(group):

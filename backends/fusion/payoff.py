@@ -22,14 +22,10 @@ class Compilation:
     """What compiling one loop costs and has earned, on one kind of back end and at any size."""
 
     def __init__(self, steps: int) -> None:
-        self._price = _LOOP_PRICE + _STEP_PRICE * steps
+        self.price = _LOOP_PRICE + _STEP_PRICE * steps
         self.has_run = self.is_declined = False
         # Seconds that the loop would have saved since it was last compiled.
         self.forgone = 0.0
-
-    @property
-    def is_paid_for(self) -> bool:
-        return self.forgone >= self._price
 
 
 class Payoff:
@@ -44,8 +40,8 @@ class Payoff:
         self._runs_since_retry = 0
 
     def should_fuse(self) -> bool:
-        unfused_samples, fused_samples = self._samples
-        if not unfused_samples or not (self.compilation.has_run or self.compilation.is_paid_for):
+        (unfused_samples, fused_samples), code = self._samples, self.compilation
+        if not unfused_samples or not (code.has_run or code.forgone >= code.price):
             return False
         if min(self._samples) < _TRIALS:
             return fused_samples <= unfused_samples and fused_samples < _TRIALS

@@ -2,7 +2,6 @@
 
 import math
 
-from tensact.backends.cpu.generator import lane_memory as memory
 from tensact.backends.cpu.generator.lane_flow import Carried
 from tensact.backends.cpu.generator.lane_ops import applied
 from tensact.backends.cpu.generator.lane_values import BIT, Value, converted, stored_type
@@ -65,5 +64,5 @@ class Totals:
 
     def _folded(self, x: Value) -> Value:
         while x[0].count > 1:
-            x = self._joined(*zip(*map(memory.alternate_lanes, x), strict=True))
+            x = self._joined(*zip(*map(Lanes.alternate, x), strict=True))
         return x

@@ -113,12 +113,13 @@ class Lanes:
 
     def folded(self, combine: Callable[["Lanes", "Lanes"], "Lanes"]) -> "Lanes":
         """The lanes combined into a scalar, by halves."""
-        if self.value.type == self.element:
-            return self
+        return self if self.count == 1 else combine(*self.alternate()).folded(combine)
+
+    def alternate(self) -> tuple["Lanes", ...]:
+        """The even lanes, and the odd ones."""
         if self.count == 2:
-            return combine(*(self.emit("extract_element", _LANE_INDEX(lane)) for lane in (0, 1)))
-        lanes, half = range(self.count), self.count // 2
-        return combine(self.shuffled(lanes[:half]), self.shuffled(lanes[half:])).folded(combine)
+            return tuple(self.emit("extract_element", _LANE_INDEX(lane)) for lane in (0, 1))
+        return tuple(self.shuffled(range(first, self.count, 2)) for first in (0, 1))
 
     def shuffled(self, lanes: Sequence[int]) -> "Lanes":
         mask = ir.VectorType(_LANE_INDEX, len(lanes))(list(lanes))
