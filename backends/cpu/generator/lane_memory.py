@@ -29,8 +29,8 @@ def load(address: Lanes, dtype: DType, count: int) -> Value:
     """`count` consecutive elements."""
     width = count * (2 if KINDS[dtype] == "c" else 1)
     kind = stored_type(dtype) if width == 1 else ir.VectorType(stored_type(dtype), width)
-    if count > 1:  # Asking for the memory a kilobyte ahead saves a long loop a tenth of its time.
-        hint = [address.emit("gep", [INT32(1024)]).value, INT32(0), INT32(3), INT32(1)]
+    if count > 1:  # Asking early for the memory ahead saves a long loop up to a tenth of its time.
+        hint = [address.emit("gep", [INT32(512)]).value, INT32(0), INT32(3), INT32(1)]
         signature = ir.FunctionType(ir.VoidType(), [x.type for x in hint])
         prefetch = address.builder.module.declare_intrinsic("llvm.prefetch.p0", (), signature)
         address.builder.call(prefetch, hint)
