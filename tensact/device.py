@@ -36,10 +36,12 @@ class Device(Closable):
         slot: DeviceSlot,
         threads: int | None,
         on_close: Callable[[], object],
+        debug: bool,
     ) -> None:
         self._runtime = runtime  # A runtime stays open while the app holds one of its devices.
         self._supervisor = supervisor
         self._on_close = on_close
+        self._debug = debug
         self._slot = slot
         self._threads = threads
         self._session_numbers = itertools.count()
@@ -115,6 +117,10 @@ class Device(Closable):
             memory_limit = at_least("session", "memory_limit", memory_limit, 0)
         memory = SessionMemory(self._slot.memory, name, memory_limit)
         mailbox = self._slot.placed.mailbox(name, limits, memory)
+        if self._debug:
+            from tensact.origins import note_origins
+
+            note_origins(mailbox)
         session = Session(self, self._slot, mailbox, threads)
         if (hook := self._slot.hook) is not None and hook.thread is scheduling.current_thread():
             hook.opened.add(mailbox)

@@ -30,7 +30,7 @@ from tensact.backends.system.blas import BlasLimit
 from tensact.closable import Closable
 from tensact.device import START_SECONDS, Device, starting
 from tensact.selector import Selector, check_config
-from tensact.tensors.arguments import at_least
+from tensact.tensors.arguments import at_least, flag
 from tensact.tensors.errors import (
     InvalidArgument,
     RuntimeStateError,
@@ -52,6 +52,7 @@ class Runtime(Closable):
     `selector` is a config to follow exactly; by default measured costs pick each op's
     representation. `blas_threads` sets the process's BLAS thread count until the runtime closes.
     With `fusion=False`, large elementwise ops run one by one, and are never held for successors.
+    With `debug=True`, the error of an op that fails later names the line that sent it.
 
     >>> with ta.Runtime() as rt:
     ...     rt.spawn("cpu").session().ones(3).sum().item()
@@ -64,12 +65,14 @@ class Runtime(Closable):
         selector: TensorConfig | None = None,
         blas_threads: int | None = None,
         fusion: bool = True,
+        debug: bool = False,
     ) -> None:
         if not getattr(sys, "_is_gil_enabled", lambda: True)():
             raise Unsupported("Runtime: mailboxes rely on the GIL; start Python with -X gil=1")
         check_config(selector)
         if not isinstance(fusion, bool):
             raise InvalidArgument(f"Runtime: fusion is True or False, not {fusion!r}")
+        self._debug = flag("Runtime", "debug", debug)
         self._fusion = FUSION_ON if fusion else FUSION_OFF
         self._blas_limit = None
         if blas_threads is not None:
@@ -174,7 +177,8 @@ class Runtime(Closable):
         name = f"{placed.kind}#{next(self._device_numbers)}"
         memory = DeviceMemory(name, memory_limit)
         slot = DeviceSlot(name, placed, DeviceAddress(name), memory, max_restarts)
-        handle = Device(self, self._supervisor, slot, threads, partial(self._hooks.pop, name, None))
+        on_close = partial(self._hooks.pop, name, None)
+        handle = Device(self, self._supervisor, slot, threads, on_close, self._debug)
         if on_restart is not None:
             # Held from here, and weakly by the supervisor, so that a dropped runtime still stops.
             self._hooks[name] = hook = partial(CallerContext().run, on_restart, handle)

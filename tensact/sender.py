@@ -13,10 +13,19 @@ from numpy.typing import DTypeLike
 
 from tensact.actors.core.replies import Waiter
 from tensact.actors.session.mailbox import Mailbox, send_pair
-from tensact.actors.session.messages import Compute, ComputeSeveral, Freeze, Inspect, Receive, Send
+from tensact.actors.session.messages import (
+    Compute,
+    ComputeSeveral,
+    Freeze,
+    Inspect,
+    Produce,
+    Receive,
+    Send,
+)
 from tensact.actors.session.transfer import Transfer
 from tensact.actors.supervision.supervisor import DeviceSlot
 from tensact.backends.cpu.conversion import convert_into
+from tensact.backends.library.routines import Unshaped
 from tensact.pending_copies import PendingCopies
 from tensact.tensors import arguments, dtypes, foreign, ops
 from tensact.tensors.aliasing import overlap
@@ -28,6 +37,7 @@ from tensact.tensors.ops.definition import Attributes
 from tensact.tensors.plan import Plan, check_destination, overlap_error, plan_for
 from tensact.tensors.policy import Held
 from tensact.tensors.rank_zero import RankZero, ScalarSpec
+from tensact.tensors.routines.templates import with_results
 from tensact.tensors.spec import WEAK_SPECS, Role, Shape, Spec, spec_of
 from tensact.tensors.storage import Ref, Storage, View, layout_of, storage_of
 
@@ -42,6 +52,10 @@ class BaseTensor(Handle):
     _ref: Ref
     _sender: "Sender[Any]"
     _session: Any
+
+    def _readable(self) -> "BaseTensor":
+        """A tensor with these values, for an op that only reads them."""
+        return self
 
     @property
     def shape(self) -> Shape:
@@ -74,6 +88,9 @@ class BaseSession(ops.Operations[T]):
         self._apply_several, self._view = sender.apply_several, sender.view  # type: ignore[method-assign]
         mailbox.drain_when_dropped(self)
 
+    def tensor(self, data: Any, dtype: DTypeLike | None = None) -> T:
+        raise NotImplementedError
+
     def _require_valid(self, op: ops.Op, operands: Sequence[Any]) -> None:
         self._sender.plan(op, operands)
 
@@ -84,6 +101,11 @@ def sender_of(handle: BaseSession[T] | T) -> "Sender[T]":
 
 def ref_of(tensor: BaseTensor) -> Ref:
     return tensor._ref
+
+
+def is_scalar(tensor: BaseTensor) -> bool:
+    """Whether it stands for one of NumPy's scalars, and not for an array of rank 0."""
+    return not tensor.shape and type(tensor._readable()._ref.spec) is ScalarSpec
 
 
 def require_tensor(what: str, value: object) -> None:
@@ -140,7 +162,8 @@ class Sender(Generic[T]):
             elif type(operand) in WEAK_SPECS:
                 spec = WEAK_SPECS[type(operand)]
             else:
-                spec, operand = self._any_operand(op.name, operand)
+                is_written = operand is out or len(values) == op.destination
+                spec, operand = self._any_operand(op.name, operand, is_written)
             specs.append(spec)
             values.append(operand)
         plan = plan_for(op, attributes, out is not None, *specs)
@@ -167,6 +190,14 @@ class Sender(Generic[T]):
         for storage in targets:
             storage.ticket = ticket
         return list(map(self.handle, targets))
+
+    def produce(self, routine: Unshaped, operands: Sequence[T]) -> Any:
+        """Run a routine whose results' shapes depend on data, and wait to learn them."""
+        refs = [self._any_operand(routine.name, operand)[1] for operand in operands]
+        waiter: Waiter[tuple[Any, list[Storage]]] = Waiter(routine.name)
+        self.mailbox.send(Produce(waiter, routine, refs, [False] * len(refs)), 0)
+        slots, storages = waiter.wait()
+        return with_results(slots, list(map(self.handle, storages)))
 
     def view(self, op: ops.ViewOp, x: T, argument: Any) -> T:
         """A view is only a layout over the same storage, so no message is sent."""
@@ -254,6 +285,10 @@ class Sender(Generic[T]):
         convert_into(source, copy)
         return copy
 
+    def view_behind(self, value: object) -> Ref | None:
+        """The storage or view of a plain Tensor, which never has to be waited for."""
+        return value._ref if type(value) is self._tensor_type else None
+
     def own(self, what: str, tensor: BaseTensor) -> Ref:
         """The storage or view behind `tensor`, which must belong to this session."""
         require_tensor(what, tensor)
@@ -264,9 +299,10 @@ class Sender(Generic[T]):
             )
         return tensor._ref
 
-    def _any_operand(self, what: str, operand: Any) -> tuple[Spec, Any]:
+    def _any_operand(self, what: str, operand: Any, is_written: bool = False) -> tuple[Spec, Any]:
         if isinstance(operand, BaseTensor):
-            return operand._ref.spec, self.own(what, operand)
+            ref = self.own(what, operand if is_written else operand._readable())
+            return ref.spec, ref
         scalar = arguments.as_scalar(what, operand)
         if scalar is not None:
             return scalar

@@ -1,6 +1,7 @@
 """Session: the handle through which an app makes tensors, sends work and waits for it."""
 
 import os
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,6 +20,7 @@ from tensact.backends.cuda import interop
 from tensact.backends.cuda.copies import Handover
 from tensact.backends.execution.executor import upload_plan
 from tensact.closable import Closable, Closed
+from tensact.einops_backend import offer_to_einops
 from tensact.interrupt import in_thread
 from tensact.progress import Report
 from tensact.quantization import Per
@@ -48,6 +50,9 @@ class Session(BaseSession[Tensor], Closable):
         super().__init__(Tensor, mailbox, slot)
         self._device = device
         self._threads = threads
+        # Weak, since the namespace holds the session, which closes when the app drops both.
+        self._namespace: Callable[[], Any] = lambda: None
+        offer_to_einops()
 
     @property
     def name(self) -> str:
@@ -57,6 +62,19 @@ class Session(BaseSession[Tensor], Closable):
     @property
     def device(self) -> "Device":
         return self._device
+
+    @property
+    def xp(self) -> Any:
+        """NumPy's and the Array API's names, with every array that they make on this session.
+
+        >>> s.xp.linspace(0, 1, 3).get()
+        array([0. , 0.5, 1. ])
+        """
+        if (namespace := self._namespace()) is None:
+            from tensact.numpy_api.namespace import Namespace
+
+            self._namespace = weakref.ref(namespace := Namespace(self, Tensor))
+        return namespace
 
     def __repr__(self) -> str:
         return f"Session({self.name!r})"

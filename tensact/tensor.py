@@ -1,25 +1,28 @@
 """Tensor: the handle to a value that a session holds, or soon will."""
 
+import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from numbers import Number
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
 from numpy.typing import DTypeLike
 
-from tensact import numpy_dispatch, subscripts
+from tensact import display
 from tensact.actors.core.address import WAKE
 from tensact.actors.core.futures import Future
-from tensact.actors.core.replies import Reply, Waiter
+from tensact.actors.core.replies import Reply, Waiter, thread_role
 from tensact.actors.session.messages import Fetch, FetchOnDevice
 from tensact.backends.cuda.interop import DLPACK_CPU, DLPACK_CUDA
-from tensact.sender import BaseTensor, Sender
+from tensact.numpy_api import dispatch, subscripts, ufuncs, writes
+from tensact.numpy_api.methods import ArrayMethods
+from tensact.sender import Sender, is_scalar, ref_of
 from tensact.tensors import dtypes, foreign, ops
 from tensact.tensors.dtypes import HostArray
-from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch, Unsupported
+from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch, WrongType
 from tensact.tensors.failure import cancellation
-from tensact.tensors.ops.definition import ShapeLike, Value
-from tensact.tensors.rank_zero import ScalarSpec
-from tensact.tensors.storage import Representation, View, storage_of
+from tensact.tensors.ops.definition import Value
+from tensact.tensors.spec import Shape
+from tensact.tensors.storage import Ref, Representation, View, storage_of
 
 if TYPE_CHECKING:
     from tensact.session import Session
@@ -31,7 +34,12 @@ def _operators(op: ops.Op) -> tuple[Operator, Operator, Operator]:
     """The methods behind `x + other`, `other + x` and `x += other`, for any op of two operands."""
 
     def forward(self: "Tensor", other: "Tensor | Value") -> "Tensor":
-        return self._sender.binary(op, self, other)
+        try:
+            return self._sender.binary(op, self, other)
+        except InvalidArgument:
+            if getattr(other, "__array_ufunc__", True) is None:  # NumPy's sign for "ask me".
+                return NotImplemented  # type: ignore[no-any-return]
+            raise
 
     def reflected(self: "Tensor", other: "Tensor | Value") -> "Tensor":
         return self._sender.apply(op, (other, self))
@@ -39,34 +47,19 @@ def _operators(op: ops.Op) -> tuple[Operator, Operator, Operator]:
     is_elementwise = op.kind is ops.Kind.ELEMENTWISE
 
     def in_place(self: "Tensor", other: "Tensor | Value") -> "Tensor":
-        if type(self._ref.spec) is ScalarSpec:  # As in NumPy, Python then computes `x = x + y`.
+        if is_scalar(self):  # As in NumPy, Python then computes `x = x + y`.
             return NotImplemented  # type: ignore[no-any-return]
         if is_elementwise:
             try:
                 return self._sender.apply(op, (self, other), (), self)
             except (DTypeMismatch, ShapeMismatch):
                 pass  # The result may still fit, once it is converted.
-        return numpy_dispatch.compute_and_assign(op, (self, other), self)
+        return writes.compute_and_assign(op, (self, other), self)
 
     return forward, reflected, in_place
 
 
-def _bitwise_operators(ufunc: str) -> tuple[Operator, Operator, Operator]:
-    """`_operators` for `&`, `|` and `^`, which take only bools and mean the logical op."""
-    op = numpy_dispatch.logical_op(ufunc, ())
-
-    def checked(operator: Operator) -> Operator:
-        def method(self: "Tensor", other: "Tensor | Value") -> "Tensor":
-            numpy_dispatch.logical_op(ufunc, (self, other))
-            return operator(self, other)
-
-        return method
-
-    forward, _, in_place = map(checked, _operators(op))
-    return forward, forward, in_place
-
-
-class Tensor(BaseTensor):
+class Tensor(ArrayMethods):
     """Made by a Session, at once. Its shape and dtype are known; its values come when asked for."""
 
     __slots__ = ()
@@ -84,12 +77,47 @@ class Tensor(BaseTensor):
         return storage_of(self._ref).memory or default
 
     @property
-    def T(self) -> "Tensor":  # noqa: N802
-        """A view with the axes reversed."""
-        return self._session.permute_dims(self, range(self.ndim)[::-1])
+    def device(self) -> "Session":
+        """The Array API's name for its session."""
+        return self._session
+
+    @property
+    def real(self) -> "Tensor":
+        """The real part: the tensor itself, or of a complex one a copy."""
+        return ComplexPart.of(self, "real") if self.dtype.kind == "c" else self
+
+    @real.setter
+    def real(self, value: "Tensor | Value") -> None:
+        self.real[...] = value
+
+    @property
+    def imag(self) -> "Tensor":
+        """A copy of the imaginary part."""
+        is_complex = self.dtype.kind == "c"
+        return ComplexPart.of(self, "imag") if is_complex else self._session.imag(self).freeze()
+
+    @imag.setter
+    def imag(self, value: "Tensor | Value") -> None:
+        self.imag[...] = value
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype}, session={self._session.name!r})"
+
+    def __str__(self) -> str:
+        """The values as NumPy prints them. An actor's thread cannot wait, and gets the `repr`."""
+        return repr(self) if thread_role.is_actor else display.values_as_text(self, None)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.get()[()], spec) if spec else str(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(display.for_notebook(self))
+
+    def __copy__(self) -> "Tensor":
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> "Tensor":
+        return self.copy()
 
     def __reduce__(self) -> NoReturn:
         raise InvalidArgument(f"{self!r} is a handle; to copy its values use get() or copy()")
@@ -111,20 +139,36 @@ class Tensor(BaseTensor):
         return waiter.wait()
 
     def _request_snapshot(self, reply: Reply, kind: type[Fetch] = Fetch) -> None:
-        storage = storage_of(self._ref)
+        ref = ref_of(self._readable())
+        storage = storage_of(ref)
         if storage.cancelled and not storage.rewritten and self._sender.mailbox.dead is None:
             reply.fail(cancellation(f"the op behind {self!r}"))
         else:
-            self._sender.mailbox.post(kind(reply, self._ref))
+            self._sender.mailbox.post(kind(reply, ref))
 
     def __await__(self) -> Generator[Any, None, HostArray]:
         return self.fetch().__await__()
 
-    def item(self) -> Any:
-        """Wait for the one element, as a Python number."""
+    def item(self, *index: Any) -> Any:
+        """Wait for the one element, or for the one at `index`, as a Python number."""
+        if index:
+            key = index[0] if len(index) == 1 else index
+            return (self if isinstance(key, tuple) else self.flat)[key].item()
         if self.size != 1:
             raise ShapeMismatch(f"item: shape {self.shape} has {self.size} elements, not 1")
         return self.get().item()
+
+    def tolist(self) -> Any:
+        """Wait for the values, as nested lists of Python numbers."""
+        return self.get().tolist()
+
+    def tobytes(self, order: Any = "C") -> bytes:
+        """Wait for the values, as their bytes."""
+        return self.get().tobytes(order)
+
+    def tofile(self, fid: Any, sep: str = "", format: str = "%s") -> None:
+        """Wait for the values, and write them to a file as `ndarray.tofile` does."""
+        self.get().tofile(fid, sep, format)
 
     def done(self) -> bool:
         """Whether every op sent so far that writes it is complete, or has failed."""
@@ -150,6 +194,12 @@ class Tensor(BaseTensor):
         """
         return self._sender.transfer(self, session, dtype)
 
+    def to_device(self, device: "Session", /, *, stream: None = None) -> "Tensor":
+        """The Array API's form of `to`. On its own session it is the tensor itself."""
+        if stream is not None:
+            raise InvalidArgument("to_device: a session has a stream of its own, so pass none")
+        return self if device is self._session else self.to(device)
+
     def freeze(self) -> Self:
         """Make the storage read-only for good, through every view."""
         self._sender.freeze(storage_of(self._ref))
@@ -159,48 +209,12 @@ class Tensor(BaseTensor):
         """How the storage is held, once the ops sent so far have run."""
         return "list" if self._sender.inspect("representation", self._ref).is_list else "strided"
 
-    def astype(self, dtype: DTypeLike) -> "Tensor":
-        """A compact copy in `dtype`."""
-        return self._session.astype(self, dtype)
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        from tensact.numpy_api.standard import VERSIONS
 
-    def copy(self) -> "Tensor":
-        """A compact copy."""
-        return self._session.copy(self)
-
-    def reshape(self, shape: ShapeLike, *more: int) -> "Tensor":
-        """The same elements under a new shape: a view where NumPy's is."""
-        dimensions: Any = (shape, *more) if more else shape
-        return self._session.reshape(self, dimensions)
-
-    def sum(
-        self,
-        axis: ShapeLike | None = None,
-        *,
-        dtype: DTypeLike | None = None,
-        keepdims: bool = False,
-    ) -> "Tensor":
-        """The sum over `axis`, or over all axes."""
-        return self._session.sum(self, axis, dtype=dtype, keepdims=keepdims)
-
-    def mean(self, axis: ShapeLike | None = None, *, keepdims: bool = False) -> "Tensor":
-        """The mean over `axis`, or over all axes."""
-        return self._session.mean(self, axis, keepdims=keepdims)
-
-    def max(self, axis: ShapeLike | None = None, *, keepdims: bool = False) -> "Tensor":
-        """The greatest value over `axis`, or over all axes."""
-        return self._session.max(self, axis, keepdims=keepdims)
-
-    def min(self, axis: ShapeLike | None = None, *, keepdims: bool = False) -> "Tensor":
-        """The least value over `axis`, or over all axes."""
-        return self._session.min(self, axis, keepdims=keepdims)
-
-    def argmax(self, axis: ShapeLike | None = None, *, keepdims: bool = False) -> "Tensor":
-        """The position of the greatest value over `axis`, or over all axes."""
-        return self._session.argmax(self, axis, keepdims=keepdims)
-
-    def argmin(self, axis: ShapeLike | None = None, *, keepdims: bool = False) -> "Tensor":
-        """The position of the least value over `axis`, or over all axes."""
-        return self._session.argmin(self, axis, keepdims=keepdims)
+        if api_version is not None and api_version not in VERSIONS:
+            raise InvalidArgument(f"api_version is one of {VERSIONS}, not {api_version!r}")
+        return self._session.xp
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         if copy is False:
@@ -209,10 +223,10 @@ class Tensor(BaseTensor):
         return array if dtype is None else array.astype(dtype, copy=False)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
-        return numpy_dispatch.call_ufunc(self._session, ufunc.__name__, method, operands, options)
+        return ufuncs.call_ufunc(self._session, ufunc, method, operands, options)
 
     def __array_function__(self, function: Any, _: Any, given: Any, options: Any) -> Any:
-        return numpy_dispatch.call_function(self._session, function, given, options)
+        return dispatch.call_function(self._session, function, given, options)
 
     def __dlpack__(self, **options: Any) -> Any:
         if options.get("copy") is False:
@@ -250,6 +264,14 @@ class Tensor(BaseTensor):
     def __complex__(self) -> complex:
         return complex(self.item())
 
+    def __index__(self) -> int:
+        if self.shape or dtypes.KINDS[self.dtype] not in "iu":
+            raise WrongType(f"only an integer of rank 0 can be an index, not {self!r}")
+        return int(self.item())
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self.item()) if ndigits is None else self.round(ndigits)
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("a rank-0 Tensor has no length")
@@ -258,11 +280,11 @@ class Tensor(BaseTensor):
     def __iter__(self) -> Iterator["Tensor"]:
         return map(self.__getitem__, range(len(self)))
 
-    def __contains__(self, value: object) -> NoReturn:
-        raise Unsupported("in: this would wait for the tensor; use np.any(tensor == value).item()")
+    def __contains__(self, value: object) -> bool:
+        return _holds_numbers(value) and bool((self == value).any())
 
     def __getitem__(self, key: Any) -> "Tensor":
-        return subscripts.read(self._sender, self, key)
+        return subscripts.read(self._sender, self, key, PendingView)
 
     def __setitem__(self, key: Any, value: "Tensor | Value") -> None:
         subscripts.write(self._sender, self, key, value)
@@ -271,13 +293,19 @@ class Tensor(BaseTensor):
         return self._sender.apply(ops.NEGATIVE, (self,))
 
     def __pos__(self) -> "Tensor":
-        return numpy_dispatch.positive(self._session, self)
+        return ufuncs.positive(self._session, self)
 
     def __abs__(self) -> "Tensor":
         return self._session.abs(self)
 
     def __invert__(self) -> "Tensor":
-        return self._sender.apply(numpy_dispatch.logical_op("invert", (self,)), (self,))
+        return self._sender.apply(ops.BITWISE_INVERT, (self,))
+
+    def __divmod__(self, other: "Tensor | Value") -> tuple["Tensor", "Tensor"]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: "Tensor | Value") -> tuple["Tensor", "Tensor"]:
+        return self.__rfloordiv__(other), self.__rmod__(other)
 
     __add__, __radd__, __iadd__ = _operators(ops.ADD)
     __sub__, __rsub__, __isub__ = _operators(ops.SUBTRACT)
@@ -286,9 +314,11 @@ class Tensor(BaseTensor):
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(ops.FLOOR_DIVIDE)
     __mod__, __rmod__, __imod__ = _operators(ops.REMAINDER)
     __matmul__, __rmatmul__, __imatmul__ = _operators(ops.MATMUL)
-    __and__, __rand__, __iand__ = _bitwise_operators("bitwise_and")
-    __or__, __ror__, __ior__ = _bitwise_operators("bitwise_or")
-    __xor__, __rxor__, __ixor__ = _bitwise_operators("bitwise_xor")
+    __and__, __rand__, __iand__ = _operators(ops.BITWISE_AND)
+    __or__, __ror__, __ior__ = _operators(ops.BITWISE_OR)
+    __xor__, __rxor__, __ixor__ = _operators(ops.BITWISE_XOR)
+    __lshift__, __rlshift__, __ilshift__ = _operators(ops.BITWISE_LEFT_SHIFT)
+    __rshift__, __rrshift__, __irshift__ = _operators(ops.BITWISE_RIGHT_SHIFT)
     __rpow__, __ipow__ = _operators(ops.POW)[1:]
 
     def __pow__(self, other: "Tensor | Value") -> "Tensor":
@@ -315,6 +345,65 @@ class Tensor(BaseTensor):
         return self._session.not_equal(self, other) if _holds_numbers(other) else NotImplemented
 
     __hash__ = object.__hash__
+
+
+class PendingView(Tensor):
+    """`x[i]`, where `i` is an integer scalar that is still on the session.
+
+    In NumPy that is a view. An op that reads this takes the elements from x at that moment, so it
+    sees what a view would, and nothing waits. Any other use waits for `i`, to make the true view.
+    """
+
+    __slots__ = ("_key", "_shape", "_source", "_view")
+
+    def __init__(self, source: Tensor, key: tuple[Any, ...], shape: Shape) -> None:
+        self._session, self._sender = source._session, source._sender
+        self._source, self._key, self._shape = source, key, shape
+        self._view: Tensor | None = None
+
+    shape = property(lambda self: self._shape)
+    ndim = property(lambda self: len(self._shape))
+    size = property(lambda self: math.prod(self._shape))
+    dtype = property(lambda self: self._source.dtype)
+
+    @property
+    def _ref(self) -> Ref:  # type: ignore[override]
+        if self._view is None:
+            key = tuple(i.item() if isinstance(i, Tensor) else i for i in self._key)
+            self._view = self._source[key]
+        return self._view._ref
+
+    def _readable(self) -> Tensor:
+        if self._view is not None:
+            return self._view
+        return subscripts.picked(self._sender, self._source, self._key)
+
+    def done(self) -> bool:
+        return all(x.done() for x in (self._source, *self._key) if isinstance(x, Tensor))
+
+
+class ComplexPart(Tensor):
+    """`z.real` or `z.imag`: a copy, through which an indexed write also reaches z, as in NumPy."""
+
+    __slots__ = ("_part", "_whole")
+    _part: str
+    _whole: Tensor
+
+    @classmethod
+    def of(cls, whole: Tensor, part: str) -> Tensor:
+        tensor = object.__new__(cls)
+        tensor._session, tensor._sender = whole._session, whole._sender
+        tensor._ref = getattr(whole._session, part)(whole)._ref
+        tensor._whole, tensor._part = whole, part
+        return tensor
+
+    def __setitem__(self, key: Any, value: "Tensor | Value") -> None:
+        s, whole = self._session, self._whole
+        parts = {"real": s.real(whole), "imag": s.imag(whole)}
+        parts[self._part][key] = value
+        pairs = s.stack(list(parts.values()), -1)
+        whole[...] = subscripts.reinterpreted(pairs, whole.dtype, s).reshape(whole.shape)
+        super().__setitem__(key, value)
 
 
 def _holds_numbers(other: object) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensact.tensors import dtypes
 from tensact.tensors.dtypes import DType, Number
-from tensact.tensors.errors import InvalidArgument
+from tensact.tensors.errors import AxisOutOfRange, InvalidArgument
 from tensact.tensors.spec import WEAK_SPECS, Role, Shape, Spec, spec_of
 
 
@@ -74,7 +74,7 @@ def normalize_axes(what: str, axes: tuple[int, ...], shape: Shape) -> tuple[int,
     rank = len(shape)
     for axis in axes:
         if not -rank <= axis < rank:
-            raise InvalidArgument(f"{what}: axis {axis} is out of range for shape {shape}")
+            raise AxisOutOfRange(f"{what}: axis {axis} is out of range for shape {shape}")
     normalized = tuple(axis % rank for axis in axes)
     if len(set(normalized)) != len(normalized):
         raise InvalidArgument(f"{what}: axes {axes} repeat an axis of shape {shape}")

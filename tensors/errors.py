@@ -1,5 +1,9 @@
 """The kinds of error that Tensact raises, apart from the built-in TimeoutError."""
 
+import re
+
+import numpy as np
+
 
 class TensactError(Exception):
     """The base of all Tensact errors."""
@@ -23,6 +27,25 @@ class InvalidArgument(ValidationError):
 
 class IndexOutOfRange(InvalidArgument, IndexError):
     """An InvalidArgument that code written for NumPy can catch as an IndexError."""
+
+
+class AxisOutOfRange(InvalidArgument, np.exceptions.AxisError):
+    """An InvalidArgument that code written for NumPy can catch as an AxisError."""
+
+    def __str__(self) -> str:
+        return Exception.__str__(self)  # NumPy's needs attributes that a copy does not have.
+
+
+class NumberOutOfRange(InvalidArgument, OverflowError):
+    """An InvalidArgument that code written for NumPy can catch as an OverflowError."""
+
+
+class WrongType(DTypeMismatch, TypeError):
+    """A DTypeMismatch that code written for NumPy can catch as a TypeError."""
+
+
+class LinAlgError(InvalidArgument, np.linalg.LinAlgError):
+    """A matrix is singular, or a factorization failed. It is NumPy's LinAlgError too."""
 
 
 class FrameError(ValidationError):
@@ -59,6 +82,27 @@ class Cancelled(RuntimeStateError):
 
 class BackendError(TensactError):
     """A provider or a user's code failed. `__cause__` holds its error and traceback."""
+
+
+# Each of NumPy's kinds of error, the narrower first, and ours that is one too.
+_TWINS: dict[type[Exception], type[TensactError]] = {
+    np.linalg.LinAlgError: LinAlgError,
+    np.exceptions.AxisError: AxisOutOfRange,
+    IndexError: IndexOutOfRange,
+    OverflowError: NumberOutOfRange,
+    TypeError: WrongType,
+    ValueError: InvalidArgument,
+}
+
+
+def as_numpy_error(what: str, error: Exception) -> TensactError:
+    """Classify an exception that NumPy raised, so that either library's `except` catches it."""
+    kind = next((ours for theirs, ours in _TWINS.items() if isinstance(error, theirs)), None)
+    if kind is None or isinstance(error, TensactError):
+        return as_tensact_error(what, error)
+    if kind is InvalidArgument and re.search("shape|dimension|broadcast", str(error)):
+        kind = ShapeMismatch
+    return kind(f"{what}: {error}")
 
 
 def as_tensact_error(what: str, error: BaseException) -> TensactError:

@@ -44,10 +44,10 @@ def _from_array_like(what: str, data: Any, dtype: DType | None) -> HostArray:
         return foreign.torch_values(what, data)
     masked = sys.modules.get("numpy.ma")  # With the module not loaded, none can exist.
     kinds = (Handle,) if masked is None else (Handle, masked.MaskedArray)
-    refused = _first_of((*kinds, *foreign.torch_types()), data)
+    refused = first_of((*kinds, *foreign.torch_types()), data)
     if foreign.is_torch_tensor(refused):
         data = _without_torch(what, data)
-        refused = _first_of(kinds, data)
+        refused = first_of(kinds, data)
     if isinstance(refused, Handle):
         raise InvalidArgument(
             f"{what}: this would download {refused!r}; pass its get(), or join tensors with stack"
@@ -80,7 +80,7 @@ def _without_torch(what: str, data: Any, depth: int = 0) -> Any:
     return foreign.torch_values(what, data) if foreign.is_torch_tensor(data) else data
 
 
-def _first_of(kinds: tuple[type, ...], data: Any, depth: int = 0) -> object | None:
+def first_of(kinds: tuple[type, ...], data: Any, depth: int = 0) -> object | None:
     """`data`, or an item of its nested lists, if it is of one of these kinds."""
     if not isinstance(data, list | tuple):
         return data if isinstance(data, kinds) else None
@@ -89,7 +89,7 @@ def _first_of(kinds: tuple[type, ...], data: Any, depth: int = 0) -> object | No
         types = set(map(type, chain.from_iterable(data)))
     if depth < MAX_RANK and any(issubclass(kind, (*kinds, list, tuple)) for kind in types):
         for item in data:
-            if (found := _first_of(kinds, item, depth + 1)) is not None:
+            if (found := first_of(kinds, item, depth + 1)) is not None:
                 return found
     return None
 

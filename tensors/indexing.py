@@ -1,17 +1,19 @@
-"""NumPy's basic indexing, as rules on layouts."""
+"""NumPy's indexing, as rules on layouts and shapes."""
 
 import math
 import operator
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from tensact.tensors.errors import IndexOutOfRange, InvalidArgument
+from tensact.tensors.dtypes import BOOL
+from tensact.tensors.errors import IndexOutOfRange, InvalidArgument, TensactError
 from tensact.tensors.layout import Layout, row_major
 from tensact.tensors.spec import Shape, check_limits
 
-_INTEGERS = (int, np.integer)
+_WHOLE = slice(None)
 # These count among the integers, by inheritance.
 _NOT_INDICES = (bool, np.timedelta64)
 
@@ -54,21 +56,91 @@ def sliced(layout: Layout, key: Any) -> Layout:
     return Layout(tuple(shape), tuple(strides), offset)
 
 
-def lookup_in(shape: Shape, key: tuple[Any, ...], at: int) -> tuple[tuple[Any, ...], int, bool]:
-    """For a key with an array at `at`: the key of the view to take from, and along which axis.
+def check_indices(shape: Shape, key: tuple[Any, ...], readable: type) -> None:
+    """Refuse integers, and arrays of the `readable` type, that are out of range for their axes."""
+    for index, axis in zip(key, first_axes(shape, key), strict=True):
+        if type(index) is int:
+            _checked_index(index, axis, shape)
+        elif isinstance(index, readable) and not is_mask(index):
+            array: Any = index
+            for extreme in (array.min(), array.max()) if array.size else ():
+                _checked_index(int(extreme), axis, shape)
 
-    The flag says that NumPy puts the array's axes first, as it does once a slice, None or
-    Ellipsis parts the array from an integer.
+
+def is_mask(index: Any) -> bool:
+    return bool(getattr(index, "dtype", None) == BOOL)
+
+
+def _axes_taken(index: Any) -> int:
+    if index is None or index is Ellipsis:
+        return 0
+    return len(index.shape) if is_mask(index) else 1
+
+
+def first_axes(shape: Shape, key: tuple[Any, ...]) -> list[int]:
+    """The axis at which each index of a key begins."""
+    counts = list(map(_axes_taken, key))
+    ellipses = [at for at, index in enumerate(key) if index is Ellipsis]
+    if len(ellipses) > 1:
+        raise IndexOutOfRange("index: only one Ellipsis is allowed")
+    if (used := sum(counts)) > len(shape):
+        raise IndexOutOfRange(f"index: {used} indices are too many for shape {shape}")
+    if ellipses:
+        counts[ellipses[0]] = len(shape) - used
+    return list(accumulate(counts, initial=0))[:-1]
+
+
+def split_key(shape: Shape, key: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """For a key that holds arrays: the key of a view, and the key that then picks from that view.
+
+    The second has no slice but `:`. It keeps the integers and the Ellipsis, because they decide
+    where NumPy puts the arrays' axes.
     """
-    whole = slice(None)
-    basic = (*key[:at], whole, *key[at + 1 :])
-    axis = 0
-    for index in _one_index_an_axis(basic, shape):
-        if index is whole:
-            break
-        axis += index is None or type(index) is slice
-    picks = [n for n, i in enumerate(key) if not (i is None or i is ... or type(i) is slice)]
-    return basic, axis, picks[-1] - picks[0] >= len(picks)
+    basic: list[Any] = []
+    picking: list[Any] = []
+    for index, axis in zip(key, first_axes(shape, key), strict=True):
+        if index is None or index is Ellipsis or type(index) is slice:
+            basic.append(index)
+            picking.append(index if index is Ellipsis else _WHOLE)
+            continue
+        if not hasattr(index, "shape") or isinstance(index, np.generic):
+            index = _checked_index(index, axis, shape)
+        elif is_mask(index):
+            covered = shape[axis : axis + len(index.shape)]
+            if any(n not in (0, due) for n, due in zip(index.shape, covered, strict=True)):
+                raise IndexOutOfRange(
+                    f"index: a mask of shape {index.shape} does not fit axis {axis} of {shape}"
+                )
+        elif index.dtype.kind not in "iu":
+            raise IndexOutOfRange(f"index: an array must hold integers or bools, not {index.dtype}")
+        basic += [_WHOLE] * _axes_taken(index)
+        picking.append(index)
+    return tuple(basic), tuple(picking)
+
+
+def picked_shape(shape: Shape, key: tuple[Any, ...]) -> Shape | None:
+    """The shape of what a picking key selects. None if it holds a mask that is not on the host."""
+    firsts = first_axes(shape, key)
+    places = [at for at, x in enumerate(key) if x is not Ellipsis and type(x) is not slice]
+    picked: set[int] = set()
+    shapes = []
+    for at in places:
+        index = key[at]
+        picked.update(range(firsts[at], firsts[at] + _axes_taken(index)))
+        if not is_mask(index):
+            shapes.append(getattr(index, "shape", ()))
+        elif isinstance(index, np.ndarray):
+            shapes.append((int(np.count_nonzero(index)),))
+        else:
+            return None
+    try:
+        common = np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise IndexOutOfRange(f"index: arrays of shapes {shapes} do not broadcast") from None
+    kept = [n for axis, n in enumerate(shape) if axis not in picked]
+    # As in NumPy, the arrays' axes come first if a slice or an Ellipsis stands between any two.
+    first = firsts[places[0]] if places[-1] - places[0] < len(places) else 0
+    return (*kept[:first], *common, *kept[first:])
 
 
 def blocks(shape: Shape, limit: int) -> Iterator[Any]:
@@ -87,7 +159,7 @@ def _one_index_an_axis(key: Any, shape: Shape) -> tuple[Any, ...]:
     indices = key if isinstance(key, tuple) else (key,)
     ellipses = [at for at, index in enumerate(indices) if index is Ellipsis]
     if len(ellipses) > 1:
-        raise InvalidArgument("index: only one Ellipsis is allowed")
+        raise IndexOutOfRange("index: only one Ellipsis is allowed")
     used = sum(index is not None for index in indices) - len(ellipses)
     if used > len(shape):
         raise IndexOutOfRange(f"index: {used} indices are too many for shape {shape}")
@@ -96,9 +168,10 @@ def _one_index_an_axis(key: Any, shape: Shape) -> tuple[Any, ...]:
 
 
 def _checked_index(index: Any, axis: int, shape: Shape) -> int:
-    if isinstance(index, _NOT_INDICES) or not isinstance(index, _INTEGERS):
-        raise InvalidArgument(
-            f"index: only integers, slices, None and ... can index, not {type(index).__name__}"
+    if isinstance(index, _NOT_INDICES) or not hasattr(index, "__index__"):
+        raise IndexOutOfRange(
+            "index: only integers, slices, None, ... and arrays of integers or bools can index, "
+            f"not {type(index).__name__}"
         )
     position = operator.index(index)
     if not -shape[axis] <= position < shape[axis]:
@@ -109,5 +182,7 @@ def _checked_index(index: Any, axis: int, shape: Shape) -> int:
 def _checked_slice(index: slice, length: int) -> range:
     try:
         return range(length)[index]
+    except TensactError:  # A bound is a tensor that has failed.
+        raise
     except (TypeError, ValueError) as error:
         raise InvalidArgument(f"index: {index}: {error}") from None

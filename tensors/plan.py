@@ -1,11 +1,12 @@
 """A plan is an op that its rule has accepted for given operand specs."""
 
+import copy
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeAlias
 
 from tensact.tensors.dtypes import DType
-from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch
+from tensact.tensors.errors import DTypeMismatch, InvalidArgument, NumberOutOfRange, ShapeMismatch
 from tensact.tensors.layout import Layout
 from tensact.tensors.ops import Op
 from tensact.tensors.ops.definition import Attributes
@@ -31,6 +32,7 @@ class Plan:
         "inputs",
         "op",
         "operands",
+        "origin",
         "overwrites",
         "result",
         "results",
@@ -42,6 +44,7 @@ class Plan:
         self.op = op
         self.attributes = attributes
         self.has_out = has_out
+        self.origin = ""  # In debug mode, the line of the user's code that sent it.
         self.operands = operands
         self.inputs = operands[:-1] if has_out else operands
         outcomes = op.rule(op.name, self.inputs, *attributes)
@@ -91,12 +94,19 @@ class Plan:
             except OverflowError:
                 bits = values[index].bit_length()
                 shown = values[index] if bits < 128 else f"an integer of {bits} bits"
-                raise InvalidArgument(
+                raise NumberOutOfRange(
                     f"{self.op.name}: {shown} is out of range for {self.dtype}"
                 ) from None
 
 
 plan_for = lru_cache(maxsize=4096)(Plan)
+
+
+@lru_cache(maxsize=4096)
+def sent_from(plan: Plan, origin: str) -> Plan:
+    located = copy.copy(plan)
+    located.origin = origin
+    return located
 
 
 def example_plan(op: Op, shape: Shape, dtype: DType) -> Plan:
@@ -116,7 +126,7 @@ def _check_out(op: Op, result: Spec, out: Spec) -> None:
 def check_destination(what: str, layout: Layout, *, compact: bool = False) -> None:
     """Refuse a view that cannot be written."""
     if not layout.is_injective:
-        raise InvalidArgument(f"{what}: cannot write the broadcast view {layout}")
+        raise InvalidArgument(f"{what}: cannot write {layout}, a broadcast view or sliding windows")
     if compact and not layout.is_compact:
         raise InvalidArgument(f"{what}: the destination must be compact, but is {layout}")
 

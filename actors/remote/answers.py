@@ -11,6 +11,8 @@ from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import as_tensact_error
 from tensact.tensors.failure import Failure
 from tensact.tensors.policy import Held
+from tensact.tensors.rank_zero import ScalarSpec
+from tensact.tensors.storage import Storage
 
 SendPacket: TypeAlias = Callable[[bytes, Sequence[HostArray]], None]
 
@@ -130,3 +132,22 @@ class ResultAnswer(Answer):
 
     def _describe(self, value: Any, attachments: list[HostArray]) -> Any:
         return wire.attach(attachments, pickling.dumps(f"submit({self._name}): the result", value))
+
+
+class ProducedAnswer(Answer):
+    """Gives what a routine returned, and describes the storages that stay in the worker."""
+
+    def __init__(
+        self, outbox: Outbox, request: int, name: str, number: Callable[[Storage], int]
+    ) -> None:
+        super().__init__(outbox, request)
+        self._name = name
+        self._number = number
+
+    def _describe(self, value: tuple[Any, list[Storage]], attachments: list[HostArray]) -> Any:
+        slots, storages = value
+        place = wire.attach(attachments, pickling.dumps(f"{self._name}: the result", slots))
+        return place, [
+            (self._number(x), x.spec.shape, x.spec.dtype, type(x.spec) is ScalarSpec)
+            for x in storages
+        ]

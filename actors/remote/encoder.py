@@ -21,6 +21,7 @@ from tensact.actors.session.messages import (
     Freeze,
     Inspect,
     LoadBlob,
+    Produce,
     Receive,
     Send,
     Spool,
@@ -33,11 +34,12 @@ from tensact.backends.cpu.conversion import convert_into
 from tensact.tensors import frames, ops
 from tensact.tensors.blob import assign_plan, assignments
 from tensact.tensors.costs import work_of
-from tensact.tensors.dtypes import HostArray
+from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.failure import Failure
 from tensact.tensors.plan import Plan
-from tensact.tensors.spec import Role, Spec, spec_of
+from tensact.tensors.rank_zero import RankZero
+from tensact.tensors.spec import Role, Shape, Spec, spec_of
 from tensact.tensors.storage import Ref, Storage, View, storage_of
 
 # The window: the most work, counted in elements, that is handed over and not yet complete. Work in
@@ -143,9 +145,16 @@ class Encoder:
     def _describe_new(self, storages: Iterable[Storage]) -> list[Any]:
         return [(self._register(x), x.spec.shape, x.spec.dtype) for x in storages]
 
-    def _register(self, storage: Storage) -> int:
+    def adopt(self, number: int, shape: Shape, dtype: DType, is_scalar: bool) -> Storage:
+        """The app's side of a storage that the worker has made and numbered. For any thread."""
+        storage = Storage((RankZero.SCALAR if is_scalar else RankZero.ARRAY).result(shape, dtype))
+        storage.claim()
+        self._register(storage, number)
+        return storage
+
+    def _register(self, storage: Storage, number: int = 0) -> int:
         freed = Freed(storage, self._mailbox.put)
-        storage.data = freed.number = number = next(self._numbers)
+        storage.data = freed.number = number = number or next(self._numbers)
         self._entries[freed] = storage.spec.nbytes
         return number
 
@@ -304,6 +313,13 @@ class Encoder:
         message.tensors = ()
         self.flush()
 
+    def produce(self, message: Produce) -> None:
+        self._count(0, sum(ref.spec.size for ref in message.tensors))
+        place = wire.attach(self._attachments, _pickled(f"{message.name}: an argument", message.fn))
+        request, refs = self._request(message), [_described(ref) for ref in message.tensors]
+        self.records.append((wire.PRODUCE, request, message.name, place, self._new_path(), refs))
+        message.tensors = ()
+
     def _new_path(self) -> list[str]:
         """`sys.path`, which unpickling needs; or nothing if the worker already has it."""
         path = [] if self._path == sys.path else [str(folder) for folder in sys.path]
@@ -321,7 +337,8 @@ class Encoder:
         given = [_described(ref) for ref in call.refs[call.made :]]
         io_specs = [(mut, io.value) for mut, io in call.io_specs]
         scalars = kernels.describe_scalars(call.scalars)
-        self.records.append((wire.CALL, number, made, given, call.counts, io_specs, scalars))
+        record = number, made, given, call.counts, io_specs, scalars, message.origin
+        self.records.append((wire.CALL, *record))
 
     def _define_kernel(self, kernel: Any) -> int:
         """Number a `RemoteVersion` of a kernel, and send its pickle in a packet of its own."""
@@ -380,6 +397,7 @@ ENCODERS: dict[type, Callable[[Encoder, Any], Any]] = {
     Send: Encoder.send,
     Receive: Encoder.receive,
     Submit: Encoder.submit_call,
+    Produce: Encoder.produce,
     Sync: Encoder.sync,
     Drain: Encoder.sync,
     Inspect: Encoder.inspect,

@@ -1,5 +1,6 @@
 """Turns one session's records back into the messages that its actor takes."""
 
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -7,7 +8,14 @@ from typing import Any, TypeAlias
 
 from tensact.actors.core.address import Message
 from tensact.actors.remote import kernels, pickling, wire
-from tensact.actors.remote.answers import Answer, ArrayAnswer, HeldAnswer, Outbox, ResultAnswer
+from tensact.actors.remote.answers import (
+    Answer,
+    ArrayAnswer,
+    HeldAnswer,
+    Outbox,
+    ProducedAnswer,
+    ResultAnswer,
+)
 from tensact.actors.remote.link import Parcel, opened
 from tensact.actors.session.mailbox import Mailbox
 from tensact.actors.session.messages import (
@@ -18,6 +26,7 @@ from tensact.actors.session.messages import (
     Fetch,
     Freeze,
     Inspect,
+    Produce,
     Receive,
     Revive,
     Send,
@@ -50,6 +59,7 @@ class HostedSession:
         self._peers = peers
         self._keep = keep
         self._storages: dict[int, Storage] = {}
+        self._own_numbers = itertools.count(-1, -1)
         # Each plan, with the places of its tensor operands and of its host operands.
         self._plans: dict[int, tuple[Plan, list[int], list[int]]] = {}
         self._kernels: dict[int, kernels.PickledKernel] = {}
@@ -167,16 +177,34 @@ class HostedSession:
         described: Sequence[Any],
         writable: Sequence[bool],
     ) -> None:
+        call = self._function(name, f"submit({name}): the function", place, path)
+        answer = ResultAnswer(self._outbox, request, name)
+        self._queue(Submit(answer, call, [self._ref(ref) for ref in described], writable), 0)
+
+    def _produce(
+        self, request: int, name: str, place: int, path: Sequence[str], described: Sequence[Any]
+    ) -> None:
+        call = self._function(name, f"{name}: an argument", place, path)
+        refs = [self._ref(ref) for ref in described]
+        answer = ProducedAnswer(self._outbox, request, name, self._number)
+        self._queue(Produce(answer, call, refs, [False] * len(refs)), 0)
+
+    def _number(self, storage: Storage) -> int:
+        """Hold a storage that the session has made. The app's own numbers are all positive."""
+        storage.number = next(self._own_numbers)
+        self._storages[storage.number] = storage
+        return storage.number
+
+    def _function(self, name: str, what: str, place: int, path: Sequence[str]) -> Any:
         sys.path += [folder for folder in path if folder not in sys.path]
         pickled = [self._attachments[place]]  # In a list, so that `call` can let go of it.
 
         def call(*arguments: Any) -> Any:
             # Loading can import modules or fail, so it happens here and not on the link's thread.
-            return pickling.loads(f"submit({name}): the function", pickled.pop())(*arguments)
+            return pickling.loads(what, pickled.pop())(*arguments)
 
         call.__name__ = name
-        answer = ResultAnswer(self._outbox, request, name)
-        self._queue(Submit(answer, call, [self._ref(ref) for ref in described], writable), 0)
+        return call
 
     def _kernel(self, number: int, name: str, place: int, path: Sequence[str]) -> None:
         sys.path += [folder for folder in path if folder not in sys.path]
@@ -190,6 +218,7 @@ class HostedSession:
         counts: Sequence[int],
         io_specs: Sequence[tuple[bool, str]],
         scalars: Sequence[Any],
+        origin: str,
     ) -> None:
         from tensact.backends.kernels.invocation import KernelCall
         from tensact.backends.kernels.specs import IO, IOSpec
@@ -202,7 +231,7 @@ class HostedSession:
             len(made),
             kernels.rebuild_scalars(scalars),
         )
-        self._queue(Call(call), call.cost)
+        self._queue(Call(call, origin), call.cost)
 
     def _send(self, key: int, described: Any, peer: int, header: bytes, shares: bool) -> None:
         target = self._peers.get(peer)
@@ -269,6 +298,7 @@ _HANDLERS: dict[int, Callable[..., None]] = {
     wire.FETCH: HostedSession._fetch,
     wire.SYNC: HostedSession._sync,
     wire.SUBMIT: HostedSession._submit,
+    wire.PRODUCE: HostedSession._produce,
     wire.KERNEL: HostedSession._kernel,
     wire.CALL: HostedSession._call,
     wire.SEND: HostedSession._send,

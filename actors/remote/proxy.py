@@ -23,6 +23,7 @@ from tensact.actors.session.messages import (
     Fetch,
     Inspect,
     LoadBlob,
+    Produce,
     Request,
     Send,
     Spool,
@@ -285,6 +286,12 @@ class SessionProxy(Actor):
             ):
                 return payload
             return self._snapshot(awaited, answer)
+        if isinstance(message, Produce):
+            place, made = answer.value
+            storages = [self._encoder.adopt(*each) for each in made]
+            return pickling.loads(
+                f"{message.name}: the result", answer.attachments[place]
+            ), storages
         if isinstance(message, Submit):
             return pickling.loads("submit: the result", answer.attachments[answer.value])
         if isinstance(message, Inspect):

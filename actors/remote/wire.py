@@ -11,12 +11,13 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from tensact.tensors import dtypes, ops
+from tensact.tensors import dtypes
 from tensact.tensors.conversion import as_bytes
 from tensact.tensors.costs import CostTable, Price
 from tensact.tensors.dtypes import HostArray
-from tensact.tensors.plan import Plan, plan_for
+from tensact.tensors.plan import Plan, plan_for, sent_from
 from tensact.tensors.policy import Policy
+from tensact.tensors.routines.definition import op_named
 from tensact.tensors.selection import TensorConfig
 from tensact.tensors.spec import Role, Spec, spec_of
 
@@ -46,7 +47,8 @@ from tensact.tensors.spec import Role, Spec, spec_of
     TRACE,
     LOG_LEVELS,
     LOGS_HANDLED,
-) = range(23)
+    PRODUCE,
+) = range(24)
 
 # The session number of records for the device itself, and of the answer to HELLO.
 DEVICE = 0
@@ -102,12 +104,15 @@ def unpack(body: bytes) -> Any:
 
 def describe_plan(plan: Plan) -> tuple[Any, ...]:
     specs = [(spec.shape, spec.dtype, int(spec.role)) for spec in plan.operands]
-    return plan.op.name, plan.attributes, plan.has_out, specs
+    return plan.op.name, plan.attributes, plan.has_out, specs, plan.origin
 
 
-def rebuild_plan(name: str, attributes: Any, has_out: bool, specs: Sequence[Any]) -> Plan:
+def rebuild_plan(
+    name: str, attributes: Any, has_out: bool, specs: Sequence[Any], origin: str
+) -> Plan:
     operands = [spec_of(shape, dtype, Role(role)) for shape, dtype, role in specs]
-    return plan_for(ops.OPS[name], attributes, has_out, *operands)
+    plan = plan_for(op_named(name), attributes, has_out, *operands)
+    return sent_from(plan, origin) if origin else plan
 
 
 def describe_policy(policy: Policy) -> tuple[Any, ...]:

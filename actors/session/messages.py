@@ -73,6 +73,7 @@ class Call(Work):
     """Run a kernel."""
 
     call: "KernelCall"
+    origin: str = ""  # As a plan's.
 
     def begin(self) -> Failure | None:
         return None if self.call.claim() else cancellation(f"kernel {self.call.kernel.name!r}")
@@ -180,6 +181,19 @@ class Submit(Request, Work):
     def written(self) -> Sequence[Storage]:
         pairs = zip(self.tensors, self.writable, strict=True)
         return [storage_of(ref) for ref, is_writable in pairs if is_writable]
+
+
+class Produce(Submit):
+    """Run a routine whose results' shapes depend on data. `fn` is an `Unshaped`.
+
+    The reply is what the routine returned, with a Slot for each array, and their new storages.
+    """
+
+    __slots__ = ()
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.fn, "name", None) or super().name)
 
 
 @dataclass(slots=True)

@@ -22,6 +22,7 @@ from tensact.actors.session.messages import (
     Freeze,
     Inspect,
     LoadBlob,
+    Produce,
     Receive,
     Revive,
     Send,
@@ -44,7 +45,7 @@ from tensact.tensors import frames, ops
 from tensact.tensors.blob import assignments
 from tensact.tensors.errors import BackendError, DeviceLost, FrameError, as_tensact_error
 from tensact.tensors.failure import Failure, Upstream, cancellation
-from tensact.tensors.plan import plan_for
+from tensact.tensors.plan import Plan, plan_for
 from tensact.tensors.policy import PolicyBoard
 from tensact.tensors.spec import WEAK_SPECS
 from tensact.tensors.storage import storage_of
@@ -210,7 +211,9 @@ class SessionActor(Actor):
                 self.executor.fail(storage, failure)
         self._retire(cost)
 
-    def _attempt(self, what: str, action: Callable[..., None], *arguments: Any) -> Failure | None:
+    def _attempt(
+        self, what: str | Plan, action: Callable[..., None], *arguments: Any
+    ) -> Failure | None:
         try:
             action(*arguments)
         except BaseException as error:
@@ -226,14 +229,14 @@ class SessionActor(Actor):
             try:
                 self._run(plan, message.operands, target)
             except BaseException as error:
-                self.executor.fail(target, self._failure(repr(plan), error))
+                self.executor.fail(target, self._failure(plan, error))
         retire = self._retire  # A local is quicker to call than an attribute that is no method.
         retire(plan.cost)
 
     def _compute_several(self, message: ComputeSeveral) -> None:
         plan, run = message.plan, self.executor.run_several
         failure = message.begin() or self._attempt(
-            repr(plan), run, plan, message.operands, message.targets
+            plan, run, plan, message.operands, message.targets
         )
         self._finish(message, plan.cost, failure)
 
@@ -246,7 +249,7 @@ class SessionActor(Actor):
                 try:
                     run_kernel(self.executor, message.call)
                 except BaseException as error:
-                    failure = self._failure(describe(message.call), error)
+                    failure = self._failure(describe(message.call), error, message.origin)
             self._finish(message, message.call.cost, failure)
 
     def _submit(self, message: Submit) -> None:
@@ -275,6 +278,19 @@ class SessionActor(Actor):
                 loans.end()
         except BaseException as error:
             return None, self._failure(what, error), None
+
+    def _produce(self, message: Produce) -> None:
+        self._completion.flush()  # The routine may take long.
+        try:
+            made = self.executor.produce(message.name, message.fn, message.tensors)
+        except BaseException as error:
+            failure = self._failure(message.name, error)
+            self._retire(0)
+            self._completion.fail(message.reply, failure)
+        else:
+            message.tensors = ()  # So that a caller who is woken can free them at once.
+            self._retire(0)
+            self._completion.settle(message.reply, made)
 
     def _skip(self, message: Skipped) -> None:
         self._finish(message, 0, message.failure)
@@ -372,14 +388,19 @@ class SessionActor(Actor):
     def _convert(self, message: Convert) -> None:
         self._attempt("ensure_optimal", self.executor.convert, message.storage, message.strided)
 
-    def _failure(self, what: str, error: BaseException) -> Failure:
+    def _failure(self, what: str | Plan, error: BaseException, origin: str = "") -> Failure:
         """The failure for an exception: a failed operand's, or else a new one."""
         if isinstance(error, Upstream):
             return error.failure
+        if isinstance(what, Plan):
+            what, origin = repr(what), what.origin
         error = self.executor.classify(what, error)
         if isinstance(error, DeviceLost):
             lose_device(self._device, f"{what}: {error}", error)
-        return self.mailbox.dead or self._record(Failure(as_tensact_error(what, error)))
+        error = as_tensact_error(what, error)
+        if origin:
+            error.args = (f"{error}\n  It was sent from {origin}",)
+        return self.mailbox.dead or self._record(Failure(error))
 
     def _record(self, failure: Failure) -> Failure:
         if self.mailbox.dead is None:
@@ -397,6 +418,7 @@ _HANDLERS: dict[type, Callable[[SessionActor, Any], None]] = {
     Send: SessionActor._send,
     Receive: SessionActor._receive,
     Submit: SessionActor._submit,
+    Produce: SessionActor._produce,
     Skipped: SessionActor._skip,
     Fetch: SessionActor._fetch,
     FetchOnDevice: SessionActor._fetch,

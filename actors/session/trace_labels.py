@@ -11,6 +11,7 @@ from tensact.actors.session.messages import (
     ComputeSeveral,
     Fetch,
     LoadBlob,
+    Produce,
     Receive,
     Send,
     Skipped,
@@ -61,6 +62,8 @@ def of_message(message: Any) -> tuple[Label, int | None] | None:
     """A label, with the number of any transfer; or None for what is not shown."""
     if isinstance(message, Submit):
         specs = [ref.spec for ref in message.tensors]
+        if isinstance(message, Produce):
+            return _on(message.name, "op", *specs), None
         return _on(f"submit: {message.name}", "submit", *specs), None
     if isinstance(message, ComputeSeveral):
         return of_plan(message.plan), None

@@ -153,22 +153,22 @@ def _gains_from_threads(plan: Plan) -> bool:
     return outlasts_waking(sum(x.nbytes for x in (*plan.inputs, plan.result)))
 
 
-def _in_slabs(formula: Formula, plan: Plan, threads: ThreadPolicy) -> Formula:
+def in_slabs(formula: Formula, plan: Plan, threads: ThreadPolicy) -> Formula:
     shape, size = plan.result.shape, plan.result.size
     axis = slab_axis(shape, range(len(shape)))
     from_end = axis - len(shape)
 
     def cut(x: HostArray, slab: tuple[slice, ...]) -> HostArray:
-        is_broadcast = x.ndim < -from_end or x.shape[from_end] == 1
+        is_broadcast = np.ndim(x) < -from_end or x.shape[from_end] == 1
         return x if is_broadcast else x[slab[len(shape) - x.ndim :]]
 
-    def in_slabs(*arrays: HostArray) -> HostArray:
+    def split(*arrays: HostArray) -> HostArray:
         over_slabs(
             threads, size, shape, axis, lambda slab: formula(*[cut(x, slab) for x in arrays])
         )
         return arrays[-1]
 
-    return in_slabs
+    return split
 
 
 def _bind_direct(formula: Formula, plan: Plan) -> OpFunction:
@@ -218,7 +218,7 @@ def bind(plan: Plan, threads: ThreadPolicy) -> OpFunction:
             for x in plan.inputs
         ]
     if is_large and threads.threads > 1 and _gains_from_threads(plan):
-        formula = _in_slabs(formula, plan, threads)
+        formula = in_slabs(formula, plan, threads)
     loaders = [_loader(x, to, threads) for x, to in zip(plan.inputs, wanted, strict=True)]
     narrow: Formula = partial(convert_into, threads=threads) if is_large else _copy
 

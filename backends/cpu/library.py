@@ -1,17 +1,20 @@
 """Library calls on the CPU, which go to NumPy."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tensact.backends.cpu.conversion import COMPILED_FROM, convert, convert_into
+from tensact.backends.cpu.elementwise import in_slabs
 from tensact.backends.library.calls import Library
 from tensact.backends.system.blas import call_blas
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors.dtypes import FLOAT8S, FROM_ML_DTYPES, HALVES, NAMES, DType, HostArray, Number
 from tensact.tensors.ops import OperationType
 from tensact.tensors.plan import OpFunction, Plan
+from tensact.tensors.routines.definition import function_named
 from tensact.tensors.spec import Spec
 
 
@@ -53,6 +56,27 @@ class NumpyLibrary(Library):
             return x if is_new and x.dtype == dtype else self._own(x, plan.result, dtype, operands)
 
         return kernel
+
+    def function_named(self, name: str) -> Any:
+        return function_named(name)
+
+    def call_routine(
+        self, name: str, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        return call_blas(partial(function, *args, **kwargs))  # Many of them enter BLAS.
+
+    def for_plan(self, function: Callable[..., Any], plan: Plan) -> Callable[..., Any]:
+        """A large call of one of NumPy's own ufuncs is split over the session's threads."""
+        if not isinstance(function, np.ufunc) or function.signature or function.nout > 1:
+            return function
+        is_plain = plan.op.name.startswith("numpy.") and not plan.attributes[0][1]
+        if not is_plain or plan.result.size < COMPILED_FROM:
+            return function
+        formula = in_slabs(lambda *x: function(*x[:-1], out=x[-1]), plan, self._threads)
+        return lambda *inputs: formula(*inputs, self.empty(plan.result))
+
+    def compact_copy(self, array: HostArray) -> HostArray:
+        return convert(array, array.dtype, self._threads)
 
     def expose(self, value: HostArray) -> HostArray:
         return value.view(f"u{value.itemsize}") if NAMES[value.dtype] in FROM_ML_DTYPES else value

@@ -1,6 +1,8 @@
 """Library calls on CUDA, which go to CuPy on the current stream."""
 
 from collections.abc import Callable
+from operator import attrgetter
+from pkgutil import resolve_name
 from typing import Any
 
 from tensact.backends.cuda.allocation import allocate, as_cupy, cupy_dtype, empty
@@ -10,7 +12,7 @@ from tensact.backends.cuda.single_ops import converted, copier
 from tensact.backends.library.calls import Library
 from tensact.tensors import dtypes
 from tensact.tensors.dtypes import DType, Number
-from tensact.tensors.errors import BackendError
+from tensact.tensors.errors import BackendError, Unsupported
 from tensact.tensors.layout import row_major
 from tensact.tensors.ops import Kind, Op, OperationType
 from tensact.tensors.plan import OpFunction, Plan
@@ -32,6 +34,20 @@ class CupyLibrary(Library):
         kernel = super().bind_call(plan, call)
         # CuPy's own CUDA kernels and cuSOLVER take memory that no pool of ours hands out.
         return lambda *operands: allocate(lambda: kernel(*operands))
+
+    def function_named(self, name: str) -> Any:
+        package, _, path = name.partition(".")
+        try:
+            return (
+                attrgetter(path)(self.xp) if package == "numpy" else resolve_name(f"cupyx.{name}")
+            )
+        except (AttributeError, ImportError):
+            raise Unsupported(f"{name}: CuPy lacks it; move the tensor to a CPU session") from None
+
+    def call_routine(
+        self, name: str, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        return allocate(lambda: function(*args, **kwargs))
 
     def working_dtype(self, op: Op, dtype: DType) -> DType:
         """CuPy's arithmetic flushes float32 subnormals to zero, so it is given doubles.

@@ -201,6 +201,8 @@ class CpuExecutor(Executor):
         return choice
 
     def _bind(self, plan: Plan, form: type) -> OpFunction:
+        if plan.op.is_routine:
+            return self._routine(plan)
         return list_kernels.bind(plan) if form is list else self._native.bind(plan)
 
     def _stay(

@@ -110,7 +110,7 @@ class CudaExecutor(StreamExecutor):
         values = list(map(self.operand, operands, plan.operands))
         if plan.op is ops.TAKE and isinstance(operands[1], np.ndarray):
             values[1] = lookup.checked_on_host(plan, operands[1], values[1])
-        result = self._bound(plan)(*values)
+        result = (self._routine if plan.op.is_routine else self._bound)(plan)(*values)
         self._tally.picks[0] += 1
         return result
 

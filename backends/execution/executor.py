@@ -1,22 +1,28 @@
 """Runs plans on storages, through any BackendSession."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
 
 from tensact.backends.cpu.conversion import convert
 from tensact.backends.execution.ledger import SessionMemory
+from tensact.backends.execution.libraries import libraries_of
 from tensact.backends.interface.session import BackendSession, call_plan
+from tensact.backends.library.routines import bind_routine
 from tensact.backends.lists.backend import ListArray
 from tensact.tensors import ops
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import BackendError, InvalidArgument, RuntimeStateError
 from tensact.tensors.failure import Failure, Upstream
-from tensact.tensors.plan import Plan, plan_for
+from tensact.tensors.plan import OpFunction, Plan, plan_for
 from tensact.tensors.policy import Held
+from tensact.tensors.rank_zero import RankZero
 from tensact.tensors.spec import Role, Spec, spec_of
 from tensact.tensors.storage import Ref, Storage, View, storage_of
+
+_MAX_BOUND_ROUTINES = 1024
 
 
 class Tally:
@@ -73,6 +79,10 @@ class Executor:
     def __init__(self, session: BackendSession, memory: SessionMemory) -> None:
         self.session = session
         self.memory = memory
+        self._libraries = libraries = libraries_of(session)
+        self._routine: Callable[[Plan], OpFunction] = lru_cache(_MAX_BOUND_ROUTINES)(
+            lambda plan: bind_routine(libraries(plan.op.name), plan)
+        )
 
     def run(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
         """Fill `target`: a new storage, or the one that an in-place op's destination lies in."""
@@ -92,8 +102,22 @@ class Executor:
         values = [self.operand(x, spec) for x, spec in zip(operands, plan.operands, strict=True)]
         for target in targets:
             self.memory.reserve(plan.op.name, target)
-        for target, result in zip(targets, call_plan(self.session, plan, values), strict=True):
+        for target, result in zip(targets, self._call(plan, values), strict=True):
             self.store(target, _checked(plan.op.name, target.spec, result, values))
+
+    def produce(
+        self, what: str, routine: Callable[..., Any], refs: Sequence[Ref]
+    ) -> tuple[Any, list[Storage]]:
+        """Run an `Unshaped` routine, and put each of its results in a new storage."""
+        slots, results = routine(self._libraries, *map(self.read, refs))
+        storages = []
+        for value, spec, is_scalar in results:
+            kind = RankZero.SCALAR if is_scalar else RankZero.ARRAY
+            storages.append(storage := Storage(kind.result(spec.shape, spec.dtype)))
+            storage.claim()  # It is too late to cancel.
+            self.memory.reserve(what, storage)
+            self.store(storage, value)
+        return slots, storages
 
     def reserve(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
         """Charge for an op's new result, or raise `OutOfMemory`."""
@@ -231,10 +255,15 @@ class Executor:
         if plan.op is ops.UPLOAD:
             result, values = values[0], []
         else:
-            result = call_plan(self.session, plan, values)
+            result = self._call(plan, values)
         if plan.destination is not None:
             return None
         return _checked(plan.op.name, plan.result, result, values)
+
+    def _call(self, plan: Plan, values: list[Any]) -> Any:
+        if plan.op.is_routine:
+            return self._routine(plan)(*values)
+        return call_plan(self.session, plan, values)
 
 
 def upload_plan(spec: Spec) -> Plan:

@@ -11,9 +11,7 @@ from tensact.backends.lists.backend import ListArray
 from tensact.tensors.conversion import as_bytes
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.storage import Ref, Storage, View, storage_of
-
-# Containers nested deeper in a result are not searched; detaching still keeps them apart.
-_MAX_DEPTH = 8
+from tensact.tensors.trees import map_leaves
 
 
 class Loans:
@@ -26,10 +24,13 @@ class Loans:
         self._values = [self._lend(*pair) for pair in zip(refs, writes, strict=True)]
 
     def call(self, fn: Callable[..., Any]) -> Any:
-        """What `fn` returns, with copies in place of any arrays that alias the loans."""
+        """What `fn` returns, with copies in place of any arrays that alias the loans.
+
+        Deeply nested containers are not searched, but `end` still keeps their arrays apart.
+        """
         values, self._values = self._values, []
         result = fn(self._executor.session, *values)
-        return _map_leaves(self._unaliased, result, _MAX_DEPTH) if self._is_lending() else result
+        return map_leaves(self._unaliased, result) if self._is_lending() else result
 
     def end(self) -> None:
         """Leave the old memory to any view that was kept, and move its storage to a copy."""
@@ -67,20 +68,3 @@ class Loans:
             return value
         lent = (array for _, window in self._windows if (array := window()) is not None)
         return value.copy() if any(np.may_share_memory(value, array) for array in lent) else value
-
-
-def _map_leaves(change: Callable[[Any], Any], result: Any, depth: int) -> Any:
-    kind = type(result)
-    if not depth or not (kind in (dict, list, tuple) or _is_named_tuple(result)):
-        return change(result)
-    old = list(result.values() if kind is dict else result)
-    new = [_map_leaves(change, item, depth - 1) for item in old]
-    if all(before is after for before, after in zip(old, new, strict=True)):
-        return result
-    if kind is dict:
-        return dict(zip(result, new, strict=True))
-    return getattr(kind, "_make", kind)(new)
-
-
-def _is_named_tuple(value: Any) -> bool:
-    return isinstance(value, tuple) and hasattr(value, "_make")

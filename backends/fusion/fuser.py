@@ -23,6 +23,7 @@ from tensact.backends.interface.session import BackendSession
 from tensact.backends.loops.expression import LoopCall
 from tensact.tensors.errors import OutOfMemory, Unsupported
 from tensact.tensors.failure import Failure
+from tensact.tensors.plan import Plan
 from tensact.tensors.spec import Spec
 from tensact.tensors.storage import Storage, claim_all, unclaim
 
@@ -36,7 +37,7 @@ class Host(NamedTuple):
     """What a fuser asks of the session that it works for."""
 
     retire: Callable[[int], None]
-    failure: Callable[[str, BaseException], Failure]
+    failure: Callable[[str | Plan, BaseException], Failure]
     is_stopped: Callable[[], bool]
     now: Callable[[], float]
     # Opens a trace's span for the work of these messages.
@@ -147,7 +148,7 @@ class Fuser:
                 else:
                     executor.run_over(spare, plan, op.operands, op.target)
         except BaseException as error:
-            executor.fail(op.target, self.host.failure(repr(plan), error))
+            executor.fail(op.target, self.host.failure(plan, error))
             return False
         return True
 
@@ -244,7 +245,7 @@ class Fuser:
             may_have_written = built.overwrites and self._has_compiled(call)
             if isinstance(error, Unsupported) or not may_have_written:
                 return False
-            failure = self.host.failure(repr(group[0].plan), error)
+            failure = self.host.failure(group[0].plan, error)
             for op in group:
                 executor.fail(op.target, failure)
             return True

@@ -44,6 +44,25 @@ class Library(abc.ABC):
     @abc.abstractmethod
     def assign(self, destination: Any, value: Any) -> None: ...
 
+    @abc.abstractmethod
+    def function_named(self, name: str) -> Callable[..., Any]:
+        """This library's form of a routine, such as `numpy.linalg.inv`."""
+
+    @abc.abstractmethod
+    def call_routine(
+        self, name: str, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]
+    ) -> Any: ...
+
+    def for_plan(self, function: Callable[..., Any], plan: Plan) -> Callable[..., Any]:
+        """A routine's function, or a quicker form of it for this plan."""
+        return function
+
+    def write_back(self, value: Any, array: Any) -> None:  # noqa: B027
+        """Called once `array` has been written, in case `expose` had to copy `value` for it."""
+
+    def compact_copy(self, array: Any) -> Any:
+        return array.copy(order="C")
+
     def working_dtype(self, op: Op, dtype: DType) -> DType:
         """The dtype in which the library gets an operand of `dtype`, or gives such a result."""
         return dtype if op.kind is Kind.MOVEMENT else dtypes.working_dtype(dtype)
@@ -103,11 +122,11 @@ class Library(abc.ABC):
         xp = self.xp
         array = xp.asarray(outcome)
         is_view = self.may_be_view(array) or any(array is source for source in sources)
-        if not array.flags.c_contiguous or (is_view and _may_alias(xp, array, sources)):
+        if not array.flags.c_contiguous or (is_view and may_alias(xp, array, sources)):
             array = array.copy(order="C")
         value = self.adopt(array, working)
         return value if value.dtype == spec.dtype else self.convert(value, spec.dtype)
 
 
-def _may_alias(xp: Any, array: Any, sources: Sequence[Any]) -> bool:
+def may_alias(xp: Any, array: Any, sources: Sequence[Any]) -> bool:
     return any(isinstance(x, xp.ndarray) and xp.may_share_memory(array, x) for x in sources)

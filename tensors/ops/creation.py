@@ -90,30 +90,24 @@ _constant = partial(
 _created(same, Kind.MOVEMENT, "upload", priced_as="upload").register()
 
 
-def _full_like(s: Any, a: Any, fill_value: Any, dtype: Any = None) -> Any:
-    return s.full(a.shape, fill_value, a.dtype if dtype is None else dtype)
-
-
 class Creation(Dispatch[T]):
     """On a GPU, `memory` is "device" (the default), "pinned" or "managed". Elsewhere, "host"."""
 
-    @_constant(numpy={"zeros_like": lambda s, a, dtype=None: _full_like(s, a, 0, dtype)})
+    @_constant()
     def zeros(
         self, shape: ShapeLike, dtype: DTypeLike | None = None, *, memory: MemoryKind | None = None
     ) -> T:
         """A tensor of zeros, float64 by default."""
         return self._filled(OPS["zeros"], (), shape, dtype, dtypes.FLOAT64, memory)
 
-    @_constant(numpy={"ones_like": lambda s, a, dtype=None: _full_like(s, a, 1, dtype)})
+    @_constant()
     def ones(
         self, shape: ShapeLike, dtype: DTypeLike | None = None, *, memory: MemoryKind | None = None
     ) -> T:
         """A tensor of ones, float64 by default."""
         return self._filled(OPS["ones"], (), shape, dtype, dtypes.FLOAT64, memory)
 
-    @_constant(
-        numpy={"full_like": _full_like}, example=lambda x: ((WEAK_SPECS[int],), (x.shape, x.dtype))
-    )
+    @_constant(example=lambda x: ((WEAK_SPECS[int],), (x.shape, x.dtype)))
     def full(
         self,
         shape: ShapeLike,

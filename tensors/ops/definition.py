@@ -63,6 +63,8 @@ class Op:
     # A function of a back-end session, the operands and the attributes, which calls other ops.
     # The operands arrive in the dtype that a library call's would, and each result must be new.
     composite: Callable[..., Any] | None = None
+    # Whether it is a routine instead: see tensors/routines.
+    is_routine: bool = False
 
     # NumPy's other functions that mean this op.
     numpy: NumpyForms = field(default_factory=dict)

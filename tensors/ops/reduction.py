@@ -172,7 +172,7 @@ class Reduction(Dispatch[T]):
         """The least value, or NaN if there is one."""
         return self._reduce(OPS["min"], x, axis, keepdims)
 
-    @_reduction(_mean, priced_as="sum", numpy=_as_numpy(_numpy_reduction, "mean"))
+    @_reduction(_mean, priced_as="sum")
     def mean(self, x: T, /, axis: ShapeLike | None = None, *, keepdims: bool = False) -> T:
         """The mean. Integers give float64, and no elements give NaN."""
         return self._reduce(OPS["mean"], x, axis, keepdims)

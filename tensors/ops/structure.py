@@ -169,9 +169,7 @@ _moves(assign, name="assign", fusible=True, priced_as="add", destination=0, arit
 
 
 class Structure(Dispatch[T]):
-    @ViewOp(
-        layout.reshaped, _LIKE_OPERAND, numpy={"reshape": lambda s, a, shape: s.reshape(a, shape)}
-    )
+    @ViewOp(layout.reshaped, _LIKE_OPERAND)
     def reshape(self, x: T, /, shape: ShapeLike) -> T:
         """x under a new shape, which may hold one -1. A view where NumPy's is, or else a copy."""
         return self._view(
@@ -194,7 +192,7 @@ class Structure(Dispatch[T]):
     @ViewOp(
         layout.broadcast,
         RankZero.ARRAY,
-        numpy={"broadcast_to": lambda s, array, shape: s.broadcast_to(array, shape)},
+        numpy={"broadcast_to": lambda s, array, shape, subok=False: s.broadcast_to(array, shape)},
     )
     def broadcast_to(self, x: T, /, shape: ShapeLike) -> T:
         """A view that repeats x along new or length-1 axes. It is never a destination."""
@@ -243,7 +241,6 @@ class Structure(Dispatch[T]):
     @_joins(
         _concat,
         library=lambda xp, *parts, axis: xp.concatenate(parts, axis),
-        numpy={"concatenate": lambda s, arrays, axis=0: s.concat(arrays, axis)},
     )
     def concat(self, arrays: Sequence[T | HostArray], /, axis: int | None = 0) -> T:
         """The tensors joined along an axis that they have. With `axis=None`, flattened first."""
@@ -257,7 +254,6 @@ class Structure(Dispatch[T]):
     @_joins(
         _stack,
         library=lambda xp, *parts, axis: xp.stack(parts, axis),
-        numpy={"stack": lambda s, arrays, axis=0: s.stack(arrays, axis)},
     )
     def stack(self, arrays: Sequence[T | HostArray], /, axis: int = 0) -> T:
         """Tensors of one shape, joined along a new axis."""

@@ -1,0 +1,73 @@
+"""The routines named `tensact.*`, for what is no function in NumPy. Each takes `xp` first."""
+
+import copy
+import json
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tensact.tensors.errors import InvalidArgument
+from tensact.tensors.indexing import check_indices
+
+
+def check_key(xp: Any, x: Any, key: tuple[Any, ...]) -> None:
+    """CuPy wraps an index that is out of range, where NumPy refuses it."""
+    if xp is not np:
+        check_indices(x.shape, key, xp.ndarray)
+
+
+def _index(xp: Any, x: Any, key: tuple[Any, ...]) -> Any:
+    check_key(xp, x, key)
+    return x[key]
+
+
+def _set_index(xp: Any, x: Any, key: tuple[Any, ...], value: Any) -> None:
+    check_key(xp, x, key)
+    x[key] = value
+
+
+def _bincount(xp: Any, x: Any, weights: Any, length: int) -> Any:
+    counts = xp.bincount(x, weights, length)
+    if len(counts) > length:
+        raise InvalidArgument(
+            f"bincount: minlength={length} fixes the number of bins, but x holds "
+            f"{len(counts) - 1}; raise minlength, or leave it out to wait for the true number"
+        )
+    return counts
+
+
+def _reinterpret(xp: Any, x: Any, dtype: str, shape: tuple[int, ...]) -> Any:
+    return xp.ascontiguousarray(x).view(dtype).reshape(shape)
+
+
+class RandomSource:
+    """What the storage behind a generator holds, on every back end."""
+
+    def __init__(self, generator: Any) -> None:
+        self.generator = generator
+
+
+def _new_generator(xp: Any, kind: str, state: str) -> RandomSource:
+    parsed = json.loads(state)
+    generator = getattr(np.random, kind)(getattr(np.random, parsed["bit_generator"])())
+    if kind == "Generator":
+        generator.bit_generator.state = parsed
+    else:
+        generator.set_state(parsed)
+    return RandomSource(generator)
+
+
+def _draw(xp: Any, source: RandomSource, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(source.generator, method)(*args, **kwargs)
+
+
+OWN_ROUTINES: dict[str, Callable[..., Any]] = {
+    "tensact.index": _index,
+    "tensact.set_index": _set_index,
+    "tensact.bincount": _bincount,
+    "tensact.reinterpret": _reinterpret,
+    "tensact.random.new": _new_generator,
+    "tensact.random.draw": _draw,
+    "tensact.random.copy": lambda xp, source: copy.deepcopy(source.generator),
+}

@@ -1,0 +1,145 @@
+"""Runs routines, with NumPy on the CPU and with CuPy on CUDA."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tensact.backends.library.calls import Library, may_alias
+from tensact.backends.library.own_routines import OWN_ROUTINES, RandomSource, check_key
+from tensact.tensors import dtypes
+from tensact.tensors.dtypes import FROM_ML_DTYPES, NAMES
+from tensact.tensors.errors import BackendError, as_numpy_error
+from tensact.tensors.plan import OpFunction, Plan
+from tensact.tensors.routines.templates import Template, filled, is_supported, with_slots
+from tensact.tensors.spec import Role, Spec, spec_of
+
+
+def _function(library: Library, name: str) -> Callable[..., Any]:
+    if name in OWN_ROUTINES:
+        return partial(OWN_ROUTINES[name], library.xp)
+    function = library.function_named(name)
+    if not name.endswith(".at"):
+        return function
+
+    def at(x: Any, key: tuple[Any, ...], *value: Any) -> None:
+        check_key(library.xp, x, key)
+        function(x, key, *value)
+
+    return at
+
+
+def _called(library: Library, name: str, function: Any, template: Template, values: Any) -> Any:
+    args, kwargs = filled(template, values)
+    try:
+        return library.call_routine(name, function, args, kwargs)
+    except (ValueError, TypeError, IndexError, ArithmeticError) as error:
+        raise as_numpy_error(name, error) from error
+
+
+def _exposed(library: Library, value: Any) -> Any:
+    return value if type(value) is RandomSource else library.expose(value)
+
+
+def _as_it_is(number: Any) -> Any:
+    return number
+
+
+def _kept(library: Library, outcome: Any, spec: Spec, sources: Sequence[Any]) -> Any:
+    """What the library gave, as a value for a storage: compact, writable and nobody else's."""
+    array = library.xp.asarray(outcome)
+    if array.dtype != spec.dtype and NAMES[spec.dtype] not in FROM_ML_DTYPES:
+        array = array.astype(spec.dtype, order="C")
+    elif (
+        not array.flags.c_contiguous
+        or not getattr(array.flags, "writeable", True)
+        or may_alias(library.xp, array, sources)
+    ):
+        array = library.compact_copy(array)
+    return array
+
+
+def bind_routine(library: Library, plan: Plan) -> OpFunction:
+    name, template = plan.op.name, plan.attributes[0]
+    function = library.for_plan(_function(library, name), plan)
+    loaders = [
+        {Role.WEAK: _as_it_is, Role.SCALAR: spec.dtype.type}.get(spec.role)
+        or partial(_exposed, library)
+        for spec in plan.operands
+    ]
+
+    def loaded(operands: Sequence[Any]) -> list[Any]:
+        return [load(operand) for load, operand in zip(loaders, operands, strict=True)]
+
+    def in_place(*operands: Any) -> None:
+        destination, *others = loaded(operands)
+        apart = [
+            x.copy() if isinstance(x, type(destination)) and _shares(library, x, destination) else x
+            for x in others
+        ]
+        _called(library, name, function, template, [destination, *apart])
+        library.write_back(operands[0], destination)
+
+    def routine(*operands: Any) -> Any:
+        values = loaded(operands)
+        outcome = _called(library, name, function, template, values)
+        if type(outcome) is RandomSource:
+            return outcome
+        results = []
+        for each, spec in zip(
+            outcome if plan.has_several else [outcome], plan.results, strict=True
+        ):
+            values.append(array := _kept(library, each, spec, values))
+            if array.shape != spec.shape:
+                raise BackendError(f"{name}: gave shape {array.shape} where {spec} is due")
+            results.append(library.adopt(array, spec.dtype))
+        return results if plan.has_several else results[0]
+
+    return routine if plan.destination is None else in_place
+
+
+def _shares(library: Library, x: Any, destination: Any) -> bool:
+    return bool(library.xp.may_share_memory(x, destination))
+
+
+@dataclass(frozen=True)
+class Unshaped:
+    """A call of a routine whose results' shapes are known only once it has run."""
+
+    name: str
+    # Only for a function that its name does not find.
+    function: Callable[..., Any] | None
+    template: Template
+    # A user's function could keep what it is given, or give what it has kept.
+    has_functions: bool
+
+    def __call__(self, libraries: Callable[[str], Library], *operands: Any) -> tuple[Any, Any]:
+        """What the routine returned, with a Slot for each array; and each array with its spec."""
+        library = libraries(self.name)
+        values = [_read_only(_exposed(library, x), self.has_functions) for x in operands]
+        function = self.function or _function(library, self.name)
+        kinds = library.xp.ndarray, np.generic
+        slots, arrays = with_slots(
+            _called(library, self.name, function, self.template, values),
+            lambda leaf: isinstance(leaf, kinds) and is_supported(leaf.dtype),
+        )
+        results = []
+        for array in arrays:
+            spec = spec_of(array.shape, dtypes.resolve_dtype(self.name, array.dtype))
+            values.append(_kept(library, array, spec, [array] if self.has_functions else values))
+            is_scalar = isinstance(array, np.generic) or library.xp is not np
+            results.append((library.adopt(values[-1], spec.dtype), spec, is_scalar))
+        return slots, results
+
+
+def _read_only(value: Any, as_copy: bool) -> Any:
+    if isinstance(value, RandomSource):
+        return value
+    if as_copy:
+        return value.copy()
+    if isinstance(value, np.ndarray):
+        value = value.view()
+        value.flags.writeable = False
+    return value

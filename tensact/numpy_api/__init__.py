@@ -1,0 +1,1 @@
+"""NumPy's functions, indexing and methods, and the Array API namespace, in terms of ops."""

@@ -1,0 +1,126 @@
+"""Sends a NumPy function that is no op of ours: queued if its shapes are known, or else awaited."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensact.backends.library.routines import Unshaped
+from tensact.numpy_api.creation import as_tensor
+from tensact.sender import BaseSession, BaseTensor, T, sender_of
+from tensact.tensors import dtypes
+from tensact.tensors.conversion import convert
+from tensact.tensors.dtypes import FROM_ML_DTYPES, NAMES, DType
+from tensact.tensors.routines.definition import Results, function_named, routine_op
+from tensact.tensors.routines.probes import forecast, has_static_shapes, is_ufunc_routine
+from tensact.tensors.routines.shapes import KEEP_LENGTHS
+from tensact.tensors.routines.templates import NotPlain, Splitter, with_results
+from tensact.tensors.spec import Shape
+from tensact.tensors.trees import map_leaves
+
+_ARRAYS = (BaseTensor, np.ndarray)
+
+
+def send(s: BaseSession[T], name: str, shape: Shape, dtype: DType, *args: Any, **kwargs: Any) -> T:
+    """Queue a routine of our own, or one that writes `args[0]`, whose result the caller knows."""
+    splitter = Splitter(name, integers_vary=True)
+    template = splitter.split(args, kwargs)
+    return sender_of(s).apply(routine_op(name), splitter.operands, (template, ((shape, dtype),)))
+
+
+def send_several(s: BaseSession[T], name: str, results: Results, *args: Any) -> Sequence[T]:
+    splitter = Splitter(name)
+    attributes = splitter.split(args, {}), results
+    return sender_of(s).apply_several(routine_op(name), splitter.operands, attributes)
+
+
+def write(s: BaseSession[T], name: str, destination: T, *args: Any) -> None:
+    """Queue one of NumPy's functions that write their first argument."""
+    wide = _widened(s, destination)
+    rest = map_leaves(lambda x: _widened(s, x), args)
+    send(s, name, wide.shape, wide.dtype, wide, *rest)
+    if wide is not destination:
+        destination[...] = wide  # type: ignore[index]
+
+
+def call(s: BaseSession[T], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if not has_static_shapes(name):
+        return call_and_wait(s, name, args, kwargs)
+    if name != "numpy.einsum" and (name in KEEP_LENGTHS or is_ufunc_routine(name)):
+        # A list that holds data must be an operand, so that a probe can shrink it.
+        data = args[:1] if name == "numpy.roll" else args
+        args = [*(as_tensor(s, x) if _is_listed(x) else x for x in data), *args[len(data) :]]
+    splitter = Splitter(name)
+    try:
+        template = splitter.split(args, kwargs)
+    except NotPlain:
+        return call_and_wait(s, name, args, kwargs)
+    narrow, operands = _narrow_dtype(splitter.operands), splitter.operands
+    if narrow is not None:
+        operands = [_widened(s, x) for x in operands]
+    described = [(x.shape, x.dtype) if isinstance(x, _ARRAYS) else type(x) for x in operands]
+    due = forecast(name, template, tuple(described))
+    if due is None:
+        return call_and_wait(s, name, args, kwargs)
+    sender, op, attributes = sender_of(s), routine_op(name), (template, due.results)
+    if len(due.results) == 1:
+        outcome = with_results(due.slots, [sender.apply(op, operands, attributes)])
+    else:
+        outcome = with_results(due.slots, sender.apply_several(op, operands, attributes))
+    return outcome if narrow is None else _narrowed(s, outcome, narrow, splitter.operands)
+
+
+def call_and_wait(
+    s: BaseSession[T],
+    name: str,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    function: Callable[..., Any] | None = None,
+) -> Any:
+    """`function` is for one that its name does not find."""
+    splitter = Splitter(name, objects=True)
+    template = splitter.split(args, kwargs)
+    given = [as_tensor(s, x) for x in splitter.operands]
+    narrow = None if name.startswith("tensact.") else _narrow_dtype(given)
+    operands = given if narrow is None else [_widened(s, x) for x in given]
+    is_users = splitter.has_functions or function is not None
+    outcome = sender_of(s).produce(Unshaped(name, function, template, is_users), operands)
+    return outcome if narrow is None else _narrowed(s, outcome, narrow, given)
+
+
+def is_found_by(name: str, function: Any) -> bool:
+    try:
+        return function_named(name) is function
+    except (ImportError, AttributeError, ValueError):
+        return False
+
+
+def _is_listed(value: Any) -> bool:
+    return isinstance(value, list | tuple | range)
+
+
+def _is_narrow(x: Any) -> bool:
+    return isinstance(x, _ARRAYS) and NAMES[x.dtype] in FROM_ML_DTYPES
+
+
+def _narrow_dtype(operands: Sequence[Any]) -> DType | None:
+    """NumPy and CuPy lack bfloat16 and float8, so a routine computes those in float32."""
+    return next((x.dtype for x in operands if _is_narrow(x)), None)
+
+
+def _widened(s: BaseSession[T], x: Any) -> Any:
+    if not _is_narrow(x):
+        return x
+    return convert(x, dtypes.FLOAT32) if isinstance(x, np.ndarray) else s.astype(x, dtypes.FLOAT32)
+
+
+def _narrowed(s: BaseSession[T], outcome: Any, narrow: DType, given: Sequence[Any]) -> Any:
+    floats = {x.dtype for x in given if isinstance(x, _ARRAYS) and dtypes.KINDS[x.dtype] == "f"}
+    if floats != {narrow}:
+        return outcome
+
+    def rounded(x: Any) -> Any:
+        is_wide = isinstance(x, BaseTensor) and x.dtype == dtypes.FLOAT32
+        return s.astype(x, narrow) if is_wide else x
+
+    return map_leaves(rounded, outcome)
