@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tensact.backends.loops.composed_ufuncs import COMPOSED
 from tensact.sender import BaseSession, BaseTensor, T, check_writable, ref_of, sender_of
 from tensact.tensors import arguments, dtypes, ops
 from tensact.tensors.dtypes import KINDS, DType
@@ -20,7 +19,7 @@ from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch
 from tensact.tensors.host import shaped
 from tensact.tensors.layout import broadcasts_to
 from tensact.tensors.ops.definition import NUMPY_FUNCTIONS, UFUNCS
-from tensact.tensors.ops.elementwise import BITWISE, as_bool
+from tensact.tensors.ops.elementwise import as_bool
 from tensact.tensors.rank_zero import ScalarSpec
 from tensact.tensors.spec import Spec
 from tensact.tensors.storage import layout_of
@@ -67,15 +66,6 @@ def _into_out(name: str, result: T, out: T | None) -> T:
     return sender_of(result).apply(ops.ASSIGN, (out, result))
 
 
-def logical_op(name: str, operands: Sequence[Any]) -> ops.Op:
-    """The op that a bitwise ufunc means. It takes only bools."""
-    for operand in operands:
-        dtype = shaped(name, operand).dtype
-        if dtype != dtypes.BOOL:
-            raise Unsupported(f"{name}: takes bool operands only, not {dtype}")
-    return ops.OPS[BITWISE[name]]
-
-
 def call_ufunc(
     session: BaseSession[T],
     name: str,
@@ -91,8 +81,6 @@ def call_ufunc(
     (out, *_) = options.pop("out", (None,))
     if options:
         _refuse(f"{name} with {', '.join(options)}=")
-    if name in ("isnan", "isinf", "isfinite"):
-        return _into_out(name, COMPOSED[name](*operands), out)
     if name == "positive":
         return _into_out(name, positive(session, *operands), out)
     op, operands = _op_for_ufunc(name, operands)
@@ -110,8 +98,6 @@ def call_ufunc(
 def _op_for_ufunc(name: str, operands: Sequence[Any]) -> tuple[ops.Op, Sequence[Any]]:
     if name in UFUNCS:
         return UFUNCS[name], operands
-    if name in BITWISE:
-        return logical_op(name, operands), operands
     if name == "square":
         is_bool = shaped(name, *operands).dtype == dtypes.BOOL  # NumPy squares a bool into int8.
         return ops.MULTIPLY, [*operands, np.int8(1) if is_bool else operands[0]]

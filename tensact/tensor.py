@@ -51,21 +51,6 @@ def _operators(op: ops.Op) -> tuple[Operator, Operator, Operator]:
     return forward, reflected, in_place
 
 
-def _bitwise_operators(ufunc: str) -> tuple[Operator, Operator, Operator]:
-    """`_operators` for `&`, `|` and `^`, which take only bools and mean the logical op."""
-    op = numpy_dispatch.logical_op(ufunc, ())
-
-    def checked(operator: Operator) -> Operator:
-        def method(self: "Tensor", other: "Tensor | Value") -> "Tensor":
-            numpy_dispatch.logical_op(ufunc, (self, other))
-            return operator(self, other)
-
-        return method
-
-    forward, _, in_place = map(checked, _operators(op))
-    return forward, forward, in_place
-
-
 class Tensor(BaseTensor):
     """Made by a Session, at once. Its shape and dtype are known; its values come when asked for."""
 
@@ -277,7 +262,7 @@ class Tensor(BaseTensor):
         return self._session.abs(self)
 
     def __invert__(self) -> "Tensor":
-        return self._sender.apply(numpy_dispatch.logical_op("invert", (self,)), (self,))
+        return self._sender.apply(ops.BITWISE_INVERT, (self,))
 
     __add__, __radd__, __iadd__ = _operators(ops.ADD)
     __sub__, __rsub__, __isub__ = _operators(ops.SUBTRACT)
@@ -286,9 +271,11 @@ class Tensor(BaseTensor):
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(ops.FLOOR_DIVIDE)
     __mod__, __rmod__, __imod__ = _operators(ops.REMAINDER)
     __matmul__, __rmatmul__, __imatmul__ = _operators(ops.MATMUL)
-    __and__, __rand__, __iand__ = _bitwise_operators("bitwise_and")
-    __or__, __ror__, __ior__ = _bitwise_operators("bitwise_or")
-    __xor__, __rxor__, __ixor__ = _bitwise_operators("bitwise_xor")
+    __and__, __rand__, __iand__ = _operators(ops.BITWISE_AND)
+    __or__, __ror__, __ior__ = _operators(ops.BITWISE_OR)
+    __xor__, __rxor__, __ixor__ = _operators(ops.BITWISE_XOR)
+    __lshift__, __rlshift__, __ilshift__ = _operators(ops.BITWISE_LEFT_SHIFT)
+    __rshift__, __rrshift__, __irshift__ = _operators(ops.BITWISE_RIGHT_SHIFT)
     __rpow__, __ipow__ = _operators(ops.POW)[1:]
 
     def __pow__(self, other: "Tensor | Value") -> "Tensor":

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensact.backends.cpu.conversion import COMPILED_FROM, convert, convert_into
+from tensact.backends.cpu.single_loops import is_same_view
 from tensact.backends.cpu.slabs import outlasts_waking, over_slabs, slab_axis
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
@@ -133,8 +134,7 @@ def _apart(x: Any, out: HostArray) -> Any:
         return x
     if not np.may_share_memory(x, out):
         return x
-    alike = (x.shape, x.strides, x.itemsize) == (out.shape, out.strides, out.itemsize)
-    return x if alike and x.ctypes.data == out.ctypes.data else x.copy()
+    return x if is_same_view(x, out) else x.copy()
 
 
 def _loader(spec: Spec, dtype: DType, threads: ThreadPolicy) -> Callable[[Any], HostArray]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tensact.backends.cpu import contraction, elementwise, neural, reduction, vectors
+from tensact.backends.cpu import contraction, elementwise, neural, reduction, single_loops, vectors
 from tensact.backends.cpu.conversion import convert, convert_into
 from tensact.backends.cpu.library import NumpyLibrary
 from tensact.backends.system.threads import ThreadPolicy
@@ -118,5 +118,5 @@ def bind(
     if plan.op.has_only_composite:
         return None
     if plan.op.kind is ops.Kind.ELEMENTWISE and plan.op.library is None:
-        return elementwise.bind(plan, threads)
+        return single_loops.bind(plan, threads, elementwise.bind(plan, threads))
     return NumpyLibrary(threads, plan.result.size).bind(plan)

@@ -12,6 +12,7 @@ from tensact.tensors.dtypes import KINDS, HostArray
 from tensact.tensors.errors import Unsupported
 from tensact.tensors.layout import Layout
 from tensact.tensors.ops import Operations
+from tensact.tensors.ops.bitwise import logical_if_bool
 from tensact.tensors.ops.definition import Attributes
 from tensact.tensors.plan import Plan
 from tensact.tensors.spec import WEAK_SPECS, Role
@@ -23,6 +24,7 @@ class BackendSession(Operations[Any]):
 
     Given a `delegate`, the ops that you do not override go to it instead, which makes a wrapper.
     softmax, layer_norm and gelu do neither: by default they are composed from your other ops.
+    So are floor, ceil, trunc, rint, isnan, isinf and isfinite, where there is no delegate.
     Operands are positional; every other argument is passed by its keyword. The exceptions are
     full's `shape`, which is positional, and pad's `value` and the `start_indices` of the dynamic
     slices, which are keywords.
@@ -81,7 +83,11 @@ class BackendSession(Operations[Any]):
     def _apply(
         self, op: ops.Op, operands: Sequence[Any], attributes: Attributes = (), out: Any = None
     ) -> Any:
-        if op.composite is not None:
+        if op.composite is not None and op.ufunc is None:
+            return compose(self, op, operands, attributes, out)
+        if op.composite is not None and self._delegate is None:
+            if len(operands) == 1 and np.isscalar(operands[0]):  # It must keep its dtype.
+                operands = [self.upload(np.asarray(operands[0]))]
             return compose(self, op, operands, attributes, out)
         return call_op(self._fallback(op.name), op, operands, attributes, out)
 
@@ -112,7 +118,7 @@ def call_plan(session: BackendSession, plan: Plan, values: list[Any]) -> Any:
         elif plan.operands[index] is WEAK_SPECS[bool]:
             values[index] = bool(values[index])  # As 1, it would promote differently.
     inputs, out = (values[:-1], values[-1]) if plan.has_out else (values, None)
-    return call_op(session, plan.op, inputs, plan.attributes, out)
+    return call_op(session, logical_if_bool(plan.op, plan.dtype), inputs, plan.attributes, out)
 
 
 def _makes_floats_of_integers(plan: Plan) -> bool:

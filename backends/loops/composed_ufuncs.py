@@ -11,10 +11,6 @@ from tensact.tensors import dtypes
 from tensact.tensors.dtypes import KINDS
 
 
-def _is_integer(x: Any) -> bool:
-    return KINDS[x.dtype] in "biu"
-
-
 def rounded_once(formula: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """The formula in the dtype that `exp` gives, computed in float32 if that is a 16-bit float."""
 
@@ -29,31 +25,9 @@ def _as(x: Any, dtype: dtypes.DType) -> Any:
     return x if x.dtype == dtype else x.astype(dtype)
 
 
-def _floor(x: Any) -> Any:
-    # Floor division makes NaN of an infinity.
-    return x if _is_integer(x) else np.where(_is_finite(x), x // 1, x)
-
-
-def _ceil(x: Any) -> Any:
-    return x if _is_integer(x) else -_floor(-x)
-
-
-def _is_finite(x: Any) -> Any:
-    if KINDS[x.dtype] == "c":
-        return _is_finite(np.real(x)) & _is_finite(np.imag(x))
-    return abs(x) < math.inf
-
-
 def _with_sign_of(x: Any, magnitude: Any) -> Any:
     """`magnitude` with the sign of `x`. It must be zero where `x` is."""
     return np.where(x > 0, magnitude, np.where(x < 0, -magnitude, x))
-
-
-def _rint(x: Any) -> Any:
-    if KINDS[x.dtype] == "c":
-        return _rint(np.real(x)) + 1j * _rint(np.imag(x))
-    whole = 1 / float(np.finfo(x.dtype).eps)  # From here up, a float has no fraction.
-    return np.where(abs(x) < whole, _with_sign_of(x, abs(x) + whole - whole), x)
 
 
 def _logarithm(base: int, x: Any) -> Any:
@@ -61,7 +35,7 @@ def _logarithm(base: int, x: Any) -> Any:
     ratio = np.log(x) / math.log(base)
     if KINDS[x.dtype] == "c":
         return ratio
-    nearest = _rint(ratio)
+    nearest = np.rint(ratio)
     slack = abs(nearest) * (2 * np.finfo(x.dtype).eps)
     return np.where(abs(ratio - nearest) <= slack, nearest, ratio)
 
@@ -94,13 +68,6 @@ COMPOSED: dict[str, Callable[..., Any]] = {
     "square": lambda x: x**2,
     "reciprocal": lambda x: (1 / x).astype(x.dtype),
     "divmod": lambda x, y: (np.floor_divide(x, y), np.remainder(x, y)),
-    "floor": _floor,
-    "ceil": _ceil,
-    "trunc": lambda x: np.where(x < 0, _ceil(x), _floor(x)),
-    "rint": rounded_once(_rint),
-    "isnan": lambda x: x != x,
-    "isinf": lambda x: (abs(np.real(x)) == math.inf) | (abs(np.imag(x)) == math.inf),
-    "isfinite": _is_finite,
     "fmax": lambda x, y: np.where(np.greater_equal(x, y) | (y != y), x, y),
     "fmin": lambda x, y: np.where(np.less_equal(x, y) | (y != y), x, y),
     "fabs": rounded_once(abs),

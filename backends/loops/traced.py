@@ -15,8 +15,10 @@ from tensact.tensors import arguments, dtypes, ops
 from tensact.tensors.dtypes import BOOL, INT64, DType, Number
 from tensact.tensors.errors import InvalidArgument, Unsupported
 from tensact.tensors.layout import Layout
+from tensact.tensors.ops.bitwise import Bitwise, logical_if_bool
 from tensact.tensors.ops.definition import UFUNCS, Attributes
-from tensact.tensors.ops.elementwise import BITWISE, Elementwise
+from tensact.tensors.ops.elementwise import Elementwise
+from tensact.tensors.ops.float_parts import FloatParts
 from tensact.tensors.plan import Plan, plan_for
 from tensact.tensors.spec import spec_of
 from tensact.tensors.storage import Storage
@@ -188,24 +190,23 @@ def _unboxed(value: Any) -> Any:
     return value[()] if isinstance(value, np.ndarray) and not value.ndim else value
 
 
-class _Recorder(Elementwise[Traced]):
+class _Recorder(Elementwise[Traced], Bitwise[Traced], FloatParts[Traced]):
     def _apply(
         self, op: ops.Op, operands: Sequence[Any], attributes: Attributes = (), out: Any = None
     ) -> Traced:
-        return apply_plan(*plan_step(op, map(_unboxed, operands), attributes, Traced))
+        plan, inputs = plan_step(op, map(_unboxed, operands), attributes, Traced)
+        # The bounds of indices are worked out from the plainest form of an expression.
+        if op in (ops.FLOOR, ops.CEIL, ops.TRUNC) and dtypes.KINDS[plan.dtype] != "f":
+            return as_dtype(op.name, inputs[0], plan.dtype)
+        if (logical := logical_if_bool(op, plan.dtype)) is not op:
+            return self._apply(logical, operands)
+        return apply_plan(plan, inputs)
 
 
 _OPS = _Recorder()
 
 
 def _ufunc(name: str, operands: Sequence[Any]) -> Any:
-    if name in BITWISE:
-        if not all(np.result_type(getattr(x, "dtype", type(x))) == BOOL for x in operands):
-            raise Unsupported(
-                f"{name}: takes bool operands only; put comparisons in parentheses, and take an "
-                "integer's bits with % and //"
-            )
-        name = BITWISE[name]
     if name == "power" and _is_square(*operands):
         return _OPS.multiply(operands[0], operands[0])
     op = UFUNCS.get(name) or ops.OPS.get(name)

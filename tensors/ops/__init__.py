@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from tensact.tensors.ops.bitwise import Bitwise
 from tensact.tensors.ops.creation import Creation
 from tensact.tensors.ops.definition import (
     OPS,
@@ -13,6 +14,7 @@ from tensact.tensors.ops.definition import (
     ViewOp,
 )
 from tensact.tensors.ops.elementwise import Elementwise
+from tensact.tensors.ops.float_parts import FloatParts
 from tensact.tensors.ops.gather import Gather
 from tensact.tensors.ops.linalg import LinearAlgebra
 from tensact.tensors.ops.lookup import SLICE, Lookup
@@ -26,6 +28,8 @@ __all__ = ["OPS", "SLICE", "VIEW_OPS", "Kind", "Op", "OperationType", "Operation
 class Operations(
     Creation[T],
     Elementwise[T],
+    Bitwise[T],
+    FloatParts[T],
     Structure[T],
     Reduction[T],
     Lookup[T],

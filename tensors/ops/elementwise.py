@@ -1,124 +1,19 @@
-"""The ops that work on each element alone."""
+"""Arithmetic, comparisons, selection and the analytic functions, on each element alone."""
 
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from tensact.tensors import dtypes
-from tensact.tensors.dtypes import KINDS, DType, HostArray
-from tensact.tensors.errors import DTypeMismatch, InvalidArgument, Unsupported
+from tensact.tensors.dtypes import HostArray
+from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.host import shaped
-from tensact.tensors.ops.checks import (
-    Outcome,
-    Specs,
-    broadcast_shapes,
-    inexact,
-    promoted,
-    require_real,
-    require_tensors,
-)
+from tensact.tensors.ops import elementwise_rules as rules
 from tensact.tensors.ops.definition import OPS, Dispatch, Kind, Op, T, Value
 from tensact.tensors.rank_zero import RankZero
-from tensact.tensors.spec import WEAK_SPECS, Role, spec_of
-
-
-def _arithmetic(op: str, specs: Specs) -> Outcome:
-    return Outcome(broadcast_shapes(op, *(spec.shape for spec in specs)), promoted(op, specs))
-
-
-def _signed_arithmetic(op: str, specs: Specs) -> Outcome:
-    outcome = _arithmetic(op, specs)
-    if outcome.dtype == dtypes.BOOL:
-        raise Unsupported(f"{op}: bool is not supported; convert it with astype first")
-    return outcome
-
-
-def _division(op: str, specs: Specs) -> Outcome:
-    shape, dtype, *_ = _arithmetic(op, specs)
-    return Outcome(shape, dtype if KINDS[dtype] in "fc" else dtypes.FLOAT64)
-
-
-def _ordering(op: str, specs: Specs) -> Outcome:
-    outcome = _arithmetic(op, specs)
-    require_real(op, outcome.dtype)
-    return outcome
-
-
-def _power(op: str, specs: Specs) -> Outcome:
-    shape, dtype, *_ = _arithmetic(op, specs)
-    return Outcome(shape, dtypes.by_name("int8") if dtype == dtypes.BOOL else dtype)
-
-
-def _floored(op: str, specs: Specs) -> Outcome:
-    outcome = _power(op, specs)
-    require_real(op, outcome.dtype)
-    return outcome
-
-
-def _real_valued(op: str, specs: Specs) -> Outcome:
-    shape, dtype, *_ = _arithmetic(op, specs)
-    return Outcome(shape, dtypes.real_dtype(dtype), dtype)
-
-
-def _equality(op: str, specs: Specs) -> Outcome:
-    shape, dtype, *_ = _arithmetic(op, specs)
-    if KINDS[dtype] == "f" and all(KINDS[spec.dtype] in "iu" for spec in specs):
-        given = " and ".join(str(spec.dtype) for spec in specs)
-        raise DTypeMismatch(f"{op}: no dtype holds both {given} exactly; convert one with astype")
-    return Outcome(shape, dtypes.BOOL, dtype)
-
-
-def _comparison(op: str, specs: Specs) -> Outcome:
-    require_real(op, promoted(op, specs))
-    return _equality(op, specs)
-
-
-def _logical(op: str, specs: Specs) -> Outcome:
-    """Each operand is converted to bool: whatever is not zero is true."""
-    shape, dtype, *_ = _arithmetic(op, specs)
-    require_real(op, dtype)
-    return Outcome(shape, dtypes.BOOL)
-
-
-def _where(op: str, specs: Specs) -> Outcome:
-    condition = specs[0]
-    require_tensors(op, condition)
-    if condition.dtype != dtypes.BOOL:
-        raise DTypeMismatch(f"{op}: the condition must be bool, not {condition.dtype}")
-    return Outcome(broadcast_shapes(op, *(spec.shape for spec in specs)), promoted(op, specs[1:]))
-
-
-def _analytic(op: str, specs: Specs) -> Outcome:
-    shape, dtype, *_ = _arithmetic(op, specs)
-    if KINDS[dtype] in "iu":
-        # As in NumPy, each becomes a float first: float16 holds int8 and uint8, but not int16.
-        own = [x.dtype for x in specs if x.role is not Role.WEAK and x.dtype != dtypes.BOOL]
-        dtype = reduce(dtypes.promote, map(inexact, own or [dtype]))
-    return Outcome(shape, inexact(dtype))
-
-
-def _real_analytic(op: str, specs: Specs) -> Outcome:
-    outcome = _analytic(op, specs)
-    require_real(op, outcome.dtype)
-    return outcome
-
-
-def _astype(op: str, specs: Specs, dtype: DType) -> Outcome:
-    (x,) = specs
-    require_tensors(op, x)
-    dtypes.require_convertible(op, x.dtype, dtype)
-    return Outcome(x.shape, dtype)
-
-
-# NumPy's bitwise ufuncs, which mean these ops for bool operands and take no others.
-BITWISE = {
-    "bitwise_and": "logical_and",
-    "bitwise_or": "logical_or",
-    "bitwise_xor": "logical_xor",
-    "invert": "logical_not",
-}
+from tensact.tensors.spec import WEAK_SPECS, spec_of
 
 _NUMBER = WEAK_SPECS[int]
 _LIKE_OPERAND = RankZero.LIKE_OPERAND
@@ -143,102 +38,102 @@ def as_bool(s: Any, a: Any) -> Any:
 
 
 class Elementwise(Dispatch[T]):
-    @_cheap(_arithmetic, ufunc="add", is_exact=True)
+    @_cheap(rules.arithmetic, ufunc="add", is_exact=True)
     def add(self, x1: T | Value, x2: T | Value, /, *, out: T | None = None) -> T:
         """x1 + x2."""
         return self._binary(OPS["add"], x1, x2, out)
 
-    @_cheap(_signed_arithmetic, ufunc="subtract", is_exact=True)
+    @_cheap(rules.signed_arithmetic, ufunc="subtract", is_exact=True)
     def subtract(self, x1: T | Value, x2: T | Value, /, *, out: T | None = None) -> T:
         """x1 - x2."""
         return self._binary(OPS["subtract"], x1, x2, out)
 
-    @_cheap(_arithmetic, ufunc="multiply", is_exact=True)
+    @_cheap(rules.arithmetic, ufunc="multiply", is_exact=True)
     def multiply(self, x1: T | Value, x2: T | Value, /, *, out: T | None = None) -> T:
         """x1 * x2."""
         return self._binary(OPS["multiply"], x1, x2, out)
 
-    @_cheap(_division, ufunc="divide", is_exact=True)
+    @_cheap(rules.division, ufunc="divide", is_exact=True)
     def divide(self, x1: T | Value, x2: T | Value, /, *, out: T | None = None) -> T:
         """x1 / x2. Integers give float64, and dividing by zero gives infinity or NaN."""
         return self._binary(OPS["divide"], x1, x2, out)
 
-    @_costly(_floored, ufunc="floor_divide")
+    @_costly(rules.floored, ufunc="floor_divide")
     def floor_divide(self, x1: T | Value, x2: T | Value, /, *, out: T | None = None) -> T:
         """x1 // x2. An integer divided by zero gives 0."""
         return self._binary(OPS["floor_divide"], x1, x2, out)
 
-    @_costly(_floored, ufunc="remainder")
+    @_costly(rules.floored, ufunc="remainder")
     def remainder(self, x1: T | Value, x2: T | Value, /, *, out: T | None = None) -> T:
         """x1 % x2, with the sign of x2. An integer's remainder by zero is 0."""
         return self._binary(OPS["remainder"], x1, x2, out)
 
-    @_cheap(_signed_arithmetic, ufunc="negative", is_exact=True)
+    @_cheap(rules.signed_arithmetic, ufunc="negative", is_exact=True)
     def negative(self, x: T | Value, /, *, out: T | None = None) -> T:
         """-x."""
         return self._apply(OPS["negative"], (x,), (), out)
 
-    @_fusible(_arithmetic, ufunc="conjugate")
+    @_fusible(rules.arithmetic, ufunc="conjugate")
     def conj(self, x: T | Value, /, *, out: T | None = None) -> T:
         """The complex conjugate."""
         return self._apply(OPS["conj"], (x,), (), out)
 
-    @_cheap(_real_valued, rank_zero=_LIKE_OPERAND, numpy={"real": lambda s, val: s.real(val)})
+    @_cheap(rules.real_valued, rank_zero=_LIKE_OPERAND, numpy={"real": lambda s, val: s.real(val)})
     def real(self, x: T | Value, /, *, out: T | None = None) -> T:
         """A copy of the real part."""
         return self._apply(OPS["real"], (x,), (), out)
 
-    @_cheap(_real_valued, rank_zero=_LIKE_OPERAND, numpy={"imag": lambda s, val: s.imag(val)})
+    @_cheap(rules.real_valued, rank_zero=_LIKE_OPERAND, numpy={"imag": lambda s, val: s.imag(val)})
     def imag(self, x: T | Value, /, *, out: T | None = None) -> T:
         """A copy of the imaginary part, which is zero for a real x."""
         return self._apply(OPS["imag"], (x,), (), out)
 
-    @_fusible(_real_valued, ufunc="absolute")
+    @_fusible(rules.real_valued, ufunc="absolute")
     def abs(self, x: T | Value, /, *, out: T | None = None) -> T:
         """The magnitude."""
         return self._apply(OPS["abs"], (x,), (), out)
 
-    @_fusible(_signed_arithmetic, ufunc="sign")
+    @_fusible(rules.signed_arithmetic, ufunc="sign")
     def sign(self, x: T | Value, /, *, out: T | None = None) -> T:
         """-1, 0, 1 or NaN; for a complex x, x / abs(x)."""
         return self._apply(OPS["sign"], (x,), (), out)
 
-    @_cheap(_ordering, ufunc="maximum")
+    @_cheap(rules.ordering, ufunc="maximum")
     def maximum(self, x1: T | Value, x2: T | Value, /, *, out: T | None = None) -> T:
         """The greater of each pair, or NaN if either is."""
         return self._binary(OPS["maximum"], x1, x2, out)
 
-    @_cheap(_ordering, ufunc="minimum")
+    @_cheap(rules.ordering, ufunc="minimum")
     def minimum(self, x1: T | Value, x2: T | Value, /, *, out: T | None = None) -> T:
         """The lesser of each pair, or NaN if either is."""
         return self._binary(OPS["minimum"], x1, x2, out)
 
-    @_cheap(_equality, ufunc="equal")
+    @_cheap(rules.equality, ufunc="equal")
     def equal(self, x1: T | Value, x2: T | Value, /, *, out: T | None = None) -> T:
         """x1 == x2."""
         return self._compare(OPS["equal"], x1, x2, out)
 
-    @_cheap(_equality, ufunc="not_equal")
+    @_cheap(rules.equality, ufunc="not_equal")
     def not_equal(self, x1: T | Value, x2: T | Value, /, *, out: T | None = None) -> T:
         """x1 != x2."""
         return self._compare(OPS["not_equal"], x1, x2, out)
 
-    @_cheap(_comparison, ufunc="less")
+    @_cheap(rules.comparison, ufunc="less")
     def less(self, x1: T | Value, x2: T | Value, /, *, out: T | None = None) -> T:
         """x1 < x2."""
         return self._compare(OPS["less"], x1, x2, out)
 
-    @_cheap(_comparison, ufunc="less_equal")
+    @_cheap(rules.comparison, ufunc="less_equal")
     def less_equal(self, x1: T | Value, x2: T | Value, /, *, out: T | None = None) -> T:
         """x1 <= x2."""
         return self._compare(OPS["less_equal"], x1, x2, out)
 
-    @_cheap(_comparison, ufunc="greater")
+    @_cheap(rules.comparison, ufunc="greater")
     def greater(self, x1: T | Value, x2: T | Value, /, *, out: T | None = None) -> T:
         """x1 > x2."""
         return self._compare(OPS["greater"], x1, x2, out)
 
-    @_cheap(_comparison, ufunc="greater_equal")
+    @_cheap(rules.comparison, ufunc="greater_equal")
     def greater_equal(self, x1: T | Value, x2: T | Value, /, *, out: T | None = None) -> T:
         """x1 >= x2."""
         return self._compare(OPS["greater_equal"], x1, x2, out)
@@ -246,28 +141,28 @@ class Elementwise(Dispatch[T]):
     def _compare(self, op: Op, x1: Any, x2: Any, out: T | None = None) -> T:
         return self._binary(op, _comparable(x1, x2), _comparable(x2, x1), out)
 
-    @_fusible(_logical, ufunc="logical_and")
+    @_fusible(rules.logical, ufunc="logical_and")
     def logical_and(self, x1: T | Value, x2: T | Value, /, *, out: T | None = None) -> T:
         """Whether both are non-zero."""
         return self._binary(OPS["logical_and"], x1, x2, out)
 
-    @_fusible(_logical, ufunc="logical_or")
+    @_fusible(rules.logical, ufunc="logical_or")
     def logical_or(self, x1: T | Value, x2: T | Value, /, *, out: T | None = None) -> T:
         """Whether either is non-zero."""
         return self._binary(OPS["logical_or"], x1, x2, out)
 
-    @_fusible(_logical, ufunc="logical_xor")
+    @_fusible(rules.logical, ufunc="logical_xor")
     def logical_xor(self, x1: T | Value, x2: T | Value, /, *, out: T | None = None) -> T:
         """Whether exactly one is non-zero."""
         return self._binary(OPS["logical_xor"], x1, x2, out)
 
-    @_fusible(_logical, ufunc="logical_not")
+    @_fusible(rules.logical, ufunc="logical_not")
     def logical_not(self, x: T | Value, /, *, out: T | None = None) -> T:
         """Whether x is zero."""
         return self._apply(OPS["logical_not"], (x,), (), out)
 
     @_fusible(
-        _where,
+        rules.where,
         rank_zero=RankZero.ARRAY,
         numpy={"where": lambda s, condition, x, y: s.where(as_bool(s, condition), x, y)},
         example=lambda x: ((spec_of(x.shape, dtypes.BOOL), x, x), ()),
@@ -279,7 +174,7 @@ class Elementwise(Dispatch[T]):
         return self._apply(OPS["where"], (condition, x1, x2), (), out)
 
     @_fusible(
-        _ordering,
+        rules.ordering,
         ufunc="clip",
         numpy={"clip": _numpy_clip},
         example=lambda x: ((x, _NUMBER, _NUMBER), ()),
@@ -303,68 +198,68 @@ class Elementwise(Dispatch[T]):
             return self.minimum(x, max, out=out)
         return self._apply(OPS["clip"], (x, min, max), (), out)
 
-    @_costly(_analytic, ufunc="exp")
+    @_costly(rules.analytic, ufunc="exp")
     def exp(self, x: T | Value, /, *, out: T | None = None) -> T:
         """e ** x."""
         return self._apply(OPS["exp"], (x,), (), out)
 
-    @_costly(_analytic, ufunc="log")
+    @_costly(rules.analytic, ufunc="log")
     def log(self, x: T | Value, /, *, out: T | None = None) -> T:
         """The natural logarithm. A negative real gives NaN."""
         return self._apply(OPS["log"], (x,), (), out)
 
-    @_costly(_analytic, ufunc="sin")
+    @_costly(rules.analytic, ufunc="sin")
     def sin(self, x: T | Value, /, *, out: T | None = None) -> T:
         """The sine, of radians."""
         return self._apply(OPS["sin"], (x,), (), out)
 
-    @_costly(_analytic, ufunc="cos")
+    @_costly(rules.analytic, ufunc="cos")
     def cos(self, x: T | Value, /, *, out: T | None = None) -> T:
         """The cosine, of radians."""
         return self._apply(OPS["cos"], (x,), (), out)
 
-    @Op(_real_analytic, Kind.ELEMENTWISE, ufunc="arctan2", is_costly=True)
+    @Op(rules.real_analytic, Kind.ELEMENTWISE, ufunc="arctan2", is_costly=True)
     def atan2(self, x1: T | Value, x2: T | Value, /, *, out: T | None = None) -> T:
         """The angle of the point (x2, x1), in radians from -pi to pi."""
         return self._binary(OPS["atan2"], x1, x2, out)
 
-    @_costly(_analytic, ufunc="tanh")
+    @_costly(rules.analytic, ufunc="tanh")
     def tanh(self, x: T | Value, /, *, out: T | None = None) -> T:
         """The hyperbolic tangent."""
         return self._apply(OPS["tanh"], (x,), (), out)
 
-    @_cheap(_analytic, ufunc="sqrt", is_exact=True)
+    @_cheap(rules.analytic, ufunc="sqrt", is_exact=True)
     def sqrt(self, x: T | Value, /, *, out: T | None = None) -> T:
         """The square root. A negative real gives NaN."""
         return self._apply(OPS["sqrt"], (x,), (), out)
 
-    @_costly(_analytic)
+    @_costly(rules.analytic)
     def rsqrt(self, x: T | Value, /, *, out: T | None = None) -> T:
         """1 / sqrt(x)."""
         return self._apply(OPS["rsqrt"], (x,), (), out)
 
-    @_costly(_power, ufunc="power")
+    @_costly(rules.power, ufunc="power")
     def pow(self, x1: T | Value, x2: T | Value, /, *, out: T | None = None) -> T:
         """x1 ** x2. An integer to a negative power is 0, unless it is 1 or -1."""
         return self._binary(OPS["pow"], x1, x2, out)
 
-    @_costly(_analytic, ufunc="expm1")
+    @_costly(rules.analytic, ufunc="expm1")
     def expm1(self, x: T | Value, /, *, out: T | None = None) -> T:
         """exp(x) - 1, accurate near zero."""
         return self._apply(OPS["expm1"], (x,), (), out)
 
-    @_costly(_analytic, ufunc="log1p")
+    @_costly(rules.analytic, ufunc="log1p")
     def log1p(self, x: T | Value, /, *, out: T | None = None) -> T:
         """log(1 + x), accurate near zero."""
         return self._apply(OPS["log1p"], (x,), (), out)
 
-    @_fusible(_real_analytic, ufunc="erf")  # The ufunc is SciPy's.
+    @_fusible(rules.real_analytic, ufunc="erf")  # The ufunc is SciPy's.
     def erf(self, x: T | Value, /, *, out: T | None = None) -> T:
         """The error function, of real values."""
         return self._apply(OPS["erf"], (x,), (), out)
 
     @_cheap(
-        _astype,
+        rules.astype,
         attributes=("dtype",),
         rank_zero=_LIKE_OPERAND,
         numpy={"astype": lambda s, x, dtype: s.astype(x, dtype)},

@@ -49,6 +49,18 @@ ORACLES = {
         ops.OPS[name]: ("f", 1, _in_double(getattr(np, name)), 8)
         for name in ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh")
     },
+    **{
+        ops.OPS[name]: (kinds, ops.OPS[name].arity, getattr(np, name), 0)
+        for kinds, names in {
+            "biu": "bitwise_and bitwise_or bitwise_xor bitwise_invert",
+            "iu": "bitwise_left_shift bitwise_right_shift",
+            "biuf": "floor ceil trunc",
+            "biufc": "isnan isinf isfinite",
+            "fc": "rint",
+            "f": "signbit copysign",
+        }.items()
+        for name in names.split()
+    },
     ops.LOGICAL_NOT: ("b", 1, np.logical_not, 0),
     ops.SUBTRACT: ("iufc", 2, np.subtract, 0),
     ops.NEGATIVE: ("iufc", 1, np.negative, 0),

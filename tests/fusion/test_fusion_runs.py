@@ -275,3 +275,15 @@ def test_a_chain_fuses_on_cuda(cuda, rt, counts, queued):
         x += headline(s, x, y, x)
     np.testing.assert_array_equal(x.get(), X + headline(np, X, X[0], X))
     assert fused(counts(s)) == (1, 6)
+
+
+def test_rounding_tests_and_bitwise_ops_join_one_loop(eager, counts, queued):
+    def hashed(x):
+        whole = np.floor(np.copysign(x, -x) * 100).astype(np.int32)
+        return np.where(np.isfinite(x) & ~np.signbit(x), (whole << 3) ^ (whole >> 1), whole | 1)
+
+    x = eager.tensor(X)
+    with queued(eager):
+        result = hashed(x)
+    np.testing.assert_array_equal(result.get(), hashed(X), strict=True)
+    assert fused(counts(eager)) == (1, 14)

@@ -212,7 +212,7 @@ REFUSED = {
     "np.clip(x, 0, 1, out=X)": (ta.Unsupported, "would download"),
     "np.add(x, 1, out=x[0])": (ta.ShapeMismatch, "out has shape"),
     "np.clip(x, 0, 1, out=x > 0)": (ta.DTypeMismatch, "out has dtype"),
-    "x & x": (ta.Unsupported, "bool operands only"),
+    "x & x": (ta.Unsupported, "takes bool and integers"),
     "1 in x": (ta.Unsupported, "np.any"),
     "x[X > 0]": (ta.InvalidArgument, "mask"),
     "x[[0], [1]]": (ta.InvalidArgument, "one array"),

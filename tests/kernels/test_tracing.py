@@ -103,7 +103,7 @@ def test_every_dtype_can_be_moved(any_backend):
 def test_values_and_dtypes_follow_numpy(local, evaluate):
     x = np.append(ROW, np.array([np.inf, -np.inf, np.nan], np.float32))
     unary = """exp log sin cos tan sinh cosh tanh sqrt square reciprocal exp2 log2 log10 expm1 log1p
-        floor ceil trunc isnan isinf isfinite abs sign negative positive logical_not"""
+        floor ceil trunc rint signbit isnan isinf isfinite abs sign negative positive logical_not"""
     functions = [getattr(np, name) for name in unary.split()] + [
         lambda v: 2 - v**2 / 3 + 2**v,
         lambda v: v % 2 + v // 0.5,
@@ -112,6 +112,7 @@ def test_values_and_dtypes_follow_numpy(local, evaluate):
         lambda v: np.where((v > 0) & ~(v >= 3) | (v == -1), v, 0),
         lambda v: np.where(v, 1, 2.5),
         lambda v: np.clip(v, -1, 1),
+        lambda v: np.copysign(2, v),
         lambda v: (v * 1j).imag,
         lambda v: v.astype(np.float16),
     ]
@@ -127,6 +128,15 @@ def test_values_and_dtypes_follow_numpy(local, evaluate):
         result = evaluate(local, body, x.shape, expected.dtype, x)
         assert dtypes == [expected.dtype]
         np.testing.assert_allclose(result, expected, rtol=1e-6)
+
+
+def test_integers_have_bitwise_operators(any_backend, evaluate):
+    def scrambled(i, table):
+        return (table[i & 3] << i) ^ (~i >> 1) | np.floor(i) >> (i - 2)
+
+    table = np.array([1, -5, 7, 1 << 40])
+    result = evaluate(any_backend, scrambled, (70,), np.int64, table)
+    np.testing.assert_array_equal(result, scrambled(np.arange(70), table))
 
 
 def random_index(rng, length, depth=2):

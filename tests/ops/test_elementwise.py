@@ -32,6 +32,8 @@ ANALYTIC = list(filter(is_analytic, ARITY))
 BINARY = [name for name, arity in ARITY.items() if arity == 2]
 COMPARISONS = ["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"]
 LOGICAL = ["logical_and", "logical_or", "logical_xor", "logical_not"]
+TESTS = ["isnan", "isinf", "isfinite", "signbit"]
+BITWISE = [name for name in ARITY if name.startswith("bitwise")]
 FLOAT32 = np.dtype("float32")
 # Each gives a view of shape (3, 4), of an array or a tensor of shape (6, 8).
 LAYOUTS = [
@@ -42,15 +44,15 @@ LAYOUTS = [
 ]
 # On the double, every op runs in float32, and here where its code differs by dtype.
 MORE_ON_THE_DOUBLE = {
-    "int8": ["floor_divide", "remainder", "pow", "abs", "multiply"],
-    "uint64": ["less", "remainder"],
-    "int64": ["floor_divide", "sign"],
-    "bool": ["add", "logical_xor"],
-    "float16": ["add", "maximum"],
+    "int8": ["floor_divide", "remainder", "pow", "abs", "multiply", *BITWISE, "floor", "isinf"],
+    "uint64": ["less", "remainder", *BITWISE[-2:]],
+    "int64": ["floor_divide", "sign", *BITWISE[-2:]],
+    "bool": ["add", "logical_xor", "bitwise_invert"],
+    "float16": ["add", "maximum", "signbit", "copysign"],
     "bfloat16": ["divide", "exp"],
-    "float64": ["floor_divide", "pow", "erf"],
+    "float64": ["floor_divide", "pow", "erf", "rint", "isinf", "signbit", "copysign"],
     "complex64": ["multiply", "divide", "abs", "sign", "sqrt", "exp", "log", "tanh", "pow"],
-    "complex128": ["conj", "imag", "sin", "cos", "expm1", "log1p", "equal"],
+    "complex128": ["conj", "imag", "sin", "cos", "expm1", "log1p", "equal", "rint", "isfinite"],
 }
 
 
@@ -65,7 +67,7 @@ def cases(request):
     """Pairs of an op and a dtype that it takes."""
     if is_double(request):
         more = [(name, np.dtype(d)) for d, names in MORE_ON_THE_DOUBLE.items() for name in names]
-        return [(name, FLOAT32) for name in ARITY] + more
+        return [(name, FLOAT32) for name in ARITY if name not in BITWISE] + more
     return [(name, dtype) for name in ARITY for dtype in ARITHMETIC if is_defined(name, dtype)]
 
 
@@ -155,7 +157,7 @@ def test_scalars_in_any_place(s, request):
 
 def test_scalars_alone(s, request):
     for name in ["add", "exp"] if is_double(request) else set(ARITY) - {"where"}:
-        check(s, name, *[2.5, 2, 3][: ARITY[name]])
+        check(s, name, *[5 if name in BITWISE else 2.5, 2, 3][: ARITY[name]])
 
 
 def test_mixed_dtypes_promote_as_in_numpy(s, request):
@@ -231,7 +233,15 @@ def test_complex_infinities_and_nan_follow_c99(s, cases):
     parts = [0.0, 2.0, -1.0, np.inf, -np.inf, np.nan]
     values = np.array([complex(x, y) for x in parts for y in parts])
     for name, dtype in cases:
-        if dtype in COMPLEXES and name in ("abs", "sqrt", "log", "conj", "negative"):
+        if dtype in COMPLEXES and name in (
+            "abs",
+            "sqrt",
+            "log",
+            "conj",
+            "negative",
+            "rint",
+            *TESTS,
+        ):
             check(s, name, values.astype(dtype))
         elif dtype in COMPLEXES and ARITY[name] < 3:
             # C99 leaves signs open here, and libraries differ between infinity and NaN.
@@ -244,7 +254,7 @@ def test_complex_infinities_and_nan_follow_c99(s, cases):
 
 
 def test_dtypes_without_the_op_are_refused(s):
-    for name, dtype in itertools.product(ARITY, [BOOL, *COMPLEXES, E4M3, E5M2]):
+    for name, dtype in itertools.product(ARITY, [BOOL, FLOAT32, *COMPLEXES, E4M3, E5M2]):
         if dtype in (E4M3, E5M2) or not is_defined(name, dtype):
             with refused(ta.Unsupported, name, dtype):
                 getattr(s, name)(*map(s.tensor, samples(name, dtype, (2,))))
@@ -252,8 +262,9 @@ def test_dtypes_without_the_op_are_refused(s):
 
 def test_wrong_shapes_and_outs_are_refused_and_change_nothing(s):
     for name in ARITY:
-        given = [s.tensor(a) for a in samples(name, FLOAT32, (2,))]
-        dtype = BOOL if name in COMPARISONS + LOGICAL else FLOAT32
+        dtype = np.dtype(np.int32) if name in BITWISE else FLOAT32
+        given = [s.tensor(a) for a in samples(name, dtype, (2,))]
+        dtype = BOOL if name in COMPARISONS + LOGICAL + TESTS else dtype
         for error, out in [
             (ta.ShapeMismatch, np.ones(3, dtype)),
             (ta.DTypeMismatch, np.ones(2, np.int8)),

@@ -1,5 +1,6 @@
 """The elementwise ops in generated code, with the edge cases of cpu/elementwise.py."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -138,6 +139,26 @@ def _uniform_pow(base: Lanes, exponent: Lanes) -> Lanes:
     return chosen(cases, lambda: _float_pow(base, base.like(exponent)))
 
 
+def _shift(instruction: str, x: Lanes, count: Lanes) -> Lanes:
+    """LLVM leaves a shift by the width or more undefined. A negative count is a huge one."""
+    last = 8 * x.itemsize - 1
+    is_beyond = compare(count, ">", last, "u")
+    shifted = x.emit(instruction, count.unless(is_beyond, last).value)
+    return shifted if instruction == "ashr" else shifted.unless(is_beyond, 0)
+
+
+def _is_nan(x: Lanes) -> Lanes:
+    return compare(x, "!=", x, "f")
+
+
+def _is_infinite(x: Lanes) -> Lanes:
+    return compare(abs(x), "==", math.inf, "f")
+
+
+def _is_finite(x: Lanes) -> Lanes:
+    return abs(x) < math.inf
+
+
 def _complex_multiply(x: Value, y: Value) -> Value:
     (a, b), (c, d) = x, y
     return a * c - b * d, a * d + b * c
@@ -180,6 +201,17 @@ def _real_formulas(kind: str) -> Formulas:
     }
 
 
+_WHOLE: Formulas = {
+    ops.BITWISE_AND: operator.and_,
+    ops.BITWISE_OR: operator.or_,
+    ops.BITWISE_XOR: operator.xor,
+    ops.BITWISE_INVERT: lambda x: x.emit("not_"),
+    ops.BITWISE_LEFT_SHIFT: partial(_shift, "shl"),
+    ops.BITWISE_RIGHT_SHIFT: partial(_shift, "lshr"),
+    **dict.fromkeys((ops.FLOOR, ops.CEIL, ops.TRUNC), lambda x: x),
+    **dict.fromkeys((ops.ISNAN, ops.ISINF), lambda x: compare(x, "!=", x, "u")),
+    ops.ISFINITE: lambda x: compare(x, "==", x, "u"),
+}
 _BOOL: Formulas = {
     ops.ADD: operator.or_,
     ops.MULTIPLY: operator.and_,
@@ -188,7 +220,10 @@ _BOOL: Formulas = {
     ops.LOGICAL_XOR: operator.xor,
     ops.LOGICAL_NOT: lambda x: x ^ 1,
 }
-_SIGNED: Formulas = {ops.ABS: lambda x: x.unless(x < 0, x.like(0) - x)}
+_SIGNED: Formulas = {
+    ops.ABS: lambda x: x.unless(x < 0, x.like(0) - x),
+    ops.BITWISE_RIGHT_SHIFT: partial(_shift, "ashr"),
+}
 _FLOAT: Formulas = {
     ops.DIVIDE: operator.truediv,
     ops.NEGATIVE: operator.neg,
@@ -196,10 +231,17 @@ _FLOAT: Formulas = {
     ops.POW: _float_pow,
     ops.SQRT: lambda x: x.call("sqrt"),
     ops.RSQRT: lambda x: x.like(1) / x.call("sqrt"),
+    **{
+        op: operator.methodcaller("call", op.name)
+        for op in (ops.FLOOR, ops.CEIL, ops.TRUNC, ops.RINT)
+    },
+    ops.ISNAN: _is_nan,
+    ops.ISINF: _is_infinite,
+    ops.ISFINITE: _is_finite,
 }
 _REAL = {
     kind: _real_formulas(kind) | own
-    for kind, own in (("b", _BOOL), ("u", {}), ("i", _SIGNED), ("f", _FLOAT))
+    for kind, own in (("b", _WHOLE | _BOOL), ("u", _WHOLE), ("i", _WHOLE | _SIGNED), ("f", _FLOAT))
 }
 _COMPLEX: Formulas = {
     ops.ADD: lambda x, y: (x[0] + y[0], x[1] + y[1]),
@@ -213,7 +255,21 @@ _COMPLEX: Formulas = {
     ops.ABS: lambda x: (_from_c("hypot", *x),),
     ops.EQUAL: lambda x, y: (_complex_equal(x, y),),
     ops.NOT_EQUAL: lambda x, y: (_complex_equal(x, y) ^ 1,),
+    ops.RINT: lambda x: (x[0].call("rint"), x[1].call("rint")),
+    ops.ISNAN: lambda x: (_is_nan(x[0]) | _is_nan(x[1]),),
+    ops.ISINF: lambda x: (_is_infinite(x[0]) | _is_infinite(x[1]),),
+    ops.ISFINITE: lambda x: (_is_finite(x[0]) & _is_finite(x[1]),),
 }
+
+
+def _copysign(x: Lanes, y: Lanes) -> Lanes:
+    if not isinstance(x.element, ir.IntType):
+        return x.call("copysign", y)
+    return x & 0x7FFF | y & 0x8000
+
+
+# These take a 16-bit float as its bits.
+_ON_SIGN_BITS: Formulas = {ops.SIGNBIT: lambda x: x.bits() < 0, ops.COPYSIGN: _copysign}
 
 
 def applied(op: ops.Op, operands: Sequence[Value], source: DType, target: DType) -> Value:
@@ -224,6 +280,8 @@ def applied(op: ops.Op, operands: Sequence[Value], source: DType, target: DType)
     count, kind, working = max(x[0].count for x in operands), KINDS[source], source
     if op is ops.ASTYPE:
         return converted(operands[0], source, target)
+    if op in _ON_SIGN_BITS:
+        return (_ON_SIGN_BITS[op](*[x.repeated(count) for (x,) in operands]),)
     if op is not ops.WHERE:
         working = dtypes.working_dtype(source)
         operands = [_for_arithmetic(x, source, working) for x in operands]
@@ -242,4 +300,5 @@ def applied(op: ops.Op, operands: Sequence[Value], source: DType, target: DType)
     formula = _REAL[kind].get(op) or (kind == "f" and vector_math.FORMULAS.get(op.name))
     if not formula:
         raise Unsupported(f"run_loop: no loop computes {op.name} in {source}")
-    return _for_arithmetic((formula(*reals),), working, target)
+    result = (formula(*reals),)
+    return result if KINDS[target] == "b" else _for_arithmetic(result, working, target)

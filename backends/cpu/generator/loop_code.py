@@ -7,19 +7,19 @@ for a float's power: single elements take the shortcuts of a uniform exponent.
 
 import enum
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import accumulate
 from typing import Any
 
 from llvmlite import ir
 
 from tensact.backends.cpu.generator import lane_memory as memory
-from tensact.backends.cpu.generator.lane_flow import Carried
+from tensact.backends.cpu.generator.lane_flow import Carried, any_lane
 from tensact.backends.cpu.generator.lane_ops import applied
 from tensact.backends.cpu.generator.lane_totals import Totals
 from tensact.backends.cpu.generator.lane_values import INT32, INT64, Value, converted
 from tensact.backends.cpu.generator.lanes import Lanes
-from tensact.backends.cpu.generator.loop_rules import total_dtype
+from tensact.backends.cpu.generator.loop_rules import is_masked_write, total_dtype
 from tensact.backends.cpu.generator.loop_walk import Form, Pace, cursors_of
 from tensact.backends.cpu.generator.machine_code import VECTOR_BYTES, new_function
 from tensact.backends.loops.expression import Apply, Index, Load, Lookup, Scalar, Step
@@ -140,8 +140,20 @@ class _Writer:
         for first, last, lanes in ((start, whole, self._lanes), (whole, stop, 1)):
             with self._state.count(first, last, lanes) as index:
                 places = [_moved(x, index * self._stride(n)) for n, x in enumerate(row)]
-                self._compute(_Varies.BY_ELEMENT, places, lanes)
-                self._conclude(places, lanes)
+                with self._unless_masked_out(places, lanes):
+                    self._compute(_Varies.BY_ELEMENT, places, lanes)
+                    self._conclude(places, lanes)
+
+    def _unless_masked_out(self, places: list[Lanes], lanes: int) -> AbstractContextManager[Any]:
+        """Skips a vector of a masked write whose mask is all false, so a sparse one is quick."""
+        mask = self._loop.steps[0]
+        if lanes == 1 or not is_masked_write(self._loop):
+            return nullcontext()
+        assert isinstance(mask, Load)
+        is_still = self._varies[0] is not _Varies.BY_ELEMENT
+        (bits,) = self._values[0] if is_still else self._value(mask, places, lanes)
+        branch: AbstractContextManager[Any] = self._builder.if_then(any_lane(bits).value)
+        return branch
 
     def _stride(self, cursor: int) -> Lanes:
         """Along a row: a constant, where the form fixes it."""
@@ -208,6 +220,8 @@ def _moved(place: Lanes, offset: Lanes) -> Lanes:
 
 
 def _lane_count(form: Form) -> int:
+    if is_masked_write(form.loop) and Pace.STRIDED not in form.paces:
+        return _MAX_LANES  # It then reads a whole register of the mask for each branch.
     widest = max((dtypes.working_dtype(x.dtype).itemsize for x in form.loop.steps), default=1)
     return min(VECTOR_BYTES // widest, _MAX_LANES)
 

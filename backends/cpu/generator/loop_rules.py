@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tensact.backends.loops.expression import Apply, Loop, Reduce, Step
+from tensact.backends.loops.expression import Apply, Load, Loop, Reduce, Step
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import KINDS, DType
 from tensact.tensors.errors import Unsupported
@@ -22,6 +22,7 @@ _LONG_OPS = {
 _COMPLEX_OPS = {
     *(ops.ADD, ops.SUBTRACT, ops.MULTIPLY, ops.DIVIDE, ops.NEGATIVE, ops.CONJ, ops.REAL),
     *(ops.IMAG, ops.ABS, ops.EQUAL, ops.NOT_EQUAL, ops.WHERE, ops.ASTYPE),
+    *(ops.RINT, ops.ISNAN, ops.ISINF, ops.ISFINITE),
 }
 # How each reduction joins two running totals.
 JOINS: dict[ops.Op, ops.Op] = {
@@ -38,6 +39,22 @@ def total_dtype(reduction: Reduce) -> DType:
         return dtypes.working_dtype(reduction.dtype)
     doubles = {"f": dtypes.FLOAT64, "c": dtypes.COMPLEX128}
     return doubles.get(KINDS[reduction.dtype], reduction.dtype)
+
+
+def is_masked_write(loop: Loop) -> bool:
+    """Whether the loop is `x = where(mask, value, x)`, and its first step loads that mask.
+
+    Such a loop need not touch `x` where the mask is false.
+    """
+    if len(loop.stores) != 1 or loop.reduction or loop.checks:
+        return False
+    ((array, value),) = loop.stores
+    step = loop.steps[value]
+    if not isinstance(step, Apply) or step.op is not ops.WHERE or step.operands[0] != 0:
+        return False
+    return isinstance(loop.steps[0], Load) and loop.steps[step.operands[2]] == Load(
+        array, step.dtype
+    )
 
 
 def is_narrow_float(dtype: DType) -> bool:

@@ -5,6 +5,7 @@ give 16-bit floats as float32: see `widen` and `cast`.
 """
 
 from tensact.backends.cuda.prelude.access import ACCESS
+from tensact.backends.cuda.prelude.bits import BITS
 from tensact.backends.cuda.prelude.complex_analytic import COMPLEX_ANALYTIC
 from tensact.backends.cuda.prelude.complex_arithmetic import COMPLEX_ARITHMETIC
 from tensact.backends.cuda.prelude.conversion import CONVERSION
@@ -24,6 +25,7 @@ PRELUDE = (
     + REAL_ARITHMETIC
     + CONVERSION
     + COMPLEX_ARITHMETIC
+    + BITS
     + REAL_ANALYTIC
     + COMPLEX_ANALYTIC
     + ACCESS

@@ -2,7 +2,8 @@
 
 Which ops exist, and how many operands each takes, comes from their definitions. All else comes from
 the NumPy function that has the op's name, so a wrong rule or ufunc in a definition is caught. An op
-needs an entry here only where NumPy has no such function, or where the op departs from it.
+needs an entry here only where NumPy has no such function, or where the op departs from it. The
+ops in exact_oracle.py take only their dtypes from NumPy.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ import numpy as np
 
 from tensact.tensors import ops
 from tensact.tensors.dtypes import DType
+from tensact.testing.conformance.exact_oracle import EXACT
 from tensact.testing.conformance.expected import Expected
 from tensact.testing.conformance.samples import BFLOAT16, BOOL, COMPLEXES, FLOATS, epsilon, tiny
 
@@ -83,6 +85,7 @@ def _pow(x: Any, y: Any) -> Any:
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **EXACT,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "erf": erf,
     "log1p": _log1p,
@@ -111,6 +114,7 @@ def expected(name: str, *operands: Any) -> Expected:
     is_complex = dtype in COMPLEXES
     is_rounded = name == "pow" or (is_analytic(name) and name != "sqrt")
     is_loose = name not in _EXACT_FOR_COMPLEX if is_complex else is_rounded and dtype in FLOATS
+    is_loose = is_loose and name not in EXACT
     if is_loose:
         arrays = [x.astype(dtype if is_complex else np.float64) for x in arrays]
         arrays = [x.astype(np.clongdouble if is_complex else np.longdouble) for x in arrays]

@@ -9,6 +9,7 @@ import numpy as np
 
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.testing.conformance.elementwise_oracle import ARITY, expected, is_defined
+from tensact.testing.conformance.exact_oracle import EXACT
 from tensact.testing.conformance.expected import exactly
 from tensact.testing.conformance.layouts import (
     LAYOUTS,
@@ -28,6 +29,7 @@ from tensact.testing.conformance.samples import (
     FLOATS,
     INTEGERS,
     edges,
+    epsilon,
     sample,
     wide,
 )
@@ -51,6 +53,11 @@ def edge_operands(name: str, dtype: DType) -> list[HostArray]:
     values = edges(dtype)[:: 2 if ARITY[name] == 3 else 1]
     if dtype in INTEGERS[:4]:
         values = np.append(values, np.array([-1, -2, -7, 2], dtype))
+    if dtype in INTEGERS and name.endswith("_shift"):
+        values = np.append(values, np.array([8 * dtype.itemsize + n for n in (-1, 0, 1)], dtype))
+    if dtype in FLOATS and name in EXACT:  # Ties, a near tie, and the last float with a fraction.
+        more = [0.5, 1.5, 0.5 - epsilon(dtype) / 4, 1 / epsilon(dtype) - 0.5, np.nan]
+        values = np.append(values, np.array([*more, *(-x for x in more)]).astype(dtype))
     return every_combination(name, values)
 
 

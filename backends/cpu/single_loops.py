@@ -1,0 +1,62 @@
+"""Large elementwise ops that run as a generated loop, where NumPy would need temporaries."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensact.backends.cpu.conversion import COMPILED_FROM
+from tensact.backends.cpu.generator.generated import run_loop
+from tensact.backends.cpu.generator.loop_rules import is_narrow_float
+from tensact.backends.loops.builder import LoopBuilder
+from tensact.backends.system.threads import ThreadPolicy
+from tensact.tensors import ops
+from tensact.tensors.dtypes import HostArray
+from tensact.tensors.plan import OpFunction, Plan
+
+# These do so little that converting a 16-bit float to float32 first would take most of the time.
+_FLOAT_PARTS = {
+    *(ops.FLOOR, ops.CEIL, ops.TRUNC, ops.RINT, ops.ISNAN, ops.ISINF, ops.ISFINITE),
+    *(ops.SIGNBIT, ops.COPYSIGN),
+}
+
+
+def is_same_view(x: HostArray, y: HostArray) -> bool:
+    alike = (x.shape, x.strides, x.itemsize) == (y.shape, y.strides, y.itemsize)
+    return alike and x.ctypes.data == y.ctypes.data
+
+
+def _run(plan: Plan, inputs: Sequence[Any], out: HostArray, threads: ThreadPolicy) -> HostArray:
+    build, values = LoopBuilder(out.shape), []
+    for x, spec in zip(inputs, plan.inputs, strict=True):
+        if spec.is_number:
+            values.append(x)
+        elif not np.may_share_memory(x, out):
+            values.append(build.load(x, spec.dtype))
+        elif x.dtype == out.dtype and is_same_view(x, out):
+            values.append(build.load(out, spec.dtype))
+        else:
+            values.append(build.load(x.copy(), spec.dtype))
+    build.store(out, build.apply_plan(plan, values))
+    run_loop(build.finish(), threads)
+    return out
+
+
+def bind(plan: Plan, threads: ThreadPolicy, by_numpy: OpFunction) -> OpFunction:
+    """The plan's loop if it should have one, or else `by_numpy`."""
+    shape, dtype = plan.result.shape, plan.result.dtype
+    if plan.result.size < COMPILED_FROM:
+        return by_numpy
+    if plan.op in _FLOAT_PARTS and is_narrow_float(plan.dtype):
+        if plan.has_out:
+            return lambda *operands: _run(plan, operands[:-1], operands[-1], threads)
+        return lambda *inputs: _run(plan, inputs, np.empty(shape, dtype), threads)
+    if plan.op is not ops.WHERE or not plan.has_out or plan.inputs[1].size != 1:
+        return by_numpy
+
+    def where(mask: HostArray, value: Any, x: Any, out: HostArray) -> Any:
+        if isinstance(x, np.ndarray) and is_same_view(x, out):
+            return _run(plan, (mask, value, x), out, threads)
+        return by_numpy(mask, value, x, out)
+
+    return where
