@@ -1,6 +1,7 @@
 """Large elementwise ops that run as a generated loop, where NumPy would need temporaries."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,13 @@ from tensact.backends.cpu.conversion import COMPILED_FROM
 from tensact.backends.cpu.generator.generated import run_loop
 from tensact.backends.cpu.generator.loop_rules import is_narrow_float
 from tensact.backends.loops.builder import LoopBuilder
+from tensact.backends.loops.expression import LoopCall
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import ops
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.plan import OpFunction, Plan
 
+_MAX_LOOPS = 256
 # These do so little that converting a 16-bit float to float32 first would take most of the time.
 _FLOAT_PARTS = {
     *(ops.FLOOR, ops.CEIL, ops.TRUNC, ops.RINT, ops.ISNAN, ops.ISINF, ops.ISFINITE),
@@ -22,23 +25,37 @@ _FLOAT_PARTS = {
 
 
 def is_same_view(x: HostArray, y: HostArray) -> bool:
+    if x is y:
+        return True
     alike = (x.shape, x.strides, x.itemsize) == (y.shape, y.strides, y.itemsize)
     return alike and x.ctypes.data == y.ctypes.data
 
 
+@lru_cache(_MAX_LOOPS)
+def _template(plan: Plan, aliases: tuple[int, ...]) -> LoopCall:
+    """The call, with operands' positions for its arrays and numbers. `aliases` are `out` itself."""
+    build, out = LoopBuilder(plan.result.shape), len(plan.inputs)
+    slots = [out if at in aliases else at for at in range(out)]
+    values = [
+        slot if spec.is_number else build.load(slot, spec.dtype, slot)
+        for slot, spec in zip(slots, plan.inputs, strict=True)
+    ]
+    build.store(out, build.apply_plan(plan, values), out)
+    return build.finish()
+
+
 def _run(plan: Plan, inputs: Sequence[Any], out: HostArray, threads: ThreadPolicy) -> HostArray:
-    build, values = LoopBuilder(out.shape), []
-    for x, spec in zip(inputs, plan.inputs, strict=True):
-        if spec.is_number:
-            values.append(x)
-        elif not np.may_share_memory(x, out):
-            values.append(build.load(x, spec.dtype))
-        elif x.dtype == out.dtype and is_same_view(x, out):
-            values.append(build.load(out, spec.dtype))
-        else:
-            values.append(build.load(x.copy(), spec.dtype))
-    build.store(out, build.apply_plan(plan, values))
-    run_loop(build.finish(), threads)
+    operands: list[Any] = [*inputs, out]
+    aliases = []
+    for at, x in enumerate(inputs):
+        if isinstance(x, np.ndarray) and np.may_share_memory(x, out):
+            if x.dtype == out.dtype and is_same_view(x, out):
+                aliases.append(at)
+            else:
+                operands[at] = x.copy()
+    loop, shape, slots, numbers = _template(plan, tuple(aliases))
+    arrays, scalars = [operands[at] for at in slots], [operands[int(at.real)] for at in numbers]
+    run_loop(LoopCall(loop, shape, arrays, scalars), threads)
     return out
 
 

@@ -12,6 +12,8 @@ from tensact.tensors import ops
 from tensact.testing import BACKEND_CASES, ConformanceError, check_backend
 from tensact.testing.conformance.samples import ALL
 
+BITWISE = [name for name in ops.OPS if name.startswith("bitwise")]
+
 
 def assert_complete(report, cases=BACKEND_CASES):
     assert (report.passed, report.lacking) == (tuple(cases), {})
@@ -49,7 +51,7 @@ def test_every_op_meets_every_kind_of_operand_that_it_takes():
     cannot = {
         "rank 0": "diagonal embed_diagonal tril triu concat matmul softmax layer_norm gather "
         "scatter_add qr",
-        "nan": "qr",
+        "nan": " ".join(["qr", *BITWISE]),
         "empty": "get_element set_element",
         "broadcast": "set_element",
         "integer edge": "softmax layer_norm gelu vdot norm_squared axpby",
@@ -77,7 +79,9 @@ def test_the_default_composites_pass():
 
 def test_the_cuda_back_end_passes_on_the_double(double):
     # There each op and dtype costs a run of the compiler.
-    assert_complete(check_backend(CudaBackend(), dtypes=["float32"]))
+    cases = [case for case in BACKEND_CASES if case not in BITWISE]
+    assert_complete(check_backend(CudaBackend(), *cases, dtypes=["float32"]), cases)
+    assert_complete(check_backend(CudaBackend(), *BITWISE, dtypes=["int8"]), BITWISE)
 
 
 @pytest.mark.parametrize("case", BACKEND_CASES)

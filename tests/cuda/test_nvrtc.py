@@ -147,6 +147,8 @@ def test_packed_kernels_load_sixteen_bytes_at_a_time(ptx):
     wide_load = re.compile(r"ld\.global\.(nc\.)?(v4\.[a-z]32|v2\.[a-z]64)")
     packed = [name for name in ptx if name.endswith("_packed") and loads_its_widest(name)]
     assert packed
+    # An integer is never NaN or infinite, so these load nothing.
+    packed = [name for name in packed if not re.match(r"is(nan|inf|finite)_(bool|u?int)", name)]
     assert [name for name in packed if not wide_load.search(ptx[name])] == []
 
 

@@ -52,6 +52,8 @@ def test_elementwise_slabs_of_any_shape(sliced):
 
 def test_slabs_take_edge_values_and_scalars_without_a_warning(sliced):
     for name, dtype in itertools.product(ARITY, [FLOAT32, BFLOAT16, np.dtype("int8")]):
+        if not is_defined(name, dtype):
+            continue
         a = edges(dtype)
         for rest in ([a[::-1].copy(), np.roll(a, 3)], [0, 1], [3, a]):
             operands = [a > 0 if name == "where" else a, *rest][: ARITY[name]]

@@ -9,6 +9,8 @@ from tensact.tensors.errors import Unsupported
 
 # Compiling cannot be interrupted, so this bounds how long it may take: a few seconds.
 MAX_STEPS = 2048
+# A masked write's mask, x, value, cast of that value, and where. Its vectors are too wide for more.
+_MASKED_STEPS = 5
 # A step has no attributes, so gelu's other form is a step of its own.
 GELU_BY_TANH = replace(ops.GELU, name="gelu_tanh")
 # What a step counts as, if it is one of these ops or works on a 16- or 8-bit float.
@@ -46,7 +48,7 @@ def is_masked_write(loop: Loop) -> bool:
 
     Such a loop need not touch `x` where the mask is false.
     """
-    if len(loop.stores) != 1 or loop.reduction or loop.checks:
+    if len(loop.stores) != 1 or loop.reduction or loop.checks or len(loop.steps) > _MASKED_STEPS:
         return False
     ((array, value),) = loop.stores
     step = loop.steps[value]
