@@ -36,7 +36,12 @@ class _AfterImport:
         if spec is not None:
             loader: Any = spec.loader
             execute = loader.exec_module
-            loader.exec_module = lambda module: execute(module) or _define_backend(module)
+
+            def execute_and_define(module: ModuleType) -> None:
+                execute(module)
+                _define_backend(module)
+
+            loader.exec_module = execute_and_define
         return spec
 
 

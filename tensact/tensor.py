@@ -228,12 +228,25 @@ class Tensor(ArrayMethods):
     def __array_function__(self, function: Any, _: Any, given: Any, options: Any) -> Any:
         return dispatch.call_function(self._session, function, given, options)
 
-    def __dlpack__(self, **options: Any) -> Any:
-        if options.get("copy") is False:
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        if copy is False:
             raise BufferError("a Tensor exports only snapshots, so copy=False cannot be")
         own = self.__dlpack_device__()
-        wanted = tuple(options.get("dl_device") or own)
+        wanted = tuple(dl_device or own)
         if wanted == (DLPACK_CPU, 0):
+            options = {
+                "stream": stream,
+                "max_version": max_version,
+                "dl_device": dl_device,
+                "copy": copy,
+            }
             return foreign.to_dlpack(self.get(), options)
         if dtypes.NAMES[self.dtype] in dtypes.FROM_ML_DTYPES:
             raise BufferError(
@@ -244,7 +257,7 @@ class Tensor(ArrayMethods):
         waiter: Waiter[Any] = Waiter("__dlpack__")
         self._request_snapshot(waiter, FetchOnDevice)
         # The snapshot is private and complete, so no stream need wait for it, which -1 says.
-        return waiter.wait().__dlpack__(stream=-1, max_version=options.get("max_version"))
+        return waiter.wait().__dlpack__(stream=-1, max_version=max_version)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         mailbox = self._sender.mailbox

@@ -393,7 +393,7 @@ class SessionActor(Actor):
         if isinstance(error, Upstream):
             return error.failure
         if isinstance(what, Plan):
-            what, origin = repr(what), what.origin
+            origin, what = what.origin, repr(what)
         error = self.executor.classify(what, error)
         if isinstance(error, DeviceLost):
             lose_device(self._device, f"{what}: {error}", error)

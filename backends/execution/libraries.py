@@ -13,7 +13,7 @@ from tensact.backends.interface.built_in_session import kernel_session_of, nativ
 from tensact.backends.interface.session import BackendSession
 from tensact.backends.library.calls import Library
 from tensact.backends.system.threads import ThreadPolicy
-from tensact.tensors.dtypes import DType, HostArray
+from tensact.tensors.dtypes import NAMES, DType, HostArray
 
 
 class _ThroughHost(NumpyLibrary):
@@ -32,7 +32,8 @@ class _ThroughHost(NumpyLibrary):
 
     def write_back(self, value: Any, array: HostArray) -> None:
         if type(value) is not np.ndarray:
-            self._session.assign(value, self.adopt(array, getattr(value, "dtype", array.dtype)))
+            dtype: Any = getattr(value, "dtype", None)
+            self._session.assign(value, self.adopt(array, dtype if dtype in NAMES else array.dtype))
 
 
 def libraries_of(session: BackendSession) -> Callable[[str], Library]:

@@ -43,8 +43,10 @@ def _exposed(library: Library, value: Any) -> Any:
     return value if type(value) is RandomSource else library.expose(value)
 
 
-def _as_it_is(number: Any) -> Any:
-    return number
+def _loader(library: Library, spec: Spec) -> Callable[[Any], Any]:
+    if spec.role is Role.SCALAR:
+        return spec.dtype.type  # type: ignore[no-any-return]
+    return (lambda number: number) if spec.is_number else partial(_exposed, library)
 
 
 def _kept(library: Library, outcome: Any, spec: Spec, sources: Sequence[Any]) -> Any:
@@ -64,11 +66,7 @@ def _kept(library: Library, outcome: Any, spec: Spec, sources: Sequence[Any]) ->
 def bind_routine(library: Library, plan: Plan) -> OpFunction:
     name, template = plan.op.name, plan.attributes[0]
     function = library.for_plan(_function(library, name), plan)
-    loaders = [
-        {Role.WEAK: _as_it_is, Role.SCALAR: spec.dtype.type}.get(spec.role)
-        or partial(_exposed, library)
-        for spec in plan.operands
-    ]
+    loaders = [_loader(library, spec) for spec in plan.operands]
 
     def loaded(operands: Sequence[Any]) -> list[Any]:
         return [load(operand) for load, operand in zip(loaders, operands, strict=True)]

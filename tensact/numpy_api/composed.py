@@ -102,6 +102,11 @@ def _outer_of_vectors(s: Any, x1: Any, x2: Any) -> Any:
     return _outer(s, x1, x2)
 
 
+def _vdot(s: Any, a: Any, b: Any) -> Any:
+    a, b = shaped("vdot", a), shaped("vdot", b)
+    return s.vdot(a, b) if a.shape == b.shape else s.vdot(a.ravel(), b.ravel())
+
+
 def _truth(name: str, s: Any, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return getattr(s, name)(as_bool(s, a), axis, dtype=bool, keepdims=keepdims)
 
@@ -160,5 +165,6 @@ FORMS: dict[str, Any] = {
     **{name: partial(_quantile, name, 1) for name in ("quantile", "nanquantile")},
     "round": _round,
     "stack": _stack,
+    "vdot": _vdot,
     "vstack": _vstack,
 }

@@ -94,7 +94,7 @@ def _arange(
     try:
         return s.arange(*bounds, dtype=dtype)  # type: ignore[misc]
     except DTypeMismatch:  # NumPy truncates the first two values, and continues from them.
-        return s.tensor(np.arange(*bounds, dtype=dtype))  # type: ignore[call-overload]
+        return s.tensor(np.arange(*bounds, dtype=dtype))
 
 
 def _zeros(s: BaseSession[T], shape: Any, dtype: Any = None, order: Any = "C") -> T:

@@ -38,9 +38,9 @@ _WHOLE_NUMBERS |= {"negative_binomial", "randint", "zipf"}
 
 
 @cache
-def _rehearser(kind: type) -> Any:
+def _rehearser(kind: str) -> Any:
     """Draws once on the caller's thread, so that NumPy refuses wrong arguments at the call."""
-    return kind(np.random.PCG64(0))
+    return getattr(np.random, kind)(np.random.PCG64(0))
 
 
 def _shape_of(size: Any) -> Shape:
@@ -92,7 +92,7 @@ class Generator:
 
     def _rehearse(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return getattr(_rehearser(type(self._seeded)), name)(*args, **kwargs)
+            return getattr(_rehearser(type(self._seeded).__name__), name)(*args, **kwargs)
         except Exception as error:
             raise as_numpy_error(name, error) from None
 
@@ -137,8 +137,7 @@ class Generator:
         axis: int = 0,
         **options: Any,
     ) -> Any:
-        is_count = not np.ndim(a) if isinstance(a, BaseTensor) else not np.iterable(a)
-        pool = None if is_count else self._population(a)
+        pool = self._population(a) if np.iterable(a) else None
         count = operator.index(a) if pool is None else pool.shape[axis]
         shape, p = _shape_of(size), None if p is None else as_tensor(self._session, p)
         if np.prod(shape) > (count if not replace or count <= 0 else np.inf):
@@ -218,7 +217,7 @@ class Random:
             state = _shared_states.get(s) or _shared_states.setdefault(
                 s, _state_of(self.RandomState())
             )
-            generator = Generator(s, _rehearser(np.random.RandomState), state)
+            generator = Generator(s, _rehearser("RandomState"), state)
             return getattr(generator, name)(*args, **kwargs)
 
         return draw

@@ -58,7 +58,9 @@ def call(s: BaseSession[T], name: str, args: Sequence[Any], kwargs: dict[str, An
     narrow, operands = _narrow_dtype(splitter.operands), splitter.operands
     if narrow is not None:
         operands = [_widened(s, x) for x in operands]
-    described = [(x.shape, x.dtype) if isinstance(x, _ARRAYS) else type(x) for x in operands]
+    described: list[Any] = [
+        (x.shape, x.dtype) if isinstance(x, _ARRAYS) else type(x) for x in operands
+    ]
     due = forecast(name, template, tuple(described))
     if due is None:
         return call_and_wait(s, name, args, kwargs)

@@ -119,7 +119,7 @@ def _finfo(s: Any, type: Any, /) -> Any:
         return np.finfo(dtype)
     import ml_dtypes
 
-    return ml_dtypes.finfo(dtype)
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
 class Info:
@@ -162,4 +162,6 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "linalg.eig": lambda s, x, /: _eigen("eig", s, x),
     "linalg.eigvals": lambda s, x, /: _eigen("eigvals", s, x),
     "sort": _sort,
+    # Sorted, unlike NumPy's, because scikit-learn counts on that.
+    "unique_values": lambda s, x, /: np.unique(as_tensor(s, x), equal_nan=False),
 }

@@ -234,7 +234,7 @@ class Contraction(Dispatch[T]):
                 raise type(error)(f"{what}: pair {number}: {error}") from None
         return list(map(self.matmul, x1, x2))
 
-    @Op(_vdot, priced_as="vdot", numpy={"vdot": lambda s, a, b: s.vdot(a, b)})
+    @Op(_vdot, priced_as="vdot")
     def vdot(self, x: T, y: T, /) -> T:
         """sum(conj(x) * y) over all axes, as rank 0. Shapes and dtypes must be equal."""
         return self._binary(OPS["vdot"], x, y)

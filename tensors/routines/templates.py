@@ -73,7 +73,7 @@ class Splitter:
     def _plain(self, value: Any) -> Template:
         if isinstance(value, np.integer | np.bool_):
             return "scalar", dtypes.resolve_dtype(self._what, value.dtype), value.item()
-        if isinstance(value, float | complex) or getattr(value, "shape", None) == ():
+        if isinstance(value, float | complex | np.generic):
             if isinstance(value, np.generic) and not is_supported(value.dtype):
                 raise NotPlain
             return self._operand(value)

@@ -72,8 +72,7 @@ def check_backend(
 
 
 def _chosen(dtypes: Iterable[DTypeLike] | None) -> list[DType]:
-    if dtypes is None:
-        return ALL
+    dtypes = ALL if dtypes is None else dtypes
     listed = list(dtypes) if isinstance(dtypes, Iterable) and not isinstance(dtypes, str) else []
     if not listed:
         raise InvalidArgument(f"check_backend: dtypes must list one dtype or more, not {dtypes!r}")
