@@ -14,6 +14,7 @@ GROUPS = (
     "fusion",
     "stencil",
     "contractions",
+    "convolution",
     "selection",
     "startup",
     "memory",

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from tensact.tensors.ops.convolution import Convolution
 from tensact.tensors.ops.creation import Creation
 from tensact.tensors.ops.definition import (
     OPS,
@@ -17,6 +18,8 @@ from tensact.tensors.ops.gather import Gather
 from tensact.tensors.ops.linalg import LinearAlgebra
 from tensact.tensors.ops.lookup import SLICE, Lookup
 from tensact.tensors.ops.neural import Neural
+from tensact.tensors.ops.pooling import Pooling
+from tensact.tensors.ops.ranking import Ranking
 from tensact.tensors.ops.reduction import Reduction
 from tensact.tensors.ops.structure import Structure
 
@@ -32,6 +35,9 @@ class Operations(
     Gather[T],
     LinearAlgebra[T],
     Neural[T],
+    Convolution[T],
+    Pooling[T],
+    Ranking[T],
 ):
     """The ops' methods, which sessions and back-end sessions share.
 

@@ -18,6 +18,7 @@ from tensact.testing.conformance import (
     lookup_trials,
     reduction_trials,
     structure_trials,
+    window_trials,
 )
 from tensact.testing.conformance.contract import SCOPE_CHECKS, STORAGE_CHECKS
 from tensact.testing.conformance.report import ConformanceError, ConformanceReport
@@ -30,6 +31,7 @@ _TRIALS: dict[str, Trials] = {
     **reduction_trials.TRIALS,
     **lookup_trials.TRIALS,
     **contraction_trials.TRIALS,
+    **window_trials.TRIALS,
 }
 BACKEND_CASES: tuple[str, ...] = ("scope", *STORAGE_CHECKS, "any_op", *_TRIALS)
 

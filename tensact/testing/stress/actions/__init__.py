@@ -24,6 +24,7 @@ from tensact.testing.stress.actions import (
     reductions,
     structure,
     views,
+    windows,
 )
 from tensact.testing.stress.program import Program, Variable
 
@@ -32,7 +33,17 @@ Action: TypeAlias = Callable[[Program, Variable], None]
 FAULT_SHARE = 0.08
 ACTIONS: dict[Action, int] = {
     action: weight
-    for family in (creation, views, in_place, moving, elementwise, reductions, structure, kernels)
+    for family in (
+        creation,
+        views,
+        in_place,
+        moving,
+        elementwise,
+        reductions,
+        structure,
+        kernels,
+        windows,
+    )
     for action, weight in family.ACTIONS.items()
 }
 FAULT_ACTIONS: dict[Action, int] = dict(failing.ACTIONS)
