@@ -27,6 +27,15 @@ class Held:
     def open(self):
         os.write(self._ends[1], b"!")
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
+        """Whatever the block sent, it must not have waited for the session."""
+        was_held = not self.future.done()
+        self.close()
+        assert was_held or kind
+
     def close(self):
         self.open()
         for end in self._ends:

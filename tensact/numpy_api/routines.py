@@ -21,7 +21,9 @@ from tensact.tensors.trees import map_leaves
 _ARRAYS = (BaseTensor, np.ndarray)
 
 
-def send(s: BaseSession[T], name: str, shape: Shape, dtype: DType, *args: Any, **kwargs: Any) -> T:
+def send(
+    s: BaseSession[T], name: str, shape: Shape, dtype: DType, /, *args: Any, **kwargs: Any
+) -> T:
     """Queue a routine of our own, or one that writes `args[0]`, whose result the caller knows."""
     splitter = Splitter(name, integers_vary=True)
     template = splitter.split(args, kwargs)

@@ -16,9 +16,11 @@ from tensact.sender import BaseSession, BaseTensor, T, ref_of, sender_of
 from tensact.tensors import arguments, layout, ops
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import InvalidArgument, Unsupported, as_numpy_error
+from tensact.tensors.host import Handle, first_of
 from tensact.tensors.layout import Layout, check_window, row_major
 from tensact.tensors.ops.checks import broadcast_shapes
 from tensact.tensors.rank_zero import RankZero
+from tensact.tensors.routines.templates import is_supported
 from tensact.tensors.storage import layout_of, storage_of
 from tensact.tensors.trees import map_leaves
 
@@ -62,10 +64,14 @@ def _at_least(function: Callable[..., Any], rank: int, s: BaseSession[T], *array
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _broadcast_arrays(s: BaseSession[T], *arrays: Any, subok: bool = False) -> tuple[T, ...]:
-    tensors = [as_tensor(s, a) for a in arrays]
-    shape = broadcast_shapes("broadcast_arrays", (), *(x.shape for x in tensors))
-    return tuple(x if x.shape == shape else s.broadcast_to(x, shape) for x in tensors)
+def _broadcast_arrays(s: BaseSession[T], *arrays: Any, subok: bool = False) -> tuple[Any, ...]:
+    """Strings and objects, which no tensor can hold, stay NumPy's."""
+    given = [x if first_of((Handle,), x) is not None else np.asarray(x) for x in arrays]
+    parts = [
+        x if type(x) is np.ndarray and not is_supported(x.dtype) else as_tensor(s, x) for x in given
+    ]
+    shape = broadcast_shapes("broadcast_arrays", (), *(x.shape for x in parts))
+    return tuple(x if x.shape == shape else np.broadcast_to(x, shape) for x in parts)
 
 
 def _unstack(s: BaseSession[T], x: Any, *, axis: int = 0) -> tuple[T, ...]:

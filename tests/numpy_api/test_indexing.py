@@ -85,15 +85,13 @@ def test_by_hand(s):
 
 def test_no_write_waits(session, tmp_path):
     x, at = session.arange(12.0).reshape(3, 4), session.tensor([2, 0])
-    held = Held(session, tmp_path)
-    x[x > 9] = 0
-    x[:, x[0] == 1] = x.max()
-    x[x == 4] = session.tensor([-4.0])
-    x[at, at] += 100
-    x[at[1], 3:] = 50
-    row = x[at[0]] * 1
-    assert not held.future.done()
-    held.close()
+    with Held(session, tmp_path):
+        x[x > 9] = 0
+        x[:, x[0] == 1] = x.max()
+        x[x == 4] = session.tensor([-4.0])
+        x[at, at] += 100
+        x[at[1], 3:] = 50
+        row = x[at[0]] * 1
     assert x.tolist() == [[100, 9, 2, 50], [-4, 9, 6, 7], [8, 9, 100, 0]]
     assert row.tolist() == [8, 9, 100, 0]
 

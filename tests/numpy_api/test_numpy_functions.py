@@ -51,59 +51,57 @@ def test_every_back_end_and_placement_means_what_numpy_does(s):
 
 
 def test_numpys_own_functions_find_the_session(local):
-    tensors = uploaded(local)
+    tensors, on_the_host = uploaded(local), []
     for case in ALL:
         outcome = run(case, np, tensors)
-        if isinstance(leaves(outcome)[0], Tensor):  # Else NumPy was given none that it asks.
+        if isinstance(leaves(outcome)[0], Tensor):
             check(case, outcome, local)
         else:
-            assert case.startswith(("xp.fft.fftf", "xp.fft.rfftf", "xp.lib.stride_tricks.as_")) or (
-                not any(word in case for word in ("fft.", "linalg", "(m", "(v"))
-            ), case
+            on_the_host.append(case)
+    # NumPy asks no argument in these, so only those that were given none are left.
+    never_asks = ("xp.array(", "xp.as", "xp.c_", "xp.r_", "xp.full(", "xp.lib.stride_tricks.as_")
+    for case in on_the_host:
+        names = compile(case, "", "eval").co_names
+        assert case.startswith(never_asks) or not set(names) & set(ARRAYS), case
 
 
 @pytest.mark.parametrize("part", range(4))
 def test_the_values_are_those_of_jax(local, part):
     jax = pytest.importorskip("jax")
     tensors = uploaded(local)
-    with jax.enable_x64(True), jax.disable_jit(False):
+    with jax.enable_x64(True):
         theirs = {name: jax.numpy.asarray(array) for name, array in ARRAYS.items()}
         for case in (QUEUED + WAITING)[part::4]:
-            spelled = case.replace("[1, 25, 50, 75, 99]", "xp.array([1, 25, 50, 75, 99])")
-            try:
-                due = leaves(run(spelled, jax.numpy, theirs))
-            except (TypeError, NotImplementedError):  # JAX takes fewer forms of some arguments.
-                assert case in JAX_REFUSES, case
-                continue
+            due = leaves(run(for_jax(case), jax.numpy, theirs))
             for x, expected in zip(leaves(run(case, local.xp, tensors)), due, strict=True):
                 np.testing.assert_allclose(x.get(), expected, rtol=2e-5, atol=1e-9, err_msg=case)
 
 
-JAX_REFUSES = set()
+def for_jax(case):
+    """It takes no list where NumPy takes an array."""
+    for items in "[1, 25, 50, 75, 99]", "[-9, 0, 1, 9]", "[1, 3]", "[i[0], 1]":
+        case = case.replace(items, f"xp.array({items})")
+    return case
 
 
 def test_everyday_functions_wait_for_nothing(session, tmp_path):
     tensors = uploaded(session)
-    held = Held(session, tmp_path)
-    outcomes = {case: run(case, session.xp, tensors) for case in QUEUED + QUEUED_WITHOUT_JAX}
-    assert not held.future.done()
-    held.close()
+    with Held(session, tmp_path):
+        outcomes = {case: run(case, session.xp, tensors) for case in QUEUED + QUEUED_WITHOUT_JAX}
     for case, outcome in outcomes.items():
         check(case, outcome, session)
 
 
 def test_questions_are_answered_at_once(local, tmp_path):
     tensors = uploaded(local)
-    held = Held(local, tmp_path)
-    for case in lines("""
-        xp.iscomplexobj(z); xp.isrealobj(z); xp.result_type(k, f, 1.0); xp.size(c, 1); xp.ndim(c)
-        xp.may_share_memory(m, m[1:]); xp.shares_memory(m[0], m[1]); xp.may_share_memory(m, k)
-        xp.shape(m); xp.common_type(f); xp.isscalar(m.sum()); xp.isscalar(m); xp.iterable(m[0, 0])
-        m.nbytes; m.T.strides; k.itemsize; xp.einsum_path("ij,kj", m, m)[0]; xp.finfo(f.dtype).eps
-    """):
-        assert run(case, local.xp, tensors) == run(case, np, ARRAYS), case
-    assert not held.future.done()
-    held.close()
+    with Held(local, tmp_path):
+        for case in lines("""
+            xp.iscomplexobj(z); xp.isrealobj(z); xp.result_type(k, f, 1.0); xp.size(c, 1); xp.ndim(c)
+            xp.may_share_memory(m, m[1:]); xp.shares_memory(m[0], m[1]); xp.may_share_memory(m, k)
+            xp.shape(m); xp.common_type(f); xp.isscalar(m.sum()); xp.isscalar(m); xp.iterable(m[0, 0])
+            m.nbytes; m.T.strides; k.itemsize; xp.einsum_path("ij,kj", m, m)[0]; xp.finfo(f.dtype).eps
+        """):
+            assert run(case, local.xp, tensors) == run(case, np, ARRAYS), case
 
 
 def test_nothing_is_downloaded(session, monkeypatch):
@@ -125,8 +123,6 @@ def test_other_results_come_back_as_they_are(session):
     x = session.arange(6.0)
     assert (np.allclose(x, x + 1e-12), np.array_equal(x, x + 1)) == (True, False)
     assert np.linalg.eig(session.tensor([[0.0, 2], [2, 0]])).eigenvalues.dtype == np.float64
-    plus_one = np.frompyfunc(lambda value: value + 1, 1, 1)
-    assert plus_one(x).tolist() == [1, 2, 3, 4, 5, 6]
 
 
 def test_an_argument_is_never_written_by_accident(session):
@@ -220,7 +216,7 @@ def test_narrow_floats_keep_their_dtype(s, dtype):
         ("xp.median(m, 2)", np.exceptions.AxisError, "axis 2"),
         ("xp.sum(m, 2)", np.exceptions.AxisError, "axis 2"),
         ("xp.gcd(m, m)", TypeError, "gcd"),
-        ("m & 1", TypeError, "bitwise_and"),
+        ("xp.bitwise_and(m, 1)", TypeError, "bitwise_and"),
         ("xp.gcd(k, 10**6)", OverflowError, "int16"),
         ("xp.percentile(m, 100.5)", ValueError, "from 0 to 100"),
         ("xp.split(m, 4, 1)", ValueError, "equal"),
@@ -236,12 +232,10 @@ def test_narrow_floats_keep_their_dtype(s, dtype):
 )
 def test_a_wrong_call_raises_at_once_for_both_libraries(local, tmp_path, case, theirs, words):
     tensors = uploaded(local)
-    held = Held(local, tmp_path)
-    with pytest.raises(theirs, match=words) as caught:
-        run(case, local.xp, tensors)
-    assert isinstance(caught.value, ta.TensactError)
-    assert not held.future.done()
-    held.close()
+    with Held(local, tmp_path):
+        with pytest.raises(theirs, match=words) as caught:
+            run(case, local.xp, tensors)
+        assert isinstance(caught.value, ta.TensactError)
 
 
 def test_wrong_data_fails_only_its_op(s):

@@ -62,10 +62,9 @@ def shown(tensor):
 
 
 def test_a_notebook_shows_values_or_the_error_and_does_not_hang(session, tmp_path):
-    held = Held(session, tmp_path)
-    x, failed = session.arange(3), np.linalg.inv(session.zeros((2, 2)))
-    assert shown(x).endswith("Not ready yet.")
-    held.close()
+    with Held(session, tmp_path):
+        x, failed = session.arange(3), np.linalg.inv(session.zeros((2, 2)))
+        assert shown(x).endswith("Not ready yet.")
     x.get()
     assert shown(x) == f"{x!r}\n[0 1 2]"
     assert "Singular matrix" in shown(failed)

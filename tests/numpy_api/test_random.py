@@ -37,9 +37,10 @@ def test_the_stream_is_numpys_on_every_back_end_and_placement(s):
 
 
 def test_drawing_waits_for_nothing(local, tmp_path):
-    held = Held(local, tmp_path)
-    assert all(not x.done() for x in draws(QUEUED, local.xp.random.default_rng(0), local.tensor))
-    held.close()
+    with Held(local, tmp_path):
+        assert all(
+            not x.done() for x in draws(QUEUED, local.xp.random.default_rng(0), local.tensor)
+        )
 
 
 @pytest.mark.parametrize("kind", ["PCG64DXSM", "MT19937", "Philox", "SFC64"])
