@@ -13,7 +13,7 @@ GPU_JOBS ?= $(shell env -u OMP_NUM_THREADS nproc)
 
 .PHONY: run test test-quick test-py314 mutants test-gpu lint format bench bench-peers bench-gpu gpu env clean
 
-run: $(VENV)/installed
+run: $(VENV)/with-scipy
 	$(BIN)/python examples/conjugate_gradient.py $(ARGS)
 
 test: env
@@ -80,6 +80,10 @@ $(BIN)/python:
 # Each target installs only what it needs.
 $(VENV)/installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e .
+	@touch $@
+
+$(VENV)/with-scipy: $(VENV)/installed
+	$(BIN)/python -m pip install -q 'scipy>=1.13'
 	@touch $@
 
 $(VENV)/extra-%: pyproject.toml | $(BIN)/python

@@ -18,6 +18,7 @@ GROUPS = (
     "startup",
     "memory",
     "scaling",
+    "sparse",
     "solver",
     "checkpoints",
     "embedding",

@@ -20,6 +20,7 @@ from tensact.quantization import dequantize, quantize
 from tensact.runtime import Runtime
 from tensact.selector import ensure_optimal, for_indexing, for_matmul, for_reduction
 from tensact.session import Session
+from tensact.sparse import SparseMatrix
 from tensact.tensor import Tensor
 from tensact.tensors.blob import Blob
 from tensact.tensors.errors import (
@@ -147,6 +148,7 @@ __all__ = [
     "Session",
     "SessionEntryError",
     "ShapeMismatch",
+    "SparseMatrix",
     "StaticTensorSpec",
     "StaticTensorSpecList",
     "TensactError",

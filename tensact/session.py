@@ -23,6 +23,7 @@ from tensact.interrupt import in_thread
 from tensact.progress import Report
 from tensact.quantization import Per
 from tensact.sender import BaseSession, check_writable
+from tensact.sparse import SparseMatrix, upload_sparse
 from tensact.tensor import Tensor
 from tensact.tensors import arguments, dtypes, foreign, ops
 from tensact.tensors.errors import InvalidArgument
@@ -87,6 +88,10 @@ class Session(BaseSession[Tensor], Closable):
         array = copy.data if isinstance(copy, Handover) else copy
         plan = upload_plan(spec_of(array.shape, array.dtype))
         return self._sender.create(plan, [copy], memory)
+
+    def sparse(self, matrix: Any, dtype: DTypeLike | None = None) -> SparseMatrix:
+        """A copy of a SciPy sparse matrix or array of any format, in compressed sparse rows."""
+        return upload_sparse(self, matrix, dtype)
 
     def _create(
         self, op: ops.Op, operands: Sequence[Any], attributes: Attributes, memory: MemoryKind | None

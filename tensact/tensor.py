@@ -31,6 +31,8 @@ def _operators(op: ops.Op) -> tuple[Operator, Operator, Operator]:
     """The methods behind `x + other`, `other + x` and `x += other`, for any op of two operands."""
 
     def forward(self: "Tensor", other: "Tensor | Value") -> "Tensor":
+        if type(other) is not Tensor and getattr(other, "__array_ufunc__", True) is None:
+            return NotImplemented  # type: ignore[no-any-return]
         return self._sender.binary(op, self, other)
 
     def reflected(self: "Tensor", other: "Tensor | Value") -> "Tensor":

@@ -57,7 +57,10 @@ def _from_array_like(what: str, data: Any, dtype: DType | None) -> HostArray:
             f"{what}: a masked array would lose its mask; pass its .filled(value) instead"
         )
     if hasattr(data, "toarray"):
-        raise InvalidArgument(f"{what}: {type(data).__name__} is sparse; pass its .toarray()")
+        raise InvalidArgument(
+            f"{what}: {type(data).__name__} is sparse; pass its .toarray(), or keep it sparse "
+            "with s.sparse(matrix) and multiply with @"
+        )
     try:
         only_dlpack = hasattr(data, "__dlpack__") and not hasattr(data, "__array__")
         array = np.from_dlpack(data) if only_dlpack else np.asarray(data)

@@ -29,6 +29,7 @@ CLASSES = {
     "s": ta.Session,
     "op": Operations,
     "t": ta.Tensor,
+    "matrix": ta.SparseMatrix,
     "blob": ta.Blob,
     "batcher": ta.Batcher,
     "selector": Selector,

@@ -14,6 +14,7 @@ from tensact.backends.cuda.lookup import bind_take
 from tensact.backends.cuda.matmul import bind_contraction
 from tensact.backends.cuda.scatter import add_in_order
 from tensact.backends.cuda.single_ops import SingleOp, converted, copier
+from tensact.backends.cuda.sparse import bind_csr_matmul
 from tensact.tensors import dtypes, ops
 from tensact.tensors.contraction import ContractionCache
 from tensact.tensors.dtypes import KINDS
@@ -118,6 +119,7 @@ _BINDERS: dict[ops.Op, Callable[[Plan], OpFunction]] = {
     ops.SET_ELEMENT: _set_element,
     ops.VDOT: _vdot,
     ops.NORM_SQUARED: _reduction,
+    ops.CSR_MATMUL: bind_csr_matmul,
     # These go to CuPy, with a correction.
     ops.ARANGE: _arange,
     ops.CONCAT: _join,

@@ -18,6 +18,7 @@ from tensact.tensors.ops.linalg import LinearAlgebra
 from tensact.tensors.ops.lookup import SLICE, Lookup
 from tensact.tensors.ops.neural import Neural
 from tensact.tensors.ops.reduction import Reduction
+from tensact.tensors.ops.sparse import Sparse
 from tensact.tensors.ops.structure import Structure
 
 __all__ = ["OPS", "SLICE", "VIEW_OPS", "Kind", "Op", "OperationType", "Operations", "ViewOp"]
@@ -32,6 +33,7 @@ class Operations(
     Gather[T],
     LinearAlgebra[T],
     Neural[T],
+    Sparse[T],
 ):
     """The ops' methods, which sessions and back-end sessions share.
 

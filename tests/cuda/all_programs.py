@@ -6,7 +6,7 @@ from collections import defaultdict
 from unittest import mock
 
 import tensact as ta
-from tensact.backends.cuda import formulas, kernels, loop_sources, scatter, single_ops
+from tensact.backends.cuda import formulas, kernels, loop_sources, scatter, single_ops, sparse
 from tensact.backends.cuda.prelude import PRELUDE
 from tensact.tensors import dtypes, ops
 from tensact.tensors.plan import Plan
@@ -90,6 +90,7 @@ def all_programs(mixes=(), casts=()):
         assert plans[before:], f"requests() has no valid form of {op.name}"
     summed = set(dtypes.ALL_NAMES) - {*dtypes.HALVES, *dtypes.FLOAT8S}
     found = [scatter.ordered_sum(name) for name in summed]
+    found += [sparse.row_sums(name, index) for name in summed for index in ("int32", "int64")]
     for writer in _writers(plans):
         found += [writer.program(None), writer.program(4)]
         if writer.closing:

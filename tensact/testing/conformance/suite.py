@@ -17,6 +17,7 @@ from tensact.testing.conformance import (
     elementwise_trials,
     lookup_trials,
     reduction_trials,
+    sparse_trials,
     structure_trials,
 )
 from tensact.testing.conformance.contract import SCOPE_CHECKS, STORAGE_CHECKS
@@ -30,6 +31,7 @@ _TRIALS: dict[str, Trials] = {
     **reduction_trials.TRIALS,
     **lookup_trials.TRIALS,
     **contraction_trials.TRIALS,
+    **sparse_trials.TRIALS,
 }
 BACKEND_CASES: tuple[str, ...] = ("scope", *STORAGE_CHECKS, "any_op", *_TRIALS)
 

@@ -22,6 +22,7 @@ from tensact.testing.stress.actions import (
     kernels,
     moving,
     reductions,
+    sparse,
     structure,
     views,
 )
@@ -30,9 +31,10 @@ from tensact.testing.stress.program import Program, Variable
 Action: TypeAlias = Callable[[Program, Variable], None]
 
 FAULT_SHARE = 0.08
+_FAMILIES = creation, views, in_place, moving, elementwise, reductions, structure, kernels, sparse
 ACTIONS: dict[Action, int] = {
     action: weight
-    for family in (creation, views, in_place, moving, elementwise, reductions, structure, kernels)
+    for family in _FAMILIES
     for action, weight in family.ACTIONS.items()
 }
 FAULT_ACTIONS: dict[Action, int] = dict(failing.ACTIONS)
