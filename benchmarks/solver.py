@@ -1,4 +1,4 @@
-"""The conjugate gradient example, beside the same solves in NumPy."""
+"""The conjugate gradient example, beside the same solves in NumPy with SciPy's sparse product."""
 
 import runpy
 from collections.abc import Iterator
@@ -18,17 +18,21 @@ SOLVES = 4
 
 
 def numpy_solve(matrix: Any, b: Any) -> Any:
-    x, r, p = np.zeros_like(b), b.copy(), b.copy()
-    rr = initial = r @ r
+    """The example's iteration, with the same preconditioner, and in place where NumPy allows."""
+    jacobi = 1 / matrix.diagonal()
+    x, r, p, scratch = np.zeros_like(b), b.copy(), jacobi * b, np.empty_like(b)
+    rz, initial = r @ p, r @ r
     for _ in range(len(b)):
         for _ in range(EXAMPLE["CHECK_EVERY"]):
-            ap = np.dot(matrix, p)
-            alpha = rr / (p @ ap)
-            x += alpha * p
-            r -= alpha * ap
-            previous, rr = rr, r @ r
-            p *= rr / previous
-            p += r
+            ap = matrix @ p
+            alpha = rz / (p @ ap)
+            x += np.multiply(p, alpha, scratch)
+            r -= np.multiply(ap, alpha, scratch)
+            z = np.multiply(jacobi, r, scratch)
+            previous, rz = rz, r @ z
+            p *= rz / previous
+            p += z
+        rr = r @ r
         if rr <= TOLERANCE**2 * initial and EXAMPLE["relative_residual"](matrix, x, b) <= TOLERANCE:
             break
     return x
@@ -49,7 +53,7 @@ def figures(path: str | None) -> Iterator[Figure]:
             "NumPy on four threads": lambda: list(pool.map(solve, sides)),
             "on one": lambda: list(map(solve, sides)),
         }
-        times = medians(contenders, solved, rounds=5)
+        times = medians(contenders, solved, rounds=5 if path else 1)
     ratio = times["Tensact"] / min(times["NumPy on four threads"], times["on one"])
     work = (
         f"Four solves of {Path(path).stem if path else 'a Poisson problem'}: time against NumPy's"

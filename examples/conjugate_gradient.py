@@ -1,6 +1,8 @@
-"""Solve A x = b for several b at once, on sessions that share one frozen matrix.
+"""Solve A x = b for several b at once, on sessions that share one frozen sparse matrix.
 
 python examples/conjugate_gradient.py [MATRIX] [--device cuda:0] [--placement process]
+
+It runs conjugate gradients with a Jacobi preconditioner, and needs SciPy.
 """
 
 import argparse
@@ -12,14 +14,16 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
+import scipy.sparse
 from numpy.typing import NDArray
 
 import tensact as ta
 
 Array = NDArray[np.float64]
+Matrix = scipy.sparse.csr_array
 
 CHECK_EVERY = 20
-MAX_ROWS = 10_000  # The matrix is held dense, and this many rows take 800 MB.
+DEFAULT_SIDE = 500
 # What a Matrix Market banner may say. An entry's mirror across the diagonal is it times the sign.
 FIELDS = ("real", "double", "integer", "unsigned-integer", "pattern", "complex")
 MIRROR_SIGNS = {"general": 0, "symmetric": 1, "hermitian": 1, "skew-symmetric": -1}
@@ -29,44 +33,49 @@ class Unsolvable(Exception):
     """The matrix does not suit conjugate gradients, or they did not converge."""
 
 
-def poisson_matrix(side: int = 36) -> Array:
+def poisson_matrix(side: int = DEFAULT_SIDE) -> Matrix:
     """The five-point Laplacian on a square grid."""
-    identity = np.eye(side)
-    line = 2 * identity - np.eye(side, k=1) - np.eye(side, k=-1)
-    return np.kron(identity, line) + np.kron(line, identity)
+    line = scipy.sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(side, side))
+    return Matrix(scipy.sparse.kronsum(line, line))
 
 
-def load_matrix(path: str | Path) -> Array:
-    """A symmetric positive definite matrix from a .mtx or .npy file, as dense float64."""
+def load_matrix(path: str | Path) -> Matrix:
+    """A symmetric matrix from a .mtx or .npy file, as sparse float64."""
     path = Path(path)
     if not path.is_file():
         raise Unsolvable(f"{path}: no such file")
     try:
-        stored = _read(path)
+        matrix = _read(path)
     except Exception as error:  # The readers raise many types for a damaged file.
         if isinstance(error, Unsolvable):
             raise
         raise Unsolvable(f"{path}: cannot be read: {error}") from error
-    if stored.dtype.kind not in "biuf":
-        raise Unsolvable(f"{path}: the matrix must be real, not {stored.dtype}")
-    matrix = np.array(stored, dtype=np.float64, order="C")
-    if not np.isfinite(matrix).all():
+    if not np.isfinite(matrix.data).all():
         raise Unsolvable(f"{path}: the matrix has entries that are not finite")
-    if np.abs(matrix - matrix.T).max() > 1e-12 * np.abs(matrix).max():
+    if abs(matrix - matrix.T).max() > 1e-12 * abs(matrix).max():
         raise Unsolvable(f"{path}: the matrix is not symmetric")
-    try:
-        np.linalg.cholesky(matrix)
-    except np.linalg.LinAlgError:
-        raise Unsolvable(f"{path}: the matrix is not positive definite") from None
+    if not _has_positive_minors(matrix):
+        raise Unsolvable(f"{path}: the matrix is not positive definite")
     return matrix
 
 
-def _read(path: Path) -> np.ndarray:
-    """Checks the shape in the header before it allocates for the entries."""
+def _has_positive_minors(matrix: Matrix) -> bool:
+    """Those of 1 × 1 and 2 × 2. A full test would cost a factorization, so `Solver` watches too."""
+    diagonal, upper = matrix.diagonal(), scipy.sparse.triu(matrix, 1, "coo")
+    if (diagonal <= 0).any():
+        return False
+    roots = np.sqrt(diagonal)
+    return bool((np.abs(upper.data) < roots[upper.row] * roots[upper.col]).all())
+
+
+def _read(path: Path) -> Matrix:
+    """Allocates for the entries that the file holds, never for the sizes that it declares."""
     if path.suffix.lower() == ".npy":
         mapped = np.lib.format.open_memmap(path, mode="r")
         _check_shape(path, mapped.shape)
-        return mapped
+        if mapped.dtype.kind not in "biuf":
+            raise Unsolvable(f"{path}: the matrix must be real, not {mapped.dtype}")
+        return Matrix(np.asarray(mapped, np.float64))
     if not path.name.lower().endswith((".mtx", ".mtx.gz")):
         raise Unsolvable(f"{path}: expected a .mtx or .npy file")
     opener = gzip.open if path.suffix.lower() == ".gz" else open
@@ -75,7 +84,7 @@ def _read(path: Path) -> np.ndarray:
         return _read_matrix_market(path, file)
 
 
-def _read_matrix_market(path: Path, file: Iterator[str]) -> Array:
+def _read_matrix_market(path: Path, file: Iterator[str]) -> Matrix:
     """scipy.io.mmread is not used: it takes 4,5 for 4, and crashes on some last lines."""
     layout, field, symmetry = _parse_banner(next(file, ""))
     if field == "complex":
@@ -96,24 +105,28 @@ def _read_matrix_market(path: Path, file: Iterator[str]) -> Array:
     if extra := next(lines, None):
         raise ValueError(f"line {extra[0]}: there are more than the {count} entries declared")
 
-    matrix = np.zeros((n, n))
     if layout == "coordinate":
         places = entries[:, :2]
-        if (wrong := ~np.isin(places, np.arange(1, n + 1))).any():
+        if (wrong := (places < 1) | (places > n) | (places != np.floor(places))).any():
             raise ValueError(f"the index {places[wrong][0]:g} is not a whole number from 1 to {n}")
+        if count < n:
+            raise Unsolvable(
+                f"{path}: the matrix is not positive definite: {count:,} entries cannot fill "
+                f"a diagonal of {n:,}"
+            )
         rows, columns = places.T.astype(int) - 1
-        np.add.at(matrix, (rows, columns), 1 if field == "pattern" else entries[:, 2])
     elif sign:  # The lower triangle, column by column. A skew matrix's has no diagonal.
-        matrix.T[~np.tri(n, k=-1 if sign > 0 else 0, dtype=bool)] = entries[:, 0]
+        columns, rows = np.triu_indices(n, 0 if sign > 0 else 1)
     else:
-        matrix.T.flat = entries[:, 0]
+        columns, rows = np.divmod(np.arange(count), n)
+    values = np.ones(count) if width == 2 else entries[:, -1]
+    matrix = Matrix((values, (rows, columns)), shape=(n, n))
     if sign:
-        mirror = matrix.T.copy()
-        np.fill_diagonal(mirror, 0)
-        if np.logical_and(matrix, mirror).any():
+        mirror = (scipy.sparse.tril(matrix, -1) + scipy.sparse.triu(matrix, 1)).T
+        if (matrix != 0).multiply(mirror != 0).count_nonzero():
             raise ValueError(f"it gives an entry and its mirror, so say general, not {symmetry}")
-        mirror *= sign
-        matrix += mirror
+        matrix = Matrix(matrix + sign * mirror)
+    matrix.eliminate_zeros()
     return matrix
 
 
@@ -155,18 +168,16 @@ def _numbers(lines: Iterable[tuple[int, str]], width: int) -> Array:
 def _check_shape(path: Path, shape: tuple[int, ...]) -> None:
     if len(shape) != 2 or shape[0] != shape[1] or shape[0] == 0:
         raise Unsolvable(f"{path}: the matrix must be square and not empty, but has shape {shape}")
-    if shape[0] > MAX_ROWS:
-        raise Unsolvable(f"{path}: too large to hold dense: {shape[0]:,} rows, over {MAX_ROWS:,}")
 
 
-def right_hand_sides(matrix: Array, count: int) -> list[Array]:
+def right_hand_sides(matrix: Matrix, count: int) -> list[Array]:
     """A·1, then A·x for seeded random x."""
-    rng, rows = np.random.default_rng(0), len(matrix)
+    rng, rows = np.random.default_rng(0), matrix.shape[0]
     return [matrix @ (rng.standard_normal(rows) if i else np.ones(rows)) for i in range(count)]
 
 
-def relative_residual(matrix: Array, x: Array, b: Array) -> float:
-    """|b - A x| / |b|, computed afresh by NumPy."""
+def relative_residual(matrix: Matrix, x: Array, b: Array) -> float:
+    """|b - A x| / |b|, computed afresh by SciPy."""
     scale = np.abs(b).max() or 1.0
     return float(np.linalg.norm((b - matrix @ x) / scale) / (np.linalg.norm(b / scale) or 1.0))
 
@@ -174,34 +185,39 @@ def relative_residual(matrix: Array, x: Array, b: Array) -> float:
 class Solver:
     """One solve on one session. Its scalars are tensors, so no iteration waits for a value."""
 
-    def __init__(self, matrix: ta.Tensor, b: Array) -> None:
+    def __init__(self, matrix: ta.SparseMatrix, jacobi: ta.Tensor, b: Array) -> None:
         self.session = s = matrix.session
-        self.matrix = matrix
+        self.matrix, self.jacobi = matrix, jacobi
         # Solving for b / scale keeps the squared norms in range, whatever the units of b.
         self.scale = np.abs(b).max() or 1.0
         b = b / self.scale
         self.initial_rr = float(b @ b)
         # r is A x - b, the residual's negative, which saves negating alpha.
-        self.x, self.r, self.p = s.zeros(b.shape, dtype=b.dtype), s.tensor(-b), s.tensor(b)
-        self.rr = s.norm_squared(self.r)
+        self.x, self.r = s.zeros(b.shape, dtype=b.dtype), s.tensor(-b)
+        self.p = -(jacobi * self.r)
+        self.rz = -s.vdot(self.r, self.p)
+        # The least p·Ap so far. Below zero, it proves that the matrix is not positive definite.
+        self.curvature = s.zeros((), dtype=b.dtype)
 
     def advance(self, iterations: int):
-        """Queue some iterations. Returns futures of |r|² and x as they stand after them."""
-        s, x, r, p, rr = self.session, self.x, self.r, self.p, self.rr
+        """Queue some iterations. Returns futures of |r|², the least p·Ap and x after them."""
+        s, x, r, p, rz, least = self.session, self.x, self.r, self.p, self.rz, self.curvature
         for _ in range(iterations):
             ap = self.matrix @ p
-            alpha = rr / s.vdot(p, ap)
+            curvature = s.vdot(p, ap)
+            alpha, least = rz / curvature, s.minimum(least, curvature)
             s.axpby(alpha, p, 1.0, x)
             s.axpby(alpha, ap, 1.0, r)
-            previous, rr = rr, s.norm_squared(r)
-            s.axpby(-1.0, r, rr / previous, p)
-        self.rr = rr
-        return rr.fetch(), x.fetch()
+            z = self.jacobi * r
+            previous, rz = rz, s.vdot(r, z)
+            s.axpby(-1.0, z, rz / previous, p)
+        self.rz, self.curvature = rz, least
+        return s.norm_squared(r).fetch(), least.fetch(), x.fetch()
 
 
 def solve_all(
     device: ta.Device,
-    matrix: Array,
+    matrix: Matrix,
     rhs_list: list[Array],
     tolerance: float = 1e-8,
     max_iterations: int | None = None,
@@ -209,10 +225,16 @@ def solve_all(
     numbered_from: int = 0,
 ) -> tuple[list[Array], list[int]]:
     """The solutions, each with a true relative residual within `tolerance`, and the iterations."""
-    limit = 20 * len(matrix) if max_iterations is None else max_iterations
+    limit = 20 * matrix.shape[0] if max_iterations is None else max_iterations
     with device.session() as loader:
-        shared = loader.tensor(matrix).freeze()
-        solvers = [Solver(shared.to(device.session(threads=1)), b) for b in rhs_list]
+        shared = loader.sparse(matrix).freeze()
+        diagonal = shared.diagonal()
+        # Any multiple of 1 / diagonal will do, and this one is free of the matrix's units.
+        jacobi = (diagonal.max() / diagonal).freeze()
+        sessions = [device.session(threads=1) for _ in rhs_list]
+        solvers = [
+            Solver(shared.to(s), jacobi.to(s), b) for s, b in zip(sessions, rhs_list, strict=True)
+        ]
     solutions, iterations = {}, {}
     try:
         done, block = 0, min(check_every, limit)
@@ -220,11 +242,16 @@ def solve_all(
         while checks:
             done += block
             block = min(check_every, limit - done)
-            for i, (rr_future, x_future) in list(checks.items()):
+            for i, (rr_future, curvature_future, x_future) in list(checks.items()):
                 solver, b = solvers[i], rhs_list[i]
                 # The next block is queued before this one is read, so the session never idles.
                 checks[i] = solver.advance(block)
                 rr, x = float(rr_future.result()), x_future.result() * solver.scale
+                if curvature_future.result() < 0:
+                    raise Unsolvable(
+                        f"the matrix is not positive definite, as right-hand side "
+                        f"{numbered_from + i} showed by iteration {done}"
+                    )
                 # The recurrence drifts from the true residual, so it only says when to look.
                 looks_solved = rr <= tolerance**2 * solver.initial_rr
                 if looks_solved and relative_residual(matrix, x, b) <= tolerance:
@@ -262,6 +289,12 @@ def join_ray() -> None:
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("matrix", nargs="?", help="a .mtx or .npy file; default: a Poisson problem")
+    parser.add_argument(
+        "--side",
+        type=int,
+        default=DEFAULT_SIDE,
+        help=f"the Poisson problem has this many unknowns squared (default {DEFAULT_SIDE})",
+    )
     parser.add_argument("--device", default="cpu", help="cpu (default), cuda:N or auto")
     parser.add_argument(
         "--placement",
@@ -275,15 +308,17 @@ def main(argv: list[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if not 1 <= args.rhs <= 256:
         parser.error(f"--rhs must be from 1 to 256, not {args.rhs}")
+    if not 1 <= args.side <= 10_000:
+        parser.error(f"--side must be from 1 to 10000, not {args.side}")
     if not 0 < args.tolerance < 1:
         parser.error(f"--tolerance must be between 0 and 1, not {args.tolerance}")
     if args.max_iterations is not None and args.max_iterations < 1:
         parser.error(f"--max-iterations must be at least 1, not {args.max_iterations}")
     try:
-        matrix = poisson_matrix() if args.matrix is None else load_matrix(args.matrix)
+        matrix = poisson_matrix(args.side) if args.matrix is None else load_matrix(args.matrix)
         rhs_list = right_hand_sides(matrix, args.rhs)
         name = args.matrix or "Poisson problem"
-        print(f"{name}: {len(matrix)} × {len(matrix)}, sessions: {args.rhs}")
+        print(f"{name}: {matrix.shape[0]:,} unknowns, {matrix.nnz:,} entries, sessions: {args.rhs}")
         if args.placement == "ray":
             join_ray()
         # The sessions are the parallelism, so BLAS threads would only compete with them.
@@ -294,7 +329,7 @@ def main(argv: list[str] | None = None) -> int:
                 device, matrix, rhs_list, args.tolerance, args.max_iterations
             )
             elapsed = time.perf_counter() - start
-    except (Unsolvable, ta.TensactError, ImportError, ConnectionError) as error:
+    except (Unsolvable, ta.TensactError, ImportError, ConnectionError, MemoryError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     for i, (x, b, count) in enumerate(zip(solutions, rhs_list, iterations, strict=True)):

@@ -105,7 +105,10 @@ def _from_compressed(matrix: Any, dtype: DType) -> Any:
 
 
 def _from_entries(values: Any, rows: Any, columns: Any, shape: Any, dtype: DType) -> Any:
-    places = _within("the row index", rows, shape[0]), _within("the column index", columns, shape[1])
+    places = (
+        _within("the row index", rows, shape[0]),
+        _within("the column index", columns, shape[1]),
+    )
     return scipy_sparse().coo_array((np.array(values, dtype), places), shape=shape)
 
 

@@ -141,7 +141,9 @@ class _Product:
         assert self._function is not None
         if out is None:
             out = self._new(self._plan.result.shape, self._form.dtype)
-        self._function(_pack(*map(address_of, operands), address_of(out), *self._sizes, first, last))
+        self._function(
+            _pack(*map(address_of, operands), address_of(out), *self._sizes, first, last)
+        )
         return out
 
     def _row_at(self, indptr: HostArray, done: int, whole: int) -> int:

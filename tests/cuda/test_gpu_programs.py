@@ -30,7 +30,7 @@ def benchmarks(monkeypatch):
 
 
 def test_the_example_converges(cuda, example, capsys):
-    assert example(["--device", cuda, "--rhs", "2"]) == 0
+    assert example(["--device", cuda, "--rhs", "2", "--side", "36"]) == 0
     assert float(capsys.readouterr().out.split("residual ")[-1].split()[0]) <= 1e-8
 
 

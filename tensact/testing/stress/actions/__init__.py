@@ -33,9 +33,7 @@ Action: TypeAlias = Callable[[Program, Variable], None]
 FAULT_SHARE = 0.08
 _FAMILIES = creation, views, in_place, moving, elementwise, reductions, structure, kernels, sparse
 ACTIONS: dict[Action, int] = {
-    action: weight
-    for family in _FAMILIES
-    for action, weight in family.ACTIONS.items()
+    action: weight for family in _FAMILIES for action, weight in family.ACTIONS.items()
 }
 FAULT_ACTIONS: dict[Action, int] = dict(failing.ACTIONS)
 
