@@ -39,6 +39,17 @@ def compare(s: ta.Session, ours: Any, theirs: Any, x: Any, repeats: int) -> dict
     return medians(contenders, lambda row: np.allclose(row, due[-1:]), rounds=15)
 
 
+def dense_part(s: ta.Session, method: str, matrix: Any) -> Figure:
+    ours, due = s.sparse(matrix), getattr(matrix, method)()[-1:]
+    contenders = {
+        "Tensact": lambda: getattr(ours, method)()[-1:].get(),
+        "SciPy": lambda: getattr(matrix, method)()[-1:],
+    }
+    times = medians(contenders, lambda row: np.array_equal(row, due), rounds=15)
+    ratio = times["Tensact"] / times["SciPy"]
+    return Figure(f"Sparse {method}: time against SciPy's", listing(times), ratio, "≤", 1.15)
+
+
 def figures() -> Iterator[Figure]:
     rng = np.random.default_rng(1)
     with ta.Runtime() as rt:
@@ -55,6 +66,12 @@ def figures() -> Iterator[Figure]:
                 times = compare(s, a, b, rng.standard_normal(shape), 1)
                 work = f"Sparse {label}, {name}: time against SciPy's"
                 yield Figure(work, listing(times), times["Tensact"] / times["SciPy"], "≤", 1.1)
+        matrix = grid(1000)
+        times = compare(s, s.sparse(matrix), matrix, rng.standard_normal(matrix.shape[0]), 1)
+        work = "Sparse A @ x, grid of 5 M entries: time against SciPy's"
+        yield Figure(work, listing(times), times["Tensact"] / times["SciPy"], "≤", 1.1)
+        yield dense_part(s, "diagonal", grid(450))
+        yield dense_part(s, "toarray", scattered(2000, 1_200_000))
         matrix = scattered(1138, 4054)
         times = compare(s, s.sparse(matrix), matrix, rng.standard_normal(1138), SMALL_PRODUCTS)
         work = "Sparse A @ x, 4,000 entries: time against SciPy's"

@@ -116,17 +116,13 @@ class SparseMatrix:
 
     def diagonal(self, k: int = 0) -> Tensor:
         """The elements at [i, i + k], as a dense vector."""
-        s, k = self.session, arguments.integer("diagonal", "k", k)
-        length = min(self.shape[0] + min(k, 0), self.shape[1] - max(k, 0))
-        if length <= 0:
-            return s.zeros(0, self.dtype)
-        rows, columns = self._coordinates()
-        places = s.where(s.equal(columns - rows, k), rows if k >= 0 else columns, -1)
-        return self._placed((length,), places.reshape(self.nnz, 1))
+        k = arguments.integer("diagonal", "k", k)
+        return self._to_dense(-k if self._is_transposed else k)
 
     def toarray(self) -> Tensor:
         """The dense matrix, on the session."""
-        return self._placed(self.shape, self.session.stack(self._coordinates(), 1))
+        dense = self._to_dense(None)
+        return dense.T if self._is_transposed else dense
 
     def __matmul__(self, x: Tensor | HostArray) -> Tensor:
         return self._product(x if type(x) is Tensor else _dense(x), self._is_transposed)
@@ -169,31 +165,12 @@ class SparseMatrix:
             self._data, self._indices, self._indptr, x, columns=self._columns, transposed=transposed
         )
 
-    def _coordinates(self) -> tuple[Tensor, Tensor]:
-        """Each entry's row and column. Its row in CSR is the number that have ended before it."""
-        s, ends, dtype = self.session, self._indptr[1:], self._indptr.dtype
-        ones = s.broadcast_to(s.ones(1, dtype), ends.shape)
-        endings = _scattered(s.zeros(self.nnz, dtype), ends.reshape(ends.size, 1), ones)
-        rows = s.cumulative_sum(endings, dtype=dtype)
-        return (self._indices, rows) if self._is_transposed else (rows, self._indices)
-
-    def _placed(self, shape: tuple[int, ...], places: Tensor) -> Tensor:
-        """Zeros, with each entry at its place if that is within `shape`."""
+    def _to_dense(self, diagonal: int | None) -> Tensor:
         if dtypes.NAMES[self.dtype] in dtypes.FLOAT8S:  # They cannot be added, even to zero.
-            return self.astype(np.float32)._placed(shape, places).astype(self.dtype)
-        return _scattered(self.session.zeros(shape, self.dtype), places, self._data)
-
-
-def _scattered(x: Tensor, places: Tensor, values: Tensor) -> Tensor:
-    axes = range(x.ndim)
-    return x.session.scatter_add(
-        x,
-        places,
-        values,
-        update_window_dims=(),
-        inserted_window_dims=axes,
-        scatter_dims_to_operand_dims=axes,
-    )
+            return self.astype(np.float32)._to_dense(diagonal).astype(self.dtype)
+        return self.session.csr_to_dense(
+            self._data, self._indices, self._indptr, columns=self._columns, diagonal=diagonal
+        )
 
 
 def _is_sparse(value: object) -> bool:

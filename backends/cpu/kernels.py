@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tensact.backends.cpu import contraction, elementwise, neural, reduction, vectors
+from tensact.backends.cpu import contraction, elementwise, neural, reduction, sparse, vectors
 from tensact.backends.cpu.conversion import convert, convert_into
 from tensact.backends.cpu.library import NumpyLibrary
-from tensact.backends.cpu.sparse import bind_csr_matmul
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import ops
 from tensact.tensors.contraction import ContractionCache
@@ -102,7 +101,7 @@ _THREADED_BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], OpFunction]] = {
     ops.COPY: _converted,
     ops.CONCAT: _joined,
     ops.STACK: _joined,
-    ops.CSR_MATMUL: bind_csr_matmul,
+    **sparse.BINDERS,
     **reduction.BINDERS,
     **neural.BINDERS,
 }

@@ -1,4 +1,4 @@
-"""The CSR product on the CPU, as generated code.
+"""The CSR ops on the CPU, as generated code.
 
 A small product never waits for the compiler. Until its code is ready it runs as the op's library
 call, which gives the same bits.
@@ -22,7 +22,7 @@ from tensact.backends.cpu.library import NumpyLibrary
 from tensact.backends.system.forks import between_forks
 from tensact.backends.system.interrupts import uninterrupted
 from tensact.backends.system.threads import ThreadPolicy
-from tensact.tensors import dtypes
+from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.plan import OpFunction, Plan
 
@@ -42,42 +42,43 @@ _HOLDING_GIL = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_char_p)
 _pack = struct.Struct("=10q").pack
 
 
-class ProductForm(NamedTuple):
+class SparseForm(NamedTuple):
     """All that a function of sparse_code.py depends on."""
 
+    name: str
     dtype: DType
     index_dtype: DType
-    lanes: int
-    transposed: bool
+    lanes: int = 1
 
 
 # There are few forms, so their code is never dropped, and a pointer to it stays valid.
-compiled: dict[ProductForm, "MachineCode"] = {}
+compiled: dict[SparseForm, "MachineCode"] = {}
 _compile_lock = threading.Lock()
-_library_calls: Counter[ProductForm] = Counter()
+_library_calls: Counter[SparseForm] = Counter()
 
 
-def form_of(plan: Plan) -> ProductForm:
+def product_form(plan: Plan) -> SparseForm:
     dtype, width = dtypes.working_dtype(plan.dtype), math.prod(plan.result.shape[1:])
     most = min(max(width, 1), _MAX_LANES, _TILE_BYTES // dtype.itemsize)
-    return ProductForm(dtype, plan.inputs[1].dtype, 1 << most.bit_length() - 1, plan.attributes[1])
+    name = "transposed_product" if plan.attributes[1] else "product"
+    return SparseForm(name, dtype, plan.inputs[1].dtype, 1 << most.bit_length() - 1)
 
 
-def code_for(form: ProductForm) -> "MachineCode":
+def code_for(form: SparseForm) -> "MachineCode":
     return compiled.get(form) or uninterrupted(between_forks, _compile, form)
 
 
-def _compile(form: ProductForm) -> "MachineCode":
+def _compile(form: SparseForm) -> "MachineCode":
     from tensact.backends.cpu.generator.machine_code import MachineCode
-    from tensact.backends.cpu.generator.sparse_code import write_product
+    from tensact.backends.cpu.generator.sparse_code import write_sparse
 
     with _compile_lock:
         if form not in compiled:
-            compiled[form] = MachineCode(write_product(*form))
+            compiled[form] = MachineCode(write_sparse(*form))
     return compiled[form]
 
 
-def _note_library_call(form: ProductForm) -> None:
+def _note_library_call(form: SparseForm) -> None:
     _library_calls[form] += 1
     # Python must not exit in the middle of LLVM. It waits for this thread, unless it is exiting.
     if _library_calls[form] == _COMPILES_AFTER_CALLS and threading.main_thread().is_alive():
@@ -88,16 +89,26 @@ def _note_library_call(form: ProductForm) -> None:
             uninterrupted(thread.start)
 
 
+def _compact(
+    arrays: tuple[HostArray, ...], wanted: tuple[DType, ...], threads: ThreadPolicy
+) -> tuple[HostArray, ...]:
+    return tuple(
+        x if x.dtype == dtype and x.flags.c_contiguous else convert(x, dtype, threads)
+        for x, dtype in zip(arrays, wanted, strict=True)
+    )
+
+
 class _Product:
     def __init__(self, plan: Plan, threads: ThreadPolicy) -> None:
-        self._plan, self._threads, self._form = plan, threads, form_of(plan)
+        self._plan, self._threads, self._form = plan, threads, product_form(plan)
         data, indices, indptr, _ = plan.inputs
         self._rows, width = indptr.size - 1, math.prod(plan.result.shape[1:])
         self._sizes = data.size, plan.attributes[0], width
         self._work = (data.size + self._rows) * width
         self._dtypes = self._form.dtype, indices.dtype, indices.dtype, self._form.dtype
         self._needs_conversion = self._dtypes != tuple(spec.dtype for spec in plan.inputs)
-        self._new = np.zeros if self._form.transposed else np.empty
+        self._is_transposed = plan.attributes[1]
+        self._new = np.zeros if self._is_transposed else np.empty
         self._library_call = NumpyLibrary(threads, plan.result.size).bind(plan)
         self._function: Callable[[bytes], int] | None = None
 
@@ -112,10 +123,10 @@ class _Product:
             and indices.flags.c_contiguous
             and indptr.flags.c_contiguous
         ):
-            operands = tuple(map(self._compact, operands, self._dtypes))
+            operands = _compact(operands, self._dtypes, self._threads)
         if self._work < _WAITS_FOR_COMPILER_FROM:
             result = self._over_rows(operands, 0, self._rows)
-        elif self._form.transposed:
+        elif self._is_transposed:
             result = self._split_transposed(operands)
         else:
             result = self._split(operands)
@@ -129,11 +140,6 @@ class _Product:
         is_brief = self._work < _RELEASES_GIL_FROM
         self._function = ctypes.cast(function, _HOLDING_GIL) if is_brief else function
         return True
-
-    def _compact(self, array: HostArray, dtype: DType) -> HostArray:
-        if array.dtype == dtype and array.flags.c_contiguous:
-            return array
-        return convert(array, dtype, self._threads)
 
     def _over_rows(
         self, operands: tuple[HostArray, ...], first: int, last: int, out: HostArray | None = None
@@ -182,7 +188,28 @@ class _Product:
         return total
 
 
-def bind_csr_matmul(plan: Plan, threads: ThreadPolicy) -> OpFunction:
+def _bind_product(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     if not plan.result.size:
         return lambda *operands: np.empty(plan.result.shape, plan.dtype)
     return _Product(plan, threads).run
+
+
+def _bind_to_dense(plan: Plan, threads: ThreadPolicy) -> OpFunction:
+    (data, indices, indptr), (columns, diagonal) = plan.inputs, plan.attributes
+    if data.size < _WAITS_FOR_COMPILER_FROM or not plan.result.size:
+        return NumpyLibrary(threads, plan.result.size).bind(plan)
+    dtype = dtypes.working_dtype(plan.dtype)
+    form = SparseForm("whole" if diagonal is None else "diagonal", dtype, indices.dtype)
+    first = max(0, -(diagonal or 0))
+    sizes = data.size, columns, diagonal or 0, first, first + plan.result.shape[0]
+
+    def to_dense(*operands: HostArray) -> HostArray:
+        operands = _compact(operands, (dtype, indices.dtype, indptr.dtype), threads)
+        out = np.zeros(plan.result.shape, dtype)
+        code_for(form).function(_pack(*map(address_of, operands), 0, address_of(out), *sizes))
+        return out if dtype == plan.dtype else convert(out, plan.dtype, threads)
+
+    return to_dense
+
+
+BINDERS = {ops.CSR_MATMUL: _bind_product, ops.CSR_TO_DENSE: _bind_to_dense}

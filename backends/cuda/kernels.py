@@ -7,14 +7,13 @@ waits for the stream, and only if the host has not seen its indices.
 from collections.abc import Callable
 from functools import partial
 
-from tensact.backends.cuda import formulas
+from tensact.backends.cuda import formulas, sparse
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.library import CupyLibrary
 from tensact.backends.cuda.lookup import bind_take
 from tensact.backends.cuda.matmul import bind_contraction
 from tensact.backends.cuda.scatter import add_in_order
 from tensact.backends.cuda.single_ops import SingleOp, converted, copier
-from tensact.backends.cuda.sparse import bind_csr_matmul
 from tensact.tensors import dtypes, ops
 from tensact.tensors.contraction import ContractionCache
 from tensact.tensors.dtypes import KINDS
@@ -119,7 +118,7 @@ _BINDERS: dict[ops.Op, Callable[[Plan], OpFunction]] = {
     ops.SET_ELEMENT: _set_element,
     ops.VDOT: _vdot,
     ops.NORM_SQUARED: _reduction,
-    ops.CSR_MATMUL: bind_csr_matmul,
+    **sparse.BINDERS,
     # These go to CuPy, with a correction.
     ops.ARANGE: _arange,
     ops.CONCAT: _join,

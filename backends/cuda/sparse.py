@@ -1,7 +1,7 @@
-"""The CSR product on CUDA. One thread adds each element's terms, in the CPU's order."""
+"""The CSR ops on CUDA. One thread adds each element's terms, in the CPU's order."""
 
 import math
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,9 @@ import numpy as np
 from tensact.backends.cuda import launch
 from tensact.backends.cuda.library import CupyLibrary
 from tensact.backends.cuda.prelude import BLOCK
-from tensact.tensors.ops.sparse import entry_rows
+from tensact.backends.cuda.scatter import add_in_order
+from tensact.tensors import ops
+from tensact.tensors.ops.sparse import densified, entry_rows
 from tensact.tensors.plan import OpFunction, Plan
 
 
@@ -54,5 +56,11 @@ def _product(
     return out
 
 
-def bind_csr_matmul(plan: Plan) -> OpFunction:
-    return CupyLibrary().bind_call(plan, _product)
+def _bind(call: Any, plan: Plan) -> OpFunction:
+    return CupyLibrary().bind_call(plan, call)
+
+
+BINDERS = {
+    ops.CSR_MATMUL: partial(_bind, _product),
+    ops.CSR_TO_DENSE: partial(_bind, partial(densified, add_at=add_in_order)),
+}

@@ -48,7 +48,7 @@ def test_every_op_meets_every_kind_of_operand_that_it_takes():
         check_backend(watched, *ops.OPS, dtypes=["float32", "int8"])
     cannot = {
         "rank 0": "diagonal embed_diagonal tril triu concat matmul softmax layer_norm gather "
-        "scatter_add qr csr_matmul",
+        "scatter_add qr csr_matmul csr_to_dense",
         "nan": "qr",
         "empty": "get_element set_element",
         "broadcast": "set_element",

@@ -166,7 +166,8 @@ def no_code(monkeypatch):
 def test_generated_code_passes_the_conformance_suite(monkeypatch):
     monkeypatch.setattr(cpu_sparse, "_WAITS_FOR_COMPILER_FROM", 0)
     chosen = ["bool", "int8", "uint64", "bfloat16", "float64", "complex64"]
-    assert check_backend(ta.CpuBackend(), "csr_matmul", dtypes=chosen).passed == ("csr_matmul",)
+    cases = "csr_matmul", "csr_to_dense"
+    assert check_backend(ta.CpuBackend(), *cases, dtypes=chosen).passed == cases
 
 
 @pytest.mark.parametrize("dtype", [d for d in ARITHMETIC if d.name[0] in "fc"], ids=str)

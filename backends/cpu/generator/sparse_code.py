@@ -1,13 +1,14 @@
-"""Writes the CSR product as LLVM instructions.
+"""Writes the CSR ops as LLVM instructions.
 
 A function takes these words: the addresses of data, indices, indptr, x and the result, which are
 all compact; the number of entries; the matrix's columns; x's columns; and the first row and the one
-after the last. A transposed product adds to the result, which must start as zeros.
+after the last. The result must start as zeros, but for that of `product`. `whole` and `diagonal`
+have no x, and the diagonal's offset stands in the place of its columns.
 
 Every index is checked as it is read, so no contents of the arrays lead outside them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -21,25 +22,56 @@ from tensact.tensors.dtypes import KINDS, DType
 
 
 class _Writer:
-    def __init__(self, dtype: DType, index: DType, lanes: int, transposed: bool) -> None:
-        self._dtype, self._index, self._lanes, self._transposed = dtype, index, lanes, transposed
+    """Each public method writes one function."""
+
+    def __init__(self, dtype: DType, index: DType, lanes: int) -> None:
+        self._dtype, self._index, self._lanes = dtype, index, lanes
         self._parts = 2 if KINDS[dtype] == "c" else 1
         self.builder, word = new_function()
         self._state, self._zero = Carried(self.builder), Lanes(self.builder, INT64(0))
         addresses = [memory.pointer(word()) for _ in range(5)]
         self._data, self._indices, self._indptr, self._x, self._out = addresses
         self._count, self._columns, width, self._first, self._last = (word() for _ in range(5))
-        self._width = width if lanes > 1 else width.like(1)
+        self._width, self._offset = width if lanes > 1 else width.like(1), width
 
-    def write(self) -> None:
-        state, tile = self._state, self._spread if self._transposed else self._gather
+    def product(self) -> None:
+        self._over_tiles(self._gather)
+
+    def transposed_product(self) -> None:
+        self._over_tiles(self._spread)
+
+    def whole(self) -> None:
+        for row, start, stop in self._rows():
+            with self._state.count(start, stop) as entry:
+                place, is_inside = self._partner(entry, row * self._columns)
+                with self.builder.if_then(is_inside.value, likely=True):
+                    self._add_entry(place, entry)
+
+    def diagonal(self) -> None:
+        for row, start, stop in self._rows():
+            column = row + self._offset
+            with self._state.count(start, stop) as entry:
+                is_wanted = compare(self._load_index(self._indices, entry), "==", column, "i")
+                with self.builder.if_then(is_wanted.value):
+                    self._add_entry(row.at_most(column), entry)
+
+    def _rows(self) -> Iterator[tuple[Lanes, Lanes, Lanes]]:
+        """Loops over the rows, with the caller's loop body. Gives each, and its entries' range."""
+        state = self._state
         state["start"] = self._entry_at(self._first)
         with state.count(self._first, self._last) as row:
-            start, stop = state["start"], self._entry_at(row + 1)
+            stop = self._entry_at(row + 1)
+            yield row, state["start"], stop
+            state["start"] = stop
+
+    def _over_tiles(self, tile: Callable[[Lanes, Lanes, int, Lanes, Lanes], None]) -> None:
+        for row, start, stop in self._rows():
             for column, lanes in self._tiles():
                 tile(row * self._width + column, column, lanes, start, stop)
-            state["start"] = stop
-        self.builder.ret(INT32(0))
+
+    def _add_entry(self, place: Lanes, entry: Lanes) -> None:
+        old, value = self._load(self._out, place, 1), self._load(self._data, entry, 1)
+        self._store(place, old | value if KINDS[self._dtype] == "b" else old + value)
 
     def _tiles(self) -> Iterator[tuple[Lanes, int]]:
         """Loops over x's columns in the widest vectors, and over the rest in ever narrower ones."""
@@ -115,8 +147,9 @@ class _Writer:
         return memory.load(address, self._index, 1)[0].cast("sext", INT64)
 
 
-def write_product(dtype: DType, index: DType, lanes: int, transposed: bool) -> Any:
+def write_sparse(name: str, dtype: DType, index: DType, lanes: int) -> Any:
     """`lanes` is the most columns of x to take at a time: a power of two, and 1 only for one."""
-    writer = _Writer(dtype, index, lanes, transposed)
-    writer.write()
+    writer = _Writer(dtype, index, lanes)
+    getattr(writer, name)()
+    writer.builder.ret(INT32(0))
     return writer.builder.function

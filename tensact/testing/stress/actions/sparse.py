@@ -1,4 +1,4 @@
-"""The sparse product, from its three arrays, so that the stress tester needs no SciPy."""
+"""The sparse ops, on a matrix's three arrays, so that the stress tester needs no SciPy."""
 
 import numpy as np
 
@@ -7,8 +7,8 @@ from tensact.testing.stress.program import Program, Variable
 _MAX_ENTRIES = 12
 
 
-def sparse_product(p: Program, x: Variable) -> None:
-    from tensact.testing.conformance.sparse_trials import csr_product
+def sparse_matrix(p: Program, x: Variable) -> None:
+    from tensact.testing.conformance.sparse_trials import csr_dense, csr_product
 
     if x.twin.ndim not in (1, 2) or not x.twin.size or len(x.twin) > 4096:
         return
@@ -23,6 +23,12 @@ def sparse_product(p: Program, x: Variable) -> None:
     )
     due = csr_product(data.twin, indices, indptr, x.twin, columns, transposed)
     p.expect_close(f"csr_matmul({data}, ..., {x}, {transposed=})", tensor, due, data, x)
+    diagonal = p.choose([None, -1, 0, 1])
+    tensor = x.session.csr_to_dense(
+        data.tensor, indices, indptr, columns=columns, diagonal=diagonal
+    )
+    due = csr_dense(data.twin, indices, indptr, columns, diagonal)
+    p.expect_close(f"csr_to_dense({data}, ..., {diagonal=})", tensor, due, data)
 
 
-ACTIONS = {sparse_product: 1}
+ACTIONS = {sparse_matrix: 1}
