@@ -38,7 +38,7 @@ def bars_in(page: str) -> list[Bar]:
 
 
 def _x(speed: float) -> float:
-    share = math.log(speed / 0.4) / math.log(70 / 0.4)
+    share = math.log(max(speed, 0.4) / 0.4) / math.log(70 / 0.4)
     return round(_LABELS + share * (_WIDTH - _LABELS), 1)
 
 

@@ -127,7 +127,7 @@ class SparseMatrix:
     def __matmul__(self, x: Tensor | HostArray) -> Tensor:
         return self._product(x if type(x) is Tensor else _dense(x), self._is_transposed)
 
-    def __rmatmul__(self, x: Tensor | HostArray) -> Tensor:
+    def __rmatmul__(self, x: Tensor | HostArray) -> Tensor:  # type: ignore[misc]
         x = _dense(x)
         if x.ndim not in (1, 2) or x.shape[-1] != self.shape[0]:
             raise ShapeMismatch(

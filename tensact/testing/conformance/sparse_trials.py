@@ -60,7 +60,8 @@ def _csr_matmul(dtype: DType) -> Iterator[Trial]:
             (data, _INDICES, _INDPTR, sample((length, 0), dtype)),
             (data, _INDICES, _INDPTR[:1], vector[:0] if transposed else vector),
         ):
-            yield Trial(csr_product(*arrays, _COLUMNS, transposed), *arrays, **options)
+            due = csr_product(arrays[0], arrays[1], arrays[2], arrays[3], _COLUMNS, transposed)
+            yield Trial(due, *arrays, **options)
 
 
 def csr_dense(
@@ -97,7 +98,8 @@ def _csr_to_dense(dtype: DType) -> Iterator[Trial]:
             (data[:0], _INDICES[:0], 0 * _INDPTR),
             (data, _INDICES, _INDPTR[:1]),
         ):
-            yield Trial(csr_dense(*arrays, _COLUMNS, diagonal), *arrays, **options)
+            due = csr_dense(arrays[0], arrays[1], arrays[2], _COLUMNS, diagonal)
+            yield Trial(due, *arrays, **options)
 
 
 TRIALS: dict[str, Trials] = {"csr_matmul": _csr_matmul, "csr_to_dense": _csr_to_dense}
