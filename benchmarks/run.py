@@ -19,6 +19,7 @@ GROUPS = (
     "startup",
     "memory",
     "scaling",
+    "sparse",
     "solver",
     "checkpoints",
     "embedding",

@@ -10,7 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from tensact.backends.cpu import contraction, elementwise, neural, reduction, single_loops, vectors
+from tensact.backends.cpu import (
+    contraction,
+    elementwise,
+    neural,
+    reduction,
+    single_loops,
+    sparse,
+    vectors,
+)
 from tensact.backends.cpu.conversion import convert, convert_into
 from tensact.backends.cpu.library import NumpyLibrary
 from tensact.backends.system.threads import ThreadPolicy
@@ -101,6 +109,7 @@ _THREADED_BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], OpFunction]] = {
     ops.COPY: _converted,
     ops.CONCAT: _joined,
     ops.STACK: _joined,
+    **sparse.BINDERS,
     **reduction.BINDERS,
     **neural.BINDERS,
 }

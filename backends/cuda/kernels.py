@@ -7,7 +7,7 @@ waits for the stream, and only if the host has not seen its indices.
 from collections.abc import Callable
 from functools import partial
 
-from tensact.backends.cuda import formulas
+from tensact.backends.cuda import formulas, sparse
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.library import CupyLibrary
 from tensact.backends.cuda.lookup import bind_take
@@ -118,6 +118,7 @@ _BINDERS: dict[ops.Op, Callable[[Plan], OpFunction]] = {
     ops.SET_ELEMENT: _set_element,
     ops.VDOT: _vdot,
     ops.NORM_SQUARED: _reduction,
+    **sparse.BINDERS,
     # These go to CuPy, with a correction.
     ops.ARANGE: _arange,
     ops.CONCAT: _join,

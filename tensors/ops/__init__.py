@@ -23,6 +23,7 @@ from tensact.tensors.ops.neural import Neural
 from tensact.tensors.ops.pooling import Pooling
 from tensact.tensors.ops.ranking import Ranking
 from tensact.tensors.ops.reduction import Reduction
+from tensact.tensors.ops.sparse import Sparse
 from tensact.tensors.ops.structure import Structure
 
 __all__ = ["OPS", "SLICE", "VIEW_OPS", "Kind", "Op", "OperationType", "Operations", "ViewOp"]
@@ -42,6 +43,7 @@ class Operations(
     Convolution[T],
     Pooling[T],
     Ranking[T],
+    Sparse[T],
 ):
     """The ops' methods, which sessions and back-end sessions share.
 

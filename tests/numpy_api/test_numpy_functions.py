@@ -96,10 +96,11 @@ def test_questions_are_answered_at_once(local, tmp_path):
     tensors = uploaded(local)
     with Held(local, tmp_path):
         for case in lines("""
-            xp.iscomplexobj(z); xp.isrealobj(z); xp.result_type(k, f, 1.0); xp.size(c, 1); xp.ndim(c)
+            xp.iscomplexobj(z); xp.isrealobj(z); xp.result_type(k, f, 1.0); xp.size(c, 1)
+            xp.ndim(c); xp.iterable(m[0, 0]); xp.finfo(f.dtype).eps
             xp.may_share_memory(m, m[1:]); xp.shares_memory(m[0], m[1]); xp.may_share_memory(m, k)
-            xp.shape(m); xp.common_type(f); xp.isscalar(m.sum()); xp.isscalar(m); xp.iterable(m[0, 0])
-            m.nbytes; m.T.strides; k.itemsize; xp.einsum_path("ij,kj", m, m)[0]; xp.finfo(f.dtype).eps
+            xp.shape(m); xp.common_type(f); xp.isscalar(m.sum()); xp.isscalar(m)
+            m.nbytes; m.T.strides; k.itemsize; xp.einsum_path("ij,kj", m, m)[0]
         """):
             assert run(case, local.xp, tensors) == run(case, np, ARRAYS), case
 
@@ -153,12 +154,13 @@ def test_an_argument_is_never_written_by_accident(session):
         xp.put_along_axis(m, xp.argmax(m, 1)[:, None], 0, 1); xp.nan_to_num(gaps, copy=False)
         xp.add.at(v, i, w); xp.maximum.at(m, (i, i), 0.5); xp.negative.at(m, (slice(1, 3), i))
         xp.add.at(m.T, 2, 1); xp.tan(m, out=m); xp.hypot(m, k, m, where=b); xp.divmod(k, 7, k, k[:])
-        xp.median(m, 0, up); xp.einsum("ij->j", m, out=up); xp.dot(sq, sq, out=spd); m.std(0, out=up)
+        xp.median(m, 0, up); xp.einsum("ij->j", m, out=up); xp.dot(sq, sq, out=spd)
         xp.multiply(m, 9, out=k, casting="unsafe"); xp.add.accumulate(v, out=w); k.__ilshift__(2)
         xp.einsum("ii->i", sq).fill(0); xp.split(m, 2)[1].fill(1); xp.rot90(m)[0].fill(3)
         m.flat.__setitem__(slice(0, None, 7), 0); m.T.flat.__setitem__([1, 2], [5, 6])
         z.real.__setitem__(b, 0); z.__setattr__("imag", m); m[i[0]].__setitem__(2, 7.0)
         m[i[2], 1:].__iadd__(1); xp.asarray(m).fill(0); xp.array(m).fill(0); m.view().fill(1)
+        m.std(0, out=up)
     """),
 )
 def test_a_write_reaches_what_it_does_in_numpy(local, case):

@@ -17,6 +17,7 @@ from tensact.testing.conformance import (
     elementwise_trials,
     lookup_trials,
     reduction_trials,
+    sparse_trials,
     structure_trials,
     window_trials,
 )
@@ -32,6 +33,7 @@ _TRIALS: dict[str, Trials] = {
     **lookup_trials.TRIALS,
     **contraction_trials.TRIALS,
     **window_trials.TRIALS,
+    **sparse_trials.TRIALS,
 }
 BACKEND_CASES: tuple[str, ...] = ("scope", *STORAGE_CHECKS, "any_op", *_TRIALS)
 

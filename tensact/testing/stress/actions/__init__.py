@@ -22,6 +22,8 @@ from tensact.testing.stress.actions import (
     kernels,
     moving,
     reductions,
+    routines,
+    sparse,
     structure,
     views,
     windows,
@@ -31,20 +33,21 @@ from tensact.testing.stress.program import Program, Variable
 Action: TypeAlias = Callable[[Program, Variable], None]
 
 FAULT_SHARE = 0.08
+_FAMILIES = (
+    creation,
+    views,
+    in_place,
+    moving,
+    elementwise,
+    reductions,
+    structure,
+    kernels,
+    sparse,
+    windows,
+    routines,
+)
 ACTIONS: dict[Action, int] = {
-    action: weight
-    for family in (
-        creation,
-        views,
-        in_place,
-        moving,
-        elementwise,
-        reductions,
-        structure,
-        kernels,
-        windows,
-    )
-    for action, weight in family.ACTIONS.items()
+    action: weight for family in _FAMILIES for action, weight in family.ACTIONS.items()
 }
 FAULT_ACTIONS: dict[Action, int] = dict(failing.ACTIONS)
 
