@@ -45,7 +45,7 @@ def _exposed(library: Library, value: Any) -> Any:
 
 def _loader(library: Library, spec: Spec) -> Callable[[Any], Any]:
     if spec.role is Role.SCALAR:
-        return spec.dtype.type  # type: ignore[no-any-return]
+        return spec.dtype.type
     return (lambda number: number) if spec.is_number else partial(_exposed, library)
 
 
