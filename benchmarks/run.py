@@ -15,6 +15,7 @@ GROUPS = (
     "stencil",
     "contractions",
     "convolution",
+    "numpy_functions",
     "selection",
     "startup",
     "memory",

@@ -144,7 +144,7 @@ def _einsum(s: BaseSession[T], subscripts: Any, x: Any) -> Any:
 
 
 _ON_A_PHANTOM = """
-    array_split dsplit expand_dims fliplr flipud hsplit matrix_transpose moveaxis rollaxis rot90
+    array_split dsplit fliplr flipud hsplit matrix_transpose moveaxis rollaxis rot90
     split squeeze swapaxes vsplit
 """
 FORMS: dict[str, Any] = {
@@ -155,6 +155,7 @@ FORMS: dict[str, Any] = {
     "lib.stride_tricks.as_strided": _as_strided,
     "lib.stride_tricks.sliding_window_view": partial(_viewed, sliding_window_view),
     "linalg.matrix_transpose": partial(_viewed, np.matrix_transpose),
+    "expand_dims": lambda s, a, axis: _viewed(np.expand_dims, s, a[...] if not a.ndim else a, axis),
     "ravel": ravel,
     "reshape": reshape,
     "unstack": _unstack,

@@ -97,10 +97,10 @@ def test_a_stale_value_after_a_failed_update_is_caught(rig, monkeypatch):
 def test_an_error_that_is_not_the_first_cause_is_caught(rig, monkeypatch):
     original = session_actor.SessionActor._failure
 
-    def forget_the_cause(actor, what, error):
+    def forget_the_cause(actor, what, error, *origin):
         if isinstance(error, session_actor.Upstream):
             return Failure(ta.BackendError("wrong cause"))
-        return original(actor, what, error)
+        return original(actor, what, error, *origin)
 
     monkeypatch.setattr(session_actor.SessionActor, "_failure", forget_the_cause)
     assert "BackendError: wrong cause; but only" in first_complaint(rig)

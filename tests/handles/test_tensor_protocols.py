@@ -1,7 +1,7 @@
 """How a Tensor behaves among Python's and NumPy's protocols."""
 
 import asyncio
-import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -33,7 +33,7 @@ def test_what_cannot_be_exported_is_refused(session):
     with pytest.raises(BufferError, match="copy=False"):
         np.from_dlpack(session.ones(1), copy=False)
     with pytest.raises(ta.InvalidArgument, match="handle"):
-        copy.copy(session.ones(1))
+        pickle.dumps(session.ones(1))
 
 
 def test_tensors_hash_by_identity_so_gather_takes_them(session):

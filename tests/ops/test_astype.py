@@ -43,7 +43,7 @@ def test_every_pair_of_dtypes_in_every_kind_of_shape(s):
         x = s.tensor(a)
         if source in COMPLEXES and target not in COMPLEXES:
             with refused(ta.DTypeMismatch, "astype", source, target):
-                x.astype(target)
+                s.astype(x, target)
             continue
         expected, note = wide(a).astype(target), (source, target)
         assert_same(x.astype(target), expected, note)

@@ -118,9 +118,8 @@ def test_matmul_in_place_writes_through_a_view(s):
     assert_same(x, a)
 
 
-def test_searching_a_tensor_is_refused(s):
-    with pytest.raises(ta.Unsupported, match=r"np\.any"):
-        _ = 1 in s.arange(3)
+def test_a_tensor_can_be_searched(s):
+    assert (1 in s.arange(3), 3 in s.arange(3), "a" in s.arange(3)) == (True, False, False)
 
 
 def test_views_and_elements_of_every_dtype(s):
@@ -175,7 +174,7 @@ def test_wrong_indices_are_refused(s):
         for error in (ta.InvalidArgument, IndexError):
             with refused(error, (2, 3)):
                 x[key]
-    for key in (1.0, True, "a", [0], np.array([0]), (..., ...), np.s_[::0], np.s_[:1.5], (0, 1.0)):
+    for key in (1.0, "a", [0.5], np.array([2]), (..., ...), np.s_[::0], np.s_[:1.5], (0, 1.0)):
         with refused(ta.InvalidArgument, "index"):
             x[key] = 0
     assert_same(x, np.ones((2, 3)))

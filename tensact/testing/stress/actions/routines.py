@@ -28,9 +28,9 @@ def write_rows(p: Program, x: Variable) -> None:
 
 def write_masked(p: Program, x: Variable) -> None:
     if x.twin.size and x.twin.flags.writeable:
-        mask = p.upload(x.session, x.twin.shape, bool)
-        x.tensor[mask.tensor] = x.twin[mask.twin] = 2
-        p.write(f"{x}[{mask}] = 2", x, mask)
+        mask = p.noise(x.twin.shape, bool)
+        x.tensor[mask] = x.twin[mask] = 2
+        p.write(f"{x}[a random mask] = 2", x)
 
 
 ACTIONS = {roll: 2, pick: 1, write_rows: 2, write_masked: 2}
