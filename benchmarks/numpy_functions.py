@@ -41,7 +41,9 @@ FAMILIES = {
         xp.interp(p, xp.arange(9), v[:9]); xp.einsum("ij,ij->i", m, p); xp.cov(m)
         xp.linalg.solve(m, p[0])
     """,
-    "Random": "rng(xp).standard_normal(2**20); rng(xp).integers(0, 9, 2**20); rng(xp).random(2**20)",
+    "Random": """
+        rng(xp).standard_normal(2**20); rng(xp).integers(0, 9, 2**20); rng(xp).random(2**20)
+    """,
 }
 
 
