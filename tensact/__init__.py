@@ -17,6 +17,7 @@ from tensact.checkpoint_save import asave, save
 from tensact.copies import copy, copy_from_blob, copy_from_blob_with_conversion, to_host
 from tensact.device import Device
 from tensact.quantization import dequantize, quantize
+from tensact.recordings.recording import Recording
 from tensact.runtime import Runtime
 from tensact.selector import ensure_optimal, for_indexing, for_matmul, for_reduction
 from tensact.session import Session
@@ -144,6 +145,7 @@ __all__ = [
     "OutputTensor",
     "OutputVariadicTensors",
     "Overloaded",
+    "Recording",
     "Runtime",
     "RuntimeStateError",
     "RuntimeTensorSpec",

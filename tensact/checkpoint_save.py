@@ -19,6 +19,7 @@ from tensact.actors.session.mailbox import Mailbox, post_together
 from tensact.actors.session.messages import Spool
 from tensact.closable import in_background
 from tensact.interrupt import Interrupt
+from tensact.recordings.recorder import recorder_of, refuse_transfer
 from tensact.sender import ref_of, sender_of
 from tensact.tensor import Tensor
 from tensact.tensors import dtypes
@@ -127,6 +128,8 @@ class _Writes:
         unpaced: dict[Mailbox, int] = {}
         for name, tensor in tensors.items():
             mailbox, offset = sender_of(tensor).mailbox, self.draft.offsets[name]
+            if recorder_of(mailbox) is not None:
+                refuse_transfer()
             for key in blocks(tensor.shape, _PIECE_BYTES // tensor.dtype.itemsize):
                 source = ref_of(tensor if key is ... else tensor[key])
                 piece = _Piece(self, len(reads), offset)

@@ -12,6 +12,7 @@ from tensact.backends.kernels.registry import KernelDefinition, resolve
 from tensact.backends.kernels.versions import local_version
 from tensact.sender import Sender, T, check_writable
 from tensact.tensors.errors import InvalidArgument, as_tensact_error
+from tensact.tensors.input_numbers import InputNumber
 from tensact.tensors.rank_zero import ScalarSpec
 from tensact.tensors.storage import Ref, View, storage_of
 
@@ -23,8 +24,13 @@ def send_call(
     mailbox.require_open()
     kernel = resolve(given, "cpu" if mailbox.gpu is None else "cuda")
     what = f"kernel {kernel.name!r}"
+    varying = {name: x for name, x in scalars.items() if isinstance(x, InputNumber)}
+    if varying:  # A recording passes their values at each call.
+        scalars = {**scalars, **{name: x.example for name, x in varying.items()}}
     call, handles = bind(kernel, tensors, out, scalars, sender.own)
     if kernel.is_view:
+        for number in varying.values():
+            float(number)  # It raises, since a view's layout cannot change with each call.
         try:
             views = run_view_kernel(call)
         except Exception as error:
@@ -40,7 +46,7 @@ def send_call(
         check_writable(f"{what}: argument {named[at][1]!r}", call.refs[at])
     version, captured_bytes = _current_version(kernel, mailbox)
     call = call._replace(kernel=version, captured_bytes=captured_bytes)
-    ticket = mailbox.send(Call(call), call.cost)
+    ticket = mailbox.send(Call(call, varying=varying), call.cost)
     for at in written:
         storage = storage_of(call.refs[at])
         if at < call.made:

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from tensact.actors.session.mailbox import Mailbox
-from tensact.actors.session.messages import Call, Compute, ComputeSeveral
+from tensact.actors.session.messages import Call, Compute, ComputeSeveral, RunProgram
 from tensact.tensors.plan import sent_from
 
 
@@ -19,7 +19,7 @@ def note_origins(mailbox: Mailbox) -> None:
     def send(message: Any, cost: int, in_turn: bool = False) -> int:
         if isinstance(message, Compute | ComputeSeveral):
             message.plan = sent_from(message.plan, _users_line(sys._getframe()))
-        elif isinstance(message, Call):
+        elif isinstance(message, Call | RunProgram):
             message.origin = _users_line(sys._getframe())
         target = owner()
         assert target is not None

@@ -289,6 +289,10 @@ class Sender(Generic[T]):
         """The storage or view of a plain Tensor, which never has to be waited for."""
         return value._ref if type(value) is self._tensor_type else None
 
+    def readable(self, tensor: BaseTensor, what: str) -> Ref:
+        """`own`, for a tensor that is only read, which never has to be waited for."""
+        return self.own(what, tensor._readable())
+
     def own(self, what: str, tensor: BaseTensor) -> Ref:
         """The storage or view behind `tensor`, which must belong to this session."""
         require_tensor(what, tensor)

@@ -38,6 +38,7 @@ from tensact.tensors.storage import storage_of
 
 if TYPE_CHECKING:
     from tensact.device import Device
+    from tensact.recordings.recording import Recording
 
 R = TypeVar("R")
 
@@ -233,6 +234,34 @@ class Session(BaseSession[Tensor], Closable):
         from tensact.kernel_calls import send_call
 
         return send_call(self._sender, kernel, tensors, out, scalars)
+
+    def record(self, fn: Callable[..., Any], /, *args: Any) -> "Recording":
+        """Run `fn(*args)` once, on stand-ins, and give a function that sends its ops as one.
+
+        Nothing is computed or changed until that is called, with arguments of the same shapes and
+        dtypes. Tensors, NumPy arrays and numbers among them are inputs of each call.
+
+        >>> step = s.record(lambda x, rate: x - rate * x, s.ones(2), 0.5)
+        >>> step(s.ones(2), 0.25).get()
+        array([0.75, 0.75])
+        """
+        from tensact.recordings.recording import Recording
+
+        return Recording(self._sender, fn, args)
+
+    def while_loop(self, cond: Callable[[Any], Any], body: Callable[[Any], Any], state: R) -> R:
+        """`while cond(state): state = body(state)`, all on the session, as one op.
+
+        Each function runs once, as in `record`. The state is copied first, and its numbers become
+        tensors. It must keep its nesting, shapes and dtypes.
+
+        >>> s.while_loop(lambda n: n < 100, lambda n: n * 2, 1).item()
+        128
+        """
+        from tensact.recordings.while_loop import while_loop
+
+        final: R = while_loop(self, cond, body, state)
+        return final
 
     def _close(self, timeout: float | None) -> Closed:
         """First wait for this context's copies that end on other sessions."""

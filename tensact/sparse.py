@@ -190,3 +190,8 @@ def _number(what: str, value: Any) -> Any:
             "the matrix product is @"
         )
     return value
+
+
+def parts_of(matrix: SparseMatrix) -> tuple[tuple[int, bool], tuple[Tensor, ...]]:
+    """The constructor's arguments: those that are no tensors, and those that are."""
+    return (matrix._columns, matrix._is_transposed), (matrix._data, matrix._indices, matrix._indptr)

@@ -9,6 +9,7 @@ import numpy as np
 from tensact.tensors import dtypes
 from tensact.tensors.dtypes import DType, Number
 from tensact.tensors.errors import AxisOutOfRange, InvalidArgument
+from tensact.tensors.input_numbers import InputNumber, applied
 from tensact.tensors.spec import WEAK_SPECS, Role, Shape, Spec, spec_of
 
 
@@ -89,6 +90,9 @@ def as_scalar(what: str, value: Any) -> tuple[Spec, Number] | None:
     if isinstance(value, np.generic):
         item: Any = value.item()
         return spec_of((), dtypes.resolve_dtype(what, value.dtype), Role.SCALAR), item
+    if isinstance(value, InputNumber):
+        spec, _ = require_scalar(what, "an input", value.example)
+        return spec, applied(np.generic.item, value) if spec.role is Role.SCALAR else value  # type: ignore[return-value]
     for kind, spec in WEAK_SPECS.items():
         if isinstance(value, kind):
             return spec, kind(value)

@@ -1,10 +1,11 @@
 """A failure is one error that many tensors and futures can carry."""
 
 import weakref
+from functools import cache
 from typing import Protocol
 
 from tensact.tensors.error_copies import copy_of_error
-from tensact.tensors.errors import Cancelled, TensactError
+from tensact.tensors.errors import Cancelled, InvalidArgument, TensactError
 from tensact.tensors.tracebacks import release_frames
 
 
@@ -63,6 +64,12 @@ class Failure:
 def cancellation(what: str) -> Failure:
     """The caller asked for this, so `sync` does not report it."""
     return Failure(Cancelled(f"{what} was cancelled"), seen=True)
+
+
+@cache
+def stand_in_failure() -> Failure:
+    reason = "this was made while a function was being recorded, and has no value outside it"
+    return Failure(InvalidArgument(f"{reason}; return it from that function"), seen=True)
 
 
 class Upstream(Exception):

@@ -1,6 +1,7 @@
 """Where a view's elements lie in its storage, and the rules that derive one view from another."""
 
 import math
+import operator
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
@@ -163,3 +164,41 @@ def check_window(base: Layout, window: Layout) -> None:
     span = window.span()
     if span.size and (span.offset < 0 or span.offset + span.size > base.size):
         raise InvalidArgument(f"view: {window} reaches outside shape {base.shape}")
+
+
+def _index_at(shape: Shape, position: int) -> list[int]:
+    index = []
+    for length in reversed(shape):
+        position, at = divmod(position, length)
+        index.append(at)
+    return index[::-1]
+
+
+def _address(layout: Layout, index: Iterable[int]) -> int:
+    return layout.offset + sum(map(operator.mul, index, layout.strides))
+
+
+def element_of(layout: Layout, position: int) -> Layout:
+    """The rank-0 view at a row-major position."""
+    return Layout((), (), _address(layout, _index_at(layout.shape, position)))
+
+
+def composed(outer: Layout, inner: Layout) -> Layout | None:
+    """`inner` lies over a compact copy of `outer`. This gives the same view of `outer` itself.
+
+    None if an axis of `inner` runs from one of `outer`'s rows into the next, as after a reshape.
+    """
+    if not inner.size:
+        return row_major(inner.shape)
+    runs = outer.runs()
+    outer = Layout(tuple(n for n, _ in runs), tuple(stride for _, stride in runs), outer.offset)
+    first = _index_at(outer.shape, inner.offset)
+    lowest, highest, strides = list(first), list(first), []
+    for length, stride in zip(inner.shape, inner.strides, strict=True):
+        second = _index_at(outer.shape, inner.offset + stride * (length > 1))
+        strides.append(_address(outer, second) - _address(outer, first))
+        for axis, move in enumerate(map(operator.sub, second, first)):
+            (lowest if move < 0 else highest)[axis] += move * (length - 1)
+    if min(lowest, default=0) < 0 or any(map(operator.ge, highest, outer.shape)):
+        return None
+    return Layout(inner.shape, tuple(strides), _address(outer, first))

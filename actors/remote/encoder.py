@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
+
 from tensact.actors.core.address import WAKE, Drain, Message
 from tensact.actors.core.caller_context import CallerContext, with_numpy_errors
-from tensact.actors.remote import kernels, pickling, wire
+from tensact.actors.remote import kernels, pickling, programs, wire
 from tensact.actors.remote.remote_mailbox import Awaited, RemoteMailbox
 from tensact.actors.session.messages import (
     Call,
@@ -23,6 +25,7 @@ from tensact.actors.session.messages import (
     LoadBlob,
     Produce,
     Receive,
+    RunProgram,
     Send,
     Spool,
     Submit,
@@ -38,6 +41,7 @@ from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.failure import Failure
 from tensact.tensors.plan import Plan
+from tensact.tensors.program import Program
 from tensact.tensors.rank_zero import RankZero
 from tensact.tensors.spec import Role, Shape, Spec, spec_of
 from tensact.tensors.storage import Ref, Storage, View, storage_of
@@ -55,8 +59,8 @@ _MATMUL_SPEEDUP = 32
 _DEFAULT_NUMPY_ERRORS = contextvars.Context().run(CallerContext).numpy_errors()
 
 
-class Freed(weakref.ref[Storage]):
-    """Posts itself to the proxy once no handle and no queued op refers to a storage."""
+class Freed(weakref.ref[Any]):
+    """Posts itself to the proxy once no handle or queued op refers to a storage or a program."""
 
     __slots__ = ("number",)
     number: int
@@ -76,6 +80,8 @@ class Encoder:
         self._mailbox = mailbox
         self._failures = failures
         self._plans: dict[Plan, tuple[int, int, list[int]]] = {}
+        self._programs: dict[weakref.ref[Any], int] = {}
+        self._has_wound_down = False
         self._kernels: dict[object, int] = {}
         self._kernel_bytes = 0
         self._numbers = itertools.count(1)
@@ -159,7 +165,8 @@ class Encoder:
         return number
 
     def free(self, freed: Freed) -> None:
-        del self._entries[freed]
+        if self._entries.pop(freed, None) is None:
+            del self._programs[freed]
         self.records.append(freed.number)
 
     def close(self) -> None:
@@ -335,10 +342,47 @@ class Encoder:
             return
         made = self._describe_new(map(storage_of, call.refs[: call.made]))
         given = [_described(ref) for ref in call.refs[call.made :]]
-        io_specs = [(mut, io.value) for mut, io in call.io_specs]
-        scalars = kernels.describe_scalars(call.scalars)
-        record = number, made, given, call.counts, io_specs, scalars, message.origin
-        self.records.append((wire.CALL, *record))
+        described = kernels.describe_call(call)
+        self.records.append((wire.CALL, number, made, given, described, message.origin))
+
+    def run_program(self, message: RunProgram) -> None:
+        program = message.program
+        number = self._programs.get(weakref.ref(program)) or self._define_program(program)
+        # Later work waits here, where it can still be cancelled, until a loop has ended.
+        work = WINDOW_ELEMENTS + 1 if program.has_loop else program.work
+        if not self._begin(message, message.cost, work):
+            return
+        inputs = [
+            [wire.attach(self._attachments, x)] if type(x) is np.ndarray else _described(x)
+            for x in message.inputs
+        ]
+        targets = list(map(self._register, message.targets))
+        fields = message.name, number, inputs, message.numbers, targets, message.origin
+        self.records.append((wire.RUN, *fields))
+        if program.has_loop:
+            self.sync(message)
+
+    def _define_program(self, program: Program) -> int:
+        """Send it once. The worker keeps it until the app drops the recording."""
+        freed = Freed(program, self._mailbox.put)
+        self._programs[freed] = freed.number = number = next(self._numbers)
+        described = programs.describe(
+            program, lambda x: (x.name, wire.attach(self._attachments, x.data))
+        )
+        self.records.append((wire.PROGRAM, number, described, self._new_path()))
+        return number
+
+    def stop_loops(self) -> None:
+        """Tell the worker of the loops that were cancelled, and whether the session is closing."""
+        for awaited in list(self._mailbox.awaited.values()):
+            if isinstance(awaited.message, RunProgram) and awaited.message.is_cancelled:
+                self.cancel(awaited.message)
+        if self._mailbox.is_winding_down and not self._has_wound_down:
+            self._has_wound_down = True
+            self.records.append((wire.WIND_DOWN,))
+
+    def cancel(self, message: RunProgram) -> None:
+        self.records.append((wire.CANCEL, message.name, [x.data for x in message.targets]))
 
     def _define_kernel(self, kernel: Any) -> int:
         """Number a `RemoteVersion` of a kernel, and send its pickle in a packet of its own."""
@@ -391,6 +435,7 @@ ENCODERS: dict[type, Callable[[Encoder, Any], Any]] = {
     Compute: Encoder.compute,
     ComputeSeveral: Encoder.compute,
     Call: Encoder.call,
+    RunProgram: Encoder.run_program,
     Fetch: Encoder.fetch,
     Spool: Encoder.spool,
     LoadBlob: Encoder.load_blob,

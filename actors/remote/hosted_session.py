@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from tensact.actors.core.address import Message
-from tensact.actors.remote import kernels, pickling, wire
+from tensact.actors.remote import kernels, pickling, programs, wire
 from tensact.actors.remote.answers import (
     Answer,
     ArrayAnswer,
@@ -29,20 +29,23 @@ from tensact.actors.session.messages import (
     Produce,
     Receive,
     Revive,
+    RunProgram,
     Send,
     Skipped,
+    Spoil,
     Submit,
     Sync,
 )
 from tensact.actors.session.transfer import Transfer, TransferMessage
 from tensact.tensors import frames, ops
-from tensact.tensors.dtypes import DType, HostArray
+from tensact.tensors.dtypes import BOOL, DType, HostArray
 from tensact.tensors.errors import TensactError, as_tensact_error
-from tensact.tensors.failure import Failure
+from tensact.tensors.failure import Failure, cancellation, stand_in_failure
 from tensact.tensors.layout import Layout, row_major
 from tensact.tensors.memory import MemoryKind
 from tensact.tensors.plan import Plan
-from tensact.tensors.spec import Role, Spec, spec_of
+from tensact.tensors.program import Program
+from tensact.tensors.spec import MAX_BYTES, Role, Spec, spec_of
 from tensact.tensors.storage import Ref, Storage, View
 
 Keep: TypeAlias = Callable[[HostArray], HostArray]
@@ -58,7 +61,11 @@ class HostedSession:
         self._outbox = outbox
         self._peers = peers
         self._keep = keep
-        self._storages: dict[int, Storage] = {}
+        # A recording's stand-in has no number, and fails whatever uses it. No write covers it.
+        stand_in = Storage(spec_of((MAX_BYTES,), BOOL))
+        stand_in.failure = stand_in_failure()
+        self._storages: dict[Any, Storage] = {None: stand_in}
+        self._programs: dict[int, Program] = {}
         self._own_numbers = itertools.count(-1, -1)
         # Each plan, with the places of its tensor operands and of its host operands.
         self._plans: dict[int, tuple[Plan, list[int], list[int]]] = {}
@@ -74,7 +81,8 @@ class HostedSession:
         self._attachments = attachments
         for record in records:
             if type(record) is int:
-                del self._storages[record]
+                if self._storages.pop(record, None) is None:
+                    del self._programs[record]
                 if self._pins:
                     self._pins.pop(record, None)
             elif record[0] == wire.COMPUTE:
@@ -90,7 +98,7 @@ class HostedSession:
             self.mailbox.post(work)  # The session is dead, so this refuses it.
 
     def _ref(self, described: Any) -> Ref:
-        if type(described) is int:
+        if type(described) is not tuple:
             return self._storages[described]
         return View(self._storages[described[0]], Layout(*described[1]))
 
@@ -211,27 +219,48 @@ class HostedSession:
         self._kernels[number] = kernels.PickledKernel(name, opened(self._attachments[place]))
 
     def _call(
+        self, kernel: int, made: Sequence[Any], given: Sequence[Any], described: Any, origin: str
+    ) -> None:
+        refs = [self._ref(ref) for ref in (*self._make(made), *given)]
+        call = kernels.rebuild_call(self._kernels[kernel], refs, *described)
+        self._queue(Call(call, origin), call.cost)
+
+    def _program(self, number: int, described: Any, path: Sequence[str]) -> None:
+        sys.path += [folder for folder in path if folder not in sys.path]
+        self._programs[number] = programs.rebuild(
+            described, lambda x: kernels.PickledKernel(x[0], opened(self._attachments[x[1]]))
+        )
+
+    def _run(
         self,
-        kernel: int,
-        made: Sequence[Any],
-        given: Sequence[Any],
-        counts: Sequence[int],
-        io_specs: Sequence[tuple[bool, str]],
-        scalars: Sequence[Any],
+        name: str,
+        number: int,
+        described: Sequence[Any],
+        numbers: Sequence[Any],
+        made: Sequence[int],
         origin: str,
     ) -> None:
-        from tensact.backends.kernels.invocation import KernelCall
-        from tensact.backends.kernels.specs import IO, IOSpec
+        """An input that is described by one number in a tuple is the attachment at that place."""
+        program = self._programs[number]
+        inputs = [
+            wire.as_array(self._attachments[x[0]], spec)
+            if type(x) is tuple and len(x) == 1
+            else self._ref(x)
+            for x, spec in zip(described, program.specs, strict=False)
+        ]
+        targets = list(map(self._new, made, (program.specs[x] for x in program.kept)))
+        cost = program.cost
+        self._queue(RunProgram(name, program, inputs, numbers, targets, cost, origin), cost)
 
-        call = KernelCall(
-            self._kernels[kernel],
-            [self._ref(ref) for ref in (*self._make(made), *given)],
-            counts,
-            [IOSpec(mut, IO(io)) for mut, io in io_specs],
-            len(made),
-            kernels.rebuild_scalars(scalars),
-        )
-        self._queue(Call(call, origin), call.cost)
+    def _cancel(self, name: str, numbers: Sequence[int]) -> None:
+        """Stop a loop now. If it has just ended, its results fail for whatever is sent later."""
+        targets = [self._storages[number] for number in numbers]
+        for target in targets:
+            target.cancelled = True
+        self.mailbox.post(Spoil(targets, cancellation(f"recording {name!r}")))
+
+    def _wind_down(self) -> None:
+        self.mailbox.wind_down()
 
     def _send(self, key: int, described: Any, peer: int, header: bytes, shares: bool) -> None:
         target = self._peers.get(peer)
@@ -301,6 +330,10 @@ _HANDLERS: dict[int, Callable[..., None]] = {
     wire.PRODUCE: HostedSession._produce,
     wire.KERNEL: HostedSession._kernel,
     wire.CALL: HostedSession._call,
+    wire.PROGRAM: HostedSession._program,
+    wire.RUN: HostedSession._run,
+    wire.CANCEL: HostedSession._cancel,
+    wire.WIND_DOWN: HostedSession._wind_down,
     wire.SEND: HostedSession._send,
     wire.RECEIVE: HostedSession._receive,
     wire.DISCARD: HostedSession._discard,

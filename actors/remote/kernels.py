@@ -1,6 +1,6 @@
 """How a kernel and its scalars cross to a worker."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from tensact.actors.remote import pickling
 from tensact.tensors.dtypes import HostArray
 
 if TYPE_CHECKING:
+    from tensact.backends.kernels.invocation import KernelCall
     from tensact.backends.kernels.registry import KernelDefinition
 
 
@@ -25,12 +26,25 @@ class PickledKernel:
         return self._kernel
 
 
-def describe_scalars(scalars: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    return [(name, _described(value)) for name, value in scalars.items()]
+def describe_call(call: "KernelCall") -> tuple[Any, ...]:
+    """All but its kernel and its tensors."""
+    scalars = [(name, _described(value)) for name, value in call.scalars.items()]
+    return call.counts, [(mut, io.value) for mut, io in call.io_specs], call.made, scalars
 
 
-def rebuild_scalars(described: Sequence[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: _rebuilt(value) for name, value in described}
+def rebuild_call(
+    kernel: PickledKernel,
+    refs: Sequence[Any],
+    counts: Sequence[int],
+    io_specs: Sequence[tuple[bool, str]],
+    made: int,
+    scalars: Sequence[tuple[str, Any]],
+) -> "KernelCall":
+    from tensact.backends.kernels.invocation import KernelCall
+    from tensact.backends.kernels.specs import IO, IOSpec
+
+    specs = [IOSpec(mut, IO(io)) for mut, io in io_specs]
+    return KernelCall(kernel, refs, counts, specs, made, {k: _rebuilt(v) for k, v in scalars})
 
 
 def _described(value: Any) -> Any:

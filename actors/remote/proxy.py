@@ -25,6 +25,7 @@ from tensact.actors.session.messages import (
     LoadBlob,
     Produce,
     Request,
+    RunProgram,
     Send,
     Spool,
     Submit,
@@ -39,6 +40,7 @@ from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import as_tensact_error
 from tensact.tensors.failure import Failure
 from tensact.tensors.policy import Held
+from tensact.tensors.storage import claim_all
 
 # A long series of ops is cut into packets, so that the worker can start on the first.
 _MAX_RECORDS = 1024
@@ -152,6 +154,7 @@ class SessionProxy(Actor):
             self._answers_settled += 1
         elif message is WAKE:
             self._encoder.discard_abandoned()
+            self._encoder.stop_loops()
         elif kind is HandleDropped:
             self.mailbox.backlog.append(Drain())
         else:
@@ -239,6 +242,8 @@ class SessionProxy(Actor):
                 failure = Failure(as_tensact_error(type(message).__name__.lower(), error))
         if failure is not None and isinstance(message, Submit):
             mailbox.unseen.add(failure)
+        if isinstance(message, RunProgram) and not claim_all(message.targets):
+            self._encoder.cancel(message)  # It was cancelled just as it ended.
         self._work_done = awaited.work
         mailbox.retire(awaited.nbytes - mailbox.done_bytes, awaited.ops - mailbox.done_ops)
         if isinstance(message, Request):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tensact.actors.core.address import Message, refuse
+from tensact.actors.core.address import WAKE, Message, refuse
 from tensact.actors.remote import wire
 from tensact.actors.remote.link import Link
 from tensact.actors.session.mailbox import Limits, Mailbox
@@ -41,6 +41,10 @@ class RemoteMailbox(Mailbox):
     def stage(self, spec: Spec) -> HostArray:
         staged = self.link.stage(spec.nbytes) if self.dead is None else None
         return super().stage(spec) if staged is None else wire.as_array(staged, spec)
+
+    def wind_down(self) -> None:
+        super().wind_down()
+        self.put(WAKE)  # The proxy tells the worker.
 
     def sweep(self) -> None:
         assert self.dead is not None

@@ -48,7 +48,11 @@ from tensact.tensors.spec import Role, Spec, spec_of
     LOG_LEVELS,
     LOGS_HANDLED,
     PRODUCE,
-) = range(24)
+    PROGRAM,
+    RUN,
+    CANCEL,
+    WIND_DOWN,
+) = range(28)
 
 # The session number of records for the device itself, and of the answer to HELLO.
 DEVICE = 0

@@ -100,7 +100,7 @@ class Mailbox(Address):
         self.memory = memory
         self.tally = Tally()
         self.put = self.inbox.put
-        self.is_closing = False
+        self.is_closing = self.is_winding_down = False
         self.sent_ops = self.sent_bytes = self.done_ops = self.done_bytes = 0
         # The stopwatch is next called when `sent_ops`, or `done_ops`, reaches these counts.
         self.stopwatch, self.start_due, self._stop_due = Stopwatch(), 0, 0
@@ -232,8 +232,13 @@ class Mailbox(Address):
         self.post(Sync(reached))
         return [reached]
 
+    def wind_down(self) -> None:
+        """Have the session stop any `while_loop` that does not end soon."""
+        self.is_winding_down = True
+
     def stop_accepting(self) -> None:
         self.is_closing = True
+        self.wind_down()
         self._wake_first()
         self._signal_room()
 

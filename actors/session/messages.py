@@ -1,6 +1,6 @@
 """The messages that a session takes, wherever it runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from tensact.actors.session.transfer import Transfer, TransferMessage
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.failure import Failure, cancellation
 from tensact.tensors.plan import Plan
+from tensact.tensors.program import Program
 from tensact.tensors.storage import Ref, Storage, claim_all, storage_of
 
 if TYPE_CHECKING:
@@ -74,12 +75,43 @@ class Call(Work):
 
     call: "KernelCall"
     origin: str = ""  # As a plan's.
+    # Only for a recorder: the scalars that are inputs of its recording.
+    varying: Mapping[str, Any] = field(default_factory=dict)
 
     def begin(self) -> Failure | None:
         return None if self.call.claim() else cancellation(f"kernel {self.call.kernel.name!r}")
 
     def written(self) -> Sequence[Storage]:
         return self.call.written()
+
+
+@dataclass(slots=True)
+class RunProgram(Work):
+    """Call a recording. An input may be a NumPy array, which travels with it."""
+
+    name: str
+    program: Program
+    inputs: Sequence[Any]
+    numbers: Sequence[Any]
+    targets: Sequence[Storage]
+    cost: int
+    origin: str = ""
+
+    def begin(self) -> Failure | None:
+        """One that holds a loop can be cancelled until it has ended, and is claimed only then."""
+        if self.program.has_loop:
+            return self.cancellation() if self.is_cancelled else None
+        return None if claim_all(self.targets) else self.cancellation()
+
+    @property
+    def is_cancelled(self) -> bool:
+        return any(target.cancelled for target in self.targets)
+
+    def cancellation(self) -> Failure:
+        return cancellation(f"recording {self.name!r}")
+
+    def written(self) -> Sequence[Storage]:
+        return [*self.targets, *(storage_of(self.inputs[at]) for at in self.program.written)]
 
 
 @dataclass(slots=True)
@@ -108,6 +140,14 @@ class Skipped(Work):
 
     def written(self) -> Sequence[Storage]:
         return self.storages
+
+
+@dataclass(slots=True)
+class Spoil(Message):
+    """In a worker, fail the results of a loop that the app has cancelled."""
+
+    storages: Sequence[Storage]
+    failure: Failure
 
 
 @dataclass(slots=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensact.actors.core.actor import Actor
 from tensact.actors.core.address import WAKE, Address, Drain, HandleDropped, Message, lose_device
@@ -25,8 +25,10 @@ from tensact.actors.session.messages import (
     Produce,
     Receive,
     Revive,
+    RunProgram,
     Send,
     Skipped,
+    Spoil,
     Spool,
     Submit,
     Sync,
@@ -50,6 +52,9 @@ from tensact.tensors.policy import PolicyBoard
 from tensact.tensors.spec import WEAK_SPECS
 from tensact.tensors.storage import storage_of
 
+if TYPE_CHECKING:
+    from tensact.actors.session.programs import Programs
+
 
 class SessionActor(Actor):
     """Handles each message as it comes, unless the backlog holds earlier ones.
@@ -60,6 +65,7 @@ class SessionActor(Actor):
     executor: Executor
     _completion: Completion
     _runs: Runs | None = None
+    _programs: "Programs | None" = None
 
     def __init__(
         self, mailbox: Mailbox, device: Address, backend: ProvidesSessions, board: PolicyBoard
@@ -105,7 +111,7 @@ class SessionActor(Actor):
             raise
         finally:
             mailbox.track_switch.listen(None)
-            self._runs = None  # It refers back to this actor.
+            self._runs = self._programs = None  # They refer back to this actor.
             self._completion.finish()
 
     def _new_runs(self) -> Runs:
@@ -240,6 +246,18 @@ class SessionActor(Actor):
         )
         self._finish(message, plan.cost, failure)
 
+    def _run_program(self, message: RunProgram) -> None:
+        if self._programs is None:
+            from tensact.actors.session.programs import Programs
+
+            self._programs = Programs(self.mailbox, self.executor, self._completion.flush)
+        if (failure := message.begin()) is None:
+            try:
+                self._programs.run(message)
+            except BaseException as error:
+                failure = self._failure(f"recording {message.name!r}", error, message.origin)
+        self._finish(message, message.cost, failure)
+
     def _run_kernel(self, message: Call) -> None:
         from tensact.backends.kernels.invocation import describe, run_kernel
 
@@ -294,6 +312,10 @@ class SessionActor(Actor):
 
     def _skip(self, message: Skipped) -> None:
         self._finish(message, 0, message.failure)
+
+    def _spoil(self, message: Spoil) -> None:
+        for storage in message.storages:
+            self.executor.fail(storage, message.failure)
 
     def _load_blob(self, message: LoadBlob) -> None:
         self._completion.flush()  # The load may take long.
@@ -412,8 +434,10 @@ class SessionActor(Actor):
 _HANDLERS: dict[type, Callable[[SessionActor, Any], None]] = {
     Compute: SessionActor._compute,
     ComputeSeveral: SessionActor._compute_several,
+    RunProgram: SessionActor._run_program,
     Call: SessionActor._run_kernel,
     LoadBlob: SessionActor._load_blob,
+    Spoil: SessionActor._spoil,
     Revive: SessionActor._revive,
     Send: SessionActor._send,
     Receive: SessionActor._receive,

@@ -13,6 +13,7 @@ from tensact.actors.session.messages import (
     LoadBlob,
     Produce,
     Receive,
+    RunProgram,
     Send,
     Skipped,
     Submit,
@@ -65,6 +66,9 @@ def of_message(message: Any) -> tuple[Label, int | None] | None:
         if isinstance(message, Produce):
             return _on(message.name, "op", *specs), None
         return _on(f"submit: {message.name}", "submit", *specs), None
+    if isinstance(message, RunProgram):
+        specs = list(message.program.specs[: message.program.inputs])
+        return _on(f"recording: {message.name}", "recording", *specs), None
     if isinstance(message, ComputeSeveral):
         return of_plan(message.plan), None
     if isinstance(message, Fetch):

@@ -4,30 +4,24 @@ A small product never waits for the compiler. Until its code is ready it runs as
 call, which gives the same bits.
 """
 
-import contextlib
 import ctypes
 import math
 import struct
-import threading
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from functools import partial
 
 import numpy as np
 
 from tensact.backends.cpu.conversion import convert
-from tensact.backends.cpu.generator.code_cache import address_of
+from tensact.backends.cpu.generator.background import compile_later
+from tensact.backends.cpu.generator.code_cache import SparseForm, address_of, code_for, compiled
 from tensact.backends.cpu.library import NumpyLibrary
-from tensact.backends.system.forks import between_forks
-from tensact.backends.system.interrupts import uninterrupted
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.plan import OpFunction, Plan
-
-if TYPE_CHECKING:
-    from tensact.backends.cpu.generator.machine_code import MachineCode
 
 # A product's work is its entries and rows, times the columns of x.
 # Below this it keeps the GIL, because getting that back can take longer than the product.
@@ -42,18 +36,6 @@ _HOLDING_GIL = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_char_p)
 _pack = struct.Struct("=10q").pack
 
 
-class SparseForm(NamedTuple):
-    """All that a function of sparse_code.py depends on."""
-
-    name: str
-    dtype: DType
-    index_dtype: DType
-    lanes: int = 1
-
-
-# There are few forms, so their code is never dropped, and a pointer to it stays valid.
-compiled: dict[SparseForm, "MachineCode"] = {}
-_compile_lock = threading.Lock()
 _library_calls: Counter[SparseForm] = Counter()
 
 
@@ -64,29 +46,10 @@ def product_form(plan: Plan) -> SparseForm:
     return SparseForm(name, dtype, plan.inputs[1].dtype, 1 << most.bit_length() - 1)
 
 
-def code_for(form: SparseForm) -> "MachineCode":
-    return compiled.get(form) or uninterrupted(between_forks, _compile, form)
-
-
-def _compile(form: SparseForm) -> "MachineCode":
-    from tensact.backends.cpu.generator.machine_code import MachineCode
-    from tensact.backends.cpu.generator.sparse_code import write_sparse
-
-    with _compile_lock:
-        if form not in compiled:
-            compiled[form] = MachineCode(write_sparse(*form))
-    return compiled[form]
-
-
 def _note_library_call(form: SparseForm) -> None:
     _library_calls[form] += 1
-    # Python must not exit in the middle of LLVM. It waits for this thread, unless it is exiting.
-    if _library_calls[form] == _COMPILES_AFTER_CALLS and threading.main_thread().is_alive():
-        thread = threading.Thread(
-            target=code_for, args=(form,), name="tensact-compiler", daemon=False
-        )
-        with contextlib.suppress(RuntimeError):  # With no thread to give, the library call serves.
-            uninterrupted(thread.start)
+    if _library_calls[form] % _COMPILES_AFTER_CALLS == 0:
+        compile_later(partial(code_for, form))
 
 
 def _compact(
@@ -136,7 +99,8 @@ class _Product:
     def _load_code(self) -> bool:
         if self._work < _WAITS_FOR_COMPILER_FROM and self._form not in compiled:
             return False
-        function = code_for(self._form).function
+        self._code = code_for(self._form)  # Its function is valid only while this is held.
+        function = self._code.function
         is_brief = self._work < _RELEASES_GIL_FROM
         self._function = ctypes.cast(function, _HOLDING_GIL) if is_brief else function
         return True
@@ -206,7 +170,8 @@ def _bind_to_dense(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     def to_dense(*operands: HostArray) -> HostArray:
         operands = _compact(operands, (dtype, indices.dtype, indptr.dtype), threads)
         out = np.zeros(plan.result.shape, dtype)
-        code_for(form).function(_pack(*map(address_of, operands), 0, address_of(out), *sizes))
+        code = code_for(form)
+        code.function(_pack(*map(address_of, operands), 0, address_of(out), *sizes))
         return out if dtype == plan.dtype else convert(out, plan.dtype, threads)
 
     return to_dense

@@ -17,7 +17,7 @@ from tensact.backends.cuda.single_ops import SingleOp, converted, copier
 from tensact.tensors import dtypes, ops
 from tensact.tensors.contraction import ContractionCache
 from tensact.tensors.dtypes import KINDS
-from tensact.tensors.layout import Layout
+from tensact.tensors.layout import element_of
 from tensact.tensors.ops.creation import spaced
 from tensact.tensors.ops.gather import scattered
 from tensact.tensors.ops.reduction import reduced_axes
@@ -73,11 +73,7 @@ def _scatter_add(plan: Plan) -> OpFunction:
 
 def _element(array: DeviceArray, position: int) -> DeviceArray:
     """The rank-0 view at a row-major position."""
-    shape, strides, offset = array.layout
-    for length, stride in zip(reversed(shape), reversed(strides), strict=True):
-        position, index = divmod(position, length)
-        offset += index * stride
-    return array.under(Layout((), (), offset))
+    return array.under(element_of(array.layout, position))
 
 
 def _get_element(plan: Plan) -> OpFunction:

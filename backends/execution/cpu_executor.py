@@ -89,6 +89,7 @@ class CpuExecutor(Executor):
     ) -> None:
         super().__init__(session, memory)
         self._native = native
+        self.threads = native.thread_policy
         self._board = board
         self._policy: Policy = board.policy
         self._tally = tally
@@ -138,6 +139,13 @@ class CpuExecutor(Executor):
         if choice is None or self._policy is not self._board.policy:
             choice = self._new_choice(plan)
         return not choice.is_list
+
+    def strided_kernel(self, plan: Plan) -> OpFunction:
+        """The plan's function of NumPy arrays and numbers."""
+        return self._bind(plan, np.ndarray)
+
+    def truth_of(self, ref: Ref) -> bool:
+        return bool(self.read(ref))
 
     def is_spare(self, storage: Storage) -> bool:
         if type(storage.data) is not np.ndarray or storage.frozen or storage.shared is not None:

@@ -161,6 +161,10 @@ class Executor:
         _check_result("download", ref.spec, array)
         return _private(array, [value])
 
+    def truth_of(self, ref: Ref) -> bool:
+        """The value of a bool of rank 0, at once."""
+        return bool(np.asarray(self.session.download(self.read(ref))))
+
     def snapshot_on_device(self, ref: Ref) -> Any:
         """A private copy, which stays in GPU memory if the executor `takes_gpu_arrays`."""
         return self.snapshot(ref)

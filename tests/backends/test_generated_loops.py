@@ -111,7 +111,7 @@ def test_random_walks(session, monkeypatch):
     monkeypatch.setattr(threads, "_MIN_ELEMENTS_A_THREAD", 2)
     monkeypatch.setattr(slabs, "_SPLIT_FROM_BYTES", 0)
     monkeypatch.setattr(loop_walk, "_TILE", 8)
-    monkeypatch.setattr(generated, "_launch", generated._Launch)
+    monkeypatch.setattr(generated, "launch_of", generated.Launch)
     rng = np.random.default_rng(0)
 
     def view(shape):

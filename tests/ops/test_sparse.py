@@ -11,6 +11,7 @@ import scipy.sparse
 
 import tensact as ta
 from tensact.backends.cpu import sparse as cpu_sparse
+from tensact.backends.cpu.generator import code_cache
 from tensact.tensors import dtypes
 from tensact.testing import check_backend
 from tensact.testing.conformance.samples import ARITHMETIC, sample
@@ -159,7 +160,9 @@ def test_wrong_requests_are_refused_at_the_call(rt, local):
 @pytest.fixture
 def no_code(monkeypatch):
     """As in a new process, but that small products start no compiler."""
-    monkeypatch.setattr(cpu_sparse, "compiled", {})
+    compiled = {}
+    for module in cpu_sparse, code_cache:
+        monkeypatch.setattr(module, "compiled", compiled)
     monkeypatch.setattr(cpu_sparse, "_note_library_call", lambda form: None)
 
 
@@ -190,10 +193,11 @@ def test_compiling_changes_no_bit(no_code, monkeypatch, dtype):
 
 
 def test_small_products_go_on_while_their_code_is_compiled(local, monkeypatch, eventually):
-    may_compile, compile_form = threading.Event(), cpu_sparse._compile
-    monkeypatch.setattr(cpu_sparse, "compiled", {})
+    may_compile, compile_form, compiled = threading.Event(), code_cache._compile, {}
+    for module in cpu_sparse, code_cache:
+        monkeypatch.setattr(module, "compiled", compiled)
     monkeypatch.setattr(cpu_sparse, "_library_calls", cpu_sparse.Counter())
-    monkeypatch.setattr(cpu_sparse, "_compile", lambda f: may_compile.wait(60) and compile_form(f))
+    monkeypatch.setattr(code_cache, "_compile", lambda f: may_compile.wait(60) and compile_form(f))
     a, x = local.sparse(scipy.sparse.csr_array(DENSE)), np.arange(4.0)
     try:
         for _ in range(20):

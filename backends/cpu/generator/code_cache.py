@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 import threading
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from tensact.backends.cpu.generator.loop_walk import Form
 from tensact.backends.system.forks import between_forks
@@ -25,8 +25,25 @@ class RowForm(NamedTuple):
     lanes: int
 
 
+class SparseForm(NamedTuple):
+    """The same, for a function of sparse_code.py."""
+
+    name: str
+    dtype: DType
+    index_dtype: DType
+    lanes: int = 1
+
+
+class TapeForm(NamedTuple):
+    """A function of tape_code.py."""
+
+    name: str
+
+
+AnyForm: TypeAlias = Form | RowForm | SparseForm | TapeForm
+
 # `compiled` is read without a lock. Changes take one, on a thread that Ctrl-C cannot reach.
-compiled: dict[Form | RowForm, "MachineCode"] = {}
+compiled: dict[AnyForm, "MachineCode"] = {}
 _compile_lock = threading.Lock()
 _uses = itertools.count()
 
@@ -36,24 +53,34 @@ def address_of(array: HostArray) -> int:
     return ctypes.c_ssize_t.from_address(id(array) + object.__basicsize__).value
 
 
-def code_for(form: Form | RowForm, known: "MachineCode | None" = None) -> "MachineCode":
+def code_for(form: AnyForm, known: "MachineCode | None" = None) -> "MachineCode":
     """A caller that has the code already passes it as `known`, which saves hashing the form."""
     code = known or compiled.get(form) or uninterrupted(between_forks, _compile, form)
     code.last_use = next(_uses)
     return code
 
 
-def _compile(form: Form | RowForm) -> "MachineCode":
-    from tensact.backends.cpu.generator.loop_code import write_loop
+def _compile(form: AnyForm) -> "MachineCode":
     from tensact.backends.cpu.generator.machine_code import MachineCode
-    from tensact.backends.cpu.generator.row_code import write_rows
 
     with _compile_lock:  # Sessions that want the same loop compile it once.
         if code := compiled.get(form):
             return code
-        code = MachineCode(write_loop(form) if isinstance(form, Form) else write_rows(form))
+        code = MachineCode(_written(form))
         code.last_use = next(_uses)
         if len(compiled) >= MAX_COMPILED_LOOPS:
             del compiled[min(compiled.items(), key=lambda entry: entry[1].last_use)[0]]
         compiled[form] = code
     return code
+
+
+def _written(form: AnyForm) -> Any:
+    from tensact.backends.cpu.generator import loop_code, row_code, sparse_code, tape_code
+
+    if isinstance(form, Form):
+        return loop_code.write_loop(form)
+    if isinstance(form, RowForm):
+        return row_code.write_rows(form)
+    if isinstance(form, SparseForm):
+        return sparse_code.write_sparse(*form)
+    return tape_code.write_tape_function(form.name)

@@ -4,7 +4,7 @@ import ctypes
 import math
 import struct
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +25,7 @@ from tensact.backends.loops.expression import Lookup, Loop, LoopCall, Reduce, Sc
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import ops
 from tensact.tensors.conversion import convert
-from tensact.tensors.dtypes import KINDS, HostArray
+from tensact.tensors.dtypes import KINDS, DType, HostArray
 from tensact.tensors.errors import InvalidArgument, Unsupported
 from tensact.tensors.spec import Shape
 
@@ -37,7 +37,7 @@ _MAX_LAUNCHES = 1024
 _PACKED_AS = {"b": "q", "i": "q", "u": "Q", "f": "d", "c": "dd"}
 
 
-class _Launch:
+class Launch:
     """What calls with the same loop, shape and strides have in common.
 
     The code takes 8-byte words: each cursor's start, each axis's length and strides, the tile, the
@@ -53,18 +53,24 @@ class _Launch:
         self._geometry = [n for length, strides in self._axes for n in (length, *strides)]
         self._geometry += [tile, self._terms]
         self._tables = [step.array for step in loop.steps if isinstance(step, Lookup)]
-        self._scalars = [(s.slot, KINDS[s.dtype]) for s in loop.steps if isinstance(s, Scalar)]
-        self._written = [store.array for store in loop.stores]
-        if loop.reduction:
-            self._written.append(loop.reduction.array)
+        self._scalars = [(s.slot, s.dtype) for s in loop.steps if isinstance(s, Scalar)]
+        self._result = [loop.reduction.array] if loop.reduction else []
+        self._written = [store.array for store in loop.stores] + self._result
         words = len(self.form.paces) + len(self._geometry) + len(self._tables)
-        numbers = "".join(_PACKED_AS[kind] for _, kind in self._scalars)
+        numbers = "".join(_PACKED_AS[KINDS[dtype]] for _, dtype in self._scalars)
         self._pack = struct.Struct(f"={words}q{numbers}").pack
         lengths = tuple(length for length, _ in self._axes)
         self._cut = slab_axis(lengths, range(self.form.kept or len(lengths)))
         # A step takes about as long as moving one byte for each element.
         moved = sum(math.prod(own) * dtype.itemsize for own, _, dtype in layouts)
-        self._is_split = outlasts_waking(moved + self._size * length_of(loop))
+        self.is_split = outlasts_waking(moved + self._size * length_of(loop))
+
+    def words(self, arrays: Sequence[Any], scalar: Callable[[int, DType], list[Any]]) -> list[Any]:
+        """The words of one call for all of it, with whatever stands for its arrays and scalars."""
+        cursors = [*(arrays[slot] for slot in self._cursors.arrays), *[0] * len(self._cursors.axes)]
+        words = [*cursors, *(arrays[slot] for slot in self._result), *self._geometry]
+        words += [arrays[slot] for slot in self._tables]
+        return words + [word for each in self._scalars for word in scalar(*each)]
 
     def run(self, call: LoopCall, threads: ThreadPolicy) -> int | None:
         for slot in self._written:
@@ -82,7 +88,7 @@ class _Launch:
             first, last = start // each, stop // each
             return self._run_part(code, call, first, last) if first < last else None
 
-        if self._is_split:
+        if self.is_split:
             parts = [outcome for outcome in threads.split(self._size, part) if outcome]
         else:
             parts = [self._run_part(code, call, 0, length)]
@@ -113,8 +119,9 @@ class _Launch:
         words += self._geometry
         words[length_at] = last - first
         words += [address_of(arrays[slot]) for slot in self._tables]
-        for slot, kind in self._scalars:
+        for slot, dtype in self._scalars:
             number: Any = call.scalars[slot]
+            kind = KINDS[dtype]
             if kind == "c":
                 words += [number.real, number.imag]
             else:
@@ -131,12 +138,12 @@ class _Launch:
         out[...] = (convert(totals, out.dtype) if out.itemsize == 2 else totals)[0]
 
 
-_launch = lru_cache(_MAX_LAUNCHES)(_Launch)
+launch_of = lru_cache(_MAX_LAUNCHES)(Launch)
 
 
-def _launch_for(call: LoopCall) -> _Launch:
+def _launch_for(call: LoopCall) -> Launch:
     layouts = tuple([(array.shape, array.strides, array.dtype) for array in call.arrays])
-    return _launch(call.loop, call.shape, layouts)
+    return launch_of(call.loop, call.shape, layouts)
 
 
 def run_loop(call: LoopCall, threads: ThreadPolicy) -> int | None:

@@ -1,0 +1,217 @@
+"""Runs a session's programs: natively once their tapes are ready, and until then op by op."""
+
+import enum
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tensact.backends.execution.cpu_executor import CpuExecutor
+from tensact.backends.execution.executor import Executor
+from tensact.backends.programs.interpreter import Interpreter, last_uses, new_buffers
+from tensact.backends.programs.tapes import Order, order_for
+from tensact.tensors import dtypes
+from tensact.tensors.aliasing import overlap
+from tensact.tensors.errors import OutOfMemory
+from tensact.tensors.program import Nested, Program
+from tensact.tensors.spec import spec_of
+from tensact.tensors.storage import Ref, Storage, View, layout_of, storage_of
+
+if TYPE_CHECKING:
+    from tensact.backends.programs.player import Frame, Player, Scratch
+
+# A native loop comes back about this often, to see whether it should stop, and to let a fork by.
+_SLICE_SECONDS = 0.02
+# A tape that took less than this keeps the GIL the next time.
+_BRIEF_SECONDS = 20e-6
+
+
+class Compiling(enum.Enum):
+    NEVER = enum.auto()
+    IN_BACKGROUND = enum.auto()
+    AT_ONCE = enum.auto()
+
+
+class Prepared:
+    """What a session keeps for one program."""
+
+    def __init__(self, program: Program) -> None:
+        self.dying = last_uses(program)
+        self.order: Order | None = None
+        self.player: Player | None = None
+
+
+def _never_stop() -> None:
+    pass
+
+
+class Runner:
+    """Belongs to one session's thread."""
+
+    def __init__(self, executor: Executor, compiling: Compiling) -> None:
+        self._executor = executor
+        self._cpu = executor if isinstance(executor, CpuExecutor) else None
+        self._compiling = compiling if self._cpu else Compiling.NEVER
+        self._scratch: Scratch | None = None
+        self._check: Callable[[], None] = _never_stop
+
+    def run(
+        self,
+        program: Program,
+        inputs: Sequence[Ref],
+        numbers: Sequence[Any],
+        targets: Sequence[Storage],
+        check: Callable[[], None] = _never_stop,
+    ) -> None:
+        """If this raises, the caller must fail the targets and the inputs that it writes.
+
+        `check` is called between the iterations of a loop, and raises to stop it.
+        """
+        self._check = check
+        try:
+            for at in program.written:
+                self._executor.require_writable("a recording", storage_of(inputs[at]))
+            self._run_once(program, inputs, numbers, targets)
+        finally:
+            self._check = _never_stop
+
+    def player_of(self, program: Program) -> "Player | None":
+        """None until its tape is ready. The first call asks for that."""
+        prepared: Prepared = program.prepared or self._prepare(program)
+        if prepared.player is None and self._compiling is not Compiling.NEVER:
+            if prepared.order is None:
+                assert self._cpu is not None
+                prepared.order = order_for(program.outline(), self._cpu.threads.threads > 1)
+                prepared.order.place(program, self._compiling is Compiling.AT_ONCE)
+            if prepared.order.tape is not None:
+                from tensact.backends.programs.player import Player, Scratch
+
+                self._scratch = self._scratch or Scratch()
+                prepared.player = Player(prepared.order.tape)
+        return prepared.player
+
+    def _prepare(self, program: Program) -> Prepared:
+        program.prepared = prepared = Prepared(program)
+        return prepared
+
+    def _run_once(
+        self,
+        program: Program,
+        inputs: Sequence[Ref],
+        numbers: Sequence[Any],
+        targets: Sequence[Storage],
+    ) -> None:
+        player = self.player_of(program)
+        if player is None or not self.play(player, program, inputs, numbers, targets):
+            self._interpret(program, inputs, numbers, targets)
+
+    def _run_nested(
+        self,
+        nested: Nested,
+        inputs: Sequence[Ref],
+        numbers: Sequence[Any],
+        targets: Sequence[Storage],
+    ) -> None:
+        program = nested.program
+        if not nested.repeats:
+            self._run_once(program, inputs, numbers, targets)
+            return
+        while self._executor.truth_of(inputs[0]):
+            self._check()
+            player = self.player_of(program)
+            if player is not None and self.play(player, program, inputs, numbers, (), True):
+                return
+            self._interpret(program, inputs, numbers, ())
+
+    def _interpret(
+        self,
+        program: Program,
+        inputs: Sequence[Ref],
+        numbers: Sequence[Any],
+        targets: Sequence[Storage],
+    ) -> None:
+        interpreter = Interpreter(self._executor, self._run_nested)
+        buffers = new_buffers(program, inputs, targets)
+        for step, dying in zip(program.steps, program.prepared.dying, strict=True):
+            interpreter.run_step(program, step, buffers, numbers)
+            for buffer in dying:
+                buffers[buffer] = None
+
+    def play(
+        self,
+        player: "Player",
+        program: Program,
+        inputs: Sequence[Ref],
+        numbers: Sequence[Any],
+        targets: Sequence[Storage],
+        repeats: bool = False,
+    ) -> bool:
+        """Run the tape. False, with nothing changed, if it cannot run on these inputs."""
+        executor, tape = self._cpu, player.tape
+        assert executor is not None
+        assert self._scratch is not None
+        if program.written and _writes_an_alias(program, inputs):
+            return False
+        frame = player.new_frame()
+        frame.arrays = arrays = dict(enumerate(map(executor.read, inputs)))
+        frame.executor, frame.program, frame.numbers = executor, program, numbers
+        if executor.memory.is_limited:
+            frame.charge = self._reserve(targets, player)
+            if frame.charge is None:
+                return False
+        scattered = {}
+        for at, ref in enumerate(inputs):
+            if type(ref) is View and not arrays[at].flags.c_contiguous:
+                scattered[at], arrays[at] = arrays[at], np.ascontiguousarray(arrays[at])
+        if not player.is_all_native:
+            frame.act = Interpreter(executor, self._run_nested).act
+        frame.scratch = self._scratch.take(tape.scratch_bytes) if tape.scratch_bytes else None
+        player.load(frame)
+        if repeats:
+            self._repeat(player, frame)
+        else:
+            start = time.perf_counter()
+            player.play(frame)
+            player.is_brief = time.perf_counter() - start < _BRIEF_SECONDS
+        if frame.scratch is not None:
+            self._scratch.give_back(frame.scratch)
+        for at, array in scattered.items():
+            if at in program.written:
+                array[...] = arrays[at]
+        for buffer, target in zip(program.kept, targets, strict=True):
+            executor.store(target, arrays[buffer])
+        return True
+
+    def _reserve(self, targets: Sequence[Storage], player: "Player") -> Storage | None:
+        """The charge for the scratch memory lasts as long as the storage that this gives."""
+        scratch = Storage(spec_of((player.tape.scratch_bytes,), dtypes.BOOL))
+        try:
+            for storage in (*targets, scratch):
+                self._executor.memory.reserve("a recording", storage)
+        except OutOfMemory:  # Op by op it may need less. If not, that raises the error.
+            for storage in targets:
+                self._executor.memory.release(storage)
+            return None
+        return scratch
+
+    def _repeat(self, player: "Player", frame: "Frame") -> None:
+        rounds = 1
+        while frame.arrays[0]:
+            self._check()
+            start = time.perf_counter()
+            player.repeat(frame, rounds)
+            each = max(time.perf_counter() - start, 1e-9) / rounds
+            rounds = max(1, min(64 * rounds, int(_SLICE_SECONDS / each)))
+
+
+def _writes_an_alias(program: Program, inputs: Sequence[Ref]) -> bool:
+    """A tape takes its inputs to be apart, and may reorder or fuse the ops on them."""
+    storages = list(map(storage_of, inputs))
+    if len(set(storages)) == len(storages):
+        return False
+    return any(
+        other != at and storage is storages[at] and overlap(layout_of(ref), layout_of(inputs[at]))
+        for at in program.written
+        for other, (storage, ref) in enumerate(zip(storages, inputs, strict=True))
+    )
