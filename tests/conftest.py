@@ -188,7 +188,8 @@ def double(monkeypatch):
     if not HAS_COMPILER:
         pytest.skip("the CuPy test double needs g++")
     machine = make_double()
-    monkeypatch.setitem(sys.modules, "cupy", machine.cupy)
+    for name, module in {"cupy": machine.cupy, **machine.extensions}.items():
+        monkeypatch.setitem(sys.modules, name, module)
     yield machine
     machine.release()
     machine.drain()

@@ -9,6 +9,7 @@ The `double` fixture installs a fresh one as `sys.modules["cupy"]` and gives its
   stream's order. Fresh memory is poisoned too. It splits larger blocks, and frees no split one.
 - Kernels really run, compiled by g++, and their float32 intrinsics and functions flush subnormals.
 - Any other function or method of CuPy's is NumPy's, queued like a kernel: see `library`.
+- `cupyx` has `errstate` and SciPy's special ufuncs, and FFTs cache plans: see `extensions`.
 
 The controller:
 
@@ -51,9 +52,11 @@ def _batch_our_kernels():
 
 
 def make_double(gpus=2, seed=0):
+    from cupy_double.extensions import Settings, build_extensions
     from cupy_double.module import build_module  # It imports the real CuPy, which is slow.
 
     _batch_our_kernels()
     machine = Machine(gpus, seed)
     machine.cupy = build_module(machine)
+    machine.settings, machine.extensions = Settings(), build_extensions(machine)
     return machine

@@ -23,9 +23,15 @@ else:
 # These read values on the host. So do those whose docstring in CuPy warns of it.
 WAITING = {"argwhere", "flatnonzero", "nonzero", "unique", "unravel_index", "item", "tolist"}
 WAITING |= {"__bool__", "__int__", "__float__", "__complex__"}
+WAITING |= {"unique_all", "unique_counts", "unique_inverse", "unique_values", "polyfit", "lstsq"}
+WAITING |= {"compress", "delete", "extract", "setdiff1d", "trim_zeros", "union1d"}
 # These look at no element.
 ABOUT_ARRAYS = {"can_cast", "iscomplexobj", "may_share_memory", "ndim", "result_type", "shape"}
 TAKE_HOST_ARRAYS = {"array", "take", "__getitem__", "__setitem__"}
+FACTORIZATIONS = {"cholesky", "eig", "eigvals", "inv", "solve"}
+# How many leading arguments CuPy takes only as its own arrays.
+DEVICE_ARGUMENTS = {"choose": 2, "convolve": 2, "correlate": 2, "digitize": 2, "interp": 3}
+DEVICE_ARGUMENTS |= {"isin": 2, "lexsort": 1, "polyval": 1, "searchsorted": 2, "solve": 2}
 # The ufunc behind each operator. The first group also has reflected and in-place forms.
 ARITHMETIC = {"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide"}
 ARITHMETIC |= {"floordiv": "floor_divide", "mod": "remainder", "pow": "power"}
@@ -38,13 +44,15 @@ OTHERS |= {"ge": "greater_equal", "neg": "negative", "abs": "absolute", "invert"
 def member(machine, path, name):
     """What `cupy.<path>.<name>` is on the double."""
     path = (*path, name)
+    if path == ("fft", "config"):
+        return machine.settings.fft_config
     theirs = real and functools.reduce(getattr, path, real)
     ours = functools.reduce(getattr, path, np)
     if inspect.ismodule(ours):
         return _Module(machine, path)
     if inspect.isclass(ours) or not callable(ours):
         return ours
-    return _Function(machine, name, ours, theirs)
+    return Function(machine, name, ours, theirs)
 
 
 class _Module:
@@ -55,8 +63,8 @@ class _Module:
         return self._member(name)
 
 
-class _Function:
-    """A ufunc has no `at` here, because CuPy's uses atomics and would not repeat bit for bit."""
+class Function:
+    """A ufunc has no methods here, so that nothing relies on CuPy's: see ufunc_methods.py."""
 
     def __init__(self, machine, name, ours, theirs):
         self._machine, self._name, self._ours, self._theirs = machine, name, ours, theirs
@@ -65,6 +73,14 @@ class _Function:
         if self._theirs:
             _require_accepted(self._theirs, args, kwargs)
         function = self._ours
+        _require_arrays(self._name, args)
+        if "fft" in self._name and not self._name.endswith(("freq", "shift")):
+            plans, key = self._machine.settings.fft_plans, (self._name, args[0].shape)
+            plans[key] = plans.get(key) or self._machine.cupy.cuda.alloc(args[0].nbytes)
+        if self._name in FACTORIZATIONS:
+            raises = self._machine.settings.linalg == "raise"
+            function = functools.partial(_factorized, function, raises)
+            return call(self._machine, self._name, function, args, kwargs, waits=raises)
         if isinstance(function, np.ufunc):
             if len(args) > function.nin:
                 *args, kwargs["out"] = args
@@ -75,6 +91,29 @@ class _Function:
         if self._name == "ix_" or (self._name == "where" and len(args) == 3):
             waits = False  # Only their forms that look for true elements do.
         return call(self._machine, self._name, function, args, kwargs, waits)
+
+
+def _require_arrays(name, args):
+    for x in args[: DEVICE_ARGUMENTS.get(name, 0)]:
+        if not isinstance(x, NumpyMethods):
+            raise AttributeError(f"{name}: {type(x).__name__!r} object has no attribute 'ndim'")
+    if name == "solve" and args[1].ndim > 1 and args[0].shape[:-1] != args[1].shape[:-1]:
+        raise ValueError("a must have (..., M, M) shape and b must have (..., M, K)")
+    if name == "interp" and not args[0].flags.c_contiguous:
+        raise NotImplementedError("Non-C-contiguous x is currently not supported")
+
+
+def _factorized(function, raises, *args, **kwargs):
+    """A failure gives NaN unless `cupyx.errstate` says otherwise. Eigenvalues are complex."""
+    try:
+        outcome = function(*args, **kwargs)
+    except np.linalg.LinAlgError:
+        if raises:
+            raise
+        return np.full_like(args[-1], np.nan)
+    if function in (np.linalg.eig, np.linalg.eigvals):
+        return _replaced(outcome, np.ndarray, lambda x: x + 0j)
+    return outcome
 
 
 def _require_accepted(theirs, args, kwargs):
