@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tensact.backends.cuda import fft_plans
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.faults import is_out_of_memory
 from tensact.backends.cuda.provider import cupy
@@ -74,6 +75,7 @@ def made_room(error: Exception) -> bool:
     """If the error is a lack of memory, free our pools' idle blocks and give True."""
     if not is_out_of_memory(error):
         return False
+    fft_plans.drop()
     for reference in _pools.copy():
         if pool := reference():
             pool.free_idle()

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from tensact.backends.cuda import fft_plans
 from tensact.backends.cuda.allocation import DevicePool
 from tensact.backends.cuda.faults import classify, cuda_errors
 from tensact.backends.cuda.pinned import PinnedPool
@@ -72,6 +73,7 @@ class CudaBackend(Backend):
     def _give_back(self, stream: SessionStream) -> None:
         try:
             stream.drain()
+            fft_plans.drop()
             self._spare_streams.append(stream.raw)
         except cuda_errors() as error:
             stream.failed("close", error)

@@ -16,7 +16,7 @@ _OUT_OF_MEMORY = 2
 # a tensor memory leak, an MPS client that its server ended, and an external device's fault.
 _STICKY = frozenset({214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
 # Each library's own status for a lack of memory. By name, since an import would load the library.
-_ALLOC_FAILED = {"CUBLASError": 3, "CUSOLVERError": 2}
+_ALLOC_FAILED = {"CUBLASError": 3, "CUSOLVERError": 2, "CuFFTError": 2}
 
 
 def cuda_errors() -> tuple[type[Exception], ...]:
@@ -27,7 +27,7 @@ def cuda_errors() -> tuple[type[Exception], ...]:
 def is_out_of_memory(error: BaseException | None) -> bool:
     status = getattr(error, "status", None)
     if type(error).__name__ in _ALLOC_FAILED:
-        return status == _ALLOC_FAILED[type(error).__name__]
+        return getattr(error, "result", status) == _ALLOC_FAILED[type(error).__name__]
     if isinstance(error, cuda_errors()):
         return status == _OUT_OF_MEMORY
     return isinstance(error, cupy().cuda.memory.OutOfMemoryError)

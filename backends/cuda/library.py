@@ -1,10 +1,9 @@
 """Library calls on CUDA, which go to CuPy on the current stream."""
 
 from collections.abc import Callable
-from operator import attrgetter
-from pkgutil import resolve_name
 from typing import Any
 
+from tensact.backends.cuda import routines
 from tensact.backends.cuda.allocation import allocate, as_cupy, cupy_dtype, empty
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.provider import cupy
@@ -12,7 +11,6 @@ from tensact.backends.cuda.single_ops import converted, copier
 from tensact.backends.library.calls import Library
 from tensact.tensors import dtypes
 from tensact.tensors.dtypes import DType, Number
-from tensact.tensors.errors import BackendError, Unsupported
 from tensact.tensors.layout import row_major
 from tensact.tensors.ops import Kind, Op, OperationType
 from tensact.tensors.plan import OpFunction, Plan
@@ -24,10 +22,9 @@ class CupyLibrary(Library):
         self.xp = cupy()
 
     def bind(self, plan: Plan) -> OpFunction:
-        largest = max(plan.size, *(spec.size for spec in plan.results))
-        # CuPy's scans and factorizations count elements in a C int, unchecked.
-        if plan.op.kind is Kind.OTHER and largest >= 2**31:
-            raise BackendError(f"{plan.op.name}: CuPy takes below 2**31 elements, not {largest}")
+        if plan.op.kind is Kind.OTHER:
+            largest = max(plan.size, *(spec.size for spec in plan.results))
+            routines.require_countable(plan.op.name, largest)
         return super().bind(plan)
 
     def bind_call(self, plan: Plan, call: str | Callable[..., Any]) -> OpFunction:
@@ -36,18 +33,16 @@ class CupyLibrary(Library):
         return lambda *operands: allocate(lambda: kernel(*operands))
 
     def function_named(self, name: str) -> Any:
-        package, _, path = name.partition(".")
-        try:
-            return (
-                attrgetter(path)(self.xp) if package == "numpy" else resolve_name(f"cupyx.{name}")
-            )
-        except (AttributeError, ImportError):
-            raise Unsupported(f"{name}: CuPy lacks it; move the tensor to a CPU session") from None
+        return routines.function_named(name)
+
+    def for_plan(self, function: Callable[..., Any], plan: Plan) -> Callable[..., Any]:
+        routines.require_countable(plan.op.name, max(spec.size for spec in plan.results))
+        return function
 
     def call_routine(
         self, name: str, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]
     ) -> Any:
-        return allocate(lambda: function(*args, **kwargs))
+        return routines.call(name, function, args, kwargs)
 
     def working_dtype(self, op: Op, dtype: DType) -> DType:
         """CuPy's arithmetic flushes float32 subnormals to zero, so it is given doubles.
