@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from numbers import Number
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from tensact import display
@@ -14,6 +15,7 @@ from tensact.actors.core.replies import Reply, Waiter, thread_role
 from tensact.actors.session.messages import Fetch, FetchOnDevice
 from tensact.backends.cuda.interop import DLPACK_CPU, DLPACK_CUDA
 from tensact.numpy_api import dispatch, subscripts, ufuncs, writes
+from tensact.numpy_api.creation import as_tensor, holds_tensors
 from tensact.numpy_api.methods import ArrayMethods
 from tensact.sender import Sender, is_scalar, ref_of
 from tensact.tensors import dtypes, foreign, ops
@@ -30,6 +32,28 @@ if TYPE_CHECKING:
 Operator: TypeAlias = Callable[["Tensor", "Tensor | Value"], "Tensor"]
 
 
+def _after_refusal(operator: Operator, x: "Tensor", other: Any) -> "Tensor":
+    """Joins a list of Tensors, or lets another library's type try. Any other refusal stands."""
+    if holds_tensors(other):
+        return operator(x, as_tensor(x.session, other))
+    if hasattr(other, "__array_ufunc__") and not isinstance(other, Tensor | np.ndarray):
+        return NotImplemented  # type: ignore[no-any-return]
+    raise
+
+
+def _comparison(name: str) -> Operator:
+    def compare(self: "Tensor", other: "Tensor | Value") -> "Tensor":
+        try:
+            return getattr(self._session, name)(self, other)  # type: ignore[no-any-return]
+        except InvalidArgument:
+            return _after_refusal(compare, self, other)
+
+    return compare
+
+
+_equal, _not_equal = _comparison("equal"), _comparison("not_equal")
+
+
 def _operators(op: ops.Op) -> tuple[Operator, Operator, Operator]:
     """The methods behind `x + other`, `other + x` and `x += other`, for any op of two operands."""
 
@@ -37,12 +61,13 @@ def _operators(op: ops.Op) -> tuple[Operator, Operator, Operator]:
         try:
             return self._sender.binary(op, self, other)
         except InvalidArgument:
-            if getattr(other, "__array_ufunc__", True) is None:  # NumPy's sign for "ask me".
-                return NotImplemented  # type: ignore[no-any-return]
-            raise
+            return _after_refusal(forward, self, other)
 
     def reflected(self: "Tensor", other: "Tensor | Value") -> "Tensor":
-        return self._sender.apply(op, (other, self))
+        try:
+            return self._sender.apply(op, (other, self))
+        except InvalidArgument:
+            return _after_refusal(reflected, self, other)
 
     is_elementwise = op.kind is ops.Kind.ELEMENTWISE
 
@@ -54,6 +79,11 @@ def _operators(op: ops.Op) -> tuple[Operator, Operator, Operator]:
                 return self._sender.apply(op, (self, other), (), self)
             except (DTypeMismatch, ShapeMismatch):
                 pass  # The result may still fit, once it is converted.
+            except InvalidArgument:
+                if not holds_tensors(other):
+                    raise
+        if holds_tensors(other):
+            other = as_tensor(self._session, other)
         return writes.compute_and_assign(op, (self, other), self)
 
     return forward, reflected, in_place
@@ -223,6 +253,10 @@ class Tensor(ArrayMethods):
         return array if dtype is None else array.astype(dtype, copy=False)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        for operand in operands:
+            kind: type = type(operand)
+            if kind is not Tensor and ufuncs.wraps_arrays(kind):
+                return NotImplemented
         return ufuncs.call_ufunc(self._session, ufunc, method, operands, options)
 
     def __array_function__(self, function: Any, _: Any, given: Any, options: Any) -> Any:
@@ -282,6 +316,9 @@ class Tensor(ArrayMethods):
             raise WrongType(f"only an integer of rank 0 can be an index, not {self!r}")
         return int(self.item())
 
+    def __trunc__(self) -> int:
+        return int(self)
+
     def __round__(self, ndigits: int | None = None) -> Any:
         return round(self.item()) if ndigits is None else self.round(ndigits)
 
@@ -332,30 +369,21 @@ class Tensor(ArrayMethods):
     __xor__, __rxor__, __ixor__ = _operators(ops.BITWISE_XOR)
     __lshift__, __rlshift__, __ilshift__ = _operators(ops.BITWISE_LEFT_SHIFT)
     __rshift__, __rrshift__, __irshift__ = _operators(ops.BITWISE_RIGHT_SHIFT)
-    __rpow__, __ipow__ = _operators(ops.POW)[1:]
+    _power, __rpow__, __ipow__ = _operators(ops.POW)
 
     def __pow__(self, other: "Tensor | Value") -> "Tensor":
         if type(other) is int and other == 2 and self.dtype != dtypes.BOOL:  # As NumPy does.
             return self._sender.binary(ops.MULTIPLY, self, self)
-        return self._sender.binary(ops.POW, self, other)
+        return self._power(other)
 
-    def __lt__(self, other: "Tensor | Value") -> "Tensor":
-        return self._session.less(self, other)
-
-    def __le__(self, other: "Tensor | Value") -> "Tensor":
-        return self._session.less_equal(self, other)
-
-    def __gt__(self, other: "Tensor | Value") -> "Tensor":
-        return self._session.greater(self, other)
-
-    def __ge__(self, other: "Tensor | Value") -> "Tensor":
-        return self._session.greater_equal(self, other)
+    __lt__, __le__ = _comparison("less"), _comparison("less_equal")
+    __gt__, __ge__ = _comparison("greater"), _comparison("greater_equal")
 
     def __eq__(self, other: Any) -> "Tensor":  # type: ignore[override]
-        return self._session.equal(self, other) if _holds_numbers(other) else NotImplemented
+        return _equal(self, other) if _holds_numbers(other) else NotImplemented
 
     def __ne__(self, other: Any) -> "Tensor":  # type: ignore[override]
-        return self._session.not_equal(self, other) if _holds_numbers(other) else NotImplemented
+        return _not_equal(self, other) if _holds_numbers(other) else NotImplemented
 
     __hash__ = object.__hash__
 
@@ -395,28 +423,58 @@ class PendingView(Tensor):
         return all(x.done() for x in (self._source, *self._key) if isinstance(x, Tensor))
 
 
+def _reaching_the_whole(in_place: Any) -> Any:
+    def both(self: "ComplexPart", other: Any) -> Any:
+        if not is_scalar(self):
+            _write_part(self._whole, self._part, lambda part: in_place(part, other))
+        return in_place(self, other)
+
+    return both
+
+
 class ComplexPart(Tensor):
-    """`z.real` or `z.imag`: a copy, through which an indexed write also reaches z, as in NumPy."""
+    """`z.real` or `z.imag`: a copy, whose indexed writes and `+=` also reach z, as in NumPy."""
 
     __slots__ = ("_part", "_whole")
     _part: str
     _whole: Tensor
 
     @classmethod
-    def of(cls, whole: Tensor, part: str) -> Tensor:
+    def of(cls, whole: Tensor, part: str, values: Tensor | None = None) -> Tensor:
         tensor = object.__new__(cls)
         tensor._session, tensor._sender = whole._session, whole._sender
-        tensor._ref = getattr(whole._session, part)(whole)._ref
+        tensor._ref = (getattr(whole._session, part)(whole) if values is None else values)._ref
         tensor._whole, tensor._part = whole, part
         return tensor
 
+    def __getitem__(self, key: Any) -> Tensor:
+        values = super().__getitem__(key)
+        is_view = subscripts.is_basic(key) and not is_scalar(values)
+        return self.of(self._whole[key], self._part, values) if is_view else values
+
     def __setitem__(self, key: Any, value: "Tensor | Value") -> None:
-        s, whole = self._session, self._whole
-        parts = {"real": s.real(whole), "imag": s.imag(whole)}
-        parts[self._part][key] = value
-        pairs = s.stack(list(parts.values()), -1)
-        whole[...] = subscripts.reinterpreted(pairs, whole.dtype, s).reshape(whole.shape)
+        whole, within = self._whole, key
+        if subscripts.is_basic(key) and whole.ndim:  # Then only these elements are rewritten.
+            whole, within = whole[(None, *key) if type(key) is tuple else (None, key)], 0
+        _write_part(whole, self._part, lambda part: part.__setitem__(within, value))
         super().__setitem__(key, value)
+
+    __iadd__ = _reaching_the_whole(Tensor.__iadd__)
+    __isub__ = _reaching_the_whole(Tensor.__isub__)
+    __imul__ = _reaching_the_whole(Tensor.__imul__)
+    __itruediv__ = _reaching_the_whole(Tensor.__itruediv__)
+    __ifloordiv__ = _reaching_the_whole(Tensor.__ifloordiv__)
+    __imod__ = _reaching_the_whole(Tensor.__imod__)
+    __ipow__ = _reaching_the_whole(Tensor.__ipow__)
+    __imatmul__ = _reaching_the_whole(Tensor.__imatmul__)
+
+
+def _write_part(whole: Tensor, part: str, write: Callable[[Tensor], object]) -> None:
+    s = whole.session
+    parts = {"real": s.real(whole)[...], "imag": s.imag(whole)[...]}
+    write(parts[part])
+    pairs = s.stack(list(parts.values()), -1)
+    whole[...] = subscripts.reinterpreted(pairs, whole.dtype, s).reshape(whole.shape)
 
 
 def _holds_numbers(other: object) -> bool:

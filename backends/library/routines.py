@@ -112,11 +112,15 @@ class Unshaped:
     template: Template
     # A user's function could keep what it is given, or give what it has kept.
     has_functions: bool
+    # The operands that stand for NumPy's integers. Not every size may be an array of rank 0.
+    integers: tuple[int, ...] = ()
 
     def __call__(self, libraries: Callable[[str], Library], *operands: Any) -> tuple[Any, Any]:
         """What the routine returned, with a Slot for each array; and each array with its spec."""
         library = libraries(self.name)
         values = [_read_only(_exposed(library, x), self.has_functions) for x in operands]
+        for at in self.integers:
+            values[at] = values[at][()]
         function = self.function or _function(library, self.name)
         kinds = library.xp.ndarray, np.generic
         slots, arrays = with_slots(

@@ -33,6 +33,12 @@ def _converted(s: Any, parts: list[Any], dtype: Any, casting: Any) -> list[Any]:
 def _concatenate(
     s: Any, arrays: Any, axis: int | None = 0, *, dtype: Any = None, casting: str = "same_kind"
 ) -> Any:
+    if axis is None and isinstance(arrays, list | tuple):  # Then a Python number is weak.
+        arrays = [x if type(x) in dtypes.PYTHON_DTYPES else _parts(s, [x])[0] for x in arrays]
+        arrays = [
+            np.array(x, np.result_type(*arrays)) if type(x) in dtypes.PYTHON_DTYPES else x
+            for x in arrays
+        ]
     return s.concat(_converted(s, _parts(s, arrays), dtype, casting), axis)
 
 
@@ -126,6 +132,11 @@ def _round(s: Any, a: Any, decimals: int = 0) -> Any:
     return np.rint(a)
 
 
+def _triangle(name: str, s: Any, m: Any, k: int = 0) -> Any:
+    """As in NumPy, a vector stands for each row of a square."""
+    return getattr(s, name)(s.broadcast_to(m, m.shape * 2) if m.ndim == 1 else m, k=k)
+
+
 def _bincount(s: Any, x: Any, weights: Any = None, minlength: Any = 0) -> Any:
     """A `minlength` is taken for the number of bins, so that nothing waits."""
     length, x = arguments.at_least("bincount", "minlength", minlength, 0), as_tensor(s, x)
@@ -147,7 +158,7 @@ def _quantile(name: str, limit: int, s: Any, a: Any, q: Any, /, **options: Any) 
 FORMS: dict[str, Any] = {
     "all": partial(_truth, "prod"),
     "any": partial(_truth, "sum"),
-    "append": lambda s, arr, values, axis=None: _concatenate(s, [arr, values], axis),
+    "append": lambda s, arr, values, axis=None: _concatenate(s, _parts(s, [arr, values]), axis),
     "around": _round,
     "bincount": _bincount,
     "block": _block,
@@ -165,6 +176,7 @@ FORMS: dict[str, Any] = {
     **{name: partial(_quantile, name, 1) for name in ("quantile", "nanquantile")},
     "round": _round,
     "stack": _stack,
+    **{name: partial(_triangle, name) for name in ("tril", "triu")},
     "vdot": _vdot,
     "vstack": _vstack,
 }

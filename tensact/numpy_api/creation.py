@@ -21,6 +21,11 @@ def as_tensor(s: BaseSession[T], value: Any, dtype: Any = None) -> Any:
     return s.stack([as_tensor(s, item, dtype) for item in value])
 
 
+def holds_tensors(value: Any) -> bool:
+    """Whether it is a list, such as `[x[0], 1]`, that must be joined to be one operand."""
+    return isinstance(value, list | tuple) and first_of((Handle,), value) is not None
+
+
 def astype(s: BaseSession[T], x: Any, dtype: Any, *, copy: bool = True) -> Any:
     s, wanted = sender_of(x).session(), dtypes.resolve_dtype("astype", dtype)
     if wanted == x.dtype and not copy:

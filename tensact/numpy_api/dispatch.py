@@ -9,28 +9,38 @@ A call takes the first of these that accepts it:
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, reduce
 from typing import Any
 
-from tensact.numpy_api import composed, creation, on_the_caller, routines, views, writes
+from tensact.numpy_api import callbacks, composed, creation, on_the_caller, routines, views, writes
+from tensact.numpy_api.creation import as_tensor, holds_tensors
 from tensact.sender import BaseSession, BaseTensor, T
 from tensact.tensors import dtypes
 from tensact.tensors.dtypes import KINDS, DType
-from tensact.tensors.errors import DTypeMismatch, InvalidArgument, Unsupported
-from tensact.tensors.host import shaped
+from tensact.tensors.errors import (
+    AxisOutOfRange,
+    DTypeMismatch,
+    InvalidArgument,
+    ShapeMismatch,
+    Unsupported,
+)
 from tensact.tensors.ops.definition import NUMPY_FUNCTIONS
 from tensact.tensors.routines.definition import parameters_of
 
 _DECLINING = {**NUMPY_FUNCTIONS, **composed.FORMS, "einsum": views.FORMS["einsum"]}
 # Whatever these raise stands, since a routine would copy or could not write.
-_FINAL = {**views.FORMS, **creation.FORMS, **writes.FORMS, **on_the_caller.FORMS}
+_FINAL = {**views.FORMS, **creation.FORMS, **writes.FORMS, **on_the_caller.FORMS, **callbacks.FORMS}
 FORMS: dict[str, Callable[..., Any]] = {
     f"numpy.{name}": form for name, form in (_DECLINING | _FINAL).items()
 }
 _MAY_DECLINE = {f"numpy.{name}" for name in _DECLINING if name == "einsum" or name not in _FINAL}
+# These hand their arguments to ops, which refuse a list that holds Tensors.
+_TAKE_NO_LISTS = {f"numpy.{name}" for name in (*NUMPY_FUNCTIONS, "linalg.matmul", "vdot")}
 # These are dealt with here, and reach no form.
 _HANDLED = {"device", "like", "out", "overwrite_input"}
-_ACCUMULATE = ("cumsum", "cumulative_sum", "mean", "prod", "reduce", "sum")
+_ACCUMULATE = ("accumulate", "mean", "prod", "reduce", "reduceat", "sum")
+_BROADCAST_TO_OUT = ("numpy.clip", "numpy.fix", "numpy.isneginf", "numpy.isposinf")
+_DECLINED = object()
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -56,11 +66,8 @@ def call_function(
 ) -> Any:
     name = name_of(function)
     if _takes(name, len(args), tuple(kwargs)):
-        try:
-            return FORMS[name](s, *args, **kwargs)
-        except (Unsupported, DTypeMismatch):
-            if not _may_decline(name, args):
-                raise
+        if (outcome := _by_form(s, name, args, kwargs)) is not _DECLINED:
+            return outcome
         return _as_routine(s, name, function, *_by_name(function, args, kwargs))
     args, options = _by_name(function, args, kwargs)
     if name.startswith("numpy."):
@@ -75,19 +82,52 @@ def call_named(
 ) -> Any:
     """For a call whose optional arguments are all keywords."""
     if (out := options.pop("out", None)) is not None:
-        writes.require_tensor_out(name, out)
-        if name.endswith(_ACCUMULATE) and (dtype := _wider_dtype(name, args[0], out)) is not None:
-            options.setdefault("dtype", dtype)
-        return writes.into_out(name, call_named(s, name, function, args, options), out)
+        return _call_into(s, name, function, args, options, out)
     if _takes(name, len(args), tuple(options)):
-        try:
-            return FORMS[name](s, *args, **options)
-        except (Unsupported, DTypeMismatch):
-            if not _may_decline(name, args):
-                raise
+        if (outcome := _by_form(s, name, args, options)) is not _DECLINED:
+            return outcome
     elif name in FORMS and name not in _MAY_DECLINE:
         return FORMS[name](s, *args, **options)  # Python names the argument that is wrong.
     return _as_routine(s, name, function, args, options)
+
+
+def _by_form(s: BaseSession[T], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    try:
+        return FORMS[name](s, *args, **kwargs)
+    except (Unsupported, DTypeMismatch):
+        if not _may_decline(name, args):
+            raise
+    except AxisOutOfRange:  # NumPy lets a reduction of rank 0 name an axis.
+        if not _may_decline(name, args) or not args or getattr(args[0], "shape", None) != ():
+            raise
+    except InvalidArgument:
+        if name not in _TAKE_NO_LISTS or not any(map(holds_tensors, (*args, *kwargs.values()))):
+            raise
+        args = [as_tensor(s, x) if holds_tensors(x) else x for x in args]
+        kwargs = {key: as_tensor(s, x) if holds_tensors(x) else x for key, x in kwargs.items()}
+        return _by_form(s, name, args, kwargs)
+    return _DECLINED
+
+
+def _call_into(
+    s: BaseSession[T],
+    name: str,
+    function: Any,
+    args: Sequence[Any],
+    options: dict[str, Any],
+    out: Any,
+) -> Any:
+    writes.require_tensor_out(name, out)
+    if name.endswith(_ACCUMULATE) and (dtype := _wider_dtype(name, args, out)) is not None:
+        options.setdefault("dtype", dtype)
+    # `clip` is a ufunc within, so its `where` picks what is written.
+    is_clip = name == "numpy.clip"
+    casting = "unsafe" if options.get("casting") == "unsafe" else "same_kind"
+    where = options.pop("where", True) if is_clip else True
+    result = call_named(s, name, function, args, options)
+    if name not in _BROADCAST_TO_OUT and result.shape != out.shape:
+        raise ShapeMismatch(f"{name}: out has shape {out.shape}, the result {result.shape}")
+    return writes.into_out(name, result, out, casting, where)
 
 
 def _as_routine(
@@ -140,14 +180,14 @@ def _by_name(
     return positional, named
 
 
-def _wider_dtype(name: str, a: Any, out: BaseTensor) -> DType | None:
-    """NumPy accumulates in the dtype of a wider `out`, where that of `a` might overflow."""
-    if name.endswith("einsum"):
+def _wider_dtype(name: str, args: Sequence[Any], out: BaseTensor) -> DType | None:
+    """NumPy accumulates in the dtype of a wider `out`, where the operands' might overflow."""
+    is_einsum = name == "numpy.einsum"
+    arrays = [x for x in (args if is_einsum else args[:1]) if hasattr(x, "dtype")]
+    if not arrays or has_float8((*arrays, out)) or "logical_" in name:
         return None
-    a = shaped(name, a)
-    if has_float8((a, out)) or KINDS[out.dtype] not in "fc":
+    own = reduce(dtypes.promote, [dtypes.resolve_dtype(name, x.dtype) for x in arrays])
+    if name.endswith("mean") and KINDS[own] not in "fc":  # That is in float64 already.
         return None
-    if name.endswith("mean") and KINDS[a.dtype] not in "fc":  # That is in float64 already.
-        return None
-    dtype = dtypes.promote(a.dtype, out.dtype)
-    return None if dtype == a.dtype else dtype
+    dtype = dtypes.promote(own, out.dtype)
+    return None if dtype == own or KINDS[dtype] != KINDS[out.dtype] else dtype

@@ -6,15 +6,16 @@ Most are NumPy's function of the same name, which sends the work to the tensor's
 # mypy: warn-return-any=False
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from tensact.numpy_api import creation, subscripts, views, writes
-from tensact.sender import BaseTensor, ref_of, sender_of
+from tensact.sender import BaseTensor, check_writable, ref_of, sender_of
 from tensact.tensors import dtypes, ops
-from tensact.tensors.errors import WrongType
+from tensact.tensors.errors import InvalidArgument, ShapeMismatch, WrongType
 from tensact.tensors.ops.definition import ShapeLike
 from tensact.tensors.storage import layout_of
 
@@ -41,7 +42,22 @@ class Flat:
         return picked.copy() if isinstance(key, slice) else picked
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        writes.write_flat(self._tensor, key, value)
+        writes.write_repeating(self._tensor.session, self._tensor, key, value)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Any:
+        return np.asarray(self._tensor, dtype, copy=copy).ravel()
+
+
+@dataclass(frozen=True)
+class Flags:
+    """`tensor.flags`, to read as attributes or as in `flags["C_CONTIGUOUS"]`."""
+
+    c_contiguous: bool
+    f_contiguous: bool
+    writeable: bool
+
+    def __getitem__(self, name: str) -> bool:
+        return {key.upper(): flag for key, flag in vars(self).items()}[name]
 
 
 class ArrayMethods(BaseTensor):
@@ -77,7 +93,17 @@ class ArrayMethods(BaseTensor):
 
     @flat.setter
     def flat(self, value: Any) -> None:
-        writes.write_flat(self, ..., value if np.size(value) == 1 else _np.resize(value, self.size))
+        self.flat[...] = value
+
+    @property
+    def flags(self) -> Flags:
+        """Whether it is compact by rows, whether by columns, and whether it can be written."""
+        try:
+            writeable = bool(check_writable("flags", ref_of(self)))
+        except InvalidArgument:
+            writeable = False
+        by_rows, by_columns = (layout_of(ref_of(x)).is_compact for x in (self, self.T))
+        return Flags(by_rows, by_columns, writeable)
 
     def astype(
         self,
@@ -290,9 +316,9 @@ class ArrayMethods(BaseTensor):
         """The elements at `indices` along `axis`, or among all elements."""
         return _np.take(self, indices, axis, out, mode)
 
-    def choose(self, choices: Any, out: Any = None, mode: str = "raise") -> Self:
+    def choose(self, *choices: Any, out: Any = None, mode: str = "raise") -> Self:
         """For each element, the value from the choice that it numbers."""
-        return _np.choose(self, choices, out, mode)
+        return _np.choose(self, choices[0] if len(choices) == 1 else choices, out, mode)
 
     def compress(self, condition: Any, axis: int | None = None, out: Any = None) -> Self:
         """The slices for which `condition` holds. It waits for their number."""
@@ -324,7 +350,9 @@ class ArrayMethods(BaseTensor):
 
     def fill(self, value: Any) -> None:
         """Write one value everywhere."""
-        subscripts.write(self._sender, self, ..., value)
+        if shape := np.shape(value):
+            raise ShapeMismatch(f"fill: takes one value, not shape {shape}")
+        self[...] = value  # type: ignore[index]
 
     def put(self, indices: Any, values: Any, mode: str = "raise") -> None:
         """Write values at row-major positions."""

@@ -16,8 +16,9 @@ from tensact.numpy_api.random import Random
 from tensact.numpy_api.ufuncs import call_ufunc
 from tensact.sender import BaseSession, BaseTensor, sender_of
 from tensact.tensors import dtypes
-from tensact.tensors.errors import Unsupported
+from tensact.tensors.errors import DTypeMismatch, Unsupported
 from tensact.tensors.host import Handle, first_of
+from tensact.tensors.routines.definition import parameters_of
 from tensact.tensors.routines.probes import has_static_shapes
 from tensact.tensors.routines.templates import is_supported
 from tensact.tensors.trees import map_leaves
@@ -28,9 +29,9 @@ _DISPATCHED = type(np.sum)
 _TAKE_THEIR_OWN = {f"numpy.{name}" for name in on_the_caller.FORMS} | {
     f"numpy.{name}"
     for name in """
-    apply_along_axis apply_over_axes block column_stack concatenate copyto dstack einsum
-    fill_diagonal geomspace histogramdd hstack lexsort linalg.multi_dot linspace logspace place put
-    put_along_axis putmask ravel_multi_index select stack vstack
+    allclose apply_along_axis apply_over_axes block column_stack concatenate copyto dstack einsum
+    fill_diagonal geomspace histogramdd hstack isclose ix_ lexsort linalg.multi_dot linspace
+    logspace place put put_along_axis putmask ravel_multi_index select stack vstack
     """.split()  # noqa: SIM905
 }
 
@@ -54,12 +55,20 @@ def _uploaded(s: BaseSession[Any], outcome: Any) -> Any:
 def _on_session(default: BaseSession[Any], function: Any) -> Callable[..., Any]:
     name, takes_arrays = name_of(function), isinstance(function, _DISPATCHED)
     converts_first = takes_arrays and name not in _TAKE_THEIR_OWN
+    first = next((parameter.name for parameter in parameters_of(function)), "")
 
     @functools.wraps(function, updated=())
     def on_session(*args: Any, **kwargs: Any) -> Any:
         s = _session_of((*args, *kwargs.values()), default)
+        if converts_first and not args and first in kwargs:
+            args = (kwargs.pop(first),)
         if converts_first and args and not isinstance(args[0], BaseTensor):
-            args = (as_tensor(s, args[0]), *args[1:])
+            try:
+                args = (as_tensor(s, args[0]), *args[1:])
+            except DTypeMismatch:  # Strings and objects, which no tensor can hold, stay NumPy's.
+                if first_of((Handle,), [*args, *kwargs.values()]) is not None:
+                    raise
+                return _uploaded(s, function(*args, **kwargs))
         outcome = call_function(s, function, args, kwargs)
         return _uploaded(s, outcome) if name.endswith("_indices_from") else outcome
 
@@ -134,7 +143,8 @@ class Namespace(ModuleType):
 
     def __dir__(self) -> list[str]:
         added = ["__array_api_version__", "__array_namespace_info__", "top_k", *dtypes.ALL_NAMES]
-        return sorted({*self._numpy.__all__, *([] if self._path else added)})
+        public = (name for name in dir(self._numpy) if not name.startswith("_"))
+        return sorted({*getattr(self._numpy, "__all__", public), *([] if self._path else added)})
 
     def __getattr__(self, name: str) -> Any:
         member = self._member(name, f"{self._path}.{name}".lstrip("."))

@@ -25,6 +25,16 @@ def _replacing(
     return function(*args, **kwargs)
 
 
+def _number(x: Any) -> Any:
+    return np.asarray(x)[()] if isinstance(x, BaseTensor) else x
+
+
+def _of_the_shape(function: Any, s: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Only the array is a blank. The values of a later argument, such as `k`, do matter."""
+    kwargs |= {key: _number(kwargs[key]) for key in kwargs.keys() & {"axis", "k"}}
+    return _replacing(_blank, function, s, *args[:1], *map(_number, args[1:]), **kwargs)
+
+
 def _shares_memory(s: Any, a: Any, b: Any, max_work: int | None = None) -> bool:
     if not isinstance(a, BaseTensor) or not isinstance(b, BaseTensor):
         return False
@@ -34,13 +44,14 @@ def _shares_memory(s: Any, a: Any, b: Any, max_work: int | None = None) -> bool:
 
 _NEED_NO_DATA = """
     can_cast common_type diag_indices_from einsum_path iscomplexobj isrealobj ndim result_type shape
-    size tril_indices_from triu_indices_from
 """
+_NEED_A_SHAPE = "size tril_indices_from triu_indices_from"
 # Asking for a file or for text is asking for the values.
 _DOWNLOAD = "array2string array_repr array_str save savetxt savez savez_compressed"
 FORMS: dict[str, Any] = {
     **{name: partial(_replacing, _blank, getattr(np, name)) for name in _NEED_NO_DATA.split()},
     **{name: partial(_replacing, np.asarray, getattr(np, name)) for name in _DOWNLOAD.split()},
+    **{name: partial(_of_the_shape, getattr(np, name)) for name in _NEED_A_SHAPE.split()},
     "may_share_memory": _shares_memory,
     "shares_memory": _shares_memory,
 }

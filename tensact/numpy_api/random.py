@@ -22,6 +22,7 @@ from tensact.tensors.ops.checks import broadcast_shapes
 from tensact.tensors.routines.templates import is_supported
 from tensact.tensors.spec import Shape
 from tensact.tensors.storage import Ref
+from tensact.tensors.trees import map_leaves
 
 # The distributions whose parameters broadcast, by the number of those that come before `size`.
 _BY_PARAMETERS = (
@@ -184,24 +185,39 @@ def _taken(pool: Any, picks: Any, axis: int) -> Any:
 _shared_states: weakref.WeakKeyDictionary[BaseSession[Any], Ref] = weakref.WeakKeyDictionary()
 
 
+class _Kind:
+    """Stands for NumPy's class `Generator` or `RandomState`: in calls, `isinstance` and unions."""
+
+    def __init__(self, session: BaseSession[Any], kind: type) -> None:
+        self._session, self._kind = session, kind
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Generator:
+        args = map_leaves(lambda x: np.asarray(x)[()] if isinstance(x, BaseTensor) else x, args)
+        return Generator(self._session, copy.deepcopy(self._kind(*args, **kwargs)))
+
+    def __instancecheck__(self, x: object) -> bool:
+        return isinstance(_seeded_of(x) if isinstance(x, Generator) else x, self._kind)
+
+    def __or__(self, other: Any) -> Any:
+        return Generator | (Generator if isinstance(other, _Kind) else other)
+
+    __ror__ = __or__
+
+
 class Random:
     """Stands for the module `numpy.random`."""
 
-    Generator = Generator
-
     def __init__(self, session: BaseSession[Any]) -> None:
         self._session = session
+        self.Generator = _Kind(session, np.random.Generator)
+        self.RandomState = _Kind(session, np.random.RandomState)
 
-    def default_rng(self, seed: Any = None) -> "Generator":  # type: ignore[valid-type]
+    def default_rng(self, seed: Any = None) -> "Generator":
         """A generator with NumPy's stream for `seed`. One of NumPy's own is copied."""
         if isinstance(seed, Generator):
             return seed
         seed = seed.get().tolist() if isinstance(seed, BaseTensor) else seed  # type: ignore[attr-defined]
         return Generator(self._session, copy.deepcopy(np.random.default_rng(seed)))
-
-    def RandomState(self, seed: Any = None) -> "Generator":  # type: ignore[valid-type]  # noqa: N802
-        """A generator with NumPy's older streams and methods."""
-        return Generator(self._session, np.random.RandomState(seed))
 
     def seed(self, seed: Any = None) -> None:
         """Seed this session's `rand`, `randn`, `normal` and the like."""
@@ -209,6 +225,7 @@ class Random:
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(np.random, name)
+        name = "random_sample" if name in ("ranf", "sample") else name
         if not hasattr(np.random.RandomState, name) or name.startswith("_"):
             return member
 
@@ -221,6 +238,10 @@ class Random:
             return getattr(generator, name)(*args, **kwargs)
 
         return draw
+
+
+def _seeded_of(generator: Any) -> Any:
+    return generator._seeded
 
 
 def _state_of(generator: Any) -> Ref:

@@ -7,10 +7,11 @@ import numpy as np
 
 from tensact.backends.library.routines import Unshaped
 from tensact.numpy_api.creation import as_tensor
-from tensact.sender import BaseSession, BaseTensor, T, sender_of
+from tensact.sender import BaseSession, BaseTensor, T, is_scalar, sender_of
 from tensact.tensors import dtypes
 from tensact.tensors.conversion import convert
 from tensact.tensors.dtypes import FROM_ML_DTYPES, NAMES, DType
+from tensact.tensors.errors import WrongType
 from tensact.tensors.routines.definition import Results, function_named, routine_op
 from tensact.tensors.routines.probes import forecast, has_static_shapes, is_ufunc_routine
 from tensact.tensors.routines.shapes import KEEP_LENGTHS
@@ -19,6 +20,7 @@ from tensact.tensors.spec import Shape
 from tensact.tensors.trees import map_leaves
 
 _ARRAYS = (BaseTensor, np.ndarray)
+_AXES = {"axes", "axis", "axis1", "axis2", "axisa", "axisb", "axisc", "keepdims"}
 
 
 def send(
@@ -52,6 +54,8 @@ def call(s: BaseSession[T], name: str, args: Sequence[Any], kwargs: dict[str, An
         # A list that holds data must be an operand, so that a probe can shrink it.
         data = args[:1] if name == "numpy.roll" else args
         args = [*(as_tensor(s, x) if _is_listed(x) else x for x in data), *args[len(data) :]]
+    for key in _AXES.intersection(kwargs):  # A probe would make their values up.
+        kwargs[key] = map_leaves(_as_numbers, kwargs[key])
     splitter = Splitter(name)
     try:
         template = splitter.split(args, kwargs)
@@ -63,7 +67,12 @@ def call(s: BaseSession[T], name: str, args: Sequence[Any], kwargs: dict[str, An
     described: list[Any] = [
         (x.shape, x.dtype) if isinstance(x, _ARRAYS) else type(x) for x in operands
     ]
-    due = forecast(name, template, tuple(described))
+    try:
+        due = forecast(name, template, tuple(described))
+    except WrongType:
+        if not any(map(_is_integer_scalar, operands)):
+            raise
+        due = None  # It may be a size, which a probe has only as an array.
     if due is None:
         return call_and_wait(s, name, args, kwargs)
     sender, op, attributes = sender_of(s), routine_op(name), (template, due.results)
@@ -88,7 +97,8 @@ def call_and_wait(
     narrow = None if name.startswith("tensact.") else _narrow_dtype(given)
     operands = given if narrow is None else [_widened(s, x) for x in given]
     is_users = splitter.has_functions or function is not None
-    outcome = sender_of(s).produce(Unshaped(name, function, template, is_users), operands)
+    scalars = tuple(at for at, x in enumerate(operands) if _is_integer_scalar(x))
+    outcome = sender_of(s).produce(Unshaped(name, function, template, is_users, scalars), operands)
     return outcome if narrow is None else _narrowed(s, outcome, narrow, given)
 
 
@@ -97,6 +107,14 @@ def is_found_by(name: str, function: Any) -> bool:
         return function_named(name) is function
     except (ImportError, AttributeError, ValueError):
         return False
+
+
+def _as_numbers(x: Any) -> Any:
+    return np.asarray(x).tolist() if isinstance(x, _ARRAYS) else x
+
+
+def _is_integer_scalar(x: Any) -> bool:
+    return isinstance(x, BaseTensor) and dtypes.KINDS[x.dtype] in "iu" and is_scalar(x)
 
 
 def _is_listed(value: Any) -> bool:

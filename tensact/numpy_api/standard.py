@@ -3,6 +3,7 @@
 Each takes the namespace's session first.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,8 @@ from tensact.sender import BaseSession, BaseTensor, is_scalar, sender_of
 from tensact.tensors import dtypes
 from tensact.tensors.dtypes import KINDS, DType
 from tensact.tensors.errors import LinAlgError
+from tensact.tensors.host import Handle, first_of
+from tensact.tensors.routines.templates import is_supported
 from tensact.tensors.spec import MAX_RANK
 
 VERSION = "2025.12"
@@ -22,6 +25,11 @@ VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", VERSION)
 _STANDARD_DTYPES = [
     name for name in dtypes.ALL_NAMES if name not in (*dtypes.HALVES, *dtypes.FLOAT8S)
 ]
+
+
+def _stays_numpys(x: Any) -> bool:
+    """Whether it holds strings or objects, which no tensor can."""
+    return first_of((Handle,), x) is None and not is_supported(np.asarray(x).dtype)
 
 
 def _sort(
@@ -36,6 +44,8 @@ def _sort(
     stable: bool | None = None,
 ) -> Any:
     """A sorted copy. Only with `stable=True` do 0.0 and -0.0 keep their order among each other."""
+    if _stays_numpys(x) and not descending:
+        return np.sort(x, axis, kind, order, stable=stable)
     x, axis = (np.ravel(as_tensor(s, x)), 0) if axis is None else (as_tensor(s, x), axis)
     stable = stable if KINDS[x.dtype] in "fc" else None  # Equal integers cannot be told apart.
     if not descending:
@@ -55,8 +65,10 @@ def _argsort(
     stable: bool = True,
 ) -> Any:
     """The indices that sort x. Unless told otherwise, equal values keep their order."""
-    x, axis = (np.ravel(as_tensor(s, x)), 0) if axis is None else (as_tensor(s, x), axis)
     options: dict[str, Any] = {"kind": kind} if kind else {"stable": stable}
+    if _stays_numpys(x) and not descending:
+        return s.tensor(np.argsort(x, axis, order=order, **options))
+    x, axis = (np.ravel(as_tensor(s, x)), 0) if axis is None else (as_tensor(s, x), axis)
     if not descending or not x.ndim:
         return np.argsort(x, axis, order=order, **options)
     return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, **options), axis)
@@ -71,6 +83,7 @@ def _asarray(
     *,
     device: Any = None,
     copy: bool | None = None,
+    like: Any = None,
 ) -> Any:
     """`obj` as a Tensor. One that is a Tensor already is copied only if need be."""
     own = sender_of(obj).session() if isinstance(obj, BaseTensor) else s
@@ -106,7 +119,7 @@ def _frequencies(function: Any) -> Callable[..., Any]:
         s: Any, n: int, /, d: float = 1.0, *, dtype: Any = None, device: Any = None
     ) -> Any:
         """The frequencies of the bins of a transform of n samples, which lie `d` apart."""
-        s = session_named(s, device)
+        s, n = session_named(s, device), operator.index(n)
         return as_tensor(s, routines.call(s, f"numpy.fft.{function}", (n,), {"d": d}), dtype)
 
     return frequencies

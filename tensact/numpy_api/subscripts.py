@@ -33,7 +33,7 @@ _LISTS = (list, range, tuple)
 _WHOLE = slice(None)
 
 
-def _is_basic(key: Any) -> bool:
+def is_basic(key: Any) -> bool:
     return _BASIC.issuperset(map(type, key)) if type(key) is tuple else type(key) in _BASIC
 
 
@@ -62,7 +62,7 @@ def _arrays_in(key: Key) -> list[Any]:
 
 
 def read(sender: Sender[T], x: T, key: Any, pending_view: Callable[[T, Key, Shape], T]) -> T:
-    if not _is_basic(key) and (arrays := _arrays_in(key := _indices(sender, key))):
+    if not is_basic(key) and (arrays := _arrays_in(key := _indices(sender, key))):
         if all(isinstance(i, BaseTensor) and is_scalar(i) and not is_mask(i) for i in arrays):
             basic, picking = split_key(x.shape, key)
             shape = picked_shape(sender.view(ops.SLICE, x, basic).shape, picking)
@@ -125,7 +125,7 @@ def _as_array(sender: Sender[T], x: T) -> T:
 def write(sender: Sender[T], x: T, key: Any, value: Any) -> None:
     if type(value) not in (int, float) and not isinstance(value, BaseTensor):
         value = _plain_value(sender, value, x.dtype)
-    if not _is_basic(key) and _arrays_in(key := _indices(sender, key)):
+    if not is_basic(key) and _arrays_in(key := _indices(sender, key)):
         _write_picked(sender, x, key, value)
         return
     position = element_position(x.shape, key)
@@ -161,11 +161,12 @@ def _without_leading_ones(value: Any, rank: int) -> Any:
 
 def in_dtype(sender: Sender[T], value: Any, dtype: DType) -> Any:
     """A Tensor or a NumPy array, converted as assignment converts."""
+    value = _plain_value(sender, value, dtype)
     if isinstance(value, BaseTensor):
         return value if value.dtype == dtype else sender.session().astype(value, dtype)  # type: ignore[arg-type]
     scalar = arguments.as_scalar("assign", value)
     if scalar is None:
-        array = host_array("assign", _plain_value(sender, value, dtype), dtype)
+        array = host_array("assign", value, dtype)
         return array if array.dtype == dtype else convert(array, dtype)
     numbers: list[Any] = [None, scalar[1]]
     plan_for(ops.ASSIGN, (), False, spec_of((), dtype), scalar[0]).convert_scalars(numbers)

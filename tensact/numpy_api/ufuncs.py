@@ -9,7 +9,7 @@ import numpy as np
 from tensact.numpy_api import routines, writes
 from tensact.numpy_api.creation import as_tensor
 from tensact.numpy_api.dispatch import call_named, has_float8
-from tensact.sender import BaseSession, T, sender_of
+from tensact.sender import BaseSession, BaseTensor, T, sender_of
 from tensact.tensors import dtypes, ops
 from tensact.tensors.errors import DTypeMismatch, ShapeMismatch, Unsupported
 from tensact.tensors.host import Handle, first_of
@@ -43,6 +43,16 @@ def _identify(ufunc: Any) -> tuple[str, bool, ops.Op | None]:
     return ufunc.__name__, False, None
 
 
+@lru_cache(maxsize=256)
+def wraps_arrays(kind: type) -> bool:
+    """Whether this is a type such as xarray's, which unwraps its array and then calls again.
+
+    pandas does not: it would hand a ufunc back to the Tensor, so its objects count as data.
+    """
+    is_known = issubclass(kind, BaseTensor | np.ndarray) or hasattr(kind, "__pandas_priority__")
+    return not is_known and hasattr(kind, "__array_ufunc__")
+
+
 def call_ufunc(
     s: BaseSession[T], ufunc: Any, method: str, operands: Sequence[Any], options: dict[str, Any]
 ) -> Any:
@@ -70,6 +80,9 @@ def call_ufunc(
     options.pop("subok", None)
     if has_float8(operands) and ufunc is not np.positive:
         raise Unsupported(f"{name}: float8 is for storage; convert it with astype first")
+    if ufunc is np.power and where is not True and np.ndim(operands[1]):
+        exponents = as_tensor(s, operands[1])  # A negative one that is left out must not fail it.
+        operands = operands[0], s.where(as_tensor(s, where), exponents, exponents.dtype.type(1))
     if ufunc in _COMPOSED and not options:
         outcome = _COMPOSED[ufunc](s, *operands)
     elif is_found:

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensact.numpy_api import routines, subscripts
-from tensact.numpy_api.creation import as_tensor
-from tensact.numpy_api.views import ravel
+from tensact.numpy_api.creation import as_tensor, holds_tensors
 from tensact.sender import BaseSession, BaseTensor, T, check_writable, ref_of, sender_of
 from tensact.tensors import arguments, dtypes, ops
 from tensact.tensors.dtypes import KINDS
@@ -19,6 +18,7 @@ from tensact.tensors.errors import (
     WrongType,
     as_numpy_error,
 )
+from tensact.tensors.indexing import is_mask
 from tensact.tensors.layout import broadcasts_to
 from tensact.tensors.spec import Spec
 from tensact.tensors.storage import layout_of
@@ -94,7 +94,7 @@ def _fill_diagonal(s: Any, a: Any, val: Any, wrap: bool = False) -> None:
 
 
 def _listed(s: Any, value: Any) -> Any:
-    return as_tensor(s, value) if isinstance(value, list | tuple) else value
+    return as_tensor(s, value) if isinstance(value, list | tuple | range) else value
 
 
 def _masked(name: str, s: Any, a: Any, mask: Any, values: Any) -> None:
@@ -112,8 +112,23 @@ def _masked(name: str, s: Any, a: Any, mask: Any, values: Any) -> None:
         routines.write(s, f"numpy.{name}", a, mask, values)
 
 
+def write_repeating(s: Any, x: Any, key: Any, value: Any) -> None:
+    """`x.flat[key] = value`, in which the values repeat, or are cut, to fit."""
+    values = subscripts.in_dtype(sender_of(x), value, x.dtype)
+    if type(key) is list and key:
+        key = as_tensor(s, key) if holds_tensors(key) else np.asarray(key)
+    if values.size == 1:
+        write_flat(x, key, values.reshape(()))
+    elif is_mask(key):
+        _masked("place", s, x, key, values)
+    elif values.size:
+        key = slice(None) if key is Ellipsis else key
+        shape = (len(range(x.size)[key]),) if type(key) is slice else np.shape(key)
+        fits = not shape or values.shape == shape
+        write_flat(x, key, values if fits else np.resize(values, shape))
+
+
 def write_flat(x: Any, key: Any, value: Any) -> None:
-    """`x.flat[key] = value`."""
     if layout_of(ref_of(x)).is_compact and x.ndim:
         x.reshape(-1)[key] = value
         return
@@ -124,16 +139,16 @@ def write_flat(x: Any, key: Any, value: Any) -> None:
 
 def _put(s: Any, a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
     require_tensor_out("put", a)
-    indices = ravel(s, as_tensor(s, ind)) if isinstance(ind, BaseTensor) else np.ravel(ind)
+    indices = np.ravel(as_tensor(s, ind) if holds_tensors(ind) else ind)
     if mode not in ("raise", "wrap", "clip"):
         raise InvalidArgument(f"put: mode is 'raise', 'wrap' or 'clip', not {mode!r}")
+    if is_mask(indices):  # Here they are the numbers 0 and 1.
+        indices = indices.astype(np.int64)
     if mode != "raise" and a.size:
         indices = indices.astype(np.int64)
         indices = indices % a.size if mode == "wrap" else np.clip(indices, 0, a.size - 1)
-    values = np.ravel(subscripts.in_dtype(sender_of(a), _listed(s, v), a.dtype))
-    if values.size and indices.size:
-        repeats = values.size not in (1, indices.size)
-        write_flat(a, indices, np.resize(values, indices.size) if repeats else values)
+    if indices.size:
+        write_repeating(s, a, indices, v)
 
 
 def _put_along_axis(s: Any, arr: Any, indices: Any, values: Any, axis: int | None) -> None:
@@ -143,7 +158,7 @@ def _put_along_axis(s: Any, arr: Any, indices: Any, values: Any, axis: int | Non
         return
     if np.ndim(indices) != arr.ndim:
         raise ShapeMismatch(
-            f"put_along_axis: shapes {arr.shape} and {indices.shape} differ in rank"
+            f"put_along_axis: shapes {arr.shape} and {np.shape(indices)} differ in rank"
         )
     key = list(np.ix_(*map(np.arange, arr.shape)))
     key[arguments.normalize_axes("put_along_axis", (axis,), arr.shape)[0]] = indices

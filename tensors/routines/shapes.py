@@ -20,11 +20,11 @@ Rule: TypeAlias = Callable[..., Shape | list[Shape]]
 # Each axis of their results is as long as some operand's, or has at most three elements. That is
 # true of every ufunc and its methods too.
 _KEEP_LENGTHS = """
-    all amax amin angle any argmax argmin around average count_nonzero cross digitize dot einsum fix
-    i0 inner interp isclose iscomplex isin isneginf isposinf isreal max mean median min nan_to_num
-    nanargmax nanargmin nanmax nanmean nanmedian nanmin nanpercentile nanprod nanquantile nanstd
-    nansum nanvar percentile polyval prod ptp quantile roll round searchsorted sinc sort_complex std
-    sum take take_along_axis tensordot trace trapezoid unwrap var vdot
+    all amax amin angle any argmax argmin around average clip count_nonzero cross digitize dot
+    einsum fix i0 inner interp isclose iscomplex isin isneginf isposinf isreal max mean median min
+    nan_to_num nanargmax nanargmin nanmax nanmean nanmedian nanmin nanpercentile nanprod nanquantile
+    nanstd nansum nanvar percentile polyval prod ptp quantile roll round searchsorted sinc
+    sort_complex std sum take take_along_axis tensordot trace trapezoid unwrap var vdot
     fft.fftshift fft.ifftshift
     linalg.cholesky linalg.cond linalg.cross linalg.det linalg.eigh linalg.eigvalsh linalg.inv
     linalg.matrix_norm linalg.matrix_power linalg.matrix_rank linalg.norm linalg.pinv
@@ -123,7 +123,7 @@ def _covariance(x: Any, y: Any = None, rowvar: bool = True, **_: Any) -> Shape:
 
 def _histogram(a: Any, bins: Any = 10, **_: Any) -> list[Shape]:
     count = _size(bins) - 1 if _shape(bins) else operator.index(bins)
-    return [(count,), (count + 1,)]
+    return [(max(count, 0),), (count + 1,)]
 
 
 def _histogram2d(x: Any, y: Any, bins: Any = 10, **_: Any) -> list[Shape]:
@@ -143,7 +143,7 @@ def _spaced(start: Any, stop: Any, num: int = 50, axis: int = 0, base: Any = 0, 
 
 
 def _matrix(rows: int, M: int | None = None, **_: Any) -> Shape:  # noqa: N803
-    return _lengths((rows, rows if M is None else M))
+    return tuple(max(0, n) for n in _lengths((rows, rows if M is None else M)))
 
 
 def _broadcast(*parts: Any) -> Shape:
