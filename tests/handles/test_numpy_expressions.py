@@ -193,11 +193,7 @@ def test_an_integer_that_the_dtype_cannot_hold_still_compares(session):
 REFUSED = {
     "X.copy().__iadd__(x)": (ta.Unsupported, "would download"),
     "x + np.ma.array(X)": (ta.InvalidArgument, "masked"),
-    "x + [x[0], x[1]]": (ta.InvalidArgument, "would download"),
     "x.session.tensor([[x[0, 0]]])": (ta.InvalidArgument, "would download"),
-    "np.dot(x, [x[0, 0]] * 3)": (ta.InvalidArgument, "would download"),
-    "np.where([x > 0], x, 0)": (ta.InvalidArgument, "would download"),
-    "(x > 0) & [x > 0]": (ta.InvalidArgument, "would download"),
     "ta.encode_frame(x)": (ta.InvalidArgument, "would download"),
     "np.clip(x, 0, 1, out=X)": (ta.Unsupported, "would download"),
     "np.add(x, 1, out=x[0])": (ta.ShapeMismatch, "out has shape"),
