@@ -30,7 +30,7 @@ def at_least(what: str, name: str, value: Any, minimum: int) -> int:
 
 def integers(what: str, name: str, value: Any) -> tuple[int, ...]:
     """One integer or a sequence of them, as a tuple."""
-    if isinstance(value, tuple | list | range) or getattr(value, "ndim", 0):
+    if isinstance(value, tuple | list | range) or getattr(value, "ndim", 0) > 0:
         return tuple([integer(what, name, item) for item in value])
     return (integer(what, name, value),)
 
