@@ -99,10 +99,14 @@ class InputNumber:
         return NotImplemented
 
 
+def example_of(value: Any) -> Any:
+    return value.example if isinstance(value, InputNumber) else value
+
+
 def applied(function: Callable[..., Any], *operands: Any) -> Any:
     """`function(*operands)`, now if none of them is an input, and else at each call."""
     first = next((x for x in operands if isinstance(x, InputNumber)), None)
-    example = function(*[x.example if isinstance(x, InputNumber) else x for x in operands])
+    example = function(*map(example_of, operands))
     return example if first is None else InputNumber(example, first.upload, function, operands)
 
 

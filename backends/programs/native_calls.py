@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.linalg import _umath_linalg  # type: ignore[attr-defined]
+from numpy.linalg import _umath_linalg
 
 from tensact.backends.cpu import sparse
 from tensact.backends.cpu.generator.code_cache import TapeForm, code_for

@@ -132,6 +132,30 @@ def _round(s: Any, a: Any, decimals: int = 0) -> Any:
     return np.rint(a)
 
 
+def _roll(s: Any, a: Any, shift: Any, axis: Any = None) -> Any:
+    """A join of two views, which fuses with the ops that read it."""
+    shifts, axes = (list(x) if type(x) in (list, tuple) else [x] for x in (shift, axis or 0))
+    a = as_tensor(s, a)
+    if not a.size or len(shifts) != len(axes) or {*map(type, shifts + axes)} != {int}:
+        raise Unsupported("roll: this is left to NumPy")
+    x = a.reshape(-1) if axis is None else a
+    for by, each in zip(shifts, axes, strict=True):
+        (each,) = arguments.normalize_axes("roll", (each,), x.shape)
+        before, cut = (slice(None),) * each, -by % x.shape[each]
+        parts = [x[(*before, slice(cut, None))], x[(*before, slice(cut))]]
+        x = s.concat(parts, each) if cut else s.copy(x)
+    return x.reshape(a.shape) if axis is None and a.ndim != 1 else x
+
+
+def _norm(s: Any, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    is_euclidean = ord is None and (axis is None or type(axis) is int)
+    if not is_euclidean or KINDS[x.dtype] not in "fc" or x.dtype.itemsize < 4:
+        raise Unsupported("norm: this is left to NumPy")
+    if axis is None and not keepdims:
+        return s.sqrt(s.norm_squared(x))
+    return s.sqrt(s.sum_squares(x, axis, keepdims=keepdims))
+
+
 def _triangle(name: str, s: Any, m: Any, k: int = 0) -> Any:
     """As in NumPy, a vector stands for each row of a square."""
     return getattr(s, name)(s.broadcast_to(m, m.shape * 2) if m.ndim == 1 else m, k=k)
@@ -168,12 +192,14 @@ FORMS: dict[str, Any] = {
     "hstack": _hstack,
     "linalg.diagonal": lambda s, x, *, offset=0: s.diagonal(x, offset=offset),
     "linalg.matmul": lambda s, x1, x2: s.matmul(x1, x2),
+    "linalg.norm": _norm,
     "linalg.outer": _outer_of_vectors,
     "mean": _mean,
     "meshgrid": _meshgrid,
     "outer": _outer,
     **{name: partial(_quantile, name, 100) for name in ("percentile", "nanpercentile")},
     **{name: partial(_quantile, name, 1) for name in ("quantile", "nanquantile")},
+    "roll": _roll,
     "round": _round,
     "stack": _stack,
     **{name: partial(_triangle, name) for name in ("tril", "triu")},

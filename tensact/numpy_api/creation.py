@@ -9,6 +9,7 @@ from tensact.tensors import arguments, dtypes, ops
 from tensact.tensors.dtypes import KINDS
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument
 from tensact.tensors.host import Handle, first_of
+from tensact.tensors.input_numbers import InputNumber
 from tensact.tensors.storage import layout_of
 
 
@@ -16,14 +17,16 @@ def as_tensor(s: BaseSession[T], value: Any, dtype: Any = None) -> Any:
     """A Tensor as it is, and any other data on the session. Lists may hold Tensors."""
     if isinstance(value, BaseTensor):
         return value if dtype is None or value.dtype == dtype else astype(s, value, dtype)
-    if first_of((Handle,), value) is None:
+    if isinstance(value, InputNumber):
+        return s.full((), value, dtype)[()]  # type: ignore[arg-type, index]
+    if first_of((Handle, InputNumber), value) is None:
         return s.tensor(value, dtype)
     return s.stack([as_tensor(s, item, dtype) for item in value])
 
 
 def holds_tensors(value: Any) -> bool:
     """Whether it is a list, such as `[x[0], 1]`, that must be joined to be one operand."""
-    return isinstance(value, list | tuple) and first_of((Handle,), value) is not None
+    return isinstance(value, list | tuple) and first_of((Handle, InputNumber), value) is not None
 
 
 def astype(s: BaseSession[T], x: Any, dtype: Any, *, copy: bool = True) -> Any:

@@ -17,6 +17,7 @@ from tensact.sender import BaseSession, BaseTensor, ref_of, sender_of
 from tensact.tensors import arguments, dtypes
 from tensact.tensors.dtypes import DType
 from tensact.tensors.errors import InvalidArgument, ShapeMismatch, as_numpy_error
+from tensact.tensors.input_numbers import example_of
 from tensact.tensors.layout import broadcasts_to
 from tensact.tensors.ops.checks import broadcast_shapes
 from tensact.tensors.routines.templates import is_supported
@@ -109,7 +110,8 @@ class Generator:
         if not broadcasts_to(common, shape):
             raise ShapeMismatch(f"{name}: parameters of shape {common} do not fit size {shape}")
         if not shapes:
-            self._rehearse(name, *args, size=1, **kwargs)
+            args_now, kwargs_now = map_leaves(example_of, (args, kwargs))
+            self._rehearse(name, *args_now, size=1, **kwargs_now)
         default = dtypes.INT64 if name in _WHOLE_NUMBERS else dtypes.FLOAT64
         dtype = arguments.dtype_argument(name, kwargs.get("dtype"), default)
         size = None if size is None else shape

@@ -21,6 +21,7 @@ from tensact.tensors.indexing import (
     picked_shape,
     split_key,
 )
+from tensact.tensors.input_numbers import InputNumber
 from tensact.tensors.layout import broadcasts_to
 from tensact.tensors.plan import plan_for
 from tensact.tensors.spec import Shape, spec_of
@@ -41,6 +42,8 @@ def _index(sender: Sender[T], index: Any) -> Any:
     """One index of a key, with anything that NumPy takes for an array as an array or a Tensor."""
     if isinstance(index, BaseTensor | np.integer) or type(index) in _BASIC:
         return index
+    if isinstance(index, InputNumber):
+        return as_tensor(sender.session(), index)
     if isinstance(index, _LISTS) and first_of((Handle,), index) is not None:
         return as_tensor(sender.session(), index)
     if not isinstance(index, (bool, *_LISTS)) and not hasattr(index, "__array__"):
@@ -164,6 +167,8 @@ def in_dtype(sender: Sender[T], value: Any, dtype: DType) -> Any:
     value = _plain_value(sender, value, dtype)
     if isinstance(value, BaseTensor):
         return value if value.dtype == dtype else sender.session().astype(value, dtype)  # type: ignore[arg-type]
+    if isinstance(value, InputNumber):
+        return as_tensor(sender.session(), value, dtype)
     scalar = arguments.as_scalar("assign", value)
     if scalar is None:
         array = host_array("assign", value, dtype)

@@ -9,7 +9,7 @@ from tensact.tensors.errors import InvalidArgument
 MAX_DEPTH = 32
 
 # None for a leaf. Otherwise a container's type, what it needs besides its items, and their forms.
-Form: TypeAlias = tuple[type, Any, tuple[Any, ...]] | None
+Form: TypeAlias = tuple[Any, Any, tuple[Any, ...]] | None
 
 
 def _items(value: Any) -> tuple[Any, Any] | None:

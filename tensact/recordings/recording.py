@@ -18,7 +18,7 @@ from tensact.tensors.errors import (
 )
 from tensact.tensors.failure import stand_in_failure
 from tensact.tensors.host import host_array
-from tensact.tensors.input_numbers import NUMBER_TYPES, Formulas, InputNumber, applied
+from tensact.tensors.input_numbers import NUMBER_TYPES, Formulas, InputNumber, applied, example_of
 from tensact.tensors.layout import Layout
 from tensact.tensors.program import placed_in, program_of
 from tensact.tensors.spec import Spec, spec_of
@@ -110,7 +110,7 @@ class Recording:
         if _is_array(value):
             array = host_array("record", value)
             return spec_of(array.shape, array.dtype)
-        number = value.example if isinstance(value, InputNumber) else value
+        number = example_of(value)
         if not isinstance(number, NUMBER_TYPES):
             return _Fixed(value)
         plain = (
@@ -123,7 +123,7 @@ class Recording:
             return self._sender.handle(stand_in(parameter))
         if isinstance(parameter, _Fixed):
             return value
-        example = value.example if isinstance(value, InputNumber) else value
+        example = example_of(value)
         return InputNumber(parameter(example), self._session.tensor)
 
     def _result(self, ref: Ref, buffer: int) -> _Result:
@@ -196,7 +196,7 @@ class Recording:
                 refuse(InvalidArgument, repr(value), repr(fixed))
             return 0
         if isinstance(parameter, type):
-            kind = type(value.example if isinstance(value, InputNumber) else value)
+            kind = type(example_of(value))
             fitting = (parameter, *_WIDER_NUMBERS.get(parameter, ()))
             is_whole = issubclass(kind, np.integer) and int in fitting
             is_python = issubclass(parameter, np.inexact) and kind in (int, float)

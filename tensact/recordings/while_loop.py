@@ -10,7 +10,7 @@ from tensact.recordings.recording import Recording
 from tensact.sender import BaseSession, BaseTensor, ref_of, sender_of
 from tensact.tensors import dtypes, ops
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch
-from tensact.tensors.input_numbers import InputNumber
+from tensact.tensors.input_numbers import example_of
 from tensact.tensors.program import Nested, program_of
 from tensact.tensors.storage import storage_of
 
@@ -69,8 +69,7 @@ def _carry(s: BaseSession[Any], carried: list[Any], results: list[Any], names: l
     sender, own = sender_of(s), {storage_of(ref_of(x)) for x in carried}
     updates = []
     for old, new, name in zip(carried, results, names, strict=True):
-        number = new.example if isinstance(new, InputNumber) else new
-        weak = dtypes.PYTHON_DTYPES.get(type(number))
+        weak = dtypes.PYTHON_DTYPES.get(type(example_of(new)))
         dtype = None if weak is None else dtypes.promote_weak(old.dtype, weak)
         new = new if isinstance(new, BaseTensor) else _as_tensor(s, new, name, dtype)
         if (new.shape, new.dtype) != (old.shape, old.dtype):

@@ -14,6 +14,7 @@ import numpy as np
 from tensact.tensors import dtypes, foreign
 from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.host import Handle, first_of, host_array
+from tensact.tensors.input_numbers import InputNumber
 from tensact.tensors.spec import MAX_RANK
 from tensact.tensors.trees import map_leaves
 
@@ -46,7 +47,7 @@ class Splitter:
 
     def _template(self, value: Any, depth: int = 0) -> Template:
         kind = type(value)
-        if isinstance(value, Handle) or (kind is int and self._integers_vary):
+        if isinstance(value, Handle | InputNumber) or (kind is int and self._integers_vary):
             return self._operand(value)
         if value is None or kind is int or kind is str:
             return value

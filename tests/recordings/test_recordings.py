@@ -1,0 +1,313 @@
+"""What a recording takes, gives, refuses and guarantees."""
+
+import gc
+import json
+import math
+import threading
+import weakref
+from collections import namedtuple
+
+import numpy as np
+import pytest
+import scipy.sparse
+from held_session import Held
+
+import tensact as ta
+from tensact.actors.remote import programs
+from tensact.backends.cpu.generator import background, code_cache
+from tensact.backends.programs import tape
+
+Pair = namedtuple("Pair", "first second")
+
+
+def scale(out: ta.OutputTensor, x: ta.InputTensor, *, factor: float):
+    ta.foreach(lambda i: factor * x[i], out)
+
+
+def test_the_function_runs_once_and_changes_nothing(s):
+    total, calls = s.zeros(2), []
+
+    def step(x, rate):
+        calls.append(x.shape)
+        total[...] += rate * x
+        return total * 2
+
+    recorded = s.record(step, s.ones(2), 0.5)
+    assert (total.tolist(), calls) == ([0, 0], [(2,)])
+    first, second = recorded(s.ones(2), 1.0), recorded(np.array([1.0, 2.0]), 3)
+    assert (first.tolist(), second.tolist(), total.tolist()) == ([2, 2], [8, 14], [4, 7])
+    assert len(calls) == 1
+
+
+def test_values_may_be_nested(either):
+    s = either
+
+    def update(state, options):
+        x = state["x"] * options.first + options.second[0]
+        return {"x": x, "same": state["x"], "more": [(x[1:], options.first * 2), "text", None]}
+
+    x = s.arange(3.0)
+    recorded = s.record(update, {"x": x, "tag": "a"}, Pair(2.0, [x]))
+    got = recorded({"tag": "a", "x": x}, Pair(3.0, (np.ones(3),)))
+    (view, number), *fixed = got["more"]
+    view[0] = -1
+    got["same"][0] = 9
+    assert (got["x"].tolist(), x.tolist(), number, fixed) == (
+        [1, -1, 7],
+        [9, 1, 2],
+        6,
+        ["text", None],
+    )
+
+
+def test_numbers_are_inputs_and_keep_pythons_meaning(either):
+    s = either
+
+    def decay(x, rate, steps, at, z):
+        x = x * (1 - rate / steps) ** 2 + np.sqrt(rate)
+        x[x > 90] = rate
+        x[at] = -steps
+        return x.astype("float32") * rate, x[at] + s.xp.roll(x, steps)[0], s.full(1, z) * 2
+
+    recorded = s.record(decay, s.ones(3), 1.0, 2, 0, 1j)
+    for given in (4.0, 1, 1, 2 + 1j), (9, 3, -1, 5):
+        due = decay(s.tensor([1.0, 2, 30]), float(given[0]), *given[1:3], complex(given[3]))
+        for x, expected in zip(recorded(s.tensor([1.0, 2, 30]), *given), due, strict=True):
+            assert (x.dtype, x.tolist()) == (expected.dtype, expected.tolist())
+    with pytest.raises(ZeroDivisionError):
+        recorded(s.ones(3), 1.0, 0, 0, 0)
+    with pytest.raises(OverflowError):
+        s.record(lambda x, n: x + n, s.ones(1, "int8"), 1)(s.ones(1, "int8"), 300)
+
+
+def test_generators_kernels_sparse_products_and_recordings_can_be_called(s):
+    dense = np.array([[2.0, 0, 1], [0, 3, 0], [0, 1, 1]])
+    generator, theirs = s.xp.random.default_rng(1), np.random.default_rng(1)
+    inner = s.record(lambda x, k: (x * k).reshape(-1), s.ones((2, 3)), 1.0)
+
+    def step(a, x, k):
+        y = s.call(scale, a @ x + a.T @ x, factor=k) + generator.normal(0, k, 3)
+        return y, inner(s.stack([y, y], 1).T, k + 1)
+
+    a = s.sparse(scipy.sparse.csr_array(dense))
+    recorded = s.record(step, a, s.ones(3), 1.0)
+    for k in 2.0, 3.0, 4.0:
+        due = k * (dense + dense.T) @ np.arange(3) * k + theirs.normal(0, k, 3)
+        y, both = recorded(a * k, s.arange(3.0), k)
+        np.testing.assert_allclose(both.get(), np.tile(due, 2) * (k + 1))
+        np.testing.assert_allclose(y.get(), due)
+
+
+def test_the_same_as_native_code(native):
+    test_generators_kernels_sparse_products_and_recordings_can_be_called(native)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex128"])
+def test_products_and_solves(native, dtype):
+    rng = np.random.default_rng(0)
+    a, b = (rng.normal(size=shape).astype(dtype) for shape in ((5, 5), (2, 5, 3)))
+
+    def algebra(xp, a, b):
+        products = [a @ b, a.T @ a[0], a[:, 1] @ b, a[0] @ a[::-1, 0], xp.dot(a[:2], a), b.mT @ b]
+        solves = [xp.linalg.inv(a.T), xp.linalg.solve(a, b[1]), xp.linalg.solve(a, b[0, :, 1])]
+        return [*products, *solves, xp.linalg.cholesky(a @ a.conj().T), xp.tan(a), xp.tan(a.T)]
+
+    got = native.record(lambda a, b: algebra(native.xp, a, b), a, b)(a, b)
+    for x, expected in zip(got, algebra(np, a, b), strict=True):
+        np.testing.assert_allclose(x.get(), expected, rtol=1e-3 if dtype == "float32" else 1e-10)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "words"),
+    [
+        ("s.ones(4), 1, 'a'", ta.ShapeMismatch, r"args\[0\] is float64\[4\], but float64\[3\]"),
+        ("s.ones(3, 'f4'), 1, 'a'", ta.DTypeMismatch, r"float32\[3\], but float64\[3\]"),
+        ("x, 1.5, 'a'", ta.DTypeMismatch, r"args\[1\] is a float, but a int"),
+        ("x, 1, 'b'", ta.InvalidArgument, "'b', but 'a'"),
+        ("x, 1", ta.InvalidArgument, r"are \(_, _\), but it takes \(_, _, _\)"),
+        ("2.0, 1, 'a'", ta.InvalidArgument, "a float, but a tensor"),
+        ("np.ones(3), 1, 'a'", ta.InvalidArgument, "must be a Tensor"),
+        ("s.ones(3).freeze(), 1, 'a'", ta.InvalidArgument, "frozen"),
+        ("s.device.session().ones(3), 1, 'a'", ta.InvalidArgument, "belongs to"),
+    ],
+)
+def test_other_arguments_are_refused(local, arguments, error, words):
+    x = local.ones(3)
+    recorded = local.record(lambda x, n, tag: x.__iadd__(n), x, 1, "a")
+    with pytest.raises(error, match=words):
+        recorded(*eval(arguments, {"s": local, "x": x, "np": np}))
+    assert x.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("float(x.sum())", "read a value"),
+        ("1 if (real > 0).all() else 2", "xp.where"),
+        ("x.fetch()", "read a value"),
+        ("s.sync()", "wait"),
+        ("x[x > 0]", "depends on data"),
+        ("np.unique(x)", "numpy.unique"),
+        ("s.submit(print)", "submit"),
+        ("x.to(other)", "move"),
+        ("other.ones(1).to(s)", "move"),
+        ("ta.save('never.safetensors', {'x': x})", "save"),
+        ("s.zeros(n)", "close over"),
+        ("x[:n]", "close over"),
+        ("range(n)", "close over"),
+        ("1 if n > 0 else 2", "while_loop"),
+        ("math.sqrt(n)", "math"),
+    ],
+)
+def test_what_cannot_be_recorded_raises_at_its_line(session, line, words):
+    scope = {"s": session, "other": session.device.session(), "real": session.ones(1)}
+    scope |= {"np": np, "ta": ta, "math": math}
+    with pytest.raises(ta.InvalidArgument, match=words) as caught:
+        session.record(lambda x, n: eval(line, scope | {"x": x, "n": n}), session.ones(3), 2)
+    assert "<string>" in [str(entry.path) for entry in caught.traceback]
+    assert session.ones(1).item() == 1
+
+
+def test_a_stand_in_has_no_value_outside(session):
+    kept = []
+    session.record(lambda x: kept.extend([x, x + 1]), session.ones(2))
+    for x in kept:
+        for use in x, x[1:] * 2:
+            with pytest.raises(ta.InvalidArgument, match="being recorded"):
+                use.get()
+    assert session.ones(1).item() == 1
+
+
+def test_other_threads_go_on_while_it_records(session):
+    counter, seen = session.zeros(()), []
+
+    def meanwhile():
+        counter[...] += 1
+        seen.append(counter.item())
+
+    def step(x):
+        y = x + counter
+        thread = threading.Thread(target=meanwhile)
+        thread.start()
+        thread.join(20)
+        return y
+
+    assert session.record(step, session.ones(1))(session.ones(1)).item() == 2
+    assert (seen, counter.item()) == ([1], 1)
+
+
+def test_a_call_is_one_op(rt, session, tmp_path):
+    def chain(x):
+        for _ in range(50):
+            x = x * 2 - x
+        return x, x + 1
+
+    recorded, x = session.record(chain, session.ones(4)), session.ones(4)
+    session.sync()
+    before = rt.stats().sessions[0].completed_ops
+    with rt.trace(tmp_path / "trace.json"):
+        assert recorded(x)[1].tolist() == [2] * 4
+        session.sync()
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert [e["name"] for e in events if e.get("cat") in ("op", "recording")] == [
+        "recording: chain"
+    ]
+    assert rt.stats().sessions[0].completed_ops == before + 1
+
+
+def test_cancelling_one_result_cancels_the_call(session, tmp_path):
+    total = session.zeros(1)
+    recorded = session.record(lambda x: (x + 1, total.__iadd__(x) * 2), session.ones(1))
+    x = session.ones(1)
+    with Held(session, tmp_path):
+        first, second = recorded(x)
+        assert first.cancel()
+    for tensor in first, second, total:
+        with pytest.raises(ta.Cancelled):
+            tensor.get()
+
+
+def test_a_failure_fails_all_that_the_call_makes_or_writes(either):
+    s, count = either, either.zeros(())
+
+    def step(a):
+        count[...] += 1
+        return a + 1, np.linalg.inv(a) * 2
+
+    recorded = s.record(step, s.ones((2, 2)))
+    assert recorded(np.eye(2))[1].tolist() == [[2, 0], [0, 2]]
+    assert np.isnan(recorded(np.full((2, 2), np.nan))[1].get()).all()
+    for tensor in *recorded(s.ones((2, 2))), count:
+        with pytest.raises(np.linalg.LinAlgError):
+            tensor.get()
+    s.sync()
+
+
+def test_a_memory_limit_holds(either):
+    s = either.device.session(memory_limit=20_000)
+    x = s.ones(1000)
+    assert s.record(lambda x: x + 1, x)(x)[0].item() == 2
+    with pytest.raises(ta.OutOfMemory):
+        s.record(lambda x: (x + 1, x + 2), x)(x)[0].get()
+
+
+def test_a_worker_is_sent_it_once_and_lets_go_of_it(rt, monkeypatch):
+    s, described = rt.spawn("cpu", placement="process").session(), []
+    describe = programs.describe
+    monkeypatch.setattr(programs, "describe", lambda *x: described.append(1) or describe(*x))
+
+    def count_programs(_):
+        gc.collect()
+        return sum(type(x).__name__ == "Program" for x in gc.get_objects())
+
+    table = s.arange(3.0)
+    recorded = s.record(lambda x: x + table, table)
+    assert [recorded(table)[2].item() for _ in range(3)] == [4] * 3
+    assert (len(described), s.submit(count_programs).result(20)) == (1, 1)
+    del recorded
+    s.sync()
+    assert s.submit(count_programs).result(20) == 0
+
+
+def test_it_keeps_no_argument_alive(either):
+    x = either.ones(3)
+    recorded, seen = either.record(lambda x: x * 2, x), weakref.ref(x._ref)
+    recorded(x).get()
+    either.sync()
+    del x
+    assert seen() is None
+
+
+def test_the_first_calls_do_not_wait_for_the_compiler(local, monkeypatch):
+    may_compile, write = threading.Event(), tape.write_tape
+    monkeypatch.setattr(tape, "write_tape", lambda *x: may_compile.wait(60) and write(*x))
+    x = local.arange(7.0)
+    recorded = local.record(lambda x: (x * 3 - 1).sum(), x)
+    try:
+        assert [recorded(x).get(20) for _ in range(3)] == [56] * 3
+        assert recorded._program.prepared.player is None
+    finally:
+        may_compile.set()
+    background.wait_for_compiler()
+    assert recorded(x).item() == 56
+    assert recorded._program.prepared.player.is_all_native
+
+
+def test_a_long_recording_compiles_only_its_distinct_loops(native, monkeypatch):
+    def walk(x, rows):
+        for row in rows:
+            x = x @ rows[:3] * 0.5 + row
+        return x
+
+    monkeypatch.setattr(code_cache, "compiled", {})
+    rows = np.random.default_rng(0).uniform(-0.3, 0.3, (1000, 3))
+    got = native.record(walk, rows[0], rows)(rows[0], rows)
+    np.testing.assert_allclose(got.get(), walk(rows[0], rows))
+    assert len(code_cache.compiled) <= 4
+
+
+def test_large_loops_are_split_over_threads(native):
+    s = native.device.session(threads=2)
+    x = np.arange(1 << 21, dtype=float).reshape(2048, -1)
+    got = s.record(lambda x: (x * 2 + 1, (x - 1).sum()), x)(x)
+    assert (np.array_equal(got[0].get(), x * 2 + 1), got[1].item()) == (True, (x - 1).sum())
