@@ -286,8 +286,10 @@ class Sender(Generic[T]):
         return copy
 
     def view_behind(self, value: object) -> Ref | None:
-        """The storage or view of a plain Tensor, which never has to be waited for."""
-        return value._ref if type(value) is self._tensor_type else None
+        """The storage or view of a plain Tensor of ours, which never has to be waited for."""
+        if type(value) is self._tensor_type and value._sender is self:
+            return value._ref
+        return None
 
     def readable(self, tensor: BaseTensor, what: str) -> Ref:
         """`own`, for a tensor that is only read, which never has to be waited for."""

@@ -71,7 +71,7 @@ class Plan:
         self.size = max(spec.size for spec in tensors or [self.result])
         # The bytes of its largest tensor, if a loop could run it together with others, or else 0.
         self.fusible_bytes = 0
-        if self.result.size and op.fusible:
+        if self.result.size and (op.fusible or op.only_copies):
             self.fusible_bytes = max(spec.nbytes for spec in (self.result, *tensors))
         # Bytes that the op holds or will allocate, for back-pressure.
         carried = sum(spec.nbytes for spec in operands if spec.role is Role.HOST)

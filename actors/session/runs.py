@@ -3,17 +3,23 @@
 import queue
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 from tensact.actors.core.scheduling import Deadline, scheduling
 from tensact.actors.session.mailbox import Mailbox
 from tensact.actors.session.messages import Call, Compute
+from tensact.actors.session.programs import compiling_under
 from tensact.actors.session.run_membership import joins_run, shape_of
+from tensact.backends.execution.cpu_executor import CpuExecutor
 from tensact.backends.execution.executor import Executor
 from tensact.backends.fusion.fuser import Fuser, Host
 from tensact.backends.fusion.groups import group_lengths
 from tensact.backends.fusion.payoff import PROCESS_PAYOFFS, Payoffs
+from tensact.backends.fusion.replays import Replayer
 from tensact.backends.fusion.settings import MAX_RUN_OPS
+from tensact.backends.programs.runner import Compiling, Runner
+from tensact.tensors.ops import Kind
 
 
 def take_run(
@@ -57,6 +63,16 @@ def _deliver_next(mailbox: Mailbox, deliver: Callable[[Any], None], deadline: De
     return True
 
 
+def _ends_series(op: Compute, following: Compute) -> bool:
+    """Whether the op's result has to be stored in any case.
+
+    A loop in the user's code is then cut at the same op each time, so its series are all alike.
+    """
+    if op.plan.op.kind is Kind.REDUCTION:
+        return True
+    return bool(op.target.views) and following.target is not op.target
+
+
 class Runs:
     """Takes runs from a session's backlog, and has the fuser execute them."""
 
@@ -67,12 +83,74 @@ class Runs:
         host: Host,
         flush: Callable[[], None],
         run_kernel: Callable[[Call], None],
+        compute: Callable[[Compute], None],
     ) -> None:
         self._mailbox = mailbox
-        self._flush, self._run_kernel = flush, run_kernel
+        self._flush, self._run_kernel, self._compute = flush, run_kernel, compute
         # A simulation must not depend on what else its process has run.
         payoffs = Payoffs() if scheduling.is_simulated else PROCESS_PAYOFFS
         self._fuser = Fuser(executor, mailbox.tally, host, payoffs, mailbox.fusion.eager)
+        self._replayer: Replayer | None = None
+        # The bytes from which an op goes to `run_queued`, if it is too small to be held.
+        self.replays_from = mailbox.fuses_from
+        compiling = compiling_under(mailbox.fusion)
+        # Under a memory limit, the op that would fail one by one has to be the one that does.
+        can_replay = isinstance(executor, CpuExecutor) and not executor.memory.is_limited
+        if can_replay and compiling is not Compiling.NEVER:
+            assert isinstance(executor, CpuExecutor)
+            runner, eager = Runner(executor, compiling), mailbox.fusion.eager
+            self._replayer = Replayer(executor, runner, mailbox.tally, host, eager)
+            self.replays_from = min(self.replays_from, mailbox.fusion.replays_from)
+
+    def run_queued(self) -> None:
+        """Run the op at the head of the backlog, with those that can join it without a wait."""
+        backlog: deque[Any] = self._mailbox.backlog
+        inbox, held_from = self._mailbox.inbox, self._mailbox.fuses_from
+        run: deque[Any] = deque()
+        try:
+            while len(run) < MAX_RUN_OPS:
+                if not backlog:
+                    backlog.append(inbox.get_nowait())
+                if (
+                    type(backlog[0]) is not Compute
+                    or not 0 < backlog[0].plan.fusible_bytes < held_from
+                ):
+                    break
+                if run and _ends_series(run[-1], backlog[0]):
+                    break
+                run.append(backlog.popleft())
+        except (queue.Empty, IndexError):  # The second, if a kill has just emptied the backlog.
+            pass
+        self._replay(run, self._one_by_one)
+
+    def _one_by_one(self, run: deque[Any]) -> None:
+        while run and self._mailbox.dead is None:
+            self._compute(run.popleft())
+
+    def _as_groups(self, run: deque[Any]) -> None:
+        self._fuser.run_ops(run, len(run))
+
+    def _replay(self, run: deque[Any], otherwise: Callable[[deque[Any]], None]) -> None:
+        assert self._replayer is not None
+        outcome = self._replayer.run(run) if len(run) > 1 else None
+        if isinstance(outcome, int):
+            count = len(run)
+            run.clear()  # So that a caller who is woken finds their memory free.
+            self._mailbox.retire(outcome, count)
+        elif outcome is None:
+            otherwise(run)
+        else:
+            start = scheduling.monotonic()
+            otherwise(run)
+            outcome.record_unfused(scheduling.monotonic() - start, 1, avoidable=1.0)
+
+    def _replay_first_series(self, run: deque[Any]) -> None:
+        """The rest of the run goes back, since it may be the start of a series too."""
+        ends = map(_ends_series, run, islice(run, 1, None))
+        length = next((at + 1 for at, is_end in enumerate(ends) if is_end), len(run))
+        while len(run) > length:
+            self._mailbox.backlog.appendleft(run.pop())
+        self._replay(run, self._as_groups)
 
     def run_next(self) -> None:
         """Run the op at the head of the backlog, and the rest of the run that it opens."""
@@ -83,6 +161,9 @@ class Runs:
             return
         if has_kernel:
             self._run_kernels(run)
+        elif self._replayer is not None and any(op.plan.op.only_copies for op in run):
+            self._replay_first_series(run)
+            return
         elif len(run) == MAX_RUN_OPS and (last := group_lengths(run)[-1]) < MAX_RUN_OPS:
             for _ in range(last):  # That group may not be whole yet, so it opens the next run.
                 self._mailbox.backlog.appendleft(run.pop())

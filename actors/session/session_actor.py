@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensact.actors.core.actor import Actor
 from tensact.actors.core.address import WAKE, Address, Drain, HandleDropped, Message, lose_device
@@ -34,6 +34,7 @@ from tensact.actors.session.messages import (
     Sync,
     Work,
 )
+from tensact.actors.session.programs import Programs
 from tensact.actors.session.run_membership import opens_run
 from tensact.actors.session.runs import Runs
 from tensact.actors.session.transfer import TransferMessage
@@ -52,9 +53,6 @@ from tensact.tensors.policy import PolicyBoard
 from tensact.tensors.spec import WEAK_SPECS
 from tensact.tensors.storage import storage_of
 
-if TYPE_CHECKING:
-    from tensact.actors.session.programs import Programs
-
 
 class SessionActor(Actor):
     """Handles each message as it comes, unless the backlog holds earlier ones.
@@ -65,7 +63,7 @@ class SessionActor(Actor):
     executor: Executor
     _completion: Completion
     _runs: Runs | None = None
-    _programs: "Programs | None" = None
+    _programs: Programs | None = None
 
     def __init__(
         self, mailbox: Mailbox, device: Address, backend: ProvidesSessions, board: PolicyBoard
@@ -123,7 +121,9 @@ class SessionActor(Actor):
             scheduling.monotonic,
             lambda group: self._span(group),  # Looked up each time, because a trace replaces it.
         )
-        return Runs(mailbox, self.executor, host, self._completion.flush, self._run_kernel)
+        return Runs(
+            mailbox, self.executor, host, self._completion.flush, self._run_kernel, self._compute
+        )
 
     def _record_in(self, run: Callable[..., None], track: Track | None) -> None:
         """Start or stop tracing, from any thread.
@@ -141,7 +141,7 @@ class SessionActor(Actor):
     def _handle_messages(self) -> None:
         mailbox = self.mailbox
         get, backlog, compute = self._completion.next_message, self._backlog, self._compute
-        fuses_from = mailbox.fuses_from
+        fuses_from = mailbox.fuses_from if self._runs is None else self._runs.replays_from
         while mailbox.dead is None:
             message = get()
             if type(message) is Compute and not backlog and message.plan.fusible_bytes < fuses_from:
@@ -194,6 +194,10 @@ class SessionActor(Actor):
                 backlog.appendleft(message)
                 del message
                 self._runs.run_next()
+            elif self._runs is not None and _opens_series(message, self._runs.replays_from):
+                backlog.appendleft(message)
+                del message
+                self._runs.run_queued()
             else:
                 super().deliver(message)
                 del message
@@ -248,8 +252,6 @@ class SessionActor(Actor):
 
     def _run_program(self, message: RunProgram) -> None:
         if self._programs is None:
-            from tensact.actors.session.programs import Programs
-
             self._programs = Programs(self.mailbox, self.executor, self._completion.flush)
         if (failure := message.begin()) is None:
             try:
@@ -429,6 +431,10 @@ class SessionActor(Actor):
             self.mailbox.unseen.add(failure)
             self.mailbox.track_switch.failed(failure.error)
         return failure
+
+
+def _opens_series(message: Any, min_bytes: int) -> bool:
+    return type(message) is Compute and opens_run(message, min_bytes)
 
 
 _HANDLERS: dict[type, Callable[[SessionActor, Any], None]] = {

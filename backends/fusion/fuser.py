@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensact.backends.cpu.backend import CpuSession
+from tensact.backends.cpu.generator.generated import compile_in_background
 from tensact.backends.cuda.allocation import empty as empty_on_gpu
 from tensact.backends.cuda.session import CudaSession
 from tensact.backends.execution.cpu_executor import CpuExecutor
@@ -234,8 +235,13 @@ class Fuser:
         scalars = [described.numbers[number] for number in built.scalars]
         call, compilation = LoopCall(built.loop, built.shape, arrays, scalars), payoff.compilation
         compiles = not self._has_compiled(call)
-        if compiles and not (self.is_eager or compilation.forgone >= compilation.price):
-            return False
+        if compiles and not self.is_eager:
+            if compilation.forgone < compilation.price:
+                return False
+            if self._cpu is not None:
+                compilation.forgone = 0.0
+                compilation.is_declined = not compile_in_background(call)
+                return False
         try:
             with self.host.span(group):
                 self._runner.run_loop(call)

@@ -54,7 +54,7 @@ def group_lengths(run: Iterable[Queued]) -> list[int]:
         if shape != stretch.shape or not stretch.add(op):
             lengths += stretch.lengths()
             stretch = _Stretch(shape)
-            if not stretch.add(op):  # It overlaps itself, as in x[1:] += x[:-1].
+            if not stretch.add(op):  # It is a copy, or overlaps itself as x[1:] += x[:-1] does.
                 lengths.append(1)
                 stretch = _Stretch(shape)
         if op.plan.op.kind is Kind.REDUCTION:
@@ -76,6 +76,8 @@ class _Stretch:
 
     def add(self, op: Queued) -> bool:
         """Gives False if the op does not fit. No other op may be added after that."""
+        if not op.plan.op.fusible:
+            return False
         layouts, writers, index = self._layouts, self._last_writers, len(self._last_readers)
         sources = []
         for operand in op.operands:

@@ -9,12 +9,14 @@ NEVER = 1 << 63
 
 
 class FusionSettings(NamedTuple):
-    # Smaller ops are never held: finding a run's loop would cost more than the loop could save.
+    # Smaller ops are never held to wait for more.
     min_bytes: int = 4 << 20
     # Whether to compile and use every loop at once, whatever that costs.
     eager: bool = False
     # How long a run waits, in all, for more ops to arrive.
     hold_seconds: float = 1e-3
+    # On the CPU, ops from this size are fused with those that are queued behind them already.
+    replays_from: int = 48 << 10
 
 
 FUSION_ON = FusionSettings()

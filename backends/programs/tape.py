@@ -29,7 +29,7 @@ from tensact.backends.programs.schedule import (
 from tensact.tensors import ops
 from tensact.tensors.dtypes import KINDS, DType
 from tensact.tensors.errors import Unsupported
-from tensact.tensors.layout import row_major
+from tensact.tensors.layout import Layout
 from tensact.tensors.plan import Plan
 from tensact.tensors.program import Program
 from tensact.tensors.spec import Spec
@@ -111,8 +111,10 @@ def _with_a_kept_axis(stage: LoopStage) -> LoopStage:
     if reduction is None or len(reduction.axes) < len(stage.shape):
         return stage
     reduction = reduction._replace(axes=tuple(axis + 1 for axis in reduction.axes))
-    arrays = list(stage.arrays)
-    arrays[reduction.array] = Window(arrays[reduction.array].buffer, row_major((1,)))
+    arrays = [
+        Window(buffer, Layout((1, *shape), (0, *strides), offset))
+        for buffer, (shape, strides, offset) in stage.arrays
+    ]
     loop = stage.loop._replace(reduction=reduction)
     return LoopStage(loop, (1, *stage.shape), tuple(arrays), stage.scalars)
 

@@ -1,6 +1,5 @@
 """The process's tapes, which are written on the compiler's thread."""
 
-import logging
 from collections.abc import Hashable
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
@@ -27,18 +26,12 @@ class Order:
             self._write(program)
         elif not self._is_placed:
             self._is_placed = True
-            compile_later(partial(self._try_to_write, program))
+            compile_later(partial(self._write, program))
 
     def _write(self, program: Program) -> None:
         from tensact.backends.programs.tape import write_tape
 
         self.tape = write_tape(program, self._has_threads)
-
-    def _try_to_write(self, program: Program) -> None:
-        try:
-            self._write(program)
-        except Exception:
-            logging.getLogger("tensact").exception("compiling failed, so ops run one by one")
 
 
 order_for = lru_cache(_MAX_TAPES)(Order)

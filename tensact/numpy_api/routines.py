@@ -12,6 +12,7 @@ from tensact.tensors import dtypes
 from tensact.tensors.conversion import convert
 from tensact.tensors.dtypes import FROM_ML_DTYPES, NAMES, DType
 from tensact.tensors.errors import WrongType
+from tensact.tensors.input_numbers import example_of
 from tensact.tensors.routines.definition import Results, function_named, routine_op
 from tensact.tensors.routines.probes import forecast, has_static_shapes, is_ufunc_routine
 from tensact.tensors.routines.shapes import KEEP_LENGTHS
@@ -65,7 +66,7 @@ def call(s: BaseSession[T], name: str, args: Sequence[Any], kwargs: dict[str, An
     if narrow is not None:
         operands = [_widened(s, x) for x in operands]
     described: list[Any] = [
-        (x.shape, x.dtype) if isinstance(x, _ARRAYS) else type(x) for x in operands
+        (x.shape, x.dtype) if isinstance(x, _ARRAYS) else type(example_of(x)) for x in operands
     ]
     try:
         due = forecast(name, template, tuple(described))

@@ -72,6 +72,8 @@ class Op:
     rank_zero: RankZero = RankZero.SCALAR
     # Whether the loop generators of the CPU and of CUDA both know it.
     fusible: bool = False
+    # Whether a program's loop can read its operands in place of its result, on the CPU.
+    only_copies: bool = False
     # Whether it takes several times as long as reading its operands does.
     is_costly: bool = False
     # Whether every processor gives its correctly rounded result, in 16-bit floats too.

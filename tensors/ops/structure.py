@@ -207,7 +207,7 @@ class Structure(Dispatch[T]):
         """A view that runs backwards along `axis`, or along all axes."""
         return self._view(VIEW_OPS["flip"], x, arguments.axes_argument("flip", axis))
 
-    @_moves(same, rank_zero=_LIKE_OPERAND, priced_as="add")
+    @_moves(same, rank_zero=_LIKE_OPERAND, priced_as="add", only_copies=True)
     def copy(self, x: T, /) -> T:
         """A compact copy."""
         return self._apply(OPS["copy"], (x,))
@@ -241,6 +241,7 @@ class Structure(Dispatch[T]):
     @_joins(
         _concat,
         library=lambda xp, *parts, axis: xp.concatenate(parts, axis),
+        only_copies=True,
     )
     def concat(self, arrays: Sequence[T | HostArray], /, axis: int | None = 0) -> T:
         """The tensors joined along an axis that they have. With `axis=None`, flattened first."""

@@ -257,6 +257,7 @@ def test_a_worker_is_sent_it_once_and_lets_go_of_it(rt, monkeypatch):
     monkeypatch.setattr(programs, "describe", lambda *x: described.append(1) or describe(*x))
 
     def count_programs(_):
+        background.wait_for_compiler()
         gc.collect()
         return sum(type(x).__name__ == "Program" for x in gc.get_objects())
 

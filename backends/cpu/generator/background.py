@@ -1,6 +1,7 @@
 """The thread that compiles while sessions go on working. It lives only while it has jobs."""
 
 import contextlib
+import logging
 import os
 import threading
 from collections import deque
@@ -14,7 +15,7 @@ _working: dict[int, object] = {}
 
 
 def compile_later(job: Callable[[], object]) -> None:
-    """If it cannot be run, as when Python is exiting, it is dropped. It must not raise."""
+    """If it cannot be run, as when Python is exiting, it is dropped."""
     if threading.main_thread().is_alive():
         _jobs.append(job)
         _start()
@@ -33,9 +34,11 @@ def _start() -> None:
 
 def _work() -> None:
     try:
-        with contextlib.suppress(IndexError):
-            while threading.main_thread().is_alive():
+        while _jobs and threading.main_thread().is_alive():
+            try:
                 _jobs.popleft()()
+            except Exception:
+                logging.getLogger("tensact").exception("compiling failed, so ops run one by one")
     finally:
         del _working[os.getpid()]
     if _jobs and threading.main_thread().is_alive():  # One came as this thread was leaving.

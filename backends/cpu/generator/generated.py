@@ -5,12 +5,13 @@ import math
 import struct
 import weakref
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tensact.backends.cpu.generator import code_cache
+from tensact.backends.cpu.generator.background import compile_later
 from tensact.backends.cpu.generator.code_cache import address_of, code_for
 from tensact.backends.cpu.generator.loop_rules import (
     JOINS,
@@ -148,6 +149,15 @@ def _launch_for(call: LoopCall) -> Launch:
 
 def run_loop(call: LoopCall, threads: ThreadPolicy) -> int | None:
     return _launch_for(call).run(call, threads)
+
+
+def compile_in_background(call: LoopCall) -> bool:
+    """False if no such loop can be generated."""
+    try:
+        compile_later(partial(code_for, _launch_for(call).form))
+    except Unsupported:
+        return False
+    return True
 
 
 def has_compiled(call: LoopCall) -> bool:
