@@ -18,7 +18,7 @@ from tensact.actors.session.batcher_actor import BatcherAddress, Clock, Request,
 from tensact.closable import Closable
 from tensact.sender import sender_of
 from tensact.session import Session
-from tensact.tensor import Tensor
+from tensact.tensor import NO_TENSORS, Tensor
 from tensact.tensors.arguments import at_least
 from tensact.tensors.errors import (
     InvalidArgument,
@@ -175,7 +175,8 @@ def _captured(request: Any) -> Any:
         array.flags.writeable = False  # A batch that is run again must see the same values.
         return array
     try:
-        return copy.deepcopy(request)
+        # Copying a Tensor is an op, for which a full session would block the caller.
+        return copy.deepcopy(request, {NO_TENSORS: True})
     except MemoryError:
         raise
     except Exception as error:

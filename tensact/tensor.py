@@ -29,6 +29,9 @@ from tensact.tensors.storage import Ref, Representation, View, storage_of
 if TYPE_CHECKING:
     from tensact.session import Session
 
+# In the memo of a `deepcopy`, this key has it refuse Tensors. No object has it as its id.
+NO_TENSORS = 0
+
 Operator: TypeAlias = Callable[["Tensor", "Tensor | Value"], "Tensor"]
 
 
@@ -147,6 +150,8 @@ class Tensor(ArrayMethods):
         return self.copy()
 
     def __deepcopy__(self, memo: Any) -> "Tensor":
+        if NO_TENSORS in memo:
+            raise InvalidArgument(f"{self!r} is a handle; pass its get()")
         return self.copy()
 
     def __reduce__(self) -> NoReturn:
