@@ -10,6 +10,8 @@ from harness import report
 GROUPS = (
     "small_ops",
     "tracing",
+    "whole_programs",
+    "recordings",
     "vectors",
     "fusion",
     "stencil",
@@ -30,11 +32,11 @@ GROUPS = (
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))
-    parser.add_argument("--matrix", help="a .mtx or .npy file for the solver")
+    parser.add_argument("--matrix", help="a .mtx or .npy file for the solvers")
     arguments = parser.parse_args()
     if unknown := set(arguments.groups) - set(GROUPS):
         parser.error(f"unknown group: {', '.join(sorted(unknown))}")
-    options = {"solver": (arguments.matrix,)}
+    options = dict.fromkeys(("solver", "whole_programs"), (arguments.matrix,))
     return report(
         itertools.chain.from_iterable(
             importlib.import_module(group).figures(*options.get(group, ()))

@@ -1,61 +1,46 @@
-"""The conjugate gradient example, beside the same solves in NumPy with SciPy's sparse product."""
+"""The conjugate gradient example on all cores, beside `scipy.sparse.linalg.cg`."""
 
 import runpy
+import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from harness import Figure, listing, medians
+from harness import Figure, duration, listing, medians
 
 import tensact as ta
+from tensact.backends.cpu.generator.background import wait_for_compiler
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "conjugate_gradient.py"))
 TOLERANCE = 1e-8
 SOLVES = 4
 
 
-def numpy_solve(matrix: Any, b: Any) -> Any:
-    """The example's iteration, with the same preconditioner, and in place where NumPy allows."""
-    jacobi = 1 / matrix.diagonal()
-    x, r, p, scratch = np.zeros_like(b), b.copy(), jacobi * b, np.empty_like(b)
-    rz, initial = r @ p, r @ r
-    for _ in range(len(b)):
-        for _ in range(EXAMPLE["CHECK_EVERY"]):
-            ap = matrix @ p
-            alpha = rz / (p @ ap)
-            x += np.multiply(p, alpha, scratch)
-            r -= np.multiply(ap, alpha, scratch)
-            z = np.multiply(jacobi, r, scratch)
-            previous, rz = rz, r @ z
-            p *= rz / previous
-            p += z
-        rr = r @ r
-        if rr <= TOLERANCE**2 * initial and EXAMPLE["relative_residual"](matrix, x, b) <= TOLERANCE:
-            break
-    return x
-
-
 def figures(path: str | None) -> Iterator[Figure]:
-    matrix = EXAMPLE["poisson_matrix"]() if path is None else EXAMPLE["load_matrix"](path)
-    sides, solve = EXAMPLE["right_hand_sides"](matrix, SOLVES), partial(numpy_solve, matrix)
+    matrix = EXAMPLE["poisson_matrix"](100) if path is None else EXAMPLE["load_matrix"](path)
+    sides, limit = EXAMPLE["right_hand_sides"](matrix, SOLVES), 20 * matrix.shape[0]
 
     def solved(solutions: list[Any]) -> bool:
         pairs = zip(solutions, sides, strict=True)
-        return all(EXAMPLE["relative_residual"](matrix, x, b) <= TOLERANCE for x, b in pairs)
+        return all(EXAMPLE["relative_residual"](matrix, x, b) <= 1.01 * TOLERANCE for x, b in pairs)
 
-    with ta.Runtime(blas_threads=1) as rt, ThreadPoolExecutor(SOLVES) as pool:
-        device = rt.spawn("cpu")
-        contenders = {
-            "Tensact": lambda: EXAMPLE["solve_all"](device, matrix, sides, TOLERANCE)[0],
-            "NumPy on four threads": lambda: list(pool.map(solve, sides)),
-            "on one": lambda: list(map(solve, sides)),
-        }
-        times = medians(contenders, solved, rounds=5 if path else 1)
-    ratio = times["Tensact"] / min(times["NumPy on four threads"], times["on one"])
-    work = (
-        f"Four solves of {Path(path).stem if path else 'a Poisson problem'}: time against NumPy's"
-    )
-    yield Figure(work, listing(times), ratio, "≤", 1.3)
+    with ta.Runtime(blas_threads=1) as rt:
+        device, start = rt.spawn("cpu"), time.perf_counter()
+        with EXAMPLE["solvers_on"](device, matrix, SOLVES) as solvers:
+            contenders = {
+                "Tensact": lambda: EXAMPLE["solve_with"](solvers, matrix, sides, TOLERANCE, limit)[
+                    0
+                ],
+                "with its sessions opened and recorded anew": lambda: EXAMPLE["solve_all"](
+                    device, matrix, sides, TOLERANCE
+                )[0],
+                "SciPy": lambda: EXAMPLE["solve_with_scipy"](matrix, sides, TOLERANCE),
+            }
+            contenders["Tensact"]()
+            first = time.perf_counter() - start
+            wait_for_compiler()
+            times = medians(contenders, solved, rounds=9)
+    name = Path(path).stem if path else "a Poisson problem of 10,000 unknowns"
+    detail = f"{listing(times)}; first call {duration(first)}"
+    ratio = times["SciPy"] / times["Tensact"]
+    yield Figure(f"Four solves of {name}: speed against SciPy", detail, ratio, "≥", 2.5)

@@ -2,7 +2,7 @@
 
 python examples/conjugate_gradient.py [MATRIX] [--device cuda:0] [--placement process]
 
-It runs conjugate gradients with a Jacobi preconditioner, and needs SciPy.
+Each solve is one recording of conjugate gradients, with a Jacobi preconditioner. It needs SciPy.
 """
 
 import argparse
@@ -10,11 +10,14 @@ import gzip
 import itertools
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import scipy.sparse
+import scipy.sparse.linalg
 from numpy.typing import NDArray
 
 import tensact as ta
@@ -22,7 +25,6 @@ import tensact as ta
 Array = NDArray[np.float64]
 Matrix = scipy.sparse.csr_array
 
-CHECK_EVERY = 20
 DEFAULT_SIDE = 500
 # What a Matrix Market banner may say. An entry's mirror across the diagonal is it times the sign.
 FIELDS = ("real", "double", "integer", "unsigned-integer", "pattern", "complex")
@@ -182,37 +184,87 @@ def relative_residual(matrix: Matrix, x: Array, b: Array) -> float:
     return float(np.linalg.norm((b - matrix @ x) / scale) / (np.linalg.norm(b / scale) or 1.0))
 
 
+def conjugate_gradient(matrix, jacobi, b, x, target, limit):
+    """Improve x until |b - A x|² is within `target`. All of it runs on the session."""
+
+    def goes_on(state):
+        _, r, _, _, iterations, least = state
+        return (r @ r > target) & (iterations < limit) & (least >= 0)
+
+    def step(state):
+        x, r, p, rz, iterations, least = state
+        ap = matrix @ p
+        curvature = p @ ap
+        alpha = rz / curvature
+        x, r = x + alpha * p, r - alpha * ap
+        z = jacobi * r
+        previous, rz = rz, r @ z
+        # A p·Ap below zero proves that the matrix is not positive definite.
+        return x, r, z + rz / previous * p, rz, iterations + 1, np.minimum(least, curvature)
+
+    r = b - matrix @ x
+    z = jacobi * r
+    x, *_, iterations, least = b.session.while_loop(goes_on, step, (x, r, z, r @ z, 0, 0.0))
+    return x, iterations, least
+
+
 class Solver:
-    """One solve on one session. Its scalars are tensors, so no iteration waits for a value."""
+    """Solves on a session of its own, with one message for each solve."""
 
-    def __init__(self, matrix: ta.SparseMatrix, jacobi: ta.Tensor, b: Array) -> None:
-        self.session = s = matrix.session
-        self.matrix, self.jacobi = matrix, jacobi
+    def __init__(self, session: ta.Session, matrix: ta.SparseMatrix, jacobi: ta.Tensor) -> None:
+        solve = partial(conjugate_gradient, matrix.to(session), jacobi.to(session))
+        vector = session.zeros(matrix.shape[0])
+        self._solve = session.record(solve, vector, vector, 1.0, 1)
+
+    def start(self, b: Array, x: Array, tolerance: float, limit: int) -> Callable[[], tuple]:
+        """Gives a function that waits for x, the iterations and the least p·Ap."""
         # Solving for b / scale keeps the squared norms in range, whatever the units of b.
-        self.scale = np.abs(b).max() or 1.0
-        b = b / self.scale
-        self.initial_rr = float(b @ b)
-        # r is A x - b, the residual's negative, which saves negating alpha.
-        self.x, self.r = s.zeros(b.shape, dtype=b.dtype), s.tensor(-b)
-        self.p = -(jacobi * self.r)
-        self.rz = -s.vdot(self.r, self.p)
-        # The least p·Ap so far. Below zero, it proves that the matrix is not positive definite.
-        self.curvature = s.zeros((), dtype=b.dtype)
+        scale = np.abs(b).max() or 1.0
+        b = b / scale
+        x, iterations, least = self._solve(b, x / scale, (0.99 * tolerance) ** 2 * (b @ b), limit)
+        return lambda: (x.get() * scale, iterations.item(), least.item())
 
-    def advance(self, iterations: int):
-        """Queue some iterations. Returns futures of |r|², the least p·Ap and x after them."""
-        s, x, r, p, rz, least = self.session, self.x, self.r, self.p, self.rz, self.curvature
-        for _ in range(iterations):
-            ap = self.matrix @ p
-            curvature = s.vdot(p, ap)
-            alpha, least = rz / curvature, s.minimum(least, curvature)
-            s.axpby(alpha, p, 1.0, x)
-            s.axpby(alpha, ap, 1.0, r)
-            z = self.jacobi * r
-            previous, rz = rz, s.vdot(r, z)
-            s.axpby(-1.0, z, rz / previous, p)
-        self.rz, self.curvature = rz, least
-        return s.norm_squared(r).fetch(), least.fetch(), x.fetch()
+
+@contextmanager
+def solvers_on(device: ta.Device, matrix: Matrix, count: int) -> Iterator[list[Solver]]:
+    with ExitStack() as sessions:
+        shared = sessions.enter_context(device.session()).sparse(matrix).freeze()
+        diagonal = shared.diagonal()
+        # Any multiple of 1 / diagonal will do, and this one is free of the matrix's units.
+        jacobi = (diagonal.max() / diagonal).freeze()
+        opened = (sessions.enter_context(device.session(threads=1)) for _ in range(count))
+        yield [Solver(session, shared, jacobi) for session in opened]
+
+
+def solve_with(
+    solvers: list[Solver], matrix: Matrix, rhs_list: list[Array], tolerance: float, limit: int
+) -> tuple[list[Array], list[int]]:
+    """The solutions, each with a true relative residual within `tolerance`, and the iterations."""
+    pairs = list(zip(solvers, rhs_list, strict=True))
+    waits = [solver.start(b, np.zeros_like(b), tolerance, limit) for solver, b in pairs]
+    solutions, counts = [], []
+    for i, ((solver, b), wait) in enumerate(zip(pairs, waits, strict=True)):
+        done = 0
+        while True:
+            x, iterations, least = wait()
+            done, residual = done + iterations, relative_residual(matrix, x, b)
+            if least < 0:
+                raise Unsolvable(
+                    f"the matrix is not positive definite, as right-hand side {i} showed by "
+                    f"iteration {done}"
+                )
+            if residual <= tolerance:
+                break
+            if done >= limit or not iterations or not np.isfinite(residual):
+                raise Unsolvable(
+                    f"right-hand side {i} did not converge to {tolerance:g} by iteration {done}; "
+                    f"its residual is {residual:.2e}"
+                )
+            # The recurrence has drifted from the true residual, so it starts again from x.
+            wait = solver.start(b, x, tolerance, limit - done)
+        solutions.append(x)
+        counts.append(done)
+    return solutions, counts
 
 
 def solve_all(
@@ -221,61 +273,19 @@ def solve_all(
     rhs_list: list[Array],
     tolerance: float = 1e-8,
     max_iterations: int | None = None,
-    check_every: int = CHECK_EVERY,
-    numbered_from: int = 0,
 ) -> tuple[list[Array], list[int]]:
-    """The solutions, each with a true relative residual within `tolerance`, and the iterations."""
     limit = 20 * matrix.shape[0] if max_iterations is None else max_iterations
-    with device.session() as loader:
-        shared = loader.sparse(matrix).freeze()
-        diagonal = shared.diagonal()
-        # Any multiple of 1 / diagonal will do, and this one is free of the matrix's units.
-        jacobi = (diagonal.max() / diagonal).freeze()
-        sessions = [device.session(threads=1) for _ in rhs_list]
-        solvers = [
-            Solver(shared.to(s), jacobi.to(s), b) for s, b in zip(sessions, rhs_list, strict=True)
-        ]
-    solutions, iterations = {}, {}
-    try:
-        done, block = 0, min(check_every, limit)
-        checks = {i: solver.advance(block) for i, solver in enumerate(solvers)}
-        while checks:
-            done += block
-            block = min(check_every, limit - done)
-            for i, (rr_future, curvature_future, x_future) in list(checks.items()):
-                solver, b = solvers[i], rhs_list[i]
-                # The next block is queued before this one is read, so the session never idles.
-                checks[i] = solver.advance(block)
-                rr, x = float(rr_future.result()), x_future.result() * solver.scale
-                if curvature_future.result() < 0:
-                    raise Unsolvable(
-                        f"the matrix is not positive definite, as right-hand side "
-                        f"{numbered_from + i} showed by iteration {done}"
-                    )
-                # The recurrence drifts from the true residual, so it only says when to look.
-                looks_solved = rr <= tolerance**2 * solver.initial_rr
-                if looks_solved and relative_residual(matrix, x, b) <= tolerance:
-                    solutions[i], iterations[i] = x, done
-                    del checks[i]
-                elif not b.any():
-                    solutions[i], iterations[i] = b.copy(), 0
-                    del checks[i]
-                elif np.isnan(rr) and check_every > 1:
-                    # It hit the exact solution between two checks, and went on to divide 0 by 0.
-                    (solutions[i],), (iterations[i],) = solve_all(
-                        device, matrix, [b], tolerance, limit, check_every=1, numbered_from=i
-                    )
-                    del checks[i]
-                elif done >= limit or not np.isfinite(rr):
-                    raise Unsolvable(
-                        f"right-hand side {numbered_from + i} did not converge to {tolerance:g} by "
-                        f"iteration {done}; its residual is {relative_residual(matrix, x, b):.2e}"
-                    )
-    finally:
-        for solver in solvers:
-            solver.session.close()
-    order = range(len(solvers))
-    return [solutions[i] for i in order], [iterations[i] for i in order]
+    with solvers_on(device, matrix, len(rhs_list)) as solvers:
+        return solve_with(solvers, matrix, rhs_list, tolerance, limit)
+
+
+def solve_with_scipy(matrix: Matrix, rhs_list: list[Array], tolerance: float) -> list[Array]:
+    """The same solves, one after another, with the same preconditioner."""
+    diagonal = matrix.diagonal()
+    jacobi = diagonal.max() / diagonal
+    inverse = scipy.sparse.linalg.LinearOperator(matrix.shape, lambda r: jacobi * r, dtype=float)
+    with np.errstate(all="ignore"):
+        return [scipy.sparse.linalg.cg(matrix, b, rtol=tolerance, M=inverse)[0] for b in rhs_list]
 
 
 def join_ray() -> None:
@@ -334,7 +344,10 @@ def main(argv: list[str] | None = None) -> int:
         return 1
     for i, (x, b, count) in enumerate(zip(solutions, rhs_list, iterations, strict=True)):
         print(f"b{i}: relative residual {relative_residual(matrix, x, b):.2e} at iteration {count}")
-    print(f"solved in {elapsed:.2f} s")
+    print(f"solved in {elapsed:.2f} s; ", end="", flush=True)
+    start = time.perf_counter()
+    solve_with_scipy(matrix, rhs_list, args.tolerance)
+    print(f"scipy.sparse.linalg.cg takes {time.perf_counter() - start:.2f} s")
     return 0
 
 

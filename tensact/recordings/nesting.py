@@ -50,7 +50,9 @@ def rebuild(form: Form, leaves: Iterator[Any]) -> Any:
     items = [next(leaves) if each is None else rebuild(each, leaves) for each in forms]
     if issubclass(kind, dict):
         return dict(zip(detail, items, strict=True))
-    return kind(*items, *detail) if kind is SparseMatrix else getattr(kind, "_make", kind)(items)
+    if kind is SparseMatrix:
+        return kind(*items, *detail)
+    return kind._make(items) if hasattr(kind, "_make") else kind(items)
 
 
 def leaf_names(form: Form, name: str) -> list[str]:

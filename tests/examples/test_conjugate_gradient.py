@@ -37,7 +37,7 @@ def test_non_convergence_is_an_error(capsys):
 
 def test_the_preconditioner_undoes_the_scales_of_the_rows(rt):
     matrix = scipy.sparse.diags_array(np.logspace(-6, 6, 50), format="csr")
-    assert cg.solve_all(rt.spawn("cpu"), matrix, [np.ones(50)], check_every=1)[1] == [1]
+    assert cg.solve_all(rt.spawn("cpu"), matrix, [np.ones(50)])[1] == [1]
 
 
 def test_a_file_of_many_rows_is_solved(tmp_path, capsys):
@@ -46,7 +46,7 @@ def test_a_file_of_many_rows_is_solved(tmp_path, capsys):
     assert "30,000 unknowns" in capsys.readouterr().out
 
 
-def test_the_limit_on_iterations_holds_between_two_checks(rt):
+def test_the_limit_on_iterations_holds(rt):
     # Conjugate gradients take as many iterations as the matrix has distinct eigenvalues.
     matrix = scipy.sparse.csr_array(2 * np.eye(4) - np.eye(4, k=1) - np.eye(4, k=-1))
     device, sides = rt.spawn("cpu"), [np.eye(4)[0]]
@@ -55,8 +55,7 @@ def test_the_limit_on_iterations_holds_between_two_checks(rt):
         cg.solve_all(device, matrix, sides, max_iterations=3)
 
 
-def test_a_restarted_solve_that_fails_is_named_by_its_own_number(rt):
-    # A zero matrix gives NaN within the first block, and again when checked at every step.
+def test_a_solve_that_fails_is_named_by_its_own_number(rt):
     with np.errstate(invalid="ignore"), pytest.raises(cg.Unsolvable, match="right-hand side 1 "):
         cg.solve_all(rt.spawn("cpu"), cg.Matrix((2, 2)), [np.zeros(2), np.ones(2)])
 

@@ -252,7 +252,7 @@ _COMPLEX: Formulas = {
     ops.CONJ: lambda x: (x[0], -x[1]),
     ops.REAL: lambda x: x[:1],
     ops.IMAG: lambda x: x[1:],
-    ops.ABS: lambda x: (_from_c("hypot", *x),),
+    ops.ABS: lambda x: (_magnitude(*x),),
     ops.EQUAL: lambda x, y: (_complex_equal(x, y),),
     ops.NOT_EQUAL: lambda x, y: (_complex_equal(x, y) ^ 1,),
     ops.RINT: lambda x: (x[0].call("rint"), x[1].call("rint")),
@@ -260,6 +260,15 @@ _COMPLEX: Formulas = {
     ops.ISINF: lambda x: (_is_infinite(x[0]) | _is_infinite(x[1]),),
     ops.ISFINITE: lambda x: (_is_finite(x[0]) & _is_finite(x[1]),),
 }
+
+
+def _magnitude(real: Lanes, imaginary: Lanes) -> Lanes:
+    """Scaled by the larger part, so that nothing overflows. Infinity wins over NaN."""
+    a, b = real.call("fabs"), imaginary.call("fabs")
+    larger, smaller = a.unless(a < b, b), b.unless(a < b, a)
+    ratio = (smaller / larger).unless(smaller <= 0, 0)
+    result = larger * (ratio * ratio + 1).call("sqrt")
+    return result.unless(_is_infinite(a) | _is_infinite(b), math.inf)
 
 
 def _copysign(x: Lanes, y: Lanes) -> Lanes:
