@@ -114,18 +114,18 @@ def detector(xp, frames, dark, gain):
     return xp.stack(out)
 
 
-SIZES = dict(
-    kmeans=[1000, 100_000],
-    heat=[128, 512, 1024],
-    wave=[128, 512, 1024],
-    nbody=[64, 512],
-    asian_option=[200, 20_000],
-    kalman=[200],
-    spectrogram=[16_384, 1 << 20],
-    cg=[1138],
-    mlp=[128, 8192],
-    detector=[128, 1024],
-)
+SIZES = {
+    "kmeans": [1000, 100_000],
+    "heat": [128, 512, 1024],
+    "wave": [128, 512, 1024],
+    "nbody": [64, 512],
+    "asian_option": [200, 20_000],
+    "kalman": [200],
+    "spectrogram": [16_384, 1 << 20],
+    "cg": [1138],
+    "mlp": [128, 8192],
+    "detector": [128, 1024],
+}
 
 
 def inputs(name, n, matrix):

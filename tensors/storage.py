@@ -107,10 +107,11 @@ def layout_of(ref: Ref) -> Layout:
 
 def claim_all(storages: Sequence[Storage]) -> bool:
     """Win the right to start all the ops that make these, or, if one is cancelled, none."""
-    claimed = [storage for storage in storages if storage.claim()]
-    if len(claimed) < len(storages):
-        unclaim(claimed)
-    return len(claimed) == len(storages)
+    for count, storage in enumerate(storages):
+        if not storage.claim():
+            unclaim(storages[:count])
+            return False
+    return True
 
 
 def unclaim(storages: Sequence[Storage]) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from tensact.backends.cpu.conversion import COMPILED_FROM, convert, convert_into
 from tensact.backends.cpu.elementwise import in_slabs
+from tensact.backends.cpu.order_statistics import BY_SORTING
 from tensact.backends.library.calls import Library
 from tensact.backends.system.blas import call_blas
 from tensact.backends.system.threads import ThreadPolicy
@@ -58,7 +59,7 @@ class NumpyLibrary(Library):
         return kernel
 
     def function_named(self, name: str) -> Any:
-        return function_named(name)
+        return BY_SORTING.get(name) or function_named(name)
 
     def call_routine(
         self, name: str, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]

@@ -127,6 +127,16 @@ def _csr_product(plan: Plan, arrays: list[Window], has_threads: bool) -> NativeC
     return NativeCall(code_for(form), words, accumulates=plan.attributes[1])
 
 
+def _running_sums(plan: Plan, arrays: list[Window]) -> NativeCall | None:
+    (axis, _, starts_from_zero), (x,), dtype = plan.attributes, plan.inputs, plan.result.dtype
+    is_along_rows = bool(x.shape) and axis in (None, -1, len(x.shape) - 1) and not starts_from_zero
+    is_plain = x.dtype == dtype and dtype in _BLAS_DTYPES[:2] and arrays[0].layout.is_compact
+    if not (is_along_rows and is_plain):
+        return None
+    words: list[Word] = [*arrays, x.size // x.shape[-1], x.shape[-1]]
+    return NativeCall(code_for(TapeForm("running_sums", dtype)), words)
+
+
 def native_call(
     plan: Plan, sources: list[Source], result: Window, has_threads: bool
 ) -> NativeCall | None:
@@ -143,6 +153,8 @@ def native_call(
         return _matmul(plan, arrays)
     if op is ops.CSR_MATMUL:
         return _csr_product(plan, arrays, has_threads)
+    if op is ops.CUMULATIVE_SUM:
+        return _running_sums(plan, arrays)
     if op is ops.ATAN2:
         return _elementwise(np.arctan2, plan, arrays)
     if not op.name.startswith("numpy.") or plan.attributes[0] != (

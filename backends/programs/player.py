@@ -4,6 +4,7 @@ import ctypes
 import struct
 from array import array
 from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -27,6 +28,8 @@ Act: TypeAlias = Callable[[Step, list[Any], Sequence[Storage]], None]
 # A session keeps so much scratch memory between calls, at most.
 _MAX_IDLE_SCRATCH = 32 << 20
 _ALIGNMENT = 64
+# A tape that took less than this keeps the GIL the next time.
+_BRIEF_SECONDS = 20e-6
 _HOLDING_GIL = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_char_p)
 _ALWAYS = array("b", [1])
 _pack = struct.Struct("=5q").pack
@@ -45,7 +48,8 @@ class Scratch:
         return block[-address_of(block) % _ALIGNMENT :]
 
     def give_back(self, block: HostArray) -> None:
-        if block.size + sum(idle.size for idle in self._idle) <= _MAX_IDLE_SCRATCH:
+        idle = sum(each.size for each in self._idle) if self._idle else 0
+        if block.size + idle <= _MAX_IDLE_SCRATCH:
             self._idle.append(block)
 
 
@@ -73,8 +77,11 @@ class Player:
         self._calls = [self._call(x) if isinstance(x, Segment) else None for x in tape.parts]
         self.is_all_native = len(tape.parts) == 1 and self._calls[0] is not None
         self._is_plain = all(part is None for _, part in tape.numbers)
+        self.is_direct = self.is_all_native and self._is_plain and not tape.fallbacks
+        self._outputs = [(tape.specs[x].shape, tape.specs[x].dtype) for x in tape.outputs]
+        self._slots = [slot for slot, _ in tape.numbers]
         # Getting the GIL back can take longer than a brief tape does.
-        self.is_brief = False
+        self._is_brief = False
 
     def _call(self, segment: Segment, flag: int = 0, rounds: int = 1) -> bytes:
         words, table = self.tape.words.buffer_info()[0], self._table.buffer_info()[0]
@@ -83,9 +90,29 @@ class Player:
 
     def _play(self, call: bytes) -> int:
         declined: int = (
-            self._holding_gil(call) if self.is_brief else call_blas(self.tape.player, call)
+            self._holding_gil(call) if self._is_brief else call_blas(self.tape.player, call)
         )
         return declined
+
+    def play_directly(
+        self, arrays: list[HostArray], numbers: Sequence[Any], scratch: Scratch
+    ) -> None:
+        """A shortcut for a tape that `is_direct`. It adds the outputs to the compact inputs."""
+        tape, call = self.tape, self._calls[0]
+        for shape, dtype in self._outputs:
+            arrays.append(np.empty(shape, dtype))
+        block = scratch.take(tape.scratch_bytes) if tape.scratch_bytes else None
+        words = [0 if block is None else address_of(block)]
+        for at in tape.given_positions:
+            words.append(address_of(arrays[at]))
+        for slot in self._slots:
+            words.append(numbers[slot])
+        tape.pack_into(self._table, 8 * SCRATCH, *words)
+        start = perf_counter()
+        self._holding_gil(call) if self._is_brief else call_blas(tape.player, call)
+        self._is_brief = perf_counter() - start < _BRIEF_SECONDS
+        if block is not None:
+            scratch.give_back(block)
 
     def load(self, frame: Frame) -> None:
         """Allocate the outputs, and fill the table."""
@@ -103,11 +130,13 @@ class Player:
         tape.pack_into(self._table, 8 * SCRATCH, scratch, *addresses, *values)
 
     def play(self, frame: Frame) -> None:
+        start = perf_counter()
         for part, call in zip(self.tape.parts, self._calls, strict=True):
             if call is None:
                 self._in_python(part, frame)  # type: ignore[arg-type]
             elif declined := self._play(call):
                 self._finish(part, declined, frame)  # type: ignore[arg-type]
+        self._is_brief = perf_counter() - start < _BRIEF_SECONDS
 
     def repeat(self, frame: Frame, rounds: int) -> None:
         """Play it so many times, or until its first input is false."""

@@ -23,8 +23,6 @@ if TYPE_CHECKING:
 
 # A native loop comes back about this often, to see whether it should stop, and to let a fork by.
 _SLICE_SECONDS = 0.02
-# A tape that took less than this keeps the GIL the next time.
-_BRIEF_SECONDS = 20e-6
 
 
 class Compiling(enum.Enum):
@@ -72,7 +70,10 @@ class Runner:
         try:
             for at in program.written:
                 self._executor.require_writable("a recording", storage_of(inputs[at]))
-            self._run_once(program, inputs, numbers, targets)
+            # `_run_once` begins the same way, but a small program's time is mostly calls.
+            player = program.prepared and program.prepared.player
+            if not (player and self.play(player, program, inputs, numbers, targets)):
+                self._run_once(program, inputs, numbers, targets)
         finally:
             self._check = _never_stop
 
@@ -153,6 +154,17 @@ class Runner:
         assert self._scratch is not None
         if program.written and _writes_an_alias(program, inputs):
             return False
+        if player.is_direct and not repeats and not executor.memory.is_limited:
+            wholes: list[Any] = []
+            for ref in inputs:
+                if type(ref) is not Storage or type(ref.data) is not np.ndarray:
+                    break
+                wholes.append(ref.data)
+            else:
+                player.play_directly(wholes, numbers, self._scratch)
+                for at, target in enumerate(targets, len(inputs)):
+                    executor.store(target, wholes[at])
+                return True
         frame = player.new_frame()
         frame.arrays = arrays = dict(enumerate(map(executor.read, inputs)))
         frame.executor, frame.program, frame.numbers = executor, program, numbers
@@ -171,9 +183,7 @@ class Runner:
         if repeats:
             self._repeat(player, frame)
         else:
-            start = time.perf_counter()
             player.play(frame)
-            player.is_brief = time.perf_counter() - start < _BRIEF_SECONDS
         if frame.scratch is not None:
             self._scratch.give_back(frame.scratch)
         for at, array in scattered.items():

@@ -70,6 +70,8 @@ class Tape(NamedTuple):
     table_size: int
     # What fills the table from `SCRATCH` on: the buffers that exist from the start, then numbers.
     given: list[int]
+    # The same buffers, by their places among the inputs and then the outputs.
+    given_positions: list[int]
     numbers: list[tuple[int, str | None]]
     pack_into: Any
     # The kept buffers that must be allocated first, since no step in Python makes them.
@@ -183,18 +185,20 @@ class _Writer:
             if isinstance(stage, StepStage) and form is None
             for buffer in program.steps[stage.index_].made
         ]
-        outputs = sorted(set(program.kept).difference(made_in_python))
+        in_python = set(made_in_python)
+        outputs = [buffer for buffer in program.kept if buffer not in in_python]
         offsets, scratch_bytes = self._plan_scratch(
             {*range(program.inputs), *outputs, *made_in_python}
         )
         instructions = [each for form in forms if isinstance(form, list) for each in form]
         used = [word for each in instructions for word in each.words if type(word) is not int]
         addressed = {word.buffer for word in used if isinstance(word, Window)}
-        given = [x for x in (*range(program.inputs), *outputs) if x in addressed]
+        starting = [*range(program.inputs), *outputs]
+        given = [x for x in starting if x in addressed]
         numbers = list(dict.fromkeys(word for word in used if isinstance(word, _Number)))
         later = [buffer for buffer in made_in_python if buffer in addressed]
         table = {each: SCRATCH + 1 + at for at, each in enumerate([*given, *numbers, *later])}
-        words, parts, fallbacks = self._assemble(forms, table, offsets, set(made_in_python))
+        words, parts, fallbacks = self._assemble(forms, table, offsets, in_python)
         player = code_for(TapeForm("player"))
         return Tape(
             words,
@@ -206,6 +210,7 @@ class _Writer:
             entries={buffer: table[buffer] for buffer in later},
             table_size=SCRATCH + 1 + len(table),
             given=given,
+            given_positions=[at for at, x in enumerate(starting) if x in addressed],
             numbers=[(number.slot, number.part) for number in numbers],
             pack_into=struct.Struct(
                 f"={1 + len(given)}q{''.join(number.format for number in numbers)}"

@@ -126,6 +126,20 @@ def _mean(s: Any, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool
     return s.divide(total, shaped("mean", a).size // max(total.size, 1))
 
 
+def _var(s: Any, a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
+    a = as_tensor(s, a)
+    if a.dtype not in (dtypes.FLOAT32, dtypes.FLOAT64) or not a.size:
+        raise Unsupported("var: this is left to NumPy")
+    mean = s.mean(a, axis, keepdims=True)
+    if type(ddof) is not int or (freedom := a.size // mean.size - ddof) <= 0:
+        raise Unsupported("var: this is left to NumPy")
+    return s.divide(s.sum_squares(s.subtract(a, mean), axis, keepdims=keepdims), freedom)
+
+
+def _std(s: Any, a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
+    return s.sqrt(_var(s, a, axis, ddof=ddof, keepdims=keepdims))
+
+
 def _round(s: Any, a: Any, decimals: int = 0) -> Any:
     if decimals or KINDS[a.dtype] != "f":
         raise Unsupported("round: this is not rint")
@@ -202,7 +216,9 @@ FORMS: dict[str, Any] = {
     "roll": _roll,
     "round": _round,
     "stack": _stack,
+    "std": _std,
     **{name: partial(_triangle, name) for name in ("tril", "triu")},
+    "var": _var,
     "vdot": _vdot,
     "vstack": _vstack,
 }

@@ -151,11 +151,13 @@ class Recording:
         inputs += self._closed_over
         for at in program.written:
             check_writable(f"recording {self._name!r}", inputs[at])
-        numbers = self._computed(numbers) if numbers or self._is_inner else self._fixed_numbers
-        targets = list(map(Storage, self._specs))
-        message = RunProgram(
-            self._name, program, inputs, numbers[: self._number_count], targets, cost
-        )
+        if numbers or self._is_inner:
+            numbers = self._computed(numbers)
+            sent = numbers[: self._number_count]
+        else:
+            numbers = sent = self._fixed_numbers
+        targets = [Storage(self._specs[0])] if self._gives_one else list(map(Storage, self._specs))
+        message = RunProgram(self._name, program, inputs, sent, targets, cost)
         ticket = sender.mailbox.send(message, cost)
         for storage in targets:
             storage.ticket = ticket

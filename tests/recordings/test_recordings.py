@@ -117,6 +117,18 @@ def test_products_and_solves(native, dtype):
         np.testing.assert_allclose(x.get(), expected, rtol=1e-3 if dtype == "float32" else 1e-10)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8"])
+def test_running_sums_add_in_numpys_order(native, dtype):
+    x = np.random.default_rng(0).normal(0, 30, (3, 40)).astype(dtype)
+    x[0, 0] = -0.0
+
+    def sums(x):
+        return [np.cumsum(x), np.cumsum(x, 0), np.cumsum(x[1:], -1), np.cumsum(x[:, ::2], 1)]
+
+    for got, due in zip(native.record(sums, x)(x), sums(x), strict=True):
+        assert got.get().tobytes() == due.tobytes()
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "words"),
     [

@@ -38,6 +38,7 @@ class TapeForm(NamedTuple):
     """A function of tape_code.py."""
 
     name: str
+    dtype: DType | None = None
 
 
 AnyForm: TypeAlias = Form | RowForm | SparseForm | TapeForm
@@ -46,11 +47,13 @@ AnyForm: TypeAlias = Form | RowForm | SparseForm | TapeForm
 compiled: dict[AnyForm, "MachineCode"] = {}
 _compile_lock = threading.Lock()
 _uses = itertools.count()
+# Indexed by an object's address in words, this gives the word that follows its header.
+_PAST_HEADERS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64))
 
 
 def address_of(array: HostArray) -> int:
     """`array.ctypes.data`, in a tenth of the time. NumPy's C ABI puts it first in the object."""
-    return ctypes.c_ssize_t.from_address(id(array) + object.__basicsize__).value
+    return _PAST_HEADERS[id(array) >> 3]  # type: ignore[no-any-return]
 
 
 def code_for(form: AnyForm, known: "MachineCode | None" = None) -> "MachineCode":
@@ -83,4 +86,4 @@ def _written(form: AnyForm) -> Any:
         return row_code.write_rows(form)
     if isinstance(form, SparseForm):
         return sparse_code.write_sparse(*form)
-    return tape_code.write_tape_function(form.name)
+    return tape_code.write_tape_function(*form)

@@ -266,7 +266,7 @@ def _magnitude(real: Lanes, imaginary: Lanes) -> Lanes:
     """Scaled by the larger part, so that nothing overflows. Infinity wins over NaN."""
     a, b = real.call("fabs"), imaginary.call("fabs")
     larger, smaller = a.unless(a < b, b), b.unless(a < b, a)
-    ratio = (smaller / larger).unless(smaller <= 0, 0)
+    ratio = (smaller / larger).unless(compare(smaller, "==", 0, "f"), 0)
     result = larger * (ratio * ratio + 1).call("sqrt")
     return result.unless(_is_infinite(a) | _is_infinite(b), math.inf)
 
