@@ -16,6 +16,7 @@ from loopback_cluster import STAY_LOCAL, LoopbackCluster
 import tensact as ta
 from tensact.actors.core import stopping
 from tensact.actors.remote import process_link
+from tensact.backends.cpu.generator import generated
 
 os.environ.update(STAY_LOCAL)  # Ray reads these as it is imported, which any test may cause.
 
@@ -162,6 +163,12 @@ def eventually():
             time.sleep(0.001)
 
     return wait
+
+
+@pytest.fixture(autouse=True)
+def waits_for_code(monkeypatch):
+    """Otherwise a test of a generated loop might only meet NumPy, while the loop compiles."""
+    monkeypatch.setattr(generated, "WAITS_FROM", 0)
 
 
 @pytest.fixture

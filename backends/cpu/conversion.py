@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from tensact.backends.cpu.generator.generated import has_compiled, run_loop
+from tensact.backends.cpu.generator.generated import has_compiled, run_if_ready
 from tensact.backends.cpu.generator.loop_rules import is_narrow_float
 from tensact.backends.cpu.slabs import Slab, over_slabs
 from tensact.backends.loops.expression import Apply, Load, Loop, LoopCall, Store
@@ -16,7 +16,7 @@ from tensact.tensors import conversion as reference
 from tensact.tensors import ops
 from tensact.tensors.dtypes import KINDS, DType, HostArray
 
-# Smaller arrays never wait for a compiler, and their temporaries stay in cache.
+# Smaller arrays are not worth a compile, and their temporaries stay in cache.
 COMPILED_FROM = 1 << 17
 # From this size, calling a loop that is already compiled is quicker than NumPy.
 WARM_FROM = 1 << 12
@@ -54,8 +54,8 @@ def convert_into(
         source = np.broadcast_to(source, destination.shape)
     if _numpy_suffices(source.dtype, destination.dtype):
         _cast(source, destination, threads or _ONE_THREAD)
-    else:
-        run_loop(_call(source, destination), threads or _ONE_THREAD)
+    elif not run_if_ready(_call(source, destination), threads or _ONE_THREAD):
+        reference.convert_into(source, destination)
 
 
 def _numpy_suffices(source: DType, target: DType) -> bool:

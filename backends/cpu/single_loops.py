@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensact.backends.cpu.conversion import COMPILED_FROM
-from tensact.backends.cpu.generator.generated import run_loop
+from tensact.backends.cpu.generator.generated import run_if_ready
 from tensact.backends.cpu.generator.loop_rules import is_narrow_float
 from tensact.backends.loops.builder import LoopBuilder
 from tensact.backends.loops.expression import LoopCall
@@ -44,7 +44,7 @@ def _template(plan: Plan, aliases: tuple[int, ...]) -> LoopCall:
     return build.finish()
 
 
-def _run(plan: Plan, inputs: Sequence[Any], out: HostArray, threads: ThreadPolicy) -> HostArray:
+def _run(plan: Plan, inputs: Sequence[Any], out: HostArray, threads: ThreadPolicy) -> bool:
     operands: list[Any] = [*inputs, out]
     aliases = []
     for at, x in enumerate(inputs):
@@ -55,8 +55,7 @@ def _run(plan: Plan, inputs: Sequence[Any], out: HostArray, threads: ThreadPolic
                 operands[at] = x.copy()
     loop, shape, slots, numbers = _template(plan, tuple(aliases))
     arrays, scalars = [operands[at] for at in slots], [operands[int(at.real)] for at in numbers]
-    run_loop(LoopCall(loop, shape, arrays, scalars), threads)
-    return out
+    return run_if_ready(LoopCall(loop, shape, arrays, scalars), threads)
 
 
 def bind(plan: Plan, threads: ThreadPolicy, by_numpy: OpFunction) -> OpFunction:
@@ -65,15 +64,20 @@ def bind(plan: Plan, threads: ThreadPolicy, by_numpy: OpFunction) -> OpFunction:
     if plan.result.size < COMPILED_FROM:
         return by_numpy
     if plan.op in _FLOAT_PARTS and is_narrow_float(plan.dtype):
-        if plan.has_out:
-            return lambda *operands: _run(plan, operands[:-1], operands[-1], threads)
-        return lambda *inputs: _run(plan, inputs, np.empty(shape, dtype), threads)
+
+        def float_part(*operands: Any) -> Any:
+            out = operands[-1] if plan.has_out else np.empty(shape, dtype)
+            has_run = _run(plan, operands[: len(plan.inputs)], out, threads)
+            return out if has_run else by_numpy(*operands)
+
+        return float_part
     if plan.op is not ops.WHERE or not plan.has_out or plan.inputs[1].size != 1:
         return by_numpy
 
     def where(mask: HostArray, value: Any, x: Any, out: HostArray) -> Any:
-        if isinstance(x, np.ndarray) and is_same_view(x, out):
-            return _run(plan, (mask, value, x), out, threads)
+        is_masked_write = isinstance(x, np.ndarray) and is_same_view(x, out)
+        if is_masked_write and _run(plan, (mask, value, x), out, threads):
+            return out
         return by_numpy(mask, value, x, out)
 
     return where

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensact.backends.cpu.conversion import COMPILED_FROM
-from tensact.backends.cpu.generator.generated import run_loop
+from tensact.backends.cpu.generator.generated import run_if_ready, run_loop
 from tensact.backends.loops.builder import LoopBuilder
 from tensact.backends.loops.expression import Loop, LoopCall, Reduce
 from tensact.backends.system.blas import call_blas
@@ -56,10 +56,16 @@ def _large_axpby(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     total = build.apply(ops.ADD, [build.apply(ops.MULTIPLY, pair) for pair in factors])
     build.store("y", build.cast(total, plan.dtype), "y")
     loop, shape, *_ = build.finish()
+    # NumPy's complex products may differ in their last bits.
+    by_numpy = _axpby_by_numpy(plan) if plan.dtype in (dtypes.FLOAT32, dtypes.FLOAT64) else None
 
     def axpby(alpha: Any, x: HostArray, beta: Any, y: HostArray) -> None:
         numbers = [working.type(factor).item() for factor in (alpha, beta)]
-        run_loop(LoopCall(loop, shape, (x, y), numbers), threads)
+        call = LoopCall(loop, shape, (x, y), numbers)
+        if by_numpy is None:
+            run_loop(call, threads)
+        elif not run_if_ready(call, threads):
+            by_numpy(alpha, x, beta, y)
 
     return axpby
 
@@ -102,8 +108,10 @@ def bind_norm_squared(plan: Plan, threads: ThreadPolicy) -> OpFunction:
 
 
 def bind_axpby(plan: Plan, threads: ThreadPolicy) -> OpFunction:
-    if plan.size >= COMPILED_FROM:
-        return _large_axpby(plan, threads)
+    return _large_axpby(plan, threads) if plan.size >= COMPILED_FROM else _axpby_by_numpy(plan)
+
+
+def _axpby_by_numpy(plan: Plan) -> OpFunction:
     multiply, add, subtract = np.multiply, np.add, np.subtract
     working = dtypes.working_dtype(plan.dtype)
 

@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from tensact.backends.cpu.generator.machine_code import MachineCode
 
 _MAX_LAUNCHES = 1024
+# On so many elements, NumPy's passes and temporaries cost about as much as a compile.
+WAITS_FROM = 1 << 21
 
 _PACKED_AS = {"b": "q", "i": "q", "u": "Q", "f": "d", "c": "dd"}
 
@@ -149,6 +151,16 @@ def _launch_for(call: LoopCall) -> Launch:
 
 def run_loop(call: LoopCall, threads: ThreadPolicy) -> int | None:
     return _launch_for(call).run(call, threads)
+
+
+def run_if_ready(call: LoopCall, threads: ThreadPolicy) -> bool:
+    """For a loop whose bits NumPy can give too. False if the caller should use NumPy this time."""
+    launch = _launch_for(call)
+    if math.prod(call.shape) < WAITS_FROM and launch.form not in code_cache.compiled:
+        compile_later(partial(code_for, launch.form))
+        return False
+    launch.run(call, threads)
+    return True
 
 
 def compile_in_background(call: LoopCall) -> bool:
