@@ -66,6 +66,8 @@ ELEMENTWISE: dict[ops.Op, str] = {
     ops.EXPM1: "exponential_minus_one",
     ops.LOG: "logarithm",
     ops.LOG1P: "logarithm_of_one_plus",
+    ops.LOG2: "binary_logarithm",
+    ops.LOG10: "decimal_logarithm",
     ops.SIN: "sine",
     ops.COS: "cosine",
     ops.TANH: "hyperbolic_tangent",
@@ -79,7 +81,7 @@ ELEMENTWISE: dict[ops.Op, str] = {
 
 def is_left_to_cupy(op: ops.Op, dtype: DType) -> bool:
     """CuPy's are as good as ours would be. `prelude/complex_analytic.py` has those that are not."""
-    return KINDS[dtype] == "c" and op in (ops.SIN, ops.COS, ops.TANH)
+    return KINDS[dtype] == "c" and op in (ops.SIN, ops.COS, ops.TANH, ops.LOG2, ops.LOG10)
 
 
 def expression(op: ops.Op, dtype: DType, operands: Sequence[str]) -> str:

@@ -1,8 +1,6 @@
 """For traced values: the NumPy ufuncs that have no fusible op, written with those that do."""
 
-import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,16 +26,6 @@ def _as(x: Any, dtype: dtypes.DType) -> Any:
 def _with_sign_of(x: Any, magnitude: Any) -> Any:
     """`magnitude` with the sign of `x`. It must be zero where `x` is."""
     return np.where(x > 0, magnitude, np.where(x < 0, -magnitude, x))
-
-
-def _logarithm(base: int, x: Any) -> Any:
-    """A power of the base gives a whole number, which the division alone can miss."""
-    ratio = np.log(x) / math.log(base)
-    if KINDS[x.dtype] == "c":
-        return ratio
-    nearest = np.rint(ratio)
-    slack = abs(nearest) * (2 * np.finfo(x.dtype).eps)
-    return np.where(abs(ratio - nearest) <= slack, nearest, ratio)
 
 
 def _cosh(x: Any) -> Any:
@@ -72,8 +60,6 @@ COMPOSED: dict[str, Callable[..., Any]] = {
     "fmin": lambda x, y: np.where(np.less_equal(x, y) | (y != y), x, y),
     "fabs": rounded_once(abs),
     "exp2": rounded_once(lambda x: 2.0**x),
-    "log2": rounded_once(partial(_logarithm, 2)),
-    "log10": rounded_once(partial(_logarithm, 10)),
     "tan": rounded_once(_tan),
     "sinh": rounded_once(_sinh),
     "cosh": rounded_once(_cosh),

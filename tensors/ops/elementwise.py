@@ -253,6 +253,16 @@ class Elementwise(Dispatch[T]):
         """log(1 + x), accurate near zero."""
         return self._apply(OPS["log1p"], (x,), (), out)
 
+    @_costly(rules.analytic, ufunc="log2")
+    def log2(self, x: T | Value, /, *, out: T | None = None) -> T:
+        """The logarithm to base 2."""
+        return self._apply(OPS["log2"], (x,), (), out)
+
+    @_costly(rules.analytic, ufunc="log10")
+    def log10(self, x: T | Value, /, *, out: T | None = None) -> T:
+        """The logarithm to base 10."""
+        return self._apply(OPS["log10"], (x,), (), out)
+
     @_fusible(rules.real_analytic, ufunc="erf")  # The ufunc is SciPy's.
     def erf(self, x: T | Value, /, *, out: T | None = None) -> T:
         """The error function, of real values."""

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import ops
 
 each_function = pytest.mark.parametrize(
-    "name", ["exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"]
+    "name", ["exp", "expm1", "log", "log1p", "log2", "log10", "tanh", "erf", "sin", "cos"]
 )
 each_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
@@ -77,6 +78,20 @@ def test_a_lane_and_the_scalar_tail_give_the_same_bits(name, dtype):
     x = arguments(dtype)
     short_rows = np.stack([x, x, x], 1)[:, :2]  # Shorter than any vector, and they do not merge.
     assert same_bits(run(name, x), run(name, short_rows)[:, 0].copy())
+
+
+@each_dtype
+@pytest.mark.parametrize(("name", "base"), [("log2", 2), ("log10", 10)])
+def test_a_power_of_the_base_gives_a_whole_number(name, base, dtype):
+    most = int(-math.log(np.finfo(dtype).tiny, base))
+    exponents = range(-most, most + 1)
+    powers = np.array([float(Fraction(base) ** n) for n in exponents], dtype)
+    assert run(name, powers).tolist() == list(exponents)
+
+
+def test_log10_counts_digits():
+    nines = 10.0 ** np.arange(1, 15) - 1
+    assert np.floor(run("log10", nines)).tolist() == list(range(14))
 
 
 @each_function

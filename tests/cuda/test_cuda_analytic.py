@@ -40,7 +40,10 @@ def true_gelu(x):
 def test_float32_functions_keep_subnormals(s):
     tiny = np.float32([1e-45, 3e-42, -3e-42, 1e-39, -1.1e-38, 1.2e-38])
     cases = [
-        *((name, getattr(np, name), tiny) for name in ("expm1", "log", "log1p", "sin", "tanh")),
+        *(
+            (name, getattr(np, name), tiny)
+            for name in ("expm1", "log", "log1p", "log10", "sin", "tanh")
+        ),
         ("erf", np.vectorize(math.erf), tiny),
         ("sign", np.sign, tiny),
         ("rsqrt", lambda x: x**-0.5, tiny),

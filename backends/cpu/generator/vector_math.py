@@ -13,6 +13,7 @@ from tensact.backends.cpu.polynomials import FITS, SIN_FIT
 from tensact.tensors.ops import neural
 
 _LN2 = Fraction("0.69314718055994530941723212145817656807")
+_LN10 = Fraction("2.30258509299404568401799145468436420760")
 _TURNS_A_RADIAN = Fraction(0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E4107F94, 2**208)
 
 
@@ -25,12 +26,15 @@ class _Format(NamedTuple):
         """Adding this rounds to an integer, which then stands in the sum's low bits."""
         return 1.5 * 2.0**self.fraction_bits
 
+    def in_two_parts(self, value: Fraction) -> tuple[float, float]:
+        """The first times any exponent is exact."""
+        steps = 2 ** (self.fraction_bits // 2)
+        high = Fraction(round(value * steps), steps)
+        return float(high), float(value - high)
+
     @property
     def ln2(self) -> tuple[float, float]:
-        """In two parts. The first times any exponent is exact."""
-        steps = 2 ** (self.fraction_bits // 2)
-        high = Fraction(round(_LN2 * steps), steps)
-        return float(high), float(_LN2 - high)
+        return self.in_two_parts(_LN2)
 
     @property
     def underflow(self) -> float:
@@ -103,8 +107,8 @@ def _tanh(x: Lanes) -> Lanes:
     return (growth / (growth + 2)).call("copysign", x)
 
 
-def _log_of_normal(x: Lanes, exponent_offset: Lanes, term: Lanes | None = None) -> Lanes:
-    """log(x * 2**exponent_offset) + term, for a normal x > 0 and a tiny term."""
+def _log_parts(x: Lanes, exponent_offset: Lanes) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+    """n, f, s and t, where log(x * 2**exponent_offset) is n ln 2 + f + s t. x is normal and > 0."""
     form = _FORMATS[x.itemsize]
     # x = 2**n * (1 + f), with 1 + f between the roots of a half and of two.
     root_half = x.like(math.sqrt(0.5)).bits()
@@ -115,10 +119,15 @@ def _log_of_normal(x: Lanes, exponent_offset: Lanes, term: Lanes | None = None) 
     # log(1 + f) = 2 atanh(s), and 2 s = f - s f.
     s = f / (f + 2)
     square = s * s
-    high, low = form.ln2
+    return n, f, s, square.multiply_add(polynomial(square, FITS[x.itemsize].log), -f)
+
+
+def _log_of_normal(x: Lanes, exponent_offset: Lanes, term: Lanes | None = None) -> Lanes:
+    """log(x * 2**exponent_offset) + term, for a normal x > 0 and a tiny term."""
+    n, f, s, t = _log_parts(x, exponent_offset)
+    high, low = _FORMATS[x.itemsize].ln2
     small = n * low if term is None else n.multiply_add(low, term)
-    small = s.multiply_add(square.multiply_add(polynomial(square, FITS[x.itemsize].log), -f), small)
-    return n.multiply_add(high, f + small)
+    return n.multiply_add(high, f + s.multiply_add(t, small))
 
 
 def _with_log_limits(result: Lanes, x: Lanes) -> Lanes:
@@ -126,11 +135,32 @@ def _with_log_limits(result: Lanes, x: Lanes) -> Lanes:
     return x.unless(x < math.inf, outside.unless(x > 0, result))
 
 
-def _log(x: Lanes) -> Lanes:
+def _normalized(x: Lanes) -> tuple[Lanes, Lanes]:
+    """x as a normal number, and the power of two that this must be multiplied by."""
     form = _FORMATS[x.itemsize]
     subnormal = x < 2.0 ** (1 - form.bias)
-    normal = x.unless(subnormal, x * 2.0**form.lift)
-    return _with_log_limits(_log_of_normal(normal, x.like(0).unless(subnormal, -form.lift)), x)
+    return x.unless(subnormal, x * 2.0**form.lift), x.like(0).unless(subnormal, -form.lift)
+
+
+def _log(x: Lanes) -> Lanes:
+    return _with_log_limits(_log_of_normal(*_normalized(x)), x)
+
+
+def _log_to_base(x: Lanes, ln_base: Fraction) -> Lanes:
+    """The large term is exact and added last, so that a power of the base gives a whole number."""
+    n, f, s, t = _log_parts(*_normalized(x))
+    high, low = _FORMATS[x.itemsize].in_two_parts(_LN2 / ln_base)
+    scale = float(1 / ln_base)
+    small = f.multiply_add(scale, (s * t).multiply_add(scale, n * low))
+    return _with_log_limits(n.multiply_add(high, small), x)
+
+
+def _log2(x: Lanes) -> Lanes:
+    return _log_to_base(x, _LN2)
+
+
+def _log10(x: Lanes) -> Lanes:
+    return _log_to_base(x, _LN10)
 
 
 def _log1p(x: Lanes) -> Lanes:
@@ -205,5 +235,8 @@ def _cos(x: Lanes) -> Lanes:
 # By the name of the op.
 FORMULAS = {
     formula.__name__.lstrip("_"): formula
-    for formula in (_exp, _expm1, _log, _log1p, _tanh, _erf, _sin, _cos, _gelu, _gelu_tanh)
+    for formula in (
+        *(_exp, _expm1, _log, _log1p, _log2, _log10, _tanh, _erf, _sin, _cos),
+        *(_gelu, _gelu_tanh),
+    )
 }

@@ -38,8 +38,10 @@ template <class T> INLINE T reciprocal_root(T x) { return divide((T)1, root(x));
 
 // CUDA's log tells a double's sign by comparing half of it as a float32. Under -ftz=true it so
 // takes the smallest negative numbers for zero.
-INLINE double checked_log(double x) { return x < 0 ? not_a_number() : log(x); }
-INLINE float checked_log(float x) { return log(x); }
+#define CHECKED(library) \
+    INLINE double checked_##library(double x) { return x < 0 ? not_a_number() : library(x); } \
+    INLINE float checked_##library(float x) { return library(x); }
+CHECKED(log) CHECKED(log2) CHECKED(log10)
 
 // CUDA's float32 functions are good to 4 ulps, but flush subnormals. Those go through double.
 INLINE bool is_subnormal(float x) { return (__float_as_uint(x) & 0x7FFFFFFF) - 1 < 0x7FFFFF; }
@@ -51,6 +53,8 @@ ANALYTIC(exponential, exp, less(x, -87.0f) && less(-105.0f, x))
 ANALYTIC(exponential_minus_one, expm1, is_subnormal(x))
 ANALYTIC(logarithm, checked_log, is_subnormal(x))
 ANALYTIC(logarithm_of_one_plus, log1p, is_subnormal(x))
+ANALYTIC(binary_logarithm, checked_log2, is_subnormal(x))
+ANALYTIC(decimal_logarithm, checked_log10, is_subnormal(x))
 ANALYTIC(sine, sin, is_subnormal(x))
 ANALYTIC(cosine, cos, is_subnormal(x))
 ANALYTIC(hyperbolic_tangent, tanh, is_subnormal(x))

@@ -54,7 +54,7 @@ inline double __dsqrt_rn(double x) { return __builtin_sqrt(x); }
 SHIM_UNARY(fabs) SHIM_UNARY(sqrt) SHIM_UNARY(exp) SHIM_UNARY(expm1)
 SHIM_UNARY(log1p) SHIM_UNARY(sin) SHIM_UNARY(cos) SHIM_UNARY(tan) SHIM_UNARY(sinh)
 SHIM_UNARY(cosh) SHIM_UNARY(tanh) SHIM_UNARY(floor) SHIM_UNARY(ceil) SHIM_UNARY(trunc)
-SHIM_UNARY(rint) SHIM_UNARY(erf) SHIM_UNARY(erfc)
+SHIM_UNARY(rint) SHIM_UNARY(erf) SHIM_UNARY(erfc) SHIM_UNARY(log2) SHIM_UNARY(log10)
 SHIM_BINARY(hypot) SHIM_BINARY(atan2) SHIM_BINARY(copysign) SHIM_BINARY(fmax) SHIM_BINARY(fmin)
 SHIM_BINARY(fmod) SHIM_BINARY(pow)
 // -ftz reaches CUDA's log of a double too, which takes the smallest negative numbers for zero.
