@@ -14,6 +14,7 @@ from tensact.backends.programs.tapes import Order, order_for
 from tensact.tensors import dtypes
 from tensact.tensors.aliasing import overlap
 from tensact.tensors.errors import OutOfMemory
+from tensact.tensors.failure import Upstream
 from tensact.tensors.program import Nested, Program
 from tensact.tensors.spec import spec_of
 from tensact.tensors.storage import Ref, Storage, View, layout_of, storage_of
@@ -154,7 +155,10 @@ class Runner:
         if program.written and _writes_an_alias(program, inputs):
             return False
         frame = player.new_frame()
-        frame.arrays = arrays = dict(enumerate(map(executor.read, inputs)))
+        try:
+            frame.arrays = arrays = dict(enumerate(map(executor.read, inputs)))
+        except Upstream:  # The program may never read that input, or may overwrite all of it.
+            return False
         frame.executor, frame.program, frame.numbers = executor, program, numbers
         if executor.memory.is_limited:
             frame.charge = self._reserve(targets, player)

@@ -312,3 +312,13 @@ def test_large_loops_are_split_over_threads(native):
     x = np.arange(1 << 21, dtype=float).reshape(2048, -1)
     got = s.record(lambda x: (x * 2 + 1, (x - 1).sum()), x)(x)
     assert (np.array_equal(got[0].get(), x * 2 + 1), got[1].item()) == (True, (x - 1).sum())
+
+
+def test_a_failed_tensor_matters_only_if_it_is_read(either):
+    s = either
+    failed = s.take(s.ones(2), s.tensor([5, 0]))
+    assert s.record(lambda x, _: x + 1, failed, failed)(s.ones(2), failed).tolist() == [2, 2]
+    with pytest.raises(IndexError):
+        s.record(lambda x: x + 1, failed)(failed).get()
+    s.record(lambda: failed.fill(3))()
+    assert failed.tolist() == [3, 3]
