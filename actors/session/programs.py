@@ -46,8 +46,11 @@ class Programs:
             return
         self._flush()  # It may take long.
         check = partial(self._check, message)
-        self._runner.run(program, inputs, message.numbers, message.targets, check)
-        if not claim_all(message.targets):
+        try:
+            self._runner.run(program, inputs, message.numbers, message.targets, check)
+        finally:  # Once it has ended, even by failing, it is too late to cancel.
+            is_cancelled = not claim_all(message.targets)
+        if is_cancelled:
             raise Upstream(message.cancellation())
 
     def _uploaded(self, array: np.ndarray) -> Storage:

@@ -115,3 +115,11 @@ def test_closing_stops_it_and_says_so(device, caplog, monkeypatch):
     assert (short.result(0), after.result(0)) == (111, 1)
     with pytest.raises(ta.Cancelled, match="closed"):
         endless.result(0)
+
+
+def test_one_that_has_failed_cannot_be_cancelled(session):
+    result = session.while_loop(lambda x: True, np.linalg.inv, session.zeros((1, 1)))
+    with pytest.raises(np.linalg.LinAlgError):
+        result.get(20)
+    session.sync(20)
+    assert not result.cancel()
