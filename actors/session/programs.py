@@ -35,7 +35,9 @@ class Programs:
     def __init__(self, mailbox: Mailbox, executor: Executor, flush: Callable[[], None]) -> None:
         self._mailbox, self._executor, self._flush = mailbox, executor, flush
         self._runner = Runner(executor, compiling_under(mailbox.fusion))
-        self._stops_at: float | None = None
+        # The seconds that loops have taken since closing began, and when this one was last timed.
+        self._overtime = 0.0
+        self._timed_at: float | None = None
 
     def run(self, message: RunProgram) -> None:
         program, inputs = message.program, message.inputs
@@ -45,6 +47,7 @@ class Programs:
             self._runner.run(program, inputs, message.numbers, message.targets)
             return
         self._flush()  # It may take long.
+        self._timed_at = None
         check = partial(self._check, message)
         try:
             self._runner.run(program, inputs, message.numbers, message.targets, check)
@@ -65,8 +68,10 @@ class Programs:
         if message.is_cancelled:
             raise Upstream(message.cancellation())
         if mailbox.is_winding_down:
-            self._stops_at = self._stops_at or time.monotonic() + CLOSING_GRACE_SECONDS
-            if time.monotonic() > self._stops_at:
+            now = time.monotonic()
+            self._overtime += now - (self._timed_at or now)
+            self._timed_at = now
+            if self._overtime > CLOSING_GRACE_SECONDS:
                 text = f"a while_loop in {message.name!r} was stopped, since {mailbox.name} closed"
                 log_error(text, error := Cancelled(text))
                 raise Upstream(Failure(error, seen=True))

@@ -1,6 +1,7 @@
 """`while_loop` gives what Python's `while` does, and can always be stopped."""
 
 import logging
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -123,3 +124,14 @@ def test_one_that_has_failed_cannot_be_cancelled(session):
         result.get(20)
     session.sync(20)
     assert not result.cancel()
+
+
+def test_other_work_does_not_use_up_the_time_that_closing_gives_loops(rt, monkeypatch):
+    s, clock = rt.spawn("cpu").session(), SimpleNamespace(monotonic=lambda: 1.0)
+    monkeypatch.setattr(programs, "time", clock)
+    s._sender.mailbox.wind_down()
+    first = collatz(s, 6).fetch()
+    s.submit(lambda _: setattr(clock, "monotonic", lambda: 100.0))
+    second = collatz(s, 6).fetch()
+    s.close(20)
+    assert (first.result(0), second.result(0)) == (8, 8)
