@@ -85,7 +85,7 @@ class InputNumber:
         )
 
     __bool__ = __int__ = __index__ = __float__ = __complex__ = __round__ = _value_is_needed
-    __array__ = __hash__ = _value_is_needed
+    __array__ = __hash__ = bit_length = _value_is_needed
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
         # NumPy hands its scalars over as arrays of rank 0.

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from tensact.tensors.dtypes import DType
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument, NumberOutOfRange, ShapeMismatch
-from tensact.tensors.input_numbers import NumberIsInput, applied
+from tensact.tensors.input_numbers import NumberIsInput, applied, example_of
 from tensact.tensors.layout import Layout
 from tensact.tensors.ops import Op
 from tensact.tensors.ops.definition import Attributes
@@ -91,12 +91,14 @@ class Plan:
         """Make each scalar among `values` a Python number that the plan's dtype holds exactly."""
         for index, converter in self.scalars:
             try:
-                values[index] = converter(values[index])
-            except NumberIsInput:
-                values[index] = applied(converter, values[index])
+                try:
+                    values[index] = converter(values[index])
+                except NumberIsInput:
+                    values[index] = applied(converter, values[index])
             except OverflowError:
-                bits = values[index].bit_length()
-                shown = values[index] if bits < 128 else f"an integer of {bits} bits"
+                number = example_of(values[index])
+                bits = number.bit_length()
+                shown = number if bits < 128 else f"an integer of {bits} bits"
                 raise NumberOutOfRange(
                     f"{self.op.name}: {shown} is out of range for {self.dtype}"
                 ) from None

@@ -322,3 +322,14 @@ def test_a_failed_tensor_matters_only_if_it_is_read(either):
         s.record(lambda x: x + 1, failed)(failed).get()
     s.record(lambda: failed.fill(3))()
     assert failed.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "complex64", "uint64"])
+def test_an_input_integer_suits_every_dtype(either, dtype):
+    x = either.ones(2, dtype)
+    assert either.record(lambda x, n: x + n, x, 1)(x, 6).tolist() == [7, 7]
+
+
+def test_an_example_that_is_out_of_range_is_named(local):
+    with pytest.raises(OverflowError, match="300 is out of range for int8"):
+        local.record(local.add, local.ones(1, "int8"), 300)
