@@ -32,18 +32,21 @@ def _operators(function: Callable[..., Any]) -> tuple[Any, Any]:
 
 
 class InputNumber:
-    """`example` is its value in the recorded call, which shows its type."""
+    """`example` is its value in the recorded call, which shows its type.
+
+    `call_ufunc` sends a ufunc to its session, when some other operand is an array or a tensor.
+    """
 
     def __init__(
         self,
         example: Any,
-        upload: Callable[[Any], Any],
+        call_ufunc: Callable[..., Any],
         function: Callable[..., Any] | None = None,
         operands: Sequence[Any] = (),
     ) -> None:
-        self.example, self.upload, self.function, self.operands = (
+        self.example, self.call_ufunc, self.function, self.operands = (
             example,
-            upload,
+            call_ufunc,
             function,
             operands,
         )
@@ -64,6 +67,7 @@ class InputNumber:
     __lt__, __gt__ = _operators(operator.lt)
     __le__, __ge__ = _operators(operator.le)
     __eq__, __ne__ = _operators(operator.eq)[0], _operators(operator.ne)[0]
+    __invert__ = _operators(operator.invert)[0]
     __neg__, __pos__, __abs__ = (_operators(f)[0] for f in (operator.neg, operator.pos, abs))
 
     @property
@@ -90,13 +94,10 @@ class InputNumber:
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
         # NumPy hands its scalars over as arrays of rank 0.
         given = [x[()] if type(x) is np.ndarray and not x.ndim else x for x in operands]
-        if any(isinstance(x, np.ndarray) for x in given):
-            on_session = [self.upload(x) if isinstance(x, np.ndarray) else x for x in given]
-            return getattr(ufunc, method)(*on_session, **options)
         is_plain = method == "__call__" and ufunc.nout == 1 and not options
         if is_plain and all(isinstance(x, (InputNumber, *NUMBER_TYPES)) for x in given):
             return applied(ufunc, *given)
-        return NotImplemented
+        return self.call_ufunc(ufunc, method, given, options)
 
 
 def example_of(value: Any) -> Any:
@@ -107,7 +108,7 @@ def applied(function: Callable[..., Any], *operands: Any) -> Any:
     """`function(*operands)`, now if none of them is an input, and else at each call."""
     first = next((x for x in operands if isinstance(x, InputNumber)), None)
     example = function(*map(example_of, operands))
-    return example if first is None else InputNumber(example, first.upload, function, operands)
+    return example if first is None else InputNumber(example, first.call_ufunc, function, operands)
 
 
 class Formulas:

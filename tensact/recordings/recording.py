@@ -1,11 +1,13 @@
 """Recording: the handle to a recorded function, which sends all its ops as one message."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from tensact.actors.session.messages import RunProgram
+from tensact.numpy_api.ufuncs import call_ufunc
 from tensact.recordings import nesting
 from tensact.recordings.recorder import Recorder, recorder_of, stand_in
 from tensact.sender import BaseTensor, Sender, check_writable, is_scalar, ref_of, sender_of
@@ -124,7 +126,7 @@ class Recording:
         if isinstance(parameter, _Fixed):
             return value
         example = example_of(value)
-        return InputNumber(parameter(example), self._session.tensor)
+        return InputNumber(parameter(example), partial(call_ufunc, self._session))
 
     def _result(self, ref: Ref, buffer: int) -> _Result:
         layout, program = ref.layout if isinstance(ref, View) else None, self._program

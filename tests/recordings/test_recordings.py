@@ -333,3 +333,15 @@ def test_an_input_integer_suits_every_dtype(either, dtype):
 def test_an_example_that_is_out_of_range_is_named(local):
     with pytest.raises(OverflowError, match="300 is out of range for int8"):
         local.record(local.add, local.ones(1, "int8"), 300)
+
+
+def test_numpys_ufuncs_take_an_input_number_beside_anything(either):
+    def mixed(x, n):
+        np.add(x, n, out=x)
+        return np.maximum(n, x), np.hypot(x, n), np.arange(2) * n, np.divmod(n, 2)[1] + x * ~n
+
+    x = np.array([-3, 4], "float32")
+    got = either.record(mixed, x, 1)(either.tensor(x), 3)
+    for ours, due in zip(got, mixed(x, 3), strict=True):
+        assert ours.dtype == due.dtype
+        np.testing.assert_allclose(ours.get(), due, rtol=1e-6)
