@@ -216,6 +216,9 @@ class Recording:
             refuse(kind, spec_of(value.shape, value.dtype), parameter)
         if isinstance(value, BaseTensor):
             sender = self._sender
+            if is_written and is_scalar(value):  # As in NumPy, a scalar never changes.
+                sender.own(what, value)
+                value = self._session.copy(value)
             inputs.append(sender.own(what, value) if is_written else sender.readable(value, what))
             return 0
         if is_written:
@@ -243,7 +246,7 @@ class Recording:
         if type(result) is int:
             return numbers[result]
         if type(result) is _Fixed:
-            return result.value
+            return result.value.copy() if isinstance(result.value, np.ndarray) else result.value
         sender, (is_new, index, layout) = self._sender, result
         whole = (targets if is_new else inputs)[index]
         ref = placed_in(whole, layout)

@@ -345,3 +345,11 @@ def test_numpys_ufuncs_take_an_input_number_beside_anything(either):
     for ours, due in zip(got, mixed(x, 3), strict=True):
         assert ours.dtype == due.dtype
         np.testing.assert_allclose(ours.get(), due, rtol=1e-6)
+
+
+def test_a_call_changes_no_scalar_and_no_earlier_result(either):
+    recorded = either.record(lambda x: (x.__iadd__(1), np.zeros(1)), either.zeros(()))
+    scalar = either.ones(2).sum()
+    total, array = recorded(scalar)
+    array += 1
+    assert (total.item(), scalar.item(), recorded(scalar)[1].tolist()) == (3, 2, [0])
