@@ -63,8 +63,9 @@ class Recording:
         stand_ins = list(map(self._stand_in, given, self._parameters))
         recorder, results = Recorder(sender), []  # type: ignore[var-annotated]
         with recorder.listening():
-            returned = fn(*nesting.rebuild(self._form, iter(stand_ins)))
+            returned = fn(*(nested := nesting.rebuild(self._form, iter(stand_ins))))
             self._returns = nesting.flatten(returned, results)
+            self._refuse_lost_changes(nested, [*stand_ins, *results])
             refs = {
                 at: sender.readable(x, "record")
                 for at, x in enumerate(results)
@@ -103,6 +104,17 @@ class Recording:
 
     def __reduce__(self) -> NoReturn:
         raise InvalidArgument(f"{self!r} is a handle; record the function again on that session")
+
+    def _refuse_lost_changes(self, args: Any, known: list[Any]) -> None:
+        """The function had copies of the lists and dicts, so no caller sees what it put there."""
+        leaves: list[Any] = []
+        form, ids = nesting.flatten(args, leaves), set(map(id, known))
+        for x, name in zip(leaves, nesting.leaf_names(form, "args"), strict=True):
+            if isinstance(x, BaseTensor | InputNumber) and id(x) not in ids:
+                raise InvalidArgument(
+                    f"record: {self._name!r} sets {name}, which a call would not do; return that "
+                    "value, or write into the tensor with [...] ="
+                )
 
     def _parameter(self, value: Any) -> Spec | type | _Fixed:
         if isinstance(value, BaseTensor):

@@ -353,3 +353,17 @@ def test_a_call_changes_no_scalar_and_no_earlier_result(either):
     total, array = recorded(scalar)
     array += 1
     assert (total.item(), scalar.item(), recorded(scalar)[1].tolist()) == (3, 2, [0])
+
+
+def test_a_change_to_a_dict_is_never_lost_in_silence(local):
+    def replace(state):
+        state["w"] = state["w"] * 2
+
+    def update(state):
+        state["w"] *= 2
+
+    state = {"w": local.ones(1)}
+    with pytest.raises(ta.InvalidArgument, match=r"sets args\[0\]\['w'\]"):
+        local.record(replace, state)
+    local.record(update, state)(state)
+    assert local.record(lambda x: replace(x) or x, state)(state)["w"].tolist() == [4]
