@@ -50,6 +50,16 @@ def recorder_of(mailbox: Mailbox) -> "Recorder | None":
     return None
 
 
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """What this thread sends within it is run, once, even while a function is being recorded."""
+    token = _recorders.set(())
+    try:
+        yield
+    finally:
+        _recorders.reset(token)
+
+
 def _refuse(what: str, advice: str) -> NoReturn:
     raise InvalidArgument(f"a function that is being recorded cannot {what}; {advice}")
 
@@ -123,11 +133,8 @@ class Recorder:
         data = array if hasattr(array, "shape") else array.data  # A GPU's array is in a Handover.
         plan = upload_plan(spec_of(data.shape, data.dtype))
         storage = Storage(plan.result)
-        token = _recorders.set(())
-        try:
+        with unrecorded():
             storage.ticket = self.mailbox.send(Compute(plan, [array], storage), plan.cost)
-        finally:
-            _recorders.reset(token)
         return storage
 
     def _take_program(
