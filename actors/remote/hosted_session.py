@@ -50,6 +50,10 @@ from tensact.tensors.storage import Ref, Storage, View
 
 Keep: TypeAlias = Callable[[HostArray], HostArray]
 
+# A recording's stand-in has no number, and fails whatever uses it. No write covers it.
+_STAND_IN = Storage(spec_of((MAX_BYTES,), BOOL))
+_STAND_IN.failure = stand_in_failure()
+
 
 class HostedSession:
     """Holds each storage from the record that makes it to the one that frees it."""
@@ -61,10 +65,7 @@ class HostedSession:
         self._outbox = outbox
         self._peers = peers
         self._keep = keep
-        # A recording's stand-in has no number, and fails whatever uses it. No write covers it.
-        stand_in = Storage(spec_of((MAX_BYTES,), BOOL))
-        stand_in.failure = stand_in_failure()
-        self._storages: dict[Any, Storage] = {None: stand_in}
+        self._storages: dict[Any, Storage] = {None: _STAND_IN}
         self._programs: dict[int, Program] = {}
         self._own_numbers = itertools.count(-1, -1)
         # Each plan, with the places of its tensor operands and of its host operands.
