@@ -34,7 +34,12 @@ QUEUES = ((1, 1 << 16), (2, 256), (4, 1 << 16), (32, 1 << 22))
 # Devices, and sessions on each.
 SHAPES = ((1, 2), (1, 2), (2, 1), (2, 1), (1, 3), (2, 2))
 # Tensors are tiny, so some cases lower the size from which ops are held, and fused.
-FUSIONS = (*[FUSION_ON] * 4, FusionSettings(1), *[FusionSettings(1, eager=True)] * 2)
+FUSIONS = (
+    *[FUSION_ON] * 4,
+    FusionSettings(1),
+    *[FusionSettings(1, eager=True)] * 2,
+    FusionSettings(eager=True, replays_from=1),
+)
 _INJECTOR = -1
 _MAX_TURNS_TO_FAULT = 150
 
@@ -116,6 +121,7 @@ class Trial:
             f"devices: {count}, each with sessions of (pending ops, pending bytes) {queues}",
             f"selector: {config or 'measured costs'}",
             f"fusion: from {counted(fusion.min_bytes, 'byte')}{', at once' * fusion.eager}",
+            f"queued series: fused from {counted(fusion.replays_from, 'byte')}",
         ]
         # Starting and closing are much the same in every case, and preempting them is slow.
         scheduler.preempts = thorough = rng.random() < 0.1

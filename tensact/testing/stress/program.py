@@ -130,6 +130,10 @@ class Program:
     ) -> Variable:
         """A new storage, computed from `reads`."""
         origin = self.origin(tensor.session, *reads, planted=planted)
+        return self.define_by(text, tensor, twin, origin)
+
+    def define_by(self, text: str, tensor: Tensor, twin: Any, origin: Origin) -> Variable:
+        """A new storage, from an op that may make or write others too."""
         return self._add(text, tensor, np.array(twin, order="C"), Cell(tensor.size, origin, origin))
 
     def define_view(self, text: str, tensor: Tensor, twin: Array, base: Variable) -> Variable:

@@ -27,8 +27,9 @@ from tensact.testing.stress.workers import Job, Player, Worker, run_coroutines
 
 OnProgress = Callable[[dict[str, Any]], None]
 
-# By device. Most tensors are small, so two hold small ops too, and the last compiles every run.
-FUSIONS = (FUSION_ON, FusionSettings(1), FusionSettings(32, eager=True))
+# By device. Most tensors are small, so two hold small ops too. The last compiles every run and
+# recording, and replays the series that it does not hold.
+FUSIONS = (FUSION_ON, FusionSettings(1), FusionSettings(128, eager=True, replays_from=1))
 _TRIM_SECONDS = 1.0
 
 

@@ -21,6 +21,7 @@ from tensact.testing.stress.actions import (
     in_place,
     kernels,
     moving,
+    recordings,
     reductions,
     routines,
     sparse,
@@ -45,11 +46,12 @@ _FAMILIES = (
     sparse,
     windows,
     routines,
+    recordings,
 )
 ACTIONS: dict[Action, int] = {
     action: weight for family in _FAMILIES for action, weight in family.ACTIONS.items()
 }
-FAULT_ACTIONS: dict[Action, int] = dict(failing.ACTIONS)
+FAULT_ACTIONS: dict[Action, int] = {**failing.ACTIONS, **recordings.FAULT_ACTIONS}
 
 
 def action_seeds(
