@@ -21,6 +21,7 @@ from tensact.actors.session.messages import (
 from tensact.backends.execution.executor import upload_plan
 from tensact.sender import Sender
 from tensact.tensors import ops
+from tensact.tensors.arguments import require_scalar
 from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.failure import stand_in_failure
 from tensact.tensors.plan import Plan, plan_for
@@ -106,7 +107,9 @@ class Recorder:
         elif isinstance(message, Call):
             call, made = message.call, message.call.made
             action = KernelStep(call._replace(refs=()), tuple(message.varying))
-            operands = [*call.refs[made:], *message.varying.values()]
+            # A program's numbers are Python's. The kernel's call gives each its type back.
+            numbers = [require_scalar("call", *each)[1] for each in message.varying.items()]
+            operands = [*call.refs[made:], *numbers]
             self.add(action, operands, list(map(storage_of, call.refs[:made])))
         elif isinstance(message, Produce):
             _refuse(

@@ -367,3 +367,9 @@ def test_a_change_to_a_dict_is_never_lost_in_silence(local):
         local.record(replace, state)
     local.record(update, state)(state)
     assert local.record(lambda x: replace(x) or x, state)(state)["w"].tolist() == [4]
+
+
+def test_a_kernel_takes_a_numpy_scalar_as_an_input(session):
+    x = session.ones(1)
+    recorded = session.record(lambda k: session.call(scale, x, factor=k), np.float32(2))
+    assert recorded(np.float32(3)).item() == 3
