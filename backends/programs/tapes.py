@@ -1,5 +1,6 @@
 """The process's tapes, which are written on the compiler's thread."""
 
+import os
 from collections.abc import Hashable
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
@@ -19,13 +20,13 @@ class Order:
     def __init__(self, outline: Hashable, has_threads: bool) -> None:
         self.tape: Tape | None = None
         self._has_threads = has_threads
-        self._is_placed = False
+        self._placed_by: int | None = None  # A forked child must ask its own compiler.
 
     def place(self, program: Program, at_once: bool) -> None:
         if at_once and self.tape is None:
             self._write(program)
-        elif not self._is_placed:
-            self._is_placed = True
+        elif self.tape is None and self._placed_by != os.getpid():
+            self._placed_by = os.getpid()
             compile_later(partial(self._write, program))
 
     def _write(self, program: Program) -> None:

@@ -6,6 +6,7 @@ import math
 import threading
 import weakref
 from collections import namedtuple
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from held_session import Held
 import tensact as ta
 from tensact.actors.remote import programs
 from tensact.backends.cpu.generator import background, code_cache
-from tensact.backends.programs import tape
+from tensact.backends.programs import tape, tapes
 
 Pair = namedtuple("Pair", "first second")
 
@@ -373,3 +374,12 @@ def test_a_kernel_takes_a_numpy_scalar_as_an_input(session):
     x = session.ones(1)
     recorded = session.record(lambda k: session.call(scale, x, factor=k), np.float32(2))
     assert recorded(np.float32(3)).item() == 3
+
+
+def test_a_forked_child_orders_again_what_its_parent_was_compiling(monkeypatch):
+    jobs, order = [], tapes.Order((), False)
+    monkeypatch.setattr(tapes, "compile_later", jobs.append)
+    for process in 1, 1, 2:
+        monkeypatch.setattr(tapes, "os", SimpleNamespace(getpid=lambda pid=process: pid))
+        order.place(None, at_once=False)
+    assert len(jobs) == 2
