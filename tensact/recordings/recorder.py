@@ -1,10 +1,10 @@
 """Takes the ops that one thread sends to a session, so that they are noted and not run."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from tensact.actors.core.address import WAKE
 from tensact.actors.core.scheduling import scheduling
@@ -28,6 +28,8 @@ from tensact.tensors.plan import Plan, plan_for
 from tensact.tensors.program import KernelStep, Nested, Program, Sent, placed_in
 from tensact.tensors.spec import Role, Spec, spec_of
 from tensact.tensors.storage import Ref, Storage, storage_of
+
+R = TypeVar("R")
 
 MAX_STEPS = 1_000_000
 
@@ -75,18 +77,23 @@ class Recorder:
         self.thread: object = None
         self.sent: list[Sent] = []
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
+    def listen(self, work: Callable[[], R]) -> R:
+        """Take what `work` sends. Ctrl-C could cut a context manager's exit short."""
         self.mailbox.require_open()
-        token = _recorders.set((*_recorders.get(), self))
+        outer = _recorders.get()
         try:
+            _recorders.set((*outer, self))
             _tap(self)
             self.thread = scheduling.current_thread()
-            yield
+            return work()
         finally:
             self.thread = None
-            _recorders.reset(token)
-            _untap(self)
+            try:
+                _recorders.set(outer)
+                _untap(self)
+            except BaseException:
+                _untap(self)
+                raise
 
     def add(self, action: Any, operands: Sequence[Any], made: Sequence[Storage]) -> None:
         if len(self.sent) >= MAX_STEPS:
@@ -216,5 +223,6 @@ def _untap(recorder: Recorder) -> None:
             tap.recorders.discard(recorder)
             if not tap.recorders:
                 for name in set(_TAPPED).difference(tap.before):
-                    delattr(mailbox, name)
-                vars(mailbox).update(_taps.pop(mailbox).before)
+                    vars(mailbox).pop(name, None)
+                vars(mailbox).update(tap.before)
+                del _taps[mailbox]

@@ -62,15 +62,18 @@ class Recording:
         self._parameters: list[Spec | type | _Fixed] = list(map(self._parameter, given))
         stand_ins = list(map(self._stand_in, given, self._parameters))
         recorder, results = Recorder(sender), []  # type: ignore[var-annotated]
-        with recorder.listening():
+
+        def run() -> dict[int, Ref]:
             returned = fn(*(nested := nesting.rebuild(self._form, iter(stand_ins))))
             self._returns = nesting.flatten(returned, results)
             self._refuse_lost_changes(nested, [*stand_ins, *results])
-            refs = {
+            return {
                 at: sender.readable(x, "record")
                 for at, x in enumerate(results)
                 if isinstance(x, BaseTensor)
             }
+
+        refs = recorder.listen(run)
         arguments = [storage_of(ref_of(x)) for x in stand_ins if isinstance(x, BaseTensor)]
         kept = list(map(storage_of, refs.values()))
         made = {storage for step in recorder.sent for storage in step.made}

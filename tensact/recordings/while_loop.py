@@ -36,7 +36,8 @@ def while_loop(
     test = Recording(sender, lambda state: _flag(s, cond(state)), [state])
     flag = s.copy(test(state))
     inner = Recorder(sender)
-    with inner.listening():
+
+    def iterate() -> None:
         results: list[Any] = []
         if not nesting.flatten_as(
             form, returned := body(nesting.rebuild(form, iter(carried))), results
@@ -45,6 +46,8 @@ def while_loop(
             raise InvalidArgument(f"while_loop: body gives {given}, but the state is {due}")
         _carry(s, carried, results, names)
         sender.apply(ops.ASSIGN, (flag, test(state)))
+
+    inner.listen(iterate)
     program, inputs, numbers, _ = program_of(inner.sent, [storage_of(ref_of(flag))], ())
     outer.add(Nested(program, repeats=True), [*inputs, *numbers], ())
     return state

@@ -1,8 +1,10 @@
 """What a recording takes, gives, refuses and guarantees."""
 
 import gc
+import itertools
 import json
 import math
+import sys
 import threading
 import weakref
 from collections import namedtuple
@@ -17,6 +19,7 @@ import tensact as ta
 from tensact.actors.remote import programs
 from tensact.backends.cpu.generator import background, code_cache
 from tensact.backends.programs import tape, tapes
+from tensact.recordings import recorder
 
 Pair = namedtuple("Pair", "first second")
 
@@ -383,3 +386,29 @@ def test_a_forked_child_orders_again_what_its_parent_was_compiling(monkeypatch):
         monkeypatch.setattr(tapes, "os", SimpleNamespace(getpid=lambda pid=process: pid))
         order.place(None, at_once=False)
     assert len(jobs) == 2
+
+
+def test_ctrl_c_at_any_call_leaves_nothing_listening(local):
+    x = local.ones(1)
+
+    def is_interrupted_at(count):
+        calls = itertools.count()
+
+        def interrupt(frame, event, _):
+            if event in ("call", "c_return") and next(calls) == count:
+                raise KeyboardInterrupt
+
+        try:
+            sys.setprofile(interrupt)
+            local.record(lambda x: x, x)
+        except KeyboardInterrupt:
+            assert local.ones(1).item() == 1
+            return True
+        finally:
+            sys.setprofile(None)
+        return False
+
+    is_interrupted_at(-1)  # Its imports are not what is tested.
+    for count in itertools.takewhile(is_interrupted_at, itertools.count()):
+        assert not recorder._taps, count
+    assert count > 20
