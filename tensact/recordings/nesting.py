@@ -52,7 +52,7 @@ def rebuild(form: Form, leaves: Iterator[Any]) -> Any:
         return dict(zip(detail, items, strict=True))
     if kind is SparseMatrix:
         return kind(*items, *detail)
-    return kind._make(items) if hasattr(kind, "_make") else kind(items)
+    return kind(*items) if hasattr(kind, "_fields") else kind(items)
 
 
 def leaf_names(form: Form, name: str) -> list[str]:
