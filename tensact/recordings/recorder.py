@@ -1,10 +1,10 @@
 """Takes the ops that one thread sends to a session, so that they are noted and not run."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from tensact.actors.core.address import WAKE
 from tensact.actors.core.scheduling import scheduling
@@ -21,12 +21,15 @@ from tensact.actors.session.messages import (
 from tensact.backends.execution.executor import upload_plan
 from tensact.sender import Sender
 from tensact.tensors import ops
+from tensact.tensors.arguments import require_scalar
 from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.failure import stand_in_failure
 from tensact.tensors.plan import Plan, plan_for
 from tensact.tensors.program import KernelStep, Nested, Program, Sent, placed_in
 from tensact.tensors.spec import Role, Spec, spec_of
 from tensact.tensors.storage import Ref, Storage, storage_of
+
+R = TypeVar("R")
 
 MAX_STEPS = 1_000_000
 
@@ -50,6 +53,16 @@ def recorder_of(mailbox: Mailbox) -> "Recorder | None":
     return None
 
 
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """What this thread sends within it is run, once, even while a function is being recorded."""
+    token = _recorders.set(())
+    try:
+        yield
+    finally:
+        _recorders.reset(token)
+
+
 def _refuse(what: str, advice: str) -> NoReturn:
     raise InvalidArgument(f"a function that is being recorded cannot {what}; {advice}")
 
@@ -64,18 +77,23 @@ class Recorder:
         self.thread: object = None
         self.sent: list[Sent] = []
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
+    def listen(self, work: Callable[[], R]) -> R:
+        """Take what `work` sends. Ctrl-C could cut a context manager's exit short."""
         self.mailbox.require_open()
-        token = _recorders.set((*_recorders.get(), self))
+        outer = _recorders.get()
         try:
+            _recorders.set((*outer, self))
             _tap(self)
             self.thread = scheduling.current_thread()
-            yield
+            return work()
         finally:
             self.thread = None
-            _recorders.reset(token)
-            _untap(self)
+            try:
+                _recorders.set(outer)
+                _untap(self)
+            except BaseException:
+                _untap(self)
+                raise
 
     def add(self, action: Any, operands: Sequence[Any], made: Sequence[Storage]) -> None:
         if len(self.sent) >= MAX_STEPS:
@@ -96,7 +114,9 @@ class Recorder:
         elif isinstance(message, Call):
             call, made = message.call, message.call.made
             action = KernelStep(call._replace(refs=()), tuple(message.varying))
-            operands = [*call.refs[made:], *message.varying.values()]
+            # A program's numbers are Python's. The kernel's call gives each its type back.
+            numbers = [require_scalar("call", *each)[1] for each in message.varying.items()]
+            operands = [*call.refs[made:], *numbers]
             self.add(action, operands, list(map(storage_of, call.refs[:made])))
         elif isinstance(message, Produce):
             _refuse(
@@ -123,11 +143,8 @@ class Recorder:
         data = array if hasattr(array, "shape") else array.data  # A GPU's array is in a Handover.
         plan = upload_plan(spec_of(data.shape, data.dtype))
         storage = Storage(plan.result)
-        token = _recorders.set(())
-        try:
+        with unrecorded():
             storage.ticket = self.mailbox.send(Compute(plan, [array], storage), plan.cost)
-        finally:
-            _recorders.reset(token)
         return storage
 
     def _take_program(
@@ -206,5 +223,6 @@ def _untap(recorder: Recorder) -> None:
             tap.recorders.discard(recorder)
             if not tap.recorders:
                 for name in set(_TAPPED).difference(tap.before):
-                    delattr(mailbox, name)
-                vars(mailbox).update(_taps.pop(mailbox).before)
+                    vars(mailbox).pop(name, None)
+                vars(mailbox).update(tap.before)
+                del _taps[mailbox]

@@ -1,11 +1,13 @@
 """Recording: the handle to a recorded function, which sends all its ops as one message."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from tensact.actors.session.messages import RunProgram
+from tensact.numpy_api.ufuncs import call_ufunc
 from tensact.recordings import nesting
 from tensact.recordings.recorder import Recorder, recorder_of, stand_in
 from tensact.sender import BaseTensor, Sender, check_writable, is_scalar, ref_of, sender_of
@@ -60,14 +62,18 @@ class Recording:
         self._parameters: list[Spec | type | _Fixed] = list(map(self._parameter, given))
         stand_ins = list(map(self._stand_in, given, self._parameters))
         recorder, results = Recorder(sender), []  # type: ignore[var-annotated]
-        with recorder.listening():
-            returned = fn(*nesting.rebuild(self._form, iter(stand_ins)))
+
+        def run() -> dict[int, Ref]:
+            returned = fn(*(nested := nesting.rebuild(self._form, iter(stand_ins))))
             self._returns = nesting.flatten(returned, results)
-            refs = {
+            self._refuse_lost_changes(nested, [*stand_ins, *results])
+            return {
                 at: sender.readable(x, "record")
                 for at, x in enumerate(results)
                 if isinstance(x, BaseTensor)
             }
+
+        refs = recorder.listen(run)
         arguments = [storage_of(ref_of(x)) for x in stand_ins if isinstance(x, BaseTensor)]
         kept = list(map(storage_of, refs.values()))
         made = {storage for step in recorder.sent for storage in step.made}
@@ -102,6 +108,17 @@ class Recording:
     def __reduce__(self) -> NoReturn:
         raise InvalidArgument(f"{self!r} is a handle; record the function again on that session")
 
+    def _refuse_lost_changes(self, args: Any, known: list[Any]) -> None:
+        """The function had copies of the lists and dicts, so no caller sees what it put there."""
+        leaves: list[Any] = []
+        form, ids = nesting.flatten(args, leaves), set(map(id, known))
+        for x, name in zip(leaves, nesting.leaf_names(form, "args"), strict=True):
+            if isinstance(x, BaseTensor | InputNumber) and id(x) not in ids:
+                raise InvalidArgument(
+                    f"record: {self._name!r} sets {name}, which a call would not do; return that "
+                    "value, or write into the tensor with [...] ="
+                )
+
     def _parameter(self, value: Any) -> Spec | type | _Fixed:
         if isinstance(value, BaseTensor):
             is_plain = sender_of(value) is not self._sender or is_scalar(value)
@@ -124,7 +141,7 @@ class Recording:
         if isinstance(parameter, _Fixed):
             return value
         example = example_of(value)
-        return InputNumber(parameter(example), self._session.tensor)
+        return InputNumber(parameter(example), partial(call_ufunc, self._session))
 
     def _result(self, ref: Ref, buffer: int) -> _Result:
         layout, program = ref.layout if isinstance(ref, View) else None, self._program
@@ -216,6 +233,9 @@ class Recording:
             refuse(kind, spec_of(value.shape, value.dtype), parameter)
         if isinstance(value, BaseTensor):
             sender = self._sender
+            if is_written and is_scalar(value):  # As in NumPy, a scalar never changes.
+                sender.own(what, value)
+                value = self._session.copy(value)
             inputs.append(sender.own(what, value) if is_written else sender.readable(value, what))
             return 0
         if is_written:
@@ -243,7 +263,7 @@ class Recording:
         if type(result) is int:
             return numbers[result]
         if type(result) is _Fixed:
-            return result.value
+            return result.value.copy() if isinstance(result.value, np.ndarray) else result.value
         sender, (is_new, index, layout) = self._sender, result
         whole = (targets if is_new else inputs)[index]
         ref = placed_in(whole, layout)

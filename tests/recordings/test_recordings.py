@@ -1,11 +1,14 @@
 """What a recording takes, gives, refuses and guarantees."""
 
 import gc
+import itertools
 import json
 import math
+import sys
 import threading
 import weakref
 from collections import namedtuple
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +18,8 @@ from held_session import Held
 import tensact as ta
 from tensact.actors.remote import programs
 from tensact.backends.cpu.generator import background, code_cache
-from tensact.backends.programs import tape
+from tensact.backends.programs import tape, tapes
+from tensact.recordings import recorder
 
 Pair = namedtuple("Pair", "first second")
 
@@ -324,3 +328,99 @@ def test_large_loops_are_split_over_threads(native):
     x = np.arange(1 << 21, dtype=float).reshape(2048, -1)
     got = s.record(lambda x: (x * 2 + 1, (x - 1).sum()), x)(x)
     assert (np.array_equal(got[0].get(), x * 2 + 1), got[1].item()) == (True, (x - 1).sum())
+
+
+def test_a_failed_tensor_matters_only_if_it_is_read(either):
+    s = either
+    failed = s.take(s.ones(2), s.tensor([5, 0]))
+    assert s.record(lambda x, _: x + 1, failed, failed)(s.ones(2), failed).tolist() == [2, 2]
+    with pytest.raises(IndexError):
+        s.record(lambda x: x + 1, failed)(failed).get()
+    s.record(lambda: failed.fill(3))()
+    assert failed.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "complex64", "uint64"])
+def test_an_input_integer_suits_every_dtype(either, dtype):
+    x = either.ones(2, dtype)
+    assert either.record(lambda x, n: x + n, x, 1)(x, 6).tolist() == [7, 7]
+
+
+def test_an_example_that_is_out_of_range_is_named(local):
+    with pytest.raises(OverflowError, match="300 is out of range for int8"):
+        local.record(local.add, local.ones(1, "int8"), 300)
+
+
+def test_numpys_ufuncs_take_an_input_number_beside_anything(either):
+    def mixed(x, n):
+        np.add(x, n, out=x)
+        return np.maximum(n, x), np.hypot(x, n), np.arange(2) * n, np.divmod(n, 2)[1] + x * ~n
+
+    x = np.array([-3, 4], "float32")
+    got = either.record(mixed, x, 1)(either.tensor(x), 3)
+    for ours, due in zip(got, mixed(x, 3), strict=True):
+        assert ours.dtype == due.dtype
+        np.testing.assert_allclose(ours.get(), due, rtol=1e-6)
+
+
+def test_a_call_changes_no_scalar_and_no_earlier_result(either):
+    recorded = either.record(lambda x: (x.__iadd__(1), np.zeros(1)), either.zeros(()))
+    scalar = either.ones(2).sum()
+    total, array = recorded(scalar)
+    array += 1
+    assert (total.item(), scalar.item(), recorded(scalar)[1].tolist()) == (3, 2, [0])
+
+
+def test_a_change_to_a_dict_is_never_lost_in_silence(local):
+    def replace(state):
+        state["w"] = state["w"] * 2
+
+    def update(state):
+        state["w"] *= 2
+
+    state = {"w": local.ones(1)}
+    with pytest.raises(ta.InvalidArgument, match=r"sets args\[0\]\['w'\]"):
+        local.record(replace, state)
+    local.record(update, state)(state)
+    assert local.record(lambda x: replace(x) or x, state)(state)["w"].tolist() == [4]
+
+
+def test_a_kernel_takes_a_numpy_scalar_as_an_input(session):
+    x = session.ones(1)
+    recorded = session.record(lambda k: session.call(scale, x, factor=k), np.float32(2))
+    assert recorded(np.float32(3)).item() == 3
+
+
+def test_a_forked_child_orders_again_what_its_parent_was_compiling(monkeypatch):
+    jobs, order = [], tapes.Order((), False)
+    monkeypatch.setattr(tapes, "compile_later", jobs.append)
+    for process in 1, 1, 2:
+        monkeypatch.setattr(tapes, "os", SimpleNamespace(getpid=lambda pid=process: pid))
+        order.place(None, at_once=False)
+    assert len(jobs) == 2
+
+
+def test_ctrl_c_at_any_call_leaves_nothing_listening(local):
+    x = local.ones(1)
+
+    def is_interrupted_at(count):
+        calls = itertools.count()
+
+        def interrupt(frame, event, _):
+            if event in ("call", "c_return") and next(calls) == count:
+                raise KeyboardInterrupt
+
+        try:
+            sys.setprofile(interrupt)
+            local.record(lambda x: x, x)
+        except KeyboardInterrupt:
+            assert local.ones(1).item() == 1
+            return True
+        finally:
+            sys.setprofile(None)
+        return False
+
+    is_interrupted_at(-1)  # Its imports are not what is tested.
+    for count in itertools.takewhile(is_interrupted_at, itertools.count()):
+        assert not recorder._taps, count
+    assert count > 20

@@ -1,6 +1,7 @@
 """`while_loop` gives what Python's `while` does, and can always be stopped."""
 
 import logging
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -115,3 +116,22 @@ def test_closing_stops_it_and_says_so(device, caplog, monkeypatch):
     assert (short.result(0), after.result(0)) == (111, 1)
     with pytest.raises(ta.Cancelled, match="closed"):
         endless.result(0)
+
+
+def test_one_that_has_failed_cannot_be_cancelled(session):
+    result = session.while_loop(lambda x: True, np.linalg.inv, session.zeros((1, 1)))
+    with pytest.raises(np.linalg.LinAlgError):
+        result.get(20)
+    session.sync(20)
+    assert not result.cancel()
+
+
+def test_other_work_does_not_use_up_the_time_that_closing_gives_loops(rt, monkeypatch):
+    s, clock = rt.spawn("cpu").session(), SimpleNamespace(monotonic=lambda: 1.0)
+    monkeypatch.setattr(programs, "time", clock)
+    s._sender.mailbox.wind_down()
+    first = collatz(s, 6).fetch()
+    s.submit(lambda _: setattr(clock, "monotonic", lambda: 100.0))
+    second = collatz(s, 6).fetch()
+    s.close(20)
+    assert (first.result(0), second.result(0)) == (8, 8)
