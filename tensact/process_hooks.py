@@ -14,6 +14,7 @@ from tensact.actors.core.long_waits import wait_patiently
 from tensact.actors.core.replies import thread_role
 from tensact.actors.core.stopping import abort, describe_work, finish
 from tensact.actors.core.unseen_errors import forget_all_unseen, log_all_unseen
+from tensact.actors.session.mailbox import Mailbox
 from tensact.tensors.errors import RuntimeStateError
 from tensact.tensors.failure import Failure
 
@@ -40,6 +41,9 @@ def _finish_accepted_work() -> None:
     try:
         running = [] if _has_crashed() else open_supervisors()
         nodes = [node for supervisor in running for node in supervisor.tree()]
+        for node in nodes:
+            if isinstance(node, Mailbox):
+                node.wind_down()  # A `while_loop` may never end.
         # Batchers send to sessions, so they come first.
         for feeders in (True, False):
             work = [f for node in nodes if node.feeds_parent is feeders for f in node.work_so_far()]
@@ -73,7 +77,7 @@ def _other_foreground_threads() -> list[threading.Thread]:
 
 
 def _as_main_thread_ends() -> None:
-    _outlive_main.extend(_other_foreground_threads())
+    _outlive_main.extend(x for x in _other_foreground_threads() if x.name != "tensact-compiler")
     # Registered last, it runs first: before a hook deletes a folder or shuts Ray down.
     atexit.register(_finish_accepted_work)
     multiprocessing = sys.modules.get("multiprocessing.process")

@@ -17,11 +17,13 @@ from tensact.backends.cuda.interop import DLPACK_CPU, DLPACK_CUDA
 from tensact.numpy_api import dispatch, subscripts, ufuncs, writes
 from tensact.numpy_api.creation import as_tensor, holds_tensors
 from tensact.numpy_api.methods import ArrayMethods
+from tensact.recordings.recorder import recorder_of
 from tensact.sender import Sender, is_scalar, ref_of
 from tensact.tensors import dtypes, foreign, ops
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch, WrongType
 from tensact.tensors.failure import cancellation
+from tensact.tensors.input_numbers import InputNumber
 from tensact.tensors.ops.definition import Value
 from tensact.tensors.spec import Shape
 from tensact.tensors.storage import Ref, Representation, View, storage_of
@@ -39,7 +41,9 @@ def _after_refusal(operator: Operator, x: "Tensor", other: Any) -> "Tensor":
     """Joins a list of Tensors, or lets another library's type try. Any other refusal stands."""
     if holds_tensors(other):
         return operator(x, as_tensor(x.session, other))
-    if hasattr(other, "__array_ufunc__") and not isinstance(other, Tensor | np.ndarray):
+    if hasattr(other, "__array_ufunc__") and not isinstance(
+        other, Tensor | np.ndarray | InputNumber
+    ):
         return NotImplemented  # type: ignore[no-any-return]
     raise
 
@@ -393,6 +397,16 @@ class Tensor(ArrayMethods):
     __hash__ = object.__hash__
 
 
+def _writing_back(in_place: Any) -> Any:
+    def method(self: "PendingView", other: Any) -> Any:
+        if self._view is not None or recorder_of(self._sender.mailbox) is None:
+            return in_place(self, other)
+        self._source[self._key] = in_place(self._readable(), other)  # A recording cannot wait.
+        return self
+
+    return method
+
+
 class PendingView(Tensor):
     """`x[i]`, where `i` is an integer scalar that is still on the session.
 
@@ -426,6 +440,20 @@ class PendingView(Tensor):
 
     def done(self) -> bool:
         return all(x.done() for x in (self._source, *self._key) if isinstance(x, Tensor))
+
+    __iadd__ = _writing_back(Tensor.__iadd__)
+    __isub__ = _writing_back(Tensor.__isub__)
+    __imul__ = _writing_back(Tensor.__imul__)
+    __itruediv__ = _writing_back(Tensor.__itruediv__)
+    __ifloordiv__ = _writing_back(Tensor.__ifloordiv__)
+    __imod__ = _writing_back(Tensor.__imod__)
+    __ipow__ = _writing_back(Tensor.__ipow__)
+    __imatmul__ = _writing_back(Tensor.__imatmul__)
+    __iand__ = _writing_back(Tensor.__iand__)
+    __ior__ = _writing_back(Tensor.__ior__)
+    __ixor__ = _writing_back(Tensor.__ixor__)
+    __ilshift__ = _writing_back(Tensor.__ilshift__)
+    __irshift__ = _writing_back(Tensor.__irshift__)
 
 
 def _reaching_the_whole(in_place: Any) -> Any:

@@ -5,6 +5,7 @@ import json
 import operator
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 from tensact.numpy_api import routines
 from tensact.numpy_api.creation import as_tensor
 from tensact.numpy_api.writes import into_out
+from tensact.recordings.recorder import recorder_of, unrecorded
 from tensact.sender import BaseSession, BaseTensor, ref_of, sender_of
 from tensact.tensors import arguments, dtypes
 from tensact.tensors.dtypes import DType
@@ -195,7 +197,8 @@ class _Kind:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Generator:
         args = map_leaves(lambda x: np.asarray(x)[()] if isinstance(x, BaseTensor) else x, args)
-        return Generator(self._session, copy.deepcopy(self._kind(*args, **kwargs)))
+        is_unseeded = all(x is None for x in (*args, *kwargs.values()))
+        return _started(self._session, self._kind(*args, **kwargs), is_unseeded)
 
     def __instancecheck__(self, x: object) -> bool:
         return isinstance(_seeded_of(x) if isinstance(x, Generator) else x, self._kind)
@@ -219,10 +222,14 @@ class Random:
         if isinstance(seed, Generator):
             return seed
         seed = seed.get().tolist() if isinstance(seed, BaseTensor) else seed  # type: ignore[attr-defined]
-        return Generator(self._session, copy.deepcopy(np.random.default_rng(seed)))
+        return _started(self._session, np.random.default_rng(seed), seed is None)
 
     def seed(self, seed: Any = None) -> None:
         """Seed this session's `rand`, `randn`, `normal` and the like."""
+        if recorder_of(sender_of(self._session).mailbox):
+            raise InvalidArgument(
+                "a function that is being recorded cannot call random.seed; do that before the call"
+            )
         _shared_states[self._session] = _state_of(self.RandomState(seed))
 
     def __getattr__(self, name: str) -> Any:
@@ -240,6 +247,12 @@ class Random:
             return getattr(generator, name)(*args, **kwargs)
 
         return draw
+
+
+def _started(session: BaseSession[Any], seeded: Any, is_unseeded: bool) -> Generator:
+    """A recording starts a seeded generator again at each call, but must never repeat another."""
+    with unrecorded() if is_unseeded else nullcontext():
+        return Generator(session, copy.deepcopy(seeded))
 
 
 def _seeded_of(generator: Any) -> Any:
