@@ -9,6 +9,7 @@ from harness import report
 
 GROUPS = (
     "small_ops",
+    "op_kinds",
     "tracing",
     "vectors",
     "fusion",
