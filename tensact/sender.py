@@ -29,9 +29,11 @@ from tensact.backends.library.routines import Unshaped
 from tensact.pending_copies import PendingCopies
 from tensact.tensors import arguments, dtypes, foreign, ops
 from tensact.tensors.aliasing import overlap
-from tensact.tensors.dtypes import DType, HostArray
+from tensact.tensors.dtypes import FLOAT64, DType, HostArray
 from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.host import Handle, host_array
+from tensact.tensors.indexing import plainly_sliced
+from tensact.tensors.layout import Layout, row_major
 from tensact.tensors.memory import MemoryKind
 from tensact.tensors.ops.definition import Attributes
 from tensact.tensors.plan import Plan, check_destination, overlap_error, plan_for
@@ -43,6 +45,7 @@ from tensact.tensors.storage import Ref, Storage, View, layout_of, storage_of
 
 # Makes an object without calling its `__init__`, which is a tenth of the cost of sending an op.
 _blank = object.__new__
+_POSITION = WEAK_SPECS[int]
 
 
 class BaseTensor(Handle):
@@ -133,16 +136,32 @@ class Sender(Generic[T]):
         return tensor
 
     def binary(self, op: ops.Op, x: Any, y: Any, out: T | None = None) -> T:
-        """`apply`, with a shortcut for the commonest op of all: one on two of our own tensors."""
+        """`apply`, with no loop for the commonest ops: on our tensor, and another or a number."""
         tensor_type = self._tensor_type
-        if out is not None or type(x) is not tensor_type or type(y) is not tensor_type:
+        if type(x) is not tensor_type or x._sender is not self:
             return self.apply(op, (x, y), (), out)
-        if x._sender is not self or y._sender is not self:
-            return self.apply(op, (x, y))
+        ref = x._ref
+        if type(y) is tensor_type and y._sender is self:
+            other = y._ref
+            spec = other.spec
+        elif (spec := WEAK_SPECS.get(type(y))) is not None:
+            other = y
+        else:
+            return self.apply(op, (x, y), (), out)
+        if out is None:
+            plan, values = plan_for(op, (), False, ref.spec, spec), [ref, other]
+        elif out is x:
+            plan, values = plan_for(op, (), True, ref.spec, spec, ref.spec), [ref, other, ref]
+        else:
+            return self.apply(op, (x, y), (), out)
+        if plan.scalars and not (type(y) is float and plan.dtype is FLOAT64):
+            plan.convert_scalars(values)
+        if plan.destination is not None:
+            self.send_in_place(plan, values, plan.destination)
+            return x
         message, tensor = _blank(Compute), _blank(tensor_type)
         tensor._session, tensor._sender = x._session, self
-        message.operands = x, y = x._ref, y._ref
-        message.plan = plan = plan_for(op, (), False, x.spec, y.spec)
+        message.plan, message.operands = plan, values
         message.target = tensor._ref = storage = Storage(plan.result)
         storage.ticket = self.mailbox.send(message, plan.cost)
         return tensor
@@ -151,33 +170,33 @@ class Sender(Generic[T]):
         self, op: ops.Op, operands: Sequence[Any], attributes: Attributes = (), out: T | None = None
     ) -> T:
         """Queue an op, and give its result: a new tensor, or the one that it writes."""
+        tensor_type = self._tensor_type
         if out is not None:
             operands = (*operands, out)
-        specs = []
+        key: list[Any] = [op, attributes, out is not None]
         values: list[Any] = []
         for operand in operands:
-            if type(operand) is self._tensor_type and operand._sender is self:
+            if type(operand) is tensor_type and operand._sender is self:
                 operand = operand._ref
                 spec = operand.spec
-            elif type(operand) in WEAK_SPECS:
-                spec = WEAK_SPECS[type(operand)]
-            else:
+            elif (spec := WEAK_SPECS.get(type(operand))) is None:
                 is_written = operand is out or len(values) == op.destination
                 spec, operand = self._any_operand(op.name, operand, is_written)
-            specs.append(spec)
+            key.append(spec)
             values.append(operand)
-        plan = plan_for(op, attributes, out is not None, *specs)
+        plan = plan_for(*key)
         if plan.scalars:
             plan.convert_scalars(values)
         if plan.destination is not None:
             self.send_in_place(plan, values, plan.destination)
             destination: T = operands[plan.destination]
             return destination
-        message = _blank(Compute)
+        message, tensor = _blank(Compute), _blank(tensor_type)
+        tensor._session, tensor._sender = self.session(), self
         message.plan, message.operands = plan, values
-        message.target = storage = Storage(plan.result)
+        message.target = tensor._ref = storage = Storage(plan.result)
         storage.ticket = self.mailbox.send(message, plan.cost)
-        return self.handle(storage)
+        return tensor
 
     def apply_several(
         self, op: ops.Op, operands: Sequence[Any], attributes: Attributes = ()
@@ -201,16 +220,82 @@ class Sender(Generic[T]):
 
     def view(self, op: ops.ViewOp, x: T, argument: Any) -> T:
         """A view is only a layout over the same storage, so no message is sent."""
-        ref = self.own(op.name, x)
-        self.mailbox.require_open()
-        layout = op.rule(layout_of(ref), argument)
+        tensor_type = self._tensor_type
+        ref = x._ref if type(x) is tensor_type and x._sender is self else self.own(op.name, x)
+        if self.mailbox.dead is not None:
+            self.mailbox.require_open()
+        if type(ref) is View:
+            storage, layout = ref.storage, op.rule(ref.layout, argument)
+        else:
+            storage, layout = ref, op.rule(row_major(ref.spec.shape), argument)
         if layout is None:
             return self.view(op, self.session().astype(x, x.dtype), argument)
         if not layout.shape and op.rank_zero.gives_scalar(ref.spec):
             return self.apply(ops.GET_ELEMENT, (x, 0))
         if type(ref.spec) is ScalarSpec:  # As in NumPy, a scalar has no views.
-            ref = self.session().copy(x)._ref
-        return self.handle(View(storage_of(ref), layout))
+            storage = storage_of(self.session().copy(x)._ref)
+        tensor = _blank(tensor_type)
+        tensor._session, tensor._sender, tensor._ref = x._session, self, View(storage, layout)
+        return tensor
+
+    def read_plainly(self, x: T, key: Any) -> T | None:
+        """`x[key]`, for a plain Tensor and a key that `plainly_sliced` takes; or else None."""
+        tensor_type = self._tensor_type
+        if type(x) is not tensor_type:
+            return None
+        ref = x._ref
+        if type(ref) is View:
+            storage, layout = ref.storage, plainly_sliced(ref.layout, key)
+        else:
+            storage, layout = ref, plainly_sliced(row_major(ref.spec.shape), key)
+        if layout is None or not ref.spec.shape:
+            return None
+        if not layout.shape:
+            position = layout.offset if ref is storage else _position(ref.spec.shape, key)
+            return self.binary(ops.GET_ELEMENT, x, position)
+        if self.mailbox.dead is not None:
+            self.mailbox.require_open()
+        tensor = _blank(tensor_type)
+        tensor._session, tensor._sender, tensor._ref = x._session, self, View(storage, layout)
+        return tensor
+
+    def write_plainly(self, x: T, key: Any, value: Any) -> bool:
+        """`x[key] = value`, if `read_plainly` takes the key and the value needs no preparing."""
+        tensor_type = self._tensor_type
+        if type(value) is tensor_type and value._sender is self:
+            value = value._ref
+            spec = value.spec
+        elif (spec := WEAK_SPECS.get(type(value))) is None:
+            return False
+        if type(x) is not tensor_type:
+            return False
+        ref = x._ref
+        if type(ref) is View:
+            storage, own = ref.storage, ref.layout
+        else:
+            storage, own = ref, row_major(ref.spec.shape)
+        layout = plainly_sliced(own, key)
+        if layout is None or not own.shape or len(spec.shape) > len(layout.shape):
+            return False
+        if not layout.shape:
+            position = layout.offset if ref is storage else _position(own.shape, key)
+            plan = plan_for(ops.SET_ELEMENT, (), False, ref.spec, _POSITION, spec)
+            values = [ref, position, value]
+        elif type(value) is View and value.storage is storage and value.layout == layout:
+            # `x[1:] += y` ends by assigning the view to itself, which must need no further room.
+            self.mailbox.require_open()
+            check_writable("assign", value)
+            return True
+        elif value is storage:
+            return False
+        else:
+            destination = ref if layout == own else View(storage, layout)
+            plan = plan_for(ops.ASSIGN, (), False, destination.spec, spec)
+            values = [destination, value]
+        if plan.scalars:
+            plan.convert_scalars(values)
+        self.send_in_place(plan, values, 0)
+        return True
 
     def plan(
         self, op: ops.Op, operands: Sequence[Any], attributes: Attributes = ()
@@ -230,6 +315,8 @@ class Sender(Generic[T]):
     def send_in_place(self, plan: Plan, values: list[Any], index: int) -> None:
         """Queue a plan that writes `values[index]`."""
         storage, disjoint = values[index], plan.op.disjoint
+        if type(storage) is View and disjoint is None and storage.layout.is_injective:
+            storage = storage.storage
         # A whole tensor that is not frozen can be written, and no other whole tensor overlaps it.
         if (
             type(storage) is not Storage
@@ -237,7 +324,9 @@ class Sender(Generic[T]):
             or (disjoint is not None and (type(x := values[disjoint]) is View or x is storage))
         ):
             storage = _check_in_place(plan, values, index)
-        storage.note_write(self.mailbox.send(Compute(plan, values, storage), plan.cost))
+        message = _blank(Compute)
+        message.plan, message.operands, message.target = plan, values, storage
+        storage.note_write(self.mailbox.send(message, plan.cost))
 
     def transfer(self, tensor: T, session: object, dtype: DTypeLike | None) -> T:
         """Queue a copy of one of our tensors to `session`."""
@@ -319,10 +408,16 @@ class Sender(Generic[T]):
         return spec_of(array.shape, array.dtype, Role.HOST), array
 
 
+def _position(shape: Shape, key: Any) -> int:
+    """The row-major position of the element that a plain key names."""
+    return cast(Layout, plainly_sliced(row_major(shape), key)).offset
+
+
 def check_writable(what: str, ref: Ref, *, compact: bool = False) -> Storage:
     """Refuse a destination that is frozen or broadcast, or else give its storage."""
     if isinstance(ref, View):
-        check_destination(what, ref.layout, compact=compact)
+        if compact or not ref.layout.is_injective:
+            check_destination(what, ref.layout, compact=compact)
         ref = ref.storage
     if ref.frozen:
         raise InvalidArgument(f"{what}: the destination {ref.spec} is frozen")

@@ -42,8 +42,12 @@ def _after_refusal(operator: Operator, x: "Tensor", other: Any) -> "Tensor":
 
 
 def _comparison(name: str) -> Operator:
+    op = ops.OPS[name]
+
     def compare(self: "Tensor", other: "Tensor | Value") -> "Tensor":
         try:
+            if type(other) is not int:  # The op's method deals with one that is out of range.
+                return self._sender.binary(op, self, other)
             return getattr(self._session, name)(self, other)  # type: ignore[no-any-return]
         except InvalidArgument:
             return _after_refusal(compare, self, other)
@@ -76,7 +80,7 @@ def _operators(op: ops.Op) -> tuple[Operator, Operator, Operator]:
             return NotImplemented  # type: ignore[no-any-return]
         if is_elementwise:
             try:
-                return self._sender.apply(op, (self, other), (), self)
+                return self._sender.binary(op, self, other, self)
             except (DTypeMismatch, ShapeMismatch):
                 pass  # The result may still fit, once it is converted.
             except InvalidArgument:
@@ -334,10 +338,12 @@ class Tensor(ArrayMethods):
         return _holds_numbers(value) and bool((self == value).any())
 
     def __getitem__(self, key: Any) -> "Tensor":
-        return subscripts.read(self._sender, self, key, PendingView)
+        part = self._sender.read_plainly(self, key)
+        return subscripts.read(self._sender, self, key, PendingView) if part is None else part
 
     def __setitem__(self, key: Any, value: "Tensor | Value") -> None:
-        subscripts.write(self._sender, self, key, value)
+        if not self._sender.write_plainly(self, key, value):
+            subscripts.write(self._sender, self, key, value)
 
     def __neg__(self) -> "Tensor":
         return self._sender.apply(ops.NEGATIVE, (self,))

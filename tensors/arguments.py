@@ -12,8 +12,12 @@ from tensact.tensors.errors import AxisOutOfRange, InvalidArgument
 from tensact.tensors.input_numbers import InputNumber, applied
 from tensact.tensors.spec import WEAK_SPECS, Role, Shape, Spec, spec_of
 
+_SEQUENCES = (tuple, list, range)
+
 
 def integer(what: str, name: str, value: Any) -> int:
+    if type(value) is int:
+        return value
     if not isinstance(value, bool):
         try:
             return operator.index(value)
@@ -31,7 +35,15 @@ def at_least(what: str, name: str, value: Any, minimum: int) -> int:
 
 def integers(what: str, name: str, value: Any) -> tuple[int, ...]:
     """One integer or a sequence of them, as a tuple."""
-    if isinstance(value, tuple | list | range) or getattr(value, "ndim", 0) > 0:
+    if type(value) is int:
+        return (value,)
+    if type(value) is tuple:
+        for item in value:
+            if type(item) is not int:
+                break
+        else:
+            return value
+    if isinstance(value, _SEQUENCES) or getattr(value, "ndim", 0) > 0:
         return tuple([integer(what, name, item) for item in value])
     return (integer(what, name, value),)
 
@@ -51,7 +63,7 @@ def real(what: str, name: str, value: Any) -> float:
 
 
 def sequence(what: str, name: str, value: Any) -> Sequence[Any]:
-    if not isinstance(value, list | tuple):
+    if not isinstance(value, (list, tuple)):
         raise InvalidArgument(f"{what}: {name} must be a list or tuple, not {type(value).__name__}")
     return value
 
@@ -62,7 +74,7 @@ def axes_argument(what: str, value: Any) -> tuple[int, ...] | None:
 
 def shape_argument(what: str, value: Any) -> Shape:
     shape = integers(what, "each dimension", value)
-    if min(shape, default=0) < 0:
+    if shape and min(shape) < 0:
         raise InvalidArgument(f"{what}: shape {shape} has a negative dimension")
     return shape
 
@@ -73,6 +85,8 @@ def dtype_argument(what: str, value: Any, default: DType) -> DType:
 
 def normalize_axes(what: str, axes: tuple[int, ...], shape: Shape) -> tuple[int, ...]:
     rank = len(shape)
+    if len(axes) == 1 and -rank <= axes[0] < rank:
+        return (axes[0] % rank,)
     for axis in axes:
         if not -rank <= axis < rank:
             raise AxisOutOfRange(f"{what}: axis {axis} is out of range for shape {shape}")

@@ -10,12 +10,13 @@ import numpy as np
 
 from tensact.tensors.dtypes import BOOL
 from tensact.tensors.errors import IndexOutOfRange, InvalidArgument, TensactError
-from tensact.tensors.layout import Layout, row_major
+from tensact.tensors.layout import Layout, new_tuple, row_major
 from tensact.tensors.spec import Shape, check_limits
 
 _WHOLE = slice(None)
 # These count among the integers, by inheritance.
 _NOT_INDICES = (bool, np.timedelta64)
+_NUMPY_INTEGERS = (np.int64, np.int32)
 
 
 def element_position(shape: Shape, key: Any) -> int | None:
@@ -33,27 +34,64 @@ def element_position(shape: Shape, key: Any) -> int | None:
 
 def sliced(layout: Layout, key: Any) -> Layout:
     """The view that integers, slices, None and one Ellipsis select."""
-    shape: list[int] = []
-    strides: list[int] = []
-    offset, axis = layout.offset, 0
-    for index in _one_index_an_axis(key, layout.shape):
-        if index is None:
-            shape.append(1)
-            strides.append(0)
-            continue
-        stride = layout.strides[axis]
+    view = plainly_sliced(layout, key) or plainly_sliced(layout, _plain_key(key, layout.shape))
+    assert view is not None
+    check_limits("index", view.shape)
+    return view
+
+
+def plainly_sliced(layout: Layout, key: Any) -> Layout | None:
+    """`sliced`, for a valid key of integers, slices and None. Any other key gives None.
+
+    This is not cached, because loops seldom repeat a key, and hashing one costs about as much.
+    """
+    lengths, steps, offset = layout
+    shape: Shape = ()
+    strides: Shape = ()
+    axis = 0
+    try:
+        for index in key if type(key) is tuple else (key,):
+            if type(index) is slice:
+                start, stop, step = index.indices(lengths[axis])
+                stride = steps[axis]
+                offset += stride * start
+                if step == 1:
+                    shape += (stop - start if stop > start else 0,)
+                else:
+                    shape += (len(range(start, stop, step)),)
+                    stride *= step if shape[-1] > 1 else 1
+                strides += (stride,)
+            elif type(index) is int or (
+                type(index) in _NUMPY_INTEGERS and (index := int(index)) is not None
+            ):
+                if index < 0:
+                    index += lengths[axis]
+                if not 0 <= index < lengths[axis]:
+                    return None
+                offset += steps[axis] * index
+            elif index is None:
+                shape, strides = (*shape, 1), (*strides, 0)
+                continue
+            else:
+                return None
+            axis += 1
+    except (IndexError, TypeError, ValueError):
+        return None
+    if axis < len(lengths):
+        shape, strides = shape + lengths[axis:], strides + steps[axis:]
+    return row_major(shape) if 0 in shape else new_tuple(Layout, (shape, strides, offset))
+
+
+def _plain_key(key: Any, shape: Shape) -> tuple[Any, ...]:
+    """The same key as `plainly_sliced` takes it, or else the reason why it is not valid."""
+    plain, axes = [], iter(range(len(shape)))
+    for index in _one_index_an_axis(key, shape):
         if type(index) is slice:
-            taken = _checked_slice(index, layout.shape[axis])
-            shape.append(len(taken))
-            strides.append(stride * taken.step if len(taken) > 1 else stride)
-            offset += stride * taken.start
-        else:
-            offset += stride * _checked_index(index, axis, layout.shape)
-        axis += 1
-    check_limits("index", tuple(shape))
-    if 0 in shape:
-        return row_major(tuple(shape))
-    return Layout(tuple(shape), tuple(strides), offset)
+            index = _checked_slice(index, shape[next(axes)])
+        elif index is not None:
+            index = _checked_index(index, next(axes), shape)
+        plain.append(index)
+    return tuple(plain)
 
 
 def check_indices(shape: Shape, key: tuple[Any, ...], readable: type) -> None:
@@ -179,10 +217,12 @@ def _checked_index(index: Any, axis: int, shape: Shape) -> int:
     return position % shape[axis]
 
 
-def _checked_slice(index: slice, length: int) -> range:
+def _checked_slice(index: slice, length: int) -> slice:
     try:
-        return range(length)[index]
+        start, stop, step = index.indices(length)
     except TensactError:  # A bound is a tensor that has failed.
         raise
     except (TypeError, ValueError) as error:
         raise InvalidArgument(f"index: {index}: {error}") from None
+    # Going backwards, -1 is the place before the first element.
+    return slice(0) if start < 0 else slice(start, None if stop < 0 else stop, step)

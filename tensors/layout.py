@@ -24,12 +24,19 @@ class Layout(NamedTuple):
 
     @property
     def is_compact(self) -> bool:
+        if self.strides == (1,):
+            return True
         runs = self.runs()
         return not runs or runs == [(self.size, 1)] or not self.size
 
     @property
     def is_injective(self) -> bool:
         """Whether each stride exceeds the reach of the smaller ones, so no element comes twice."""
+        strides = self.strides
+        if len(strides) == 1:
+            return strides[0] != 0 or self.shape[0] < 2
+        if len(strides) == 2 and 0 < self.shape[1] * strides[1] <= strides[0]:
+            return True
         reach = 0
         for stride, length in sorted([(abs(stride), length) for length, stride in self.runs()]):
             if stride <= reach:
@@ -64,10 +71,18 @@ class Layout(NamedTuple):
         return places
 
 
-@lru_cache(maxsize=1024)
+# `new_tuple(Layout, fields)` takes half the time of `Layout(*fields)`.
+new_tuple = tuple.__new__
+_remembered = lru_cache(maxsize=1024)
+
+
+@_remembered
 def row_major(shape: Shape) -> Layout:
-    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return Layout(shape, strides, 0)
+    strides: tuple[int, ...] = ()
+    stride = 1
+    for length in reversed(shape):
+        strides, stride = (stride, *strides), stride * length
+    return new_tuple(Layout, (shape, strides, 0))
 
 
 def merged_axes(axes: Iterable[tuple[int, tuple[int, ...]]]) -> list[tuple[int, tuple[int, ...]]]:
@@ -85,6 +100,12 @@ def merged_axes(axes: Iterable[tuple[int, tuple[int, ...]]]) -> list[tuple[int, 
     return merged
 
 
+def transposed(layout: Layout, _: None = None) -> Layout:
+    shape, strides, offset = layout
+    return new_tuple(Layout, (shape[::-1], strides[::-1], offset))
+
+
+@_remembered
 def permuted(layout: Layout, axes: tuple[int, ...]) -> Layout:
     if len(axes) != len(layout.shape):
         raise InvalidArgument(f"permute_dims: axes {axes} do not cover shape {layout.shape}")
@@ -96,6 +117,7 @@ def permuted(layout: Layout, axes: tuple[int, ...]) -> Layout:
     )
 
 
+@_remembered
 def flipped(layout: Layout, axes: tuple[int, ...] | None) -> Layout:
     shape, strides, offset = layout
     chosen = range(len(shape)) if axes is None else normalize_axes("flip", axes, shape)
@@ -105,6 +127,7 @@ def flipped(layout: Layout, axes: tuple[int, ...] | None) -> Layout:
     return Layout(shape, tuple(-s if at in chosen else s for at, s in enumerate(strides)), offset)
 
 
+@_remembered
 def broadcast(layout: Layout, shape: Shape) -> Layout:
     if not broadcasts_to(layout.shape, shape):
         raise ShapeMismatch(f"broadcast_to: shape {layout.shape} does not broadcast to {shape}")
@@ -118,6 +141,8 @@ def broadcast_strides(shape: Shape, strides: tuple[int, ...], rank: int) -> tupl
 
 
 def broadcasts_to(source: Shape, target: Shape) -> bool:
+    if source == target or not source:
+        return True
     pairs = zip(reversed(source), reversed(target), strict=False)
     return len(source) <= len(target) and all(have in (1, want) for have, want in pairs)
 
@@ -134,6 +159,7 @@ def resolve_reshape(source: Shape, wanted: Shape) -> Shape:
     return wanted
 
 
+@_remembered
 def reshaped(layout: Layout, wanted: Shape) -> Layout | None:
     """The same elements under a new shape, or None where only a copy can give that."""
     shape = resolve_reshape(layout.shape, wanted)

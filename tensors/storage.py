@@ -1,12 +1,13 @@
 """Storage, views of it, and its two CPU representations."""
 
-import weakref
+import sys
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from tensact.tensors.dtypes import HostArray
+from tensact.tensors.dtypes import BOOL, HostArray
 from tensact.tensors.failure import Failure
 from tensact.tensors.layout import Layout, row_major
 from tensact.tensors.memory import MemoryKind
@@ -29,6 +30,7 @@ class Storage:
         "frozen",
         "memory",
         "number",
+        "pin",
         "regret",
         "rewritten",
         "sealed",
@@ -36,7 +38,6 @@ class Storage:
         "spec",
         "ticket",
         "unclaimed",
-        "views",
     )
 
     number: int  # Only in a worker: what the app calls it.
@@ -58,7 +59,7 @@ class Storage:
         self.frozen = self.cancelled = False
         self.memory: MemoryKind | None = None  # None for the device's default kind.
         self.rewritten = False  # An in-place op was sent.
-        self.views: set[weakref.ref[View]] | None = None
+        self.pin: object = None  # Each view holds it too, so its reference count counts them.
 
     def claim(self) -> bool:
         """Win the right to start, or to cancel, the op that makes this storage."""
@@ -74,24 +75,36 @@ class Storage:
         self.rewritten = True
 
     @property
+    def views(self) -> int:
+        """How many views of it are alive."""
+        return 0 if self.pin is None else sys.getrefcount(self.pin) - _UNVIEWED_COUNT
+
+    @property
     def pinned(self) -> bool:
         """Whether it must stay strided."""
-        return self.frozen or bool(self.views)
+        return self.frozen or self.views > 0
+
+
+def _unviewed_count() -> int:
+    storage = Storage(spec_of((), BOOL))
+    storage.pin = []
+    return sys.getrefcount(storage.pin)
+
+
+_UNVIEWED_COUNT = _unviewed_count()
 
 
 class View:
     """Some of a storage's elements, under a layout of their own."""
 
-    __slots__ = ("__weakref__", "layout", "spec", "storage")
+    __slots__ = ("__weakref__", "layout", "pin", "spec", "storage")
 
     def __init__(self, storage: Storage, layout: Layout) -> None:
         self.storage = storage
         self.layout = layout
         self.spec = spec_of(layout.shape, storage.spec.dtype)
-        if storage.views is None:
-            storage.views = set()
-        # A built-in callback runs no Python code, so it takes no lock and swallows no Ctrl-C.
-        storage.views.add(weakref.ref(self, storage.views.discard))
+        # One line with no call, so that two threads cannot each make a pin.
+        self.pin = storage.pin = [] if storage.pin is None else storage.pin
 
 
 Ref: TypeAlias = Storage | View
@@ -132,9 +145,17 @@ def to_strided(values: list[Any], spec: Spec) -> HostArray:
 
 def strided_view(base: HostArray, layout: Layout) -> HostArray:
     """The elements of the compact array `base` that `layout` names."""
+    shape, strides, offset = layout
+    if len(shape) == 1 and (stride := strides[0]) > 0:  # Slicing takes a third of the time.
+        flat = base if base.ndim == 1 else base.ravel()
+        return flat[offset : offset + shape[0] * stride : stride]
     width = base.itemsize
-    strides = tuple([stride * width for stride in layout.strides])
-    return np.ndarray(layout.shape, base.dtype, base, layout.offset * width, strides)
+    return np.ndarray(shape, base.dtype, base, offset * width, _in_bytes(strides, width))
+
+
+@lru_cache(maxsize=1024)
+def _in_bytes(strides: tuple[int, ...], width: int) -> tuple[int, ...]:
+    return tuple([stride * width for stride in strides])
 
 
 def flat_span(array: HostArray) -> tuple[HostArray, Layout]:

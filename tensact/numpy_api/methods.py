@@ -66,7 +66,7 @@ class ArrayMethods(BaseTensor):
     @property
     def T(self) -> Self:  # noqa: N802
         """A view with the axes reversed."""
-        return self._session.permute_dims(self, range(self.ndim)[::-1])
+        return self._sender.view(views.TRANSPOSE, self, None)
 
     @property
     def mT(self) -> Self:  # noqa: N802
@@ -136,6 +136,8 @@ class ArrayMethods(BaseTensor):
     ) -> Self:
         """The same elements under a new shape: a view where NumPy's is."""
         lengths = (shape, *more) if more else shape
+        if order == "C" and copy is None:
+            return self._session.reshape(self, lengths)
         return views.reshape(self._session, self, lengths, order, copy=copy)
 
     def transpose(self, *axes: Any) -> Self:
