@@ -2,6 +2,7 @@
 
 import operator
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -35,6 +36,13 @@ DEFAULT_PENDING_OPS = 4096
 DEFAULT_PENDING_BYTES = 256 << 20
 # A blocked sender looks again this often, in case Ctrl-C cut short the thread due to wake it.
 _RECHECK_SECONDS = 1.0
+# Waking a sender for each op that completes costs more than a small op does. So behind this many
+# ops or more, it first waits for half of them, though for no longer than this.
+_LONG_QUEUE = 256
+_PATIENCE_SECONDS = 0.005
+# A sender offers the GIL to the session when so many ops are pending. Left alone it would keep the
+# GIL for thousands, whose objects would then live long enough to set off full garbage collections.
+_YIELD_AT = 128
 
 
 @dataclass(frozen=True)
@@ -75,6 +83,7 @@ class Mailbox(Address):
     __slots__ = (
         "_room_signals",
         "_stop_due",
+        "_wake_due",
         "blocked",
         "dead",
         "done_bytes",
@@ -109,6 +118,7 @@ class Mailbox(Address):
         self.largest = 0
         # Blocked senders in order of arrival, so that small ops cannot starve a large one.
         self.blocked: deque[threading.Lock] = deque()
+        self._wake_due = 0  # The first of them is not woken until `done_ops` reaches this.
         # Coroutines in `ready` queue on one lock for each event loop. The first waits for a signal.
         self._ready_lines: weakref.WeakValueDictionary[Any, Any] | None = None
         self._room_signals: set[Future[None]] = set()
@@ -157,6 +167,8 @@ class Mailbox(Address):
                 continue
             if self.dead is not None:
                 self.sweep()
+            if pending == _YIELD_AT:
+                time.sleep(0)
             return sent + 1
         return 0 if in_turn else self._wait_for_room(cost, partial(self.send, message, cost, True))
 
@@ -194,7 +206,7 @@ class Mailbox(Address):
         self.done_ops = done = self.done_ops + ops
         if done >= self._stop_due:
             self._stop_due = self.stopwatch.stop(done)
-        if self.blocked:
+        if self.blocked and done >= self._wake_due:
             self._wake_first()
         if self._room_signals and self.has_room(self.largest):
             self._signal_room()
@@ -296,16 +308,25 @@ class Mailbox(Address):
             try:
                 self.blocked.append(turn)
                 self._end_hold()
+                if scheduling.rechecks and self.blocked[0] is turn:
+                    self._let_queue_shorten(turn)
                 while True:
                     self.require_accepting()
-                    if self.blocked[0] is turn and (outcome := attempt()):
-                        return outcome
+                    if self.blocked[0] is turn:
+                        self._wake_due = 0
+                        if outcome := attempt():
+                            return outcome
                     turn.acquire(True, _RECHECK_SECONDS if scheduling.rechecks else -1)
             finally:
                 self._leave_line(turn)
         except BaseException:
             self._leave_line(turn)  # Ctrl-C may have struck as it was leaving.
             raise
+
+    def _let_queue_shorten(self, turn: threading.Lock) -> None:
+        if (pending := self.sent_ops - self.done_ops) >= _LONG_QUEUE:
+            self._wake_due = self.sent_ops - pending // 2
+            turn.acquire(True, _PATIENCE_SECONDS)
 
     def _leave_line(self, turn: threading.Lock) -> None:
         if turn in self.blocked:

@@ -20,8 +20,8 @@ MUTANTS = (
     Mutant(
         "lost-wake-up",
         "actors/session/mailbox.py",
-        "        if self.blocked:\n            self._wake_first()\n",
-        "        if len(self.blocked) == 1:\n            self._wake_first()\n",
+        "        if self.blocked and done >= self._wake_due:\n",
+        "        if len(self.blocked) == 1 and done >= self._wake_due:\n",
         HANG,
     ),
     Mutant(
