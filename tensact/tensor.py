@@ -23,6 +23,7 @@ from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch, WrongType
 from tensact.tensors.failure import cancellation
 from tensact.tensors.ops.definition import Value
+from tensact.tensors.rank_zero import ScalarSpec
 from tensact.tensors.spec import Shape
 from tensact.tensors.storage import Ref, Representation, View, storage_of
 
@@ -76,7 +77,8 @@ def _operators(op: ops.Op) -> tuple[Operator, Operator, Operator]:
     is_elementwise = op.kind is ops.Kind.ELEMENTWISE
 
     def in_place(self: "Tensor", other: "Tensor | Value") -> "Tensor":
-        if is_scalar(self):  # As in NumPy, Python then computes `x = x + y`.
+        # As in NumPy, Python then computes `x = x + y`. The first test saves two calls.
+        if type(self._ref.spec) is ScalarSpec if type(self) is Tensor else is_scalar(self):
             return NotImplemented  # type: ignore[no-any-return]
         if is_elementwise:
             try:
@@ -257,6 +259,11 @@ class Tensor(ArrayMethods):
         return array if dtype is None else array.astype(dtype, copy=False)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        if method == "__call__" and not options and (name := ufuncs.method_name(ufunc)):
+            try:
+                return getattr(self._session, name)(*operands)
+            except ufuncs.REFUSALS:
+                pass
         for operand in operands:
             kind: type = type(operand)
             if kind is not Tensor and ufuncs.wraps_arrays(kind):

@@ -2,7 +2,7 @@
 
 import sys
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -85,8 +85,10 @@ def _without_torch(what: str, data: Any, depth: int = 0) -> Any:
 
 def first_of(kinds: tuple[type, ...], data: Any, depth: int = 0) -> object | None:
     """`data`, or an item of its nested lists, if it is of one of these kinds."""
-    if not isinstance(data, list | tuple):
+    if not isinstance(data, (list, tuple)):
         return data if isinstance(data, kinds) else None
+    if data and depth < MAX_RANK and isinstance(data[0], kinds):
+        return cast(object, data[0])
     types = set(map(type, data))
     if types <= {list, tuple}:  # A table's many short rows then need no call each.
         types = set(map(type, chain.from_iterable(data)))

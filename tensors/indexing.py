@@ -36,7 +36,6 @@ def sliced(layout: Layout, key: Any) -> Layout:
     """The view that integers, slices, None and one Ellipsis select."""
     view = plainly_sliced(layout, key) or plainly_sliced(layout, _plain_key(key, layout.shape))
     assert view is not None
-    check_limits("index", view.shape)
     return view
 
 
@@ -48,8 +47,12 @@ def plainly_sliced(layout: Layout, key: Any) -> Layout | None:
     lengths, steps, offset = layout
     shape: Shape = ()
     strides: Shape = ()
-    axis = 0
+    axis, is_wider = 0, False
     try:
+        if type(key) is slice:  # The commonest key of all needs no loop.
+            start, stop, step = key.indices(lengths[0])
+            if step == 1 and start < stop and len(lengths) == 1:
+                return new_tuple(Layout, ((stop - start,), steps, offset + start * steps[0]))
         for index in key if type(key) is tuple else (key,):
             if type(index) is slice:
                 start, stop, step = index.indices(lengths[axis])
@@ -71,6 +74,7 @@ def plainly_sliced(layout: Layout, key: Any) -> Layout | None:
                 offset += steps[axis] * index
             elif index is None:
                 shape, strides = (*shape, 1), (*strides, 0)
+                is_wider = True
                 continue
             else:
                 return None
@@ -79,6 +83,8 @@ def plainly_sliced(layout: Layout, key: Any) -> Layout | None:
         return None
     if axis < len(lengths):
         shape, strides = shape + lengths[axis:], strides + steps[axis:]
+    if is_wider:
+        check_limits("index", shape)
     return row_major(shape) if 0 in shape else new_tuple(Layout, (shape, strides, offset))
 
 

@@ -15,10 +15,12 @@ from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch
 from tensact.tensors.host import Handle, first_of, shaped
 from tensact.tensors.ops.elementwise import as_bool
 
+_ARRAYS = (Handle, np.ndarray)
+
 
 def _parts(s: Any, arrays: Any) -> list[Any]:
     """Tensors and NumPy arrays. A NumPy array travels with the op that joins it."""
-    return [x if isinstance(x, Handle | np.ndarray) else as_tensor(s, x) for x in arrays]
+    return [x if isinstance(x, _ARRAYS) else as_tensor(s, x) for x in arrays]
 
 
 def _converted(s: Any, parts: list[Any], dtype: Any, casting: Any) -> list[Any]:
@@ -99,7 +101,10 @@ def _meshgrid(
 
 
 def _outer(s: Any, a: Any, b: Any) -> Any:
-    return s.multiply(ravel(s, as_tensor(s, a))[:, None], ravel(s, as_tensor(s, b)))
+    a, b = as_tensor(s, a), as_tensor(s, b)
+    return s.multiply(
+        (a if a.ndim == 1 else ravel(s, a))[:, None], b if b.ndim == 1 else ravel(s, b)
+    )
 
 
 def _outer_of_vectors(s: Any, x1: Any, x2: Any) -> Any:

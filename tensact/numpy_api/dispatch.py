@@ -61,11 +61,17 @@ def _takes(name: str, count: int, keywords: tuple[str, ...]) -> bool:
     return True
 
 
+@lru_cache(maxsize=4096)
+def _route(function: Any, count: int, *keywords: str) -> tuple[str, bool]:
+    name = name_of(function)
+    return name, _takes(name, count, keywords)
+
+
 def call_function(
     s: BaseSession[T], function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
-    name = name_of(function)
-    if _takes(name, len(args), tuple(kwargs)):
+    name, has_form = _route(function, len(args), *kwargs)
+    if has_form:
         if (outcome := _by_form(s, name, args, kwargs)) is not _DECLINED:
             return outcome
         return _as_routine(s, name, function, *_by_name(function, args, kwargs))
@@ -157,10 +163,17 @@ def session_named(default: BaseSession[T], device: Any) -> BaseSession[T]:
     return device
 
 
+@lru_cache(maxsize=4096)
+def _required_count(function: Any) -> int:
+    return sum(p.kind in _POSITIONAL and p.default is p.empty for p in parameters_of(function))
+
+
 def _by_name(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     """The required arguments by position, and by keyword the others that are not their defaults."""
+    if not kwargs and len(args) == _required_count(function):
+        return list(args), {}
     parameters, positional, named = parameters_of(function), list(args), dict(kwargs)
     leading = [p for p in parameters if p.kind in _POSITIONAL]
     if len(args) <= len(leading) and not any(p.kind is p.VAR_POSITIONAL for p in parameters):

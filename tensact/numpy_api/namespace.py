@@ -13,7 +13,7 @@ from tensact.numpy_api import on_the_caller, routines, standard
 from tensact.numpy_api.creation import as_tensor
 from tensact.numpy_api.dispatch import FORMS, call_function, name_of
 from tensact.numpy_api.random import Random
-from tensact.numpy_api.ufuncs import call_ufunc
+from tensact.numpy_api.ufuncs import REFUSALS, call_ufunc, method_name
 from tensact.sender import BaseSession, BaseTensor, sender_of
 from tensact.tensors import dtypes
 from tensact.tensors.errors import DTypeMismatch, Unsupported
@@ -40,8 +40,8 @@ def _session_of(arguments: Iterable[Any], default: BaseSession[Any]) -> BaseSess
     for argument in arguments:
         if isinstance(argument, BaseTensor):
             return sender_of(argument).session()
-        if isinstance(argument, list | tuple) and (x := first_of((Handle,), argument)) is not None:
-            return _session_of([x], default)
+        if isinstance(argument, (list, tuple)) and (x := first_of((Handle,), argument)) is not None:
+            return sender_of(x).session() if isinstance(x, BaseTensor) else default
     return default
 
 
@@ -55,11 +55,12 @@ def _uploaded(s: BaseSession[Any], outcome: Any) -> Any:
 def _on_session(default: BaseSession[Any], function: Any) -> Callable[..., Any]:
     name, takes_arrays = name_of(function), isinstance(function, _DISPATCHED)
     converts_first = takes_arrays and name not in _TAKE_THEIR_OWN
+    gives_indices = name.endswith("_indices_from")
     first = next((parameter.name for parameter in parameters_of(function)), "")
 
     @functools.wraps(function, updated=())
     def on_session(*args: Any, **kwargs: Any) -> Any:
-        s = _session_of((*args, *kwargs.values()), default)
+        s = _session_of((*args, *kwargs.values()) if kwargs else args, default)
         if converts_first and not args and first in kwargs:
             args = (kwargs.pop(first),)
         if converts_first and args and not isinstance(args[0], BaseTensor):
@@ -70,7 +71,7 @@ def _on_session(default: BaseSession[Any], function: Any) -> Callable[..., Any]:
                     raise
                 return _uploaded(s, function(*args, **kwargs))
         outcome = call_function(s, function, args, kwargs)
-        return _uploaded(s, outcome) if name.endswith("_indices_from") else outcome
+        return _uploaded(s, outcome) if gives_indices else outcome
 
     @functools.wraps(function, updated=())
     def on_caller(*args: Any, **kwargs: Any) -> Any:
@@ -88,11 +89,18 @@ class Ufunc:
     def __init__(self, session: BaseSession[Any], ufunc: np.ufunc) -> None:
         self._session, self._ufunc = session, ufunc
         self.__name__, self.__doc__ = ufunc.__name__, ufunc.__doc__
+        name = method_name(ufunc)
+        self._method, self._arity = name and getattr(session, name), ufunc.nin
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         ufunc = self._ufunc
-        if kwargs or len(args) != ufunc.nin:
+        if kwargs or len(args) != self._arity:
             return self._call(ufunc, *args, **kwargs)
+        if method := self._method:
+            try:
+                return method(*args)
+            except REFUSALS:  # Among them is a tensor of another session.
+                pass
         return call_ufunc(_session_of(args, self._session), ufunc, "__call__", args, {})
 
     def _call(self, function: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from tensact.numpy_api.creation import as_tensor
 from tensact.numpy_api.dispatch import call_named, has_float8
 from tensact.sender import BaseSession, BaseTensor, T, sender_of
 from tensact.tensors import dtypes, ops
-from tensact.tensors.errors import DTypeMismatch, ShapeMismatch, Unsupported
+from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch, Unsupported
 from tensact.tensors.host import Handle, first_of
 from tensact.tensors.ops.definition import UFUNCS
 
@@ -27,6 +27,7 @@ def _square(s: BaseSession[T], x: Any) -> T:
     return s.multiply(x, np.int8(1) if is_bool else x)  # NumPy squares a bool into int8.
 
 
+REFUSALS = (InvalidArgument, Unsupported, DTypeMismatch)
 _COMPOSED: dict[Any, Callable[..., Any]] = {
     np.positive: positive,
     np.square: _square,
@@ -51,6 +52,13 @@ def wraps_arrays(kind: type) -> bool:
     """
     is_known = issubclass(kind, BaseTensor | np.ndarray) or hasattr(kind, "__pandas_priority__")
     return not is_known and hasattr(kind, "__array_ufunc__")
+
+
+@lru_cache(maxsize=4096)
+def method_name(ufunc: Any) -> str | None:
+    """The session's method that means this ufunc. Whatever it refuses, `call_ufunc` may take."""
+    op = _identify(ufunc)[2]
+    return None if op is None else op.name
 
 
 def call_ufunc(
@@ -121,7 +129,9 @@ def _call_method(
         return writes.ufunc_at(s, name, ufunc, *operands)
     if method == "outer":
         x, y = (as_tensor(s, operand) for operand in operands)
-        return call_ufunc(s, ufunc, "__call__", (x[(..., *[None] * y.ndim)], y), options)
+        return call_ufunc(
+            s, ufunc, "__call__", (x[(slice(None),) * x.ndim + (None,) * y.ndim], y), options
+        )
     options = {"axis": 0, **options, "out": options.get("out", (None,))[0]}
     if options.get("dtype", 0) is None:
         del options["dtype"]
