@@ -1,4 +1,4 @@
-"""Whether views of one storage share elements."""
+"""Whether views of one storage, or two NumPy arrays, share elements."""
 
 from types import SimpleNamespace
 
@@ -9,6 +9,22 @@ from tensact.tensors.layout import Layout
 
 # If NumPy's search needs more work than this, the two views count as overlapping.
 _MAX_WORK = 100_000
+# NumPy keeps the GIL for a loop over this many elements.
+KEEPS_GIL_UP_TO = 500
+
+
+def needs_copy_before(source: HostArray, destination: HostArray) -> bool:
+    """Whether to copy `source` first, in case writing `destination` changes it.
+
+    `np.may_share_memory` releases the GIL, and a busy sender then keeps it for milliseconds. So
+    that is asked only of a source that is too long to copy without releasing the GIL.
+    """
+    own = source if source.base is None else source.base
+    other = destination if destination.base is None else destination.base
+    are_arrays = type(own) is np.ndarray is type(other)
+    if own is not other and are_arrays and own.flags.owndata and other.flags.owndata:
+        return False
+    return source.size <= KEEPS_GIL_UP_TO or np.may_share_memory(source, destination)
 
 
 def is_same_view(a: Layout, b: Layout) -> bool:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from tensact.tensors import dtypes
+from tensact.tensors.aliasing import needs_copy_before
 from tensact.tensors.dtypes import KINDS, NAMES, DType, HostArray
 
 _NARROW = (*dtypes.HALVES, *dtypes.FLOAT8S)
@@ -21,7 +22,7 @@ def convert(source: HostArray, dtype: DType) -> HostArray:
 def convert_into(source: HostArray, destination: HostArray) -> None:
     """Broadcast and convert `source` into `destination`, as if through a temporary."""
     target = destination.dtype
-    if np.may_share_memory(source, destination):
+    if needs_copy_before(source, destination):
         # NumPy's own guard misses overlapping vectors whose strides differ.
         source = source.copy()
     if source.dtype == target:

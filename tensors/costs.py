@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from tensact.tensors import dtypes, ops
@@ -41,7 +42,7 @@ class CostTable:
         """Nanoseconds as (list, strided), or None where lists are not worth considering."""
         row = plan.op.priced_as
         price = None if row is None else self.prices.get((dtype_group(plan.dtype), row))
-        if price is None or max(plan.size, plan.result.size) > MAX_LIST_ELEMENTS:
+        if price is None or plan.size > MAX_LIST_ELEMENTS or plan.result.size > MAX_LIST_ELEMENTS:
             return None
         as_list, as_strided = price.at(work_of(plan))
         return as_list * (_LIST_MARGIN if _is_regular(plan) else _IRREGULAR_FACTOR), as_strided
@@ -52,6 +53,7 @@ class CostTable:
         return (price or self.prices["float32", "convert"]).at(elements)
 
 
+@cache
 def dtype_group(dtype: DType) -> str:
     """The measured dtype that stands for this one."""
     if KINDS[dtype] in "biu":
@@ -68,11 +70,12 @@ def work_of(plan: Plan) -> int:
 
 def _is_regular(plan: Plan) -> bool:
     """Whether the plan is like those that were measured: it casts and rearranges nothing."""
-    tensors = [spec for spec in plan.operands if not spec.is_number]
-    if plan.dtype == dtypes.COMPLEX64 or any(spec.dtype != plan.dtype for spec in tensors):
-        return False
-    if plan.op is ops.MATMUL:
-        return all(len(spec.shape) <= 2 for spec in tensors)
-    if plan.op.priced_as == ops.SUM.name:
-        return plan.result.size == 1
-    return all(spec.size in (1, max(plan.size, plan.result.size)) for spec in tensors)
+    is_matmul, is_sum = plan.op is ops.MATMUL, plan.op.priced_as == ops.SUM.name
+    sizes = 1, max(plan.size, plan.result.size)
+    for spec in plan.operands:
+        if not spec.is_number and (
+            spec.dtype != plan.dtype
+            or (len(spec.shape) > 2 if is_matmul else not is_sum and spec.size not in sizes)
+        ):
+            return False
+    return plan.dtype != dtypes.COMPLEX64 and (not is_sum or plan.result.size == 1)

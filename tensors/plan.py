@@ -10,9 +10,10 @@ from tensact.tensors.errors import DTypeMismatch, InvalidArgument, NumberOutOfRa
 from tensact.tensors.input_numbers import NumberIsInput, applied
 from tensact.tensors.layout import Layout
 from tensact.tensors.ops import Op
+from tensact.tensors.ops.checks import Outcome
 from tensact.tensors.ops.definition import Attributes
 from tensact.tensors.rounding import scalar_converter
-from tensact.tensors.spec import Role, Shape, Spec, check_limits, spec_of
+from tensact.tensors.spec import Shape, Spec, spec_of
 
 # Takes a plan's operands. It gives the result, or else writes the destination among them.
 OpFunction: TypeAlias = Callable[..., Any]
@@ -48,14 +49,14 @@ class Plan:
         self.origin = ""  # In debug mode, the line of the user's code that sent it.
         self.operands = operands
         self.inputs = operands[:-1] if has_out else operands
-        outcomes = op.rule(op.name, self.inputs, *attributes)
-        self.has_several = isinstance(outcomes, list)
-        outcome, *_ = outcomes = outcomes if isinstance(outcomes, list) else [outcomes]
-        for each in outcomes:
-            check_limits(op.name, each.shape, each.dtype.itemsize)
+        outcome = op.rule(op.name, self.inputs, *attributes)
         first = operands[0] if operands else None
-        self.results = [op.rank_zero.result(each.shape, each.dtype, first) for each in outcomes]
-        self.result = self.results[0]
+        if isinstance(outcome, list):
+            self.has_several, self.results = True, [_spec(op, each, first) for each in outcome]
+            outcome = outcome[0]
+        else:
+            self.has_several, self.results = False, [_spec(op, outcome, first)]
+        self.result = result = self.results[0]
         # What the op computes in.
         self.dtype = outcome.dtype if outcome.operand_dtype is None else outcome.operand_dtype
         self.destination = len(self.inputs) if has_out else op.destination
@@ -66,22 +67,25 @@ class Plan:
             not (op.reads_destination or outcome.accumulates)
             or (op.position is not None and self.result.size == 1)
         )
+        # One plain loop, because a shape that never repeats pays for this at every op.
+        size, largest, carried, scalars = -1, result.nbytes, 0, []
+        for index, spec in enumerate(operands):
+            if not spec.is_number:
+                size = spec.size if spec.size > size else size
+                largest = spec.nbytes if spec.nbytes > largest else largest
+                carried += spec.nbytes if spec.is_host else 0
+            elif index != op.position and index not in op.indices:
+                scalars.append((index, scalar_converter(spec.dtype, self.dtype, spec.is_weak)))
+        self.scalars = tuple(scalars)
         # The largest operand decides the representation.
-        tensors = [spec for spec in operands if not spec.is_number]
-        self.size = max(spec.size for spec in tensors or [self.result])
+        self.size = result.size if size < 0 else size
         # The bytes of its largest tensor, if a loop could run it together with others, or else 0.
-        self.fusible_bytes = 0
-        if self.result.size and op.fusible:
-            self.fusible_bytes = max(spec.nbytes for spec in (self.result, *tensors))
+        self.fusible_bytes = largest if op.fusible and result.size else 0
         # Bytes that the op holds or will allocate, for back-pressure.
-        carried = sum(spec.nbytes for spec in operands if spec.role is Role.HOST)
-        made = sum(spec.nbytes for spec in self.results) if self.destination is None else 0
-        self.cost: int = max(carried, made)
-        self.scalars = tuple(
-            (index, scalar_converter(spec.dtype, self.dtype, spec.role is Role.WEAK))
-            for index, spec in enumerate(operands)
-            if spec.is_number and index != op.position and index not in op.indices
-        )
+        made = 0
+        for spec in self.results if self.destination is None else ():
+            made += spec.nbytes
+        self.cost: int = carried if carried > made else made
 
     def __repr__(self) -> str:
         operands, results = (", ".join(map(repr, each)) for each in (self.operands, self.results))
@@ -100,6 +104,14 @@ class Plan:
                 raise NumberOutOfRange(
                     f"{self.op.name}: {shown} is out of range for {self.dtype}"
                 ) from None
+
+
+def _spec(op: Op, outcome: Outcome, first: Spec | None) -> Spec:
+    shape, dtype = outcome.shape, outcome.dtype
+    try:
+        return spec_of(shape, dtype) if shape else op.rank_zero.result(shape, dtype, first)
+    except InvalidArgument as error:  # It is over a limit.
+        raise InvalidArgument(f"{op.name}: {str(error).partition(': ')[2]}") from None
 
 
 plan_for = lru_cache(maxsize=4096)(Plan)

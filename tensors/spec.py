@@ -29,19 +29,24 @@ class Role(enum.IntEnum):
     WEAK = 3  # a Python scalar, which takes the other operand's
 
 
+# Naming an enum's member is slow, so a spec holds these: is_host, is_number and is_weak.
+_ROLE_FLAGS = [(role is Role.HOST, role >= Role.SCALAR, role is Role.WEAK) for role in Role]
+
+
 class Spec:
     """Made by `spec_of`. Hashes by identity, so that caches keyed on specs are quick."""
 
-    __slots__ = ("dtype", "is_number", "nbytes", "role", "shape", "size")
+    __slots__ = ("dtype", "is_host", "is_number", "is_weak", "nbytes", "role", "shape", "size")
 
     def __init__(self, shape: Shape, dtype: DType, role: Role) -> None:
-        check_limits("tensor", shape, dtype.itemsize)
+        self.size = size = math.prod(shape)
+        self.nbytes = nbytes = size * dtype.itemsize
+        if not 0 < nbytes <= MAX_BYTES or len(shape) > MAX_RANK:
+            check_limits("tensor", shape, dtype.itemsize)
         self.shape = shape
         self.dtype = dtype
         self.role = role
-        self.is_number = role >= Role.SCALAR
-        self.size = math.prod(shape)
-        self.nbytes = self.size * dtype.itemsize
+        self.is_host, self.is_number, self.is_weak = _ROLE_FLAGS[role]
 
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"

@@ -85,7 +85,22 @@ def _loader(plan: Plan, threads: ThreadPolicy) -> Callable[[HostArray], HostArra
     return load
 
 
+def _bind_short(plan: Plan) -> OpFunction | None:
+    """For vectors and matrices whose product is over before a copy for BLAS would pay."""
+    (x, y), shape, dtype = plan.inputs, plan.result.shape, plan.dtype
+    size = plan.result.size
+    if len(x.shape) > 2 or len(y.shape) > 2 or size > _MATMUL_KEEPS_GIL_UP_TO:
+        return None
+    if not 0 < size * x.shape[-1] < _LONG_PRODUCT:
+        return None
+    if not x.dtype == y.dtype == dtypes.working_dtype(dtype):
+        return None
+    return np.matmul if len(shape) == 1 else lambda x, y: np.matmul(x, y, np.empty(shape, dtype))
+
+
 def _matmul(plan: Plan, threads: ThreadPolicy, cache: ContractionCache) -> OpFunction:
+    if short := _bind_short(plan):
+        return short
     product, load, dtype = _product(plan, threads, cache), _loader(plan, threads), plan.dtype
     working = dtypes.working_dtype(dtype)
     if all(spec.dtype == working for spec in plan.inputs):

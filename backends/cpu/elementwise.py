@@ -1,6 +1,6 @@
 """The elementwise and analytic ops on NumPy arrays. Every new result is compact."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import call
 from typing import Any, TypeAlias
@@ -12,6 +12,7 @@ from tensact.backends.cpu.single_loops import is_same_view
 from tensact.backends.cpu.slabs import outlasts_waking, over_slabs, slab_axis
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
+from tensact.tensors.aliasing import KEEPS_GIL_UP_TO, needs_copy_before
 from tensact.tensors.dtypes import KINDS, NAMES, DType, HostArray
 from tensact.tensors.plan import OpFunction, Plan
 from tensact.tensors.spec import Spec
@@ -21,6 +22,8 @@ Formula: TypeAlias = Callable[..., Any]
 
 # From this many elements, the `_long_` formulas win, though they take longer to start.
 _LONG = 1 << 12
+# NumPy deprecates their positional `out`.
+_NAME_OUT = (ops.MAXIMUM, ops.MINIMUM)
 
 
 def _copy(x: HostArray, out: HostArray) -> HostArray:
@@ -130,11 +133,9 @@ def _working_dtype(plan: Plan) -> DType:
 
 def _apart(x: Any, out: HostArray) -> Any:
     """`x`, or a copy if writing `out` could change an element of it that is yet to be read."""
-    if x is out or type(x) is not np.ndarray or (x.base is None and out.base is None):
+    if x is out or type(x) is not np.ndarray or not needs_copy_before(x, out):
         return x
-    if not np.may_share_memory(x, out):
-        return x
-    return x if is_same_view(x, out) else x.copy()
+    return x if x.size > KEEPS_GIL_UP_TO and is_same_view(x, out) else x.copy()
 
 
 def _loader(spec: Spec, dtype: DType, threads: ThreadPolicy) -> Callable[[Any], HostArray]:
@@ -186,31 +187,70 @@ def _bind_direct(formula: Formula, plan: Plan) -> OpFunction:
         if out.base is getattr(x, "base", None) is getattr(y, "base", None) is None:
             formula(x, y, out)
         else:
-            formula(_apart(x, out), _apart(y, out), out)
+            formula(x if x is out else _apart(x, out), _apart(y, out), out)
 
     return into_out
+
+
+def _bind_bare(ufunc: np.ufunc, rank: int) -> OpFunction:
+    """Lets NumPy make the result, which is quicker. Only `order` keeps a matrix row-major."""
+    if rank == 1:
+        return ufunc
+    if ufunc.nin == 1:
+        return lambda x: ufunc(x, order="C")
+    return lambda x, y: ufunc(x, y, order="C")
+
+
+def _bare_where(condition: HostArray, x: Any, y: Any) -> HostArray:
+    return np.asarray(np.where(condition, x, y), order="C")
 
 
 def _out_by_keyword(ufunc: Formula) -> Formula:
     return lambda x, y, out, **options: ufunc(x, y, out=out, **options)
 
 
+def _are_as_wanted(inputs: Sequence[Spec], dtype: DType, takes_numbers: bool) -> bool:
+    """Whether there is an array, every array has `dtype`, and any number can be left to NumPy."""
+    has_array = False
+    for x in inputs:
+        if not x.is_number:
+            has_array = True
+            if x.dtype != dtype:
+                return False
+        # NumPy gives a Python number the arrays' dtype, but ml_dtypes widens for one.
+        elif not takes_numbers or NAMES[dtype] in dtypes.FROM_ML_DTYPES:
+            return False
+    return has_array
+
+
+def _bind_small(plan: Plan, formula: Formula) -> OpFunction | None:
+    """For a plan that is computed in its own dtype. None if an operand must be converted."""
+    if plan.op is ops.WHERE:
+        is_bare = formula is _short_where and not plan.has_out
+        return (
+            _bare_where if is_bare and _are_as_wanted(plan.inputs[1:], plan.dtype, True) else None
+        )
+    is_ufunc = type(formula) is np.ufunc
+    if len(plan.inputs) > 2 or not _are_as_wanted(plan.inputs, plan.dtype, is_ufunc):
+        return None
+    if type(formula) is np.ufunc and plan.result.shape and not plan.has_out:
+        return _bind_bare(formula, len(plan.result.shape))
+    return _bind_direct(_out_by_keyword(formula) if plan.op in _NAME_OUT else formula, plan)
+
+
 def bind(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     formula, working = _formula(plan), _working_dtype(plan)
+    is_large = plan.result.size >= COMPILED_FROM
+    if not is_large and working == plan.dtype and (small := _bind_small(plan, formula)):
+        return small
     shape, dtype, has_out = plan.result.shape, plan.result.dtype, plan.has_out
     computed = working if dtype == plan.dtype else dtype
-    is_large, is_ufunc = plan.result.size >= COMPILED_FROM, isinstance(formula, np.ufunc)
+    is_ufunc = isinstance(formula, np.ufunc)
     wanted = [working] * len(plan.inputs)
     if plan.op is ops.WHERE:
         wanted[0] = dtypes.BOOL
-    if plan.op in (ops.MAXIMUM, ops.MINIMUM):  # NumPy deprecates their positional `out`.
+    if plan.op in _NAME_OUT:
         formula = _out_by_keyword(formula)
-    if not is_large and computed == dtype and len(plan.inputs) < 3:
-        arrays = {x.dtype for x in plan.inputs if not x.is_number}
-        # A ufunc gives a Python number the arrays' dtype, but ml_dtypes widens for one.
-        takes_numbers = is_ufunc and NAMES[working] != "bfloat16"
-        if arrays == {working} and (takes_numbers or not plan.scalars):
-            return _bind_direct(formula, plan)
     if is_large and is_ufunc:  # A ufunc casts in small buffers, which saves a full-size temporary.
         formula = partial(formula, signature=(*wanted, computed), casting="unsafe")
         wanted = [
@@ -234,16 +274,3 @@ def bind(plan: Plan, threads: ThreadPolicy) -> OpFunction:
         return out
 
     return kernel
-
-
-def bind_compact(plan: Plan) -> OpFunction | None:
-    """The op's bare ufunc, if on compact operands it gives a compact result of the right dtype."""
-    result = plan.result
-    if plan.op.kind is not ops.Kind.ELEMENTWISE or plan.op.library or plan.op.has_only_composite:
-        return None
-    if not result.shape or result.size >= COMPILED_FROM:
-        return None
-    alike = all((x.shape, x.dtype) == (result.shape, plan.dtype) for x in plan.operands)
-    formula = _formula(plan)
-    is_bare = isinstance(formula, np.ufunc) and _working_dtype(plan) == plan.dtype
-    return formula if alike and is_bare else None

@@ -19,10 +19,11 @@ from tensact.backends.cpu import (
     sparse,
     vectors,
 )
-from tensact.backends.cpu.conversion import convert, convert_into
+from tensact.backends.cpu.conversion import WARM_FROM, convert, convert_into
 from tensact.backends.cpu.library import NumpyLibrary
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import ops
+from tensact.tensors.aliasing import needs_copy_before
 from tensact.tensors.contraction import ContractionCache
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.ops.creation import spaced
@@ -48,10 +49,23 @@ def _arange(plan: Plan) -> OpFunction:
     return arange
 
 
+def _is_plain_copy(plan: Plan) -> bool:
+    """Whether the op moves so few elements, with no conversion, that NumPy's copy is quickest."""
+    for spec in plan.inputs:
+        if spec.dtype != plan.dtype:
+            return False
+    return plan.result.size < WARM_FROM
+
+
 def _joined(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     """concat and stack. NumPy's own use one thread, and keep a transposed operand's order."""
     shape, dtype = plan.result.shape, plan.dtype
     axis = plan.attributes[0] % len(shape)
+    is_plain = _is_plain_copy(plan)
+    if is_plain and plan.op is ops.CONCAT:
+        if len(shape) == 1:
+            return lambda *parts: np.concatenate(parts)
+        return lambda *parts: np.concatenate(parts, axis, np.empty(shape, dtype))
     places: Iterable[int | slice] = range(len(plan.inputs))
     if plan.op is ops.CONCAT:
         ends = accumulate((spec.shape[axis] for spec in plan.inputs), initial=0)
@@ -61,19 +75,30 @@ def _joined(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     def join(*parts: HostArray) -> HostArray:
         result = np.empty(shape, dtype)
         for part, key in zip(parts, keys, strict=True):
-            convert_into(part, result[key], threads)
+            if is_plain:
+                result[key] = part
+            else:
+                convert_into(part, result[key], threads)
         return result
 
     return join
 
 
 def _converted(plan: Plan, threads: ThreadPolicy) -> OpFunction:
+    if _is_plain_copy(plan):
+        return np.ndarray.copy
     return partial(convert, dtype=plan.dtype, threads=threads)
+
+
+def _copy_into(destination: HostArray, value: HostArray) -> None:
+    destination[...] = value.copy() if needs_copy_before(value, destination) else value
 
 
 def _assign(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     if plan.inputs[1].is_number:
         return np.ndarray.fill
+    if _is_plain_copy(plan):
+        return _copy_into
     return lambda destination, value: convert_into(value, destination, threads)
 
 
@@ -84,9 +109,12 @@ def _get_element(plan: Plan) -> OpFunction:
 
 def _set_element(plan: Plan) -> OpFunction:
     dtype, is_number = plan.dtype, plan.inputs[2].is_number
+    converts = plan.inputs[2].dtype != dtype
 
     def set_element(destination: HostArray, position: int, value: Any) -> None:
-        destination.flat[position] = value if is_number else convert(value, dtype)[()]
+        if not is_number:
+            value = (convert(value, dtype) if converts else value)[()]
+        destination.flat[position] = value
 
     return set_element
 

@@ -102,14 +102,16 @@ def _kernel(
 
 
 def _fold(ufunc: np.ufunc, plan: Plan, threads: ThreadPolicy) -> OpFunction:
-    axes, working = _Axes(plan), dtypes.working_dtype(plan.dtype)
-    reduced, shape = axes.reduced, plan.result.shape
+    working, shape = dtypes.working_dtype(plan.dtype), plan.result.shape
     reduce: Callable[..., HostArray] = ufunc.reduce
-    needs_double = ufunc is np.add and working in dtypes.DOUBLES and axes.terms > _SINGLE_TERMS
+    terms = plan.size // (plan.result.size or 1)
+    needs_double = ufunc is np.add and working in dtypes.DOUBLES and terms > _SINGLE_TERMS
     is_small = plan.size < COMPILED_FROM
     if is_small and not (needs_double or plan.op is ops.MEAN or _widened(plan, threads)):
-        keepdims = plan.attributes[-1]
-        return lambda x: reduce(x, reduced, working, np.empty(shape, working), keepdims)
+        axis, keepdims = plan.attributes[0], plan.attributes[-1]
+        return lambda x: reduce(x, axis, working, np.empty(shape, working), keepdims)
+    axes = _Axes(plan)
+    reduced = axes.reduced
 
     def fold(x: HostArray, out: HostArray) -> None:
         if needs_double and not axes.are_pairwise(x):

@@ -1,5 +1,6 @@
 """Runs plans on the CPU's native kernels, each in the representation that the policy picks."""
 
+import math
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -9,7 +10,6 @@ import numpy as np
 
 from tensact.backends.cpu.backend import CpuSession
 from tensact.backends.cpu.conversion import convert, convert_into
-from tensact.backends.cpu.elementwise import bind_compact
 from tensact.backends.execution.executor import Executor, Tally
 from tensact.backends.execution.ledger import SessionMemory
 from tensact.backends.interface.session import BackendSession
@@ -19,7 +19,7 @@ from tensact.tensors.dtypes import BOOL, DType, HostArray
 from tensact.tensors.ops import Kind
 from tensact.tensors.plan import OpFunction, Plan
 from tensact.tensors.policy import Held, Policy, PolicyBoard
-from tensact.tensors.spec import Role, spec_of
+from tensact.tensors.spec import spec_of
 from tensact.tensors.storage import (
     Ref,
     Storage,
@@ -46,10 +46,10 @@ class _Choice:
         "form",
         "has_upload",
         "is_list",
+        "is_pair",
         "kernel",
         "loss",
         "other_kernel",
-        "pair_kernel",
         "patience",
     )
 
@@ -62,20 +62,19 @@ class _Choice:
         self.is_list = int(prefers_list)
         self.kernel = bind(plan, self.form)
         self.other_kernel: OpFunction | None = None
-        roles = [spec.role for spec in plan.operands]
-        self.has_upload = Role.HOST in roles
-        # Two tensors in and a new one out: the commonest op, which `run` does without a loop.
-        self.pair_kernel: OpFunction | None = None
-        if roles == [Role.TENSOR] * 2 and plan.destination is None:
-            self.pair_kernel = (None if prefers_list else bind_compact(plan)) or self.kernel
+        # Only a list kernel needs an upload converted.
+        self.has_upload = prefers_list and any(spec.is_host for spec in plan.operands)
+        # Two operands in and a new tensor out: the commonest op, which `run` does without a loop.
+        self.is_pair = len(plan.operands) == 2 and plan.destination is None
         # `loss` is the time that each op wastes in the other form. Operands in that form collect it
-        # as regret, and converting them is weighed only once their regret reaches `patience`.
-        self.loss = self.patience = 0.0
+        # as regret, and moving them into lists is weighed only once that reaches `patience`.
+        self.loss, self.patience = 0.0, math.inf
         if self.costs is not None:
-            held = [Held(x, not prefers_list, False, 0.0) for x in plan.operands if not x.is_number]
-            as_list, as_strided = policy.weigh(self.costs, held)
-            self.patience = as_list - as_strided if prefers_list else as_strided - as_list
             self.loss = abs(self.costs[0] - self.costs[1]) + _REGRET_COST
+            if prefers_list:
+                held = [Held(x, False, False, 0.0) for x in plan.operands if not x.is_number]
+                as_list, as_strided = policy.weigh(self.costs, held)
+                self.patience = as_list - as_strided
 
 
 class CpuExecutor(Executor):
@@ -99,15 +98,16 @@ class CpuExecutor(Executor):
         self._entries, self._forget = memory.own.entries, memory.own.forget
 
     def run(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
-        # The hot path: every tensor is whole, and already in the form that the op prefers.
+        # The hot path: every tensor is already in the form that the op prefers.
         choice = self._choices.get(plan)
         if choice is None or self._policy is not self._board.policy:
             choice = self._new_choice(plan)
-        if (kernel := choice.pair_kernel) is not None:
+        form, kernel = choice.form, choice.kernel
+        if choice.is_pair:
             x, y = operands
             if type(x) is Storage is type(y):
                 x, y = x.data, y.data
-                if type(x) is choice.form is type(y):
+                if type(x) is form is type(y):
                     target.data = kernel(x, y)
                     self._picks[choice.is_list] += 1
                     self._entries[weakref.ref(target, self._forget)] = plan.result.nbytes
@@ -115,14 +115,20 @@ class CpuExecutor(Executor):
         in_place = plan.destination is not None
         if in_place and (target.sealed or target.failure is not None):
             self._prepare_destination(plan, operands, target)
-        form, kernel = choice.form, choice.kernel
-        values = []
+        values: list[Any] = []
         for operand in operands:
             if type(operand) is Storage:
                 operand = operand.data
                 if type(operand) is not form:
                     break
-            elif type(operand) is View or (choice.has_upload and form is list):
+            elif type(operand) is View:
+                data = operand.storage.data
+                if form is list or type(data) is not form:
+                    break
+                # A kernel knows at once that an array which it gets twice does not partly overlap.
+                is_repeat = values and operand is operands[0]
+                operand = values[0] if is_repeat else strided_view(data, operand.layout)
+            elif choice.has_upload:
                 break
             values.append(operand)
         if len(values) != len(operands):
@@ -219,22 +225,27 @@ class CpuExecutor(Executor):
         """A shortcut for strided operands whose regret does not yet justify a move into lists.
 
         Most are results that will be read once, for which weighing would cost more than the op.
+        For the same reason a list of one element simply joins them.
         """
-        if choice.other_kernel is None or not choice.is_list:
+        kernel = choice.other_kernel if choice.is_list else choice.kernel
+        if kernel is None or choice.costs is None:
             return None
         values, regret = [], 0.0
         for operand in operands:
             if type(operand) is Storage:
-                if type(operand.data) is not np.ndarray:
-                    return None
-                if not (operand.frozen or operand.views):
+                data = operand.data
+                if type(data) is not np.ndarray:
+                    if data is None or len(data) != 1:
+                        return None
+                    data = self.read(operand)
+                elif choice.is_list and not operand.pinned:
                     regret += operand.regret
                     operand.regret += choice.loss
-                operand = operand.data
+                operand = data
             elif type(operand) is View:
                 operand = self.read(operand)
             values.append(operand)
-        return (np.ndarray, choice.other_kernel, values) if regret < choice.patience else None
+        return (np.ndarray, kernel, values) if regret < choice.patience else None
 
     def _arrange(
         self, plan: Plan, choice: _Choice, operands: Sequence[Any], target: Storage

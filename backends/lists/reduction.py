@@ -7,7 +7,7 @@ from functools import partial, reduce
 from typing import Any, TypeAlias
 
 from tensact.backends.lists import ieee
-from tensact.backends.lists.loading import gather, loader, rounding, zero_of
+from tensact.backends.lists.loading import gather, loader, rounding, unchanged, zero_of
 from tensact.tensors import ops
 from tensact.tensors.dtypes import KINDS, DType
 from tensact.tensors.layout import permuted, row_major
@@ -60,6 +60,8 @@ def _bind(fold_for: Callable[[DType], Fold], plan: Plan) -> OpFunction:
     fold, load = fold_for(plan.dtype), loader(x, plan.dtype, x.shape)
     finish = rounding(plan.result.dtype)
     if plan.result.size == 1:
+        if load is finish is unchanged:
+            return lambda values: [fold(values)]
         return lambda values: finish([fold(load(values))])
     axes = tuple(sorted(reduced_axes(plan.op.name, x.shape, plan.attributes[0])))
     kept = tuple(axis for axis in range(len(x.shape)) if axis not in axes)

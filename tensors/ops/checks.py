@@ -1,6 +1,6 @@
 """What a rule gives, and the checks that many rules share."""
 
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import NamedTuple, TypeAlias
 
 from tensact.tensors import dtypes
@@ -11,7 +11,6 @@ from tensact.tensors.errors import (
     ShapeMismatch,
     Unsupported,
 )
-from tensact.tensors.layout import broadcasts_to
 from tensact.tensors.spec import Role, Shape, Spec
 
 Specs: TypeAlias = tuple[Spec, ...]
@@ -27,12 +26,26 @@ class Outcome(NamedTuple):
 
 
 def broadcast_shapes(op: str, *shapes: Shape) -> Shape:
+    common: Shape = ()
+    for shape in shapes:
+        if shape and shape != common:
+            if common:
+                return _broadcast_unlike(op, shapes)
+            common = shape
+    return common
+
+
+def _broadcast_unlike(op: str, shapes: tuple[Shape, ...]) -> Shape:
     rank = max(map(len, shapes))
-    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
-    result = tuple(next((n for n in column if n != 1), 1) for column in columns)
-    if not all(broadcasts_to(shape, result) for shape in shapes):
-        raise ShapeMismatch(f"{op}: shapes {' and '.join(map(str, shapes))} do not broadcast")
-    return result
+    result = [1] * rank
+    for shape in shapes:
+        for axis, length in enumerate(shape, rank - len(shape)):
+            if result[axis] == 1:
+                result[axis] = length
+            elif length not in (1, result[axis]):
+                given = " and ".join(map(str, shapes))
+                raise ShapeMismatch(f"{op}: shapes {given} do not broadcast")
+    return tuple(result)
 
 
 def require_arithmetic(op: str, dtype: DType) -> None:
@@ -41,18 +54,24 @@ def require_arithmetic(op: str, dtype: DType) -> None:
 
 
 def promoted(op: str, specs: Specs) -> DType:
-    for spec in specs:
-        require_arithmetic(op, spec.dtype)
-    strong = [spec.dtype for spec in specs if spec.role is not Role.WEAK]
+    return _promoted(op, *[(spec.dtype, spec.is_weak) for spec in specs])
+
+
+@lru_cache(maxsize=1024)
+def _promoted(op: str, *operands: tuple[DType, bool]) -> DType:
+    for dtype, _ in operands:
+        require_arithmetic(op, dtype)
+    strong = [dtype for dtype, is_weak in operands if not is_weak]
     # The highest kind first, as in NumPy: int16 and uint16 each fit float32, but int32 does not.
     strong.sort(key=dtypes.kind_rank, reverse=True)
-    weak = [spec.dtype for spec in specs if spec.role is Role.WEAK]
+    weak = [dtype for dtype, is_weak in operands if is_weak]
     return reduce(dtypes.promote_weak, weak, reduce(dtypes.promote, strong or weak))
 
 
 def require_tensors(op: str, *specs: Spec) -> None:
-    if any(spec.is_number for spec in specs):
-        raise InvalidArgument(f"{op}: takes a tensor where a scalar was given")
+    for spec in specs:
+        if spec.is_number:
+            raise InvalidArgument(f"{op}: takes a tensor where a scalar was given")
 
 
 def require_real(op: str, dtype: DType) -> None:

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
 from tensact.tensors import arguments, dtypes
 from tensact.tensors.arguments import normalize_axes
 from tensact.tensors.dtypes import KINDS, DType, HostArray, Number
@@ -21,6 +19,7 @@ from tensact.tensors.host import shaped
 from tensact.tensors.ops.checks import (
     Outcome,
     Specs,
+    broadcast_shapes,
     promoted,
     require_arithmetic,
     require_fitting_scalar,
@@ -51,18 +50,21 @@ class Sides(NamedTuple):
     contracting: Shape
 
 
+def _shapes(x: Spec, y: Spec) -> str:
+    return f"shapes {x.shape} and {y.shape}"
+
+
 def _matmul(op: str, specs: Specs) -> Outcome:
     x, y = specs
-    shapes = f"shapes {x.shape} and {y.shape}"
     if not x.shape or not y.shape:
-        raise ShapeMismatch(f"{op}: {shapes} must both have an axis")
+        raise ShapeMismatch(f"{op}: {_shapes(x, y)} must both have an axis")
     inner, columns = (y.shape[0], ()) if len(y.shape) == 1 else (y.shape[-2], y.shape[-1:])
     if x.shape[-1] != inner:
-        raise ShapeMismatch(f"{op}: {shapes} differ in the contracted axis")
+        raise ShapeMismatch(f"{op}: {_shapes(x, y)} differ in the contracted axis")
     try:
-        batch = np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
-    except ValueError:
-        raise ShapeMismatch(f"{op}: the batch axes of {shapes} do not broadcast") from None
+        batch = broadcast_shapes(op, x.shape[:-2], y.shape[:-2])
+    except ShapeMismatch:
+        raise ShapeMismatch(f"{op}: the batch axes of {_shapes(x, y)} do not broadcast") from None
     return Outcome(batch + x.shape[-2:-1] + columns, promoted(op, specs))
 
 
@@ -150,9 +152,12 @@ def _axpby(op: str, specs: Specs) -> Outcome:
 
 def _numpy_dot(s: Any, a: Any, b: Any) -> Any:
     a, b = shaped("dot", a), shaped("dot", b)
-    if not a.ndim or not b.ndim:
+    left, right = a.ndim, b.ndim
+    if not left or not right:
         return s.multiply(a, b)
-    return s.dot_general(a, b, (((a.ndim - 1,), (max(b.ndim - 2, 0),)), ((), ())))
+    if left <= 2 and right <= 2:
+        return s.matmul(a, b)
+    return s.dot_general(a, b, (((left - 1,), (max(right - 2, 0),)), ((), ())))
 
 
 def _matmul_example(x: Spec) -> tuple[Specs, Attributes]:

@@ -19,7 +19,7 @@ from tensact.tensors.spec import Role
 
 
 def arithmetic(op: str, specs: Specs) -> Outcome:
-    return Outcome(broadcast_shapes(op, *(spec.shape for spec in specs)), promoted(op, specs))
+    return Outcome(broadcast_shapes(op, *[spec.shape for spec in specs]), promoted(op, specs))
 
 
 def signed_arithmetic(op: str, specs: Specs) -> Outcome:
