@@ -79,4 +79,6 @@ def figures() -> Iterator[Figure]:
                 yield Figure(work, listing(times, REPEATS), ratios[-1], "≤", 2.5)
     finally:
         torch.set_num_threads(threads)
-    yield Figure(mean_work, f"worst {max(ratios):.2f}", statistics.geometric_mean(ratios), "≤", 1.25)
+    yield Figure(
+        mean_work, f"worst {max(ratios):.2f}", statistics.geometric_mean(ratios), "≤", 1.25
+    )

@@ -32,8 +32,8 @@ from tensact.tensors.aliasing import overlap
 from tensact.tensors.dtypes import FLOAT64, DType, HostArray
 from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.host import Handle, host_array
-from tensact.tensors.indexing import plainly_sliced
-from tensact.tensors.layout import Layout, row_major
+from tensact.tensors.indexing import plain_position, plainly_sliced
+from tensact.tensors.layout import row_major
 from tensact.tensors.memory import MemoryKind
 from tensact.tensors.ops.definition import Attributes
 from tensact.tensors.plan import Plan, check_destination, overlap_error, plan_for
@@ -141,6 +141,7 @@ class Sender(Generic[T]):
         if type(x) is not tensor_type or x._sender is not self:
             return self.apply(op, (x, y), (), out)
         ref = x._ref
+        spec: Any
         if type(y) is tensor_type and y._sender is self:
             other = y._ref
             spec = other.spec
@@ -173,18 +174,22 @@ class Sender(Generic[T]):
         tensor_type = self._tensor_type
         if out is not None:
             operands = (*operands, out)
-        key: list[Any] = [op, attributes, out is not None]
-        values: list[Any] = []
-        for operand in operands:
-            if type(operand) is tensor_type and operand._sender is self:
-                operand = operand._ref
-                spec = operand.spec
-            elif (spec := WEAK_SPECS.get(type(operand))) is None:
-                is_written = operand is out or len(values) == op.destination
-                spec, operand = self._any_operand(op.name, operand, is_written)
-            key.append(spec)
-            values.append(operand)
-        plan = plan_for(*key)
+        if len(operands) == 1 and type(x := operands[0]) is tensor_type and x._sender is self:
+            values: list[Any] = [x._ref]
+            plan = plan_for(op, attributes, out is not None, x._ref.spec)
+        else:
+            key: list[Any] = [op, attributes, out is not None]
+            values = []
+            for x in operands:
+                if type(x) is tensor_type and x._sender is self:
+                    x = x._ref
+                    spec: Spec | None = x.spec
+                elif (spec := WEAK_SPECS.get(type(x))) is None:
+                    is_written = x is out or len(values) == op.destination
+                    spec, x = self._any_operand(op.name, x, is_written)
+                key.append(spec)
+                values.append(x)
+            plan = plan_for(*key)
         if plan.scalars:
             plan.convert_scalars(values)
         if plan.destination is not None:
@@ -221,7 +226,8 @@ class Sender(Generic[T]):
     def view(self, op: ops.ViewOp, x: T, argument: Any) -> T:
         """A view is only a layout over the same storage, so no message is sent."""
         tensor_type = self._tensor_type
-        ref = x._ref if type(x) is tensor_type and x._sender is self else self.own(op.name, x)
+        is_ours = type(x) is tensor_type and x._sender is self
+        ref: Any = x._ref if is_ours else self.own(op.name, x)
         if self.mailbox.dead is not None:
             self.mailbox.require_open()
         if type(ref) is View:
@@ -243,16 +249,16 @@ class Sender(Generic[T]):
         tensor_type = self._tensor_type
         if type(x) is not tensor_type:
             return None
-        ref = x._ref
+        ref: Any = x._ref
+        shape = ref.spec.shape
+        if type(key) is not slice and (position := plain_position(shape, key)) is not None:
+            return self.binary(ops.GET_ELEMENT, x, position)
         if type(ref) is View:
             storage, layout = ref.storage, plainly_sliced(ref.layout, key)
         else:
-            storage, layout = ref, plainly_sliced(row_major(ref.spec.shape), key)
-        if layout is None or not ref.spec.shape:
+            storage, layout = ref, plainly_sliced(row_major(shape), key)
+        if layout is None or not shape or not layout.shape:
             return None
-        if not layout.shape:
-            position = layout.offset if ref is storage else _position(ref.spec.shape, key)
-            return self.binary(ops.GET_ELEMENT, x, position)
         if self.mailbox.dead is not None:
             self.mailbox.require_open()
         tensor = _blank(tensor_type)
@@ -269,26 +275,25 @@ class Sender(Generic[T]):
             return False
         if type(x) is not tensor_type:
             return False
-        ref = x._ref
-        if type(ref) is View:
-            storage, own = ref.storage, ref.layout
-        else:
-            storage, own = ref, row_major(ref.spec.shape)
-        layout = plainly_sliced(own, key)
-        if layout is None or not own.shape or len(spec.shape) > len(layout.shape):
-            return False
-        if not layout.shape:
-            position = layout.offset if ref is storage else _position(own.shape, key)
+        ref: Any = x._ref
+        shape = ref.spec.shape
+        if not spec.shape and (position := plain_position(shape, key)) is not None:
             plan = plan_for(ops.SET_ELEMENT, (), False, ref.spec, _POSITION, spec)
             values = [ref, position, value]
-        elif type(value) is View and value.storage is storage and value.layout == layout:
-            # `x[1:] += y` ends by assigning the view to itself, which must need no further room.
-            self.mailbox.require_open()
-            check_writable("assign", value)
-            return True
-        elif value is storage:
-            return False
         else:
+            storage, own = (
+                (ref.storage, ref.layout) if type(ref) is View else (ref, row_major(shape))
+            )
+            layout = plainly_sliced(own, key)
+            if layout is None or not shape or value is storage:
+                return False
+            if not layout.shape or len(spec.shape) > len(layout.shape):
+                return False
+            if type(value) is View and value.storage is storage and value.layout == layout:
+                # `x[1:] += y` ends by assigning the view to itself, which must need no more room.
+                self.mailbox.require_open()
+                check_writable("assign", value)
+                return True
             destination = ref if layout == own else View(storage, layout)
             plan = plan_for(ops.ASSIGN, (), False, destination.spec, spec)
             values = [destination, value]
@@ -406,11 +411,6 @@ class Sender(Generic[T]):
         source = host_array(what, operand)
         array = self.staged(source, source.dtype)
         return spec_of(array.shape, array.dtype, Role.HOST), array
-
-
-def _position(shape: Shape, key: Any) -> int:
-    """The row-major position of the element that a plain key names."""
-    return cast(Layout, plainly_sliced(row_major(shape), key)).offset
 
 
 def check_writable(what: str, ref: Ref, *, compact: bool = False) -> Storage:

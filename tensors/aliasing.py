@@ -11,6 +11,7 @@ from tensact.tensors.layout import Layout
 _MAX_WORK = 100_000
 # NumPy keeps the GIL for a loop over this many elements.
 KEEPS_GIL_UP_TO = 500
+_ARRAY = np.ndarray
 
 
 def needs_copy_before(source: HostArray, destination: HostArray) -> bool:
@@ -21,7 +22,7 @@ def needs_copy_before(source: HostArray, destination: HostArray) -> bool:
     """
     own = source if source.base is None else source.base
     other = destination if destination.base is None else destination.base
-    are_arrays = type(own) is np.ndarray is type(other)
+    are_arrays = type(own) is _ARRAY is type(other)
     if own is not other and are_arrays and own.flags.owndata and other.flags.owndata:
         return False
     return source.size <= KEEPS_GIL_UP_TO or np.may_share_memory(source, destination)

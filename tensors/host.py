@@ -2,7 +2,7 @@
 
 import sys
 from itertools import chain
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -88,7 +88,7 @@ def first_of(kinds: tuple[type, ...], data: Any, depth: int = 0) -> object | Non
     if not isinstance(data, (list, tuple)):
         return data if isinstance(data, kinds) else None
     if data and depth < MAX_RANK and isinstance(data[0], kinds):
-        return cast(object, data[0])
+        return data[0]
     types = set(map(type, data))
     if types <= {list, tuple}:  # A table's many short rows then need no call each.
         types = set(map(type, chain.from_iterable(data)))

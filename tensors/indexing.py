@@ -39,6 +39,25 @@ def sliced(layout: Layout, key: Any) -> Layout:
     return view
 
 
+def plain_position(shape: Shape, key: Any) -> int | None:
+    """`element_position`, for Python's integers within range. Any other key gives None."""
+    if type(key) is int:
+        return key % shape[0] if len(shape) == 1 and -shape[0] <= key < shape[0] else None
+    if (
+        type(key) is not tuple
+        or len(key) != len(shape)
+        or type(key[-1] if key else None) is not int
+    ):
+        return None
+    position = axis = 0
+    for index in key:
+        length = shape[axis]
+        if type(index) is not int or not -length <= index < length:
+            return None
+        position, axis = position * length + index % length, axis + 1
+    return position
+
+
 def plainly_sliced(layout: Layout, key: Any) -> Layout | None:
     """`sliced`, for a valid key of integers, slices and None. Any other key gives None.
 

@@ -18,6 +18,9 @@ from tensact.tensors.spec import Shape, Spec, spec_of
 # Takes a plan's operands. It gives the result, or else writes the destination among them.
 OpFunction: TypeAlias = Callable[..., Any]
 
+# For each cache of plans. A triangular loop makes one for each of its ops at each length.
+MAX_PLANS = 16_384
+
 
 class Plan:
     """Immutable, and hashed by identity. With `has_out`, the last operand is `out=`."""
@@ -114,7 +117,7 @@ def _spec(op: Op, outcome: Outcome, first: Spec | None) -> Spec:
         raise InvalidArgument(f"{op.name}: {str(error).partition(': ')[2]}") from None
 
 
-plan_for = lru_cache(maxsize=4096)(Plan)
+plan_for = lru_cache(MAX_PLANS)(Plan)
 
 
 @lru_cache(maxsize=4096)

@@ -52,7 +52,7 @@ class Spec:
         return f"{self.dtype}{list(self.shape)}"
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=16_384)
 def spec_of(shape: Shape, dtype: DType, role: Role = Role.TENSOR) -> Spec:
     return Spec(shape, dtype, role)
 

@@ -87,7 +87,7 @@ class Storage:
 
 def _unviewed_count() -> int:
     storage = Storage(spec_of((), BOOL))
-    storage.pin = []
+    storage.pin = [None]
     return sys.getrefcount(storage.pin)
 
 
@@ -104,7 +104,7 @@ class View:
         self.layout = layout
         self.spec = spec_of(layout.shape, storage.spec.dtype)
         # One line with no call, so that two threads cannot each make a pin.
-        self.pin = storage.pin = [] if storage.pin is None else storage.pin
+        self.pin = storage.pin = storage.pin or [None]
 
 
 Ref: TypeAlias = Storage | View

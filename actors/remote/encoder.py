@@ -40,7 +40,7 @@ from tensact.tensors.costs import work_of
 from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.failure import Failure
-from tensact.tensors.plan import Plan
+from tensact.tensors.plan import MAX_PLANS, Plan
 from tensact.tensors.program import Program
 from tensact.tensors.rank_zero import RankZero
 from tensact.tensors.spec import Role, Shape, Spec, spec_of
@@ -51,7 +51,6 @@ from tensact.tensors.storage import Ref, Storage, View, storage_of
 WINDOW_ELEMENTS = 1 << 26
 # A piece of a blob counts as this much work, so the window lets only a few be in transit.
 _PIECE_WORK = WINDOW_ELEMENTS // 3
-_MAX_PLANS = 4096
 _MAX_KERNELS = 256
 _MAX_KERNEL_BYTES = 16 << 20
 # A multiply-add in BLAS takes about this much less time than an element of any other op.
@@ -237,7 +236,7 @@ class Encoder:
         return False
 
     def _define(self, plan: Plan) -> tuple[int, int, list[int]]:
-        if len(self._plans) >= _MAX_PLANS:
+        if len(self._plans) >= MAX_PLANS:
             self._plans.clear()
         work = work_of(plan) // (_MATMUL_SPEEDUP if plan.op.kind is ops.Kind.CONTRACTION else 1)
         hosts = [index for index, spec in enumerate(plan.operands) if spec.role is Role.HOST]

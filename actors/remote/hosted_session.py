@@ -41,7 +41,7 @@ from tensact.tensors import frames, ops
 from tensact.tensors.dtypes import BOOL, DType, HostArray
 from tensact.tensors.errors import TensactError, as_tensact_error
 from tensact.tensors.failure import Failure, cancellation, stand_in_failure
-from tensact.tensors.layout import Layout, row_major
+from tensact.tensors.layout import Layout, new_tuple, row_major
 from tensact.tensors.memory import MemoryKind
 from tensact.tensors.plan import Plan
 from tensact.tensors.program import Program
@@ -100,7 +100,7 @@ class HostedSession:
     def _ref(self, described: Any) -> Ref:
         if type(described) is not tuple:
             return self._storages[described]
-        return View(self._storages[described[0]], Layout(*described[1]))
+        return View(self._storages[described[0]], new_tuple(Layout, described[1]))
 
     def _plan(self, number: int, described: Sequence[Any]) -> None:
         plan = wire.rebuild_plan(*described)
@@ -117,7 +117,12 @@ class HostedSession:
         storages = self._storages
         for index in tensors:
             ref = operands[index]
-            operands[index] = storages[ref] if type(ref) is int else self._ref(ref)
+            if type(ref) is int:
+                operands[index] = storages[ref]
+            else:  # `x[1:] += y` has one view twice.
+                operands[index] = (
+                    operands[0] if index and ref == record[3] and not tensors[0] else self._ref(ref)
+                )
         for index in hosts:
             data = self._attachments[operands[index]]
             data = self._keep(data) if plan.op is ops.UPLOAD else data

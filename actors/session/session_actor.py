@@ -228,15 +228,15 @@ class SessionActor(Actor):
 
     def _compute(self, message: Compute) -> None:
         """The hot path, so `begin`, `_attempt` and `_finish` are spelled out."""
-        plan, target = message.plan, message.target
+        # A local is quicker to call than an attribute that is no method.
+        plan, target, run, retire = message.plan, message.target, self._run, self._retire
         if plan.destination is None and not target.claim():
             self.executor.fail(target, cancellation(plan.op.name))
         else:
             try:
-                self._run(plan, message.operands, target)
+                run(plan, message.operands, target)
             except BaseException as error:
                 self.executor.fail(target, self._failure(plan, error))
-        retire = self._retire  # A local is quicker to call than an attribute that is no method.
         retire(plan.cost)
 
     def _compute_several(self, message: ComputeSeveral) -> None:

@@ -17,7 +17,7 @@ from tensact.backends.lists import kernels as list_kernels
 from tensact.tensors import ops
 from tensact.tensors.dtypes import BOOL, DType, HostArray
 from tensact.tensors.ops import Kind
-from tensact.tensors.plan import OpFunction, Plan
+from tensact.tensors.plan import MAX_PLANS, OpFunction, Plan
 from tensact.tensors.policy import Held, Policy, PolicyBoard
 from tensact.tensors.spec import spec_of
 from tensact.tensors.storage import (
@@ -30,9 +30,9 @@ from tensact.tensors.storage import (
     to_strided,
 )
 
-_MAX_CHOICES = 4096
 # About what it costs, in nanoseconds, to keep account of an op that is not in its preferred form.
 _REGRET_COST = 500.0
+_ARRAY = np.ndarray  # NumPy has a module `__getattr__`, which makes each use of `np.` slow.
 # Shows the reference count of an array that only its storage holds.
 _ALONE = Storage(spec_of((), BOOL))
 _ALONE.data = np.empty((), BOOL)
@@ -43,10 +43,10 @@ class _Choice:
 
     __slots__ = (
         "costs",
+        "direct_arity",
         "form",
         "has_upload",
         "is_list",
-        "is_pair",
         "kernel",
         "loss",
         "other_kernel",
@@ -59,13 +59,14 @@ class _Choice:
         has_choice = list_kernels.has_kernel(plan.op)
         prefers_list, self.costs = policy.preference(plan) if has_choice else (False, None)
         self.form: type = list if prefers_list else np.ndarray
-        self.is_list = int(prefers_list)
+        self.is_list = prefers_list
         self.kernel = bind(plan, self.form)
         self.other_kernel: OpFunction | None = None
         # Only a list kernel needs an upload converted.
         self.has_upload = prefers_list and any(spec.is_host for spec in plan.operands)
-        # Two operands in and a new tensor out: the commonest op, which `run` does without a loop.
-        self.is_pair = len(plan.operands) == 2 and plan.destination is None
+        # The commonest ops make a new tensor from one operand or two. `run` needs no loop for them.
+        is_direct = len(plan.operands) <= 2 and plan.destination is None and not self.has_upload
+        self.direct_arity = len(plan.operands) if is_direct else 0
         # `loss` is the time that each op wastes in the other form. Operands in that form collect it
         # as regret, and moving them into lists is weighed only once that reaches `patience`.
         self.loss, self.patience = 0.0, math.inf
@@ -98,45 +99,41 @@ class CpuExecutor(Executor):
         self._entries, self._forget = memory.own.entries, memory.own.forget
 
     def run(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
-        # The hot path: every tensor is already in the form that the op prefers.
+        # The hot path: every tensor is whole, and already in the form that the op prefers.
         choice = self._choices.get(plan)
         if choice is None or self._policy is not self._board.policy:
             choice = self._new_choice(plan)
-        form, kernel = choice.form, choice.kernel
-        if choice.is_pair:
-            x, y = operands
-            if type(x) is Storage is type(y):
-                x, y = x.data, y.data
-                if type(x) is form is type(y):
-                    target.data = kernel(x, y)
-                    self._picks[choice.is_list] += 1
-                    self._entries[weakref.ref(target, self._forget)] = plan.result.nbytes
-                    return
-        in_place = plan.destination is not None
-        if in_place and (target.sealed or target.failure is not None):
-            self._prepare_destination(plan, operands, target)
-        values: list[Any] = []
-        for operand in operands:
-            if type(operand) is Storage:
-                operand = operand.data
-                if type(operand) is not form:
+        form, kernel, result = choice.form, choice.kernel, None
+        if choice.direct_arity and type(x := operands[0]) is Storage and type(x := x.data) is form:
+            if choice.direct_arity == 1:
+                result = kernel(x)
+            elif type(y := operands[1]) is Storage:
+                if type(y := y.data) is form:
+                    result = kernel(x, y)
+            elif type(y) is not View:
+                result = kernel(x, y)
+        if result is None:
+            if plan.destination is not None and (target.sealed or target.failure is not None):
+                self._prepare_destination(plan, operands, target)
+            values: list[Any] = []
+            for x in operands:
+                if type(x) is Storage:
+                    if type(x := x.data) is not form:
+                        break
+                elif type(x) is View:
+                    if form is list or type(data := x.storage.data) is not _ARRAY:
+                        break
+                    # A kernel sees at once that an array which it gets twice is the same view.
+                    x = values[0] if values and x is operands[0] else strided_view(data, x.layout)
+                elif choice.has_upload:
                     break
-            elif type(operand) is View:
-                data = operand.storage.data
-                if form is list or type(data) is not form:
-                    break
-                # A kernel knows at once that an array which it gets twice does not partly overlap.
-                is_repeat = values and operand is operands[0]
-                operand = values[0] if is_repeat else strided_view(data, operand.layout)
-            elif choice.has_upload:
-                break
-            values.append(operand)
-        if len(values) != len(operands):
-            stay = self._stay(choice, operands)
-            form, kernel, values = stay or self._arrange(plan, choice, operands, target)
-        result = kernel(*values)
-        self._picks[form is list] += 1
-        if not in_place:
+                values.append(x)
+            if len(values) != len(operands):
+                stay = self._stay(choice, operands)
+                form, kernel, values = stay or self._arrange(plan, choice, operands, target)
+            result = kernel(*values)
+        self._picks[1 if form is list else 0] += 1
+        if plan.destination is None:
             target.data = result
             self._entries[weakref.ref(target, self._forget)] = plan.result.nbytes
 
@@ -208,7 +205,7 @@ class CpuExecutor(Executor):
         return Held(storage.spec, type(self._data(storage)) is list, storage.pinned, storage.regret)
 
     def _new_choice(self, plan: Plan) -> _Choice:
-        if self._policy is not self._board.policy or len(self._choices) >= _MAX_CHOICES:
+        if self._policy is not self._board.policy or len(self._choices) >= MAX_PLANS:
             self._policy = self._board.policy
             self._choices.clear()
         choice = self._choices[plan] = _Choice(plan, self._policy, self._bind)
@@ -234,18 +231,18 @@ class CpuExecutor(Executor):
         for operand in operands:
             if type(operand) is Storage:
                 data = operand.data
-                if type(data) is not np.ndarray:
+                if type(data) is not _ARRAY:
                     if data is None or len(data) != 1:
                         return None
                     data = self.read(operand)
-                elif choice.is_list and not operand.pinned:
+                elif choice.is_list and not (operand.frozen or (operand.pin and operand.views)):
                     regret += operand.regret
                     operand.regret += choice.loss
                 operand = data
             elif type(operand) is View:
                 operand = self.read(operand)
             values.append(operand)
-        return (np.ndarray, kernel, values) if regret < choice.patience else None
+        return (_ARRAY, kernel, values) if regret < choice.patience else None
 
     def _arrange(
         self, plan: Plan, choice: _Choice, operands: Sequence[Any], target: Storage

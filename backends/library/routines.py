@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import call
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,14 @@ def _loader(library: Library, spec: Spec) -> Callable[[Any], Any]:
     return (lambda number: number) if spec.is_number else partial(_exposed, library)
 
 
+def _may_be_shared(library: Library, array: Any, sources: Sequence[Any]) -> bool:
+    """A quick test, since comparing addresses releases the GIL."""
+    for x in sources:
+        if x is array or getattr(x, "base", None) is array:
+            return True
+    return library.may_be_view(array)
+
+
 def _kept(library: Library, outcome: Any, spec: Spec, sources: Sequence[Any]) -> Any:
     """What the library gave, as a value for a storage: compact, writable and nobody else's."""
     array = library.xp.asarray(outcome)
@@ -57,7 +66,7 @@ def _kept(library: Library, outcome: Any, spec: Spec, sources: Sequence[Any]) ->
     elif (
         not array.flags.c_contiguous
         or not getattr(array.flags, "writeable", True)
-        or may_alias(library.xp, array, sources)
+        or (_may_be_shared(library, array, sources) and may_alias(library.xp, array, sources))
     ):
         array = library.compact_copy(array)
     return array
@@ -69,7 +78,7 @@ def bind_routine(library: Library, plan: Plan) -> OpFunction:
     loaders = [_loader(library, spec) for spec in plan.operands]
 
     def loaded(operands: Sequence[Any]) -> list[Any]:
-        return [load(operand) for load, operand in zip(loaders, operands, strict=True)]
+        return list(map(call, loaders, operands))
 
     def in_place(*operands: Any) -> None:
         destination, *others = loaded(operands)
@@ -80,20 +89,20 @@ def bind_routine(library: Library, plan: Plan) -> OpFunction:
         _called(library, name, function, template, [destination, *apart])
         library.write_back(operands[0], destination)
 
+    def result(outcome: Any, spec: Spec, values: list[Any]) -> Any:
+        values.append(array := _kept(library, outcome, spec, values))
+        if array.shape != spec.shape:
+            raise BackendError(f"{name}: gave shape {array.shape} where {spec} is due")
+        return library.adopt(array, spec.dtype)
+
     def routine(*operands: Any) -> Any:
         values = loaded(operands)
         outcome = _called(library, name, function, template, values)
         if type(outcome) is RandomSource:
             return outcome
-        results = []
-        for each, spec in zip(
-            outcome if plan.has_several else [outcome], plan.results, strict=True
-        ):
-            values.append(array := _kept(library, each, spec, values))
-            if array.shape != spec.shape:
-                raise BackendError(f"{name}: gave shape {array.shape} where {spec} is due")
-            results.append(library.adopt(array, spec.dtype))
-        return results if plan.has_several else results[0]
+        if not plan.has_several:
+            return result(outcome, plan.result, values)
+        return [result(*pair, values) for pair in zip(outcome, plan.results, strict=True)]
 
     return routine if plan.destination is None else in_place
 

@@ -20,7 +20,10 @@ _ARRAYS = (Handle, np.ndarray)
 
 def _parts(s: Any, arrays: Any) -> list[Any]:
     """Tensors and NumPy arrays. A NumPy array travels with the op that joins it."""
-    return [x if isinstance(x, _ARRAYS) else as_tensor(s, x) for x in arrays]
+    parts = []
+    for x in arrays:
+        parts.append(x if isinstance(x, _ARRAYS) else as_tensor(s, x))
+    return parts
 
 
 def _converted(s: Any, parts: list[Any], dtype: Any, casting: Any) -> list[Any]:
@@ -41,7 +44,8 @@ def _concatenate(
             np.array(x, np.result_type(*arrays)) if type(x) in dtypes.PYTHON_DTYPES else x
             for x in arrays
         ]
-    return s.concat(_converted(s, _parts(s, arrays), dtype, casting), axis)
+    parts = _parts(s, arrays)
+    return s.concat(parts if dtype is None else _converted(s, parts, dtype, casting), axis)
 
 
 def _stack(

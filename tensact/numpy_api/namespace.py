@@ -25,6 +25,7 @@ from tensact.tensors.trees import map_leaves
 
 _MODULES = ("fft", "lib", "lib.stride_tricks", "linalg", "emath")
 _DISPATCHED = type(np.sum)
+_SEQUENCES = (list, tuple)
 # Their first argument is no array, or else is for them to convert.
 _TAKE_THEIR_OWN = {f"numpy.{name}" for name in on_the_caller.FORMS} | {
     f"numpy.{name}"
@@ -40,7 +41,7 @@ def _session_of(arguments: Iterable[Any], default: BaseSession[Any]) -> BaseSess
     for argument in arguments:
         if isinstance(argument, BaseTensor):
             return sender_of(argument).session()
-        if isinstance(argument, (list, tuple)) and (x := first_of((Handle,), argument)) is not None:
+        if isinstance(argument, _SEQUENCES) and (x := first_of((Handle,), argument)) is not None:
             return sender_of(x).session() if isinstance(x, BaseTensor) else default
     return default
 
@@ -60,7 +61,12 @@ def _on_session(default: BaseSession[Any], function: Any) -> Callable[..., Any]:
 
     @functools.wraps(function, updated=())
     def on_session(*args: Any, **kwargs: Any) -> Any:
-        s = _session_of((*args, *kwargs.values()) if kwargs else args, default)
+        leading = args[0] if args else None
+        if type(leading) in _SEQUENCES and leading and not converts_first:
+            leading = leading[0]
+        if isinstance(leading, BaseTensor) and not gives_indices:  # Nothing needs converting.
+            return call_function(sender_of(leading).session(), function, args, kwargs)
+        s = _session_of((*args, *kwargs.values()), default)
         if converts_first and not args and first in kwargs:
             args = (kwargs.pop(first),)
         if converts_first and args and not isinstance(args[0], BaseTensor):

@@ -1,7 +1,7 @@
 """Sends a NumPy function that is no op of ours: queued if its shapes are known, or else awaited."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -50,7 +50,8 @@ def write(s: BaseSession[T], name: str, destination: T, *args: Any) -> None:
 def call(s: BaseSession[T], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if not has_static_shapes(name):
         return call_and_wait(s, name, args, kwargs)
-    if name != "numpy.einsum" and (name in KEEP_LENGTHS or is_ufunc_routine(name)):
+    takes_data = name != "numpy.einsum" and (name in KEEP_LENGTHS or is_ufunc_routine(name))
+    if takes_data and any(map(_is_listed, args)):
         # A list that holds data must be an operand, so that a probe can shrink it.
         data = args[:1] if name == "numpy.roll" else args
         args = [*(as_tensor(s, x) if _is_listed(x) else x for x in data), *args[len(data) :]]
@@ -118,7 +119,7 @@ def _is_integer_scalar(x: Any) -> bool:
 
 
 def _is_listed(value: Any) -> bool:
-    return isinstance(value, list | tuple | range)
+    return isinstance(value, (list, tuple, range))
 
 
 def _is_narrow(x: Any) -> bool:
@@ -127,7 +128,9 @@ def _is_narrow(x: Any) -> bool:
 
 def _narrow_dtype(operands: Sequence[Any]) -> DType | None:
     """NumPy and CuPy lack bfloat16 and float8, so a routine computes those in float32."""
-    return next((x.dtype for x in operands if _is_narrow(x)), None)
+    for x in filter(_is_narrow, operands):
+        return cast(DType, x.dtype)
+    return None
 
 
 def _widened(s: BaseSession[T], x: Any) -> Any:

@@ -40,7 +40,7 @@ def is_basic(key: Any) -> bool:
 
 def _index(sender: Sender[T], index: Any) -> Any:
     """One index of a key, with anything that NumPy takes for an array as an array or a Tensor."""
-    if isinstance(index, BaseTensor | np.integer) or type(index) in _BASIC:
+    if isinstance(index, (BaseTensor, np.integer)) or type(index) in _BASIC:
         return index
     if isinstance(index, InputNumber):
         return as_tensor(sender.session(), index)
@@ -61,10 +61,12 @@ def _indices(sender: Sender[T], key: Any) -> Key:
 
 
 def _arrays_in(key: Key) -> list[Any]:
-    return [index for index in key if isinstance(index, BaseTensor | np.ndarray)]
+    return [index for index in key if isinstance(index, (BaseTensor, np.ndarray))]
 
 
 def read(sender: Sender[T], x: T, key: Any, pending_view: Callable[[T, Key, Shape], T]) -> T:
+    if _is_lone_mask(x, key):
+        return picked(sender, x, (key,) if isinstance(key, BaseTensor) else key)
     if not is_basic(key) and (arrays := _arrays_in(key := _indices(sender, key))):
         if all(isinstance(i, BaseTensor) and is_scalar(i) and not is_mask(i) for i in arrays):
             basic, picking = split_key(x.shape, key)
@@ -78,8 +80,16 @@ def read(sender: Sender[T], x: T, key: Any, pending_view: Callable[[T, Key, Shap
     return sender.apply(ops.GET_ELEMENT, (x, position))
 
 
+def _is_lone_mask(x: BaseTensor, key: Any) -> bool:
+    """Whether the key is only a Tensor of bools with x's shape, which needs no further check."""
+    index = key[0] if type(key) is tuple and len(key) == 1 else key
+    return isinstance(index, BaseTensor) and is_mask(index) and index.shape == x.shape != ()
+
+
 def prepared(sender: Sender[T], x: T, key: Any) -> tuple[T, Key, Shape | None]:
     """A view of x, the key that picks from it, and the shape of what that picks if it is known."""
+    if _is_lone_mask(x, key):
+        return x, key if type(key) is tuple else (key,), None
     basic, picking = split_key(x.shape, _indices(sender, key))
     is_whole = all(index is Ellipsis or index == _WHOLE for index in basic)
     view = x if is_whole else sender.view(ops.SLICE, _as_array(sender, x), (*basic,))

@@ -30,6 +30,8 @@ def reduced_axes(op: str, shape: Shape, axis: Axes) -> tuple[int, ...]:
 
 def _reduced_shape(op: str, x: Spec, axis: Axes, keepdims: bool) -> Shape:
     require_tensors(op, x)
+    if axis is None and not keepdims:
+        return ()
     axes = reduced_axes(op, x.shape, axis)
     return tuple(
         1 if at in axes else n for at, n in enumerate(x.shape) if keepdims or at not in axes
@@ -222,10 +224,12 @@ class Reduction(Dispatch[T]):
     def _reduce(self, op: Op, x: T, axis: Any, keepdims: Any) -> T:
         if keepdims is not False and keepdims is not True:  # Spelled out to save a call.
             keepdims = arguments.flag(op.name, "keepdims", keepdims)
-        return self._apply(op, (x,), (arguments.axes_argument(op.name, axis), keepdims))
+        axes = None if axis is None else arguments.integers(op.name, "axis", axis)
+        return self._apply(op, (x,), (axes, keepdims))
 
     def _accumulate(self, op: Op, x: T, axis: Any, dtype: Any, keepdims: Any) -> T:
         if keepdims is not False and keepdims is not True:
             keepdims = arguments.flag(op.name, "keepdims", keepdims)
         result = None if dtype is None else dtypes.resolve_dtype(op.name, dtype)
-        return self._apply(op, (x,), (arguments.axes_argument(op.name, axis), result, keepdims))
+        axes = None if axis is None else arguments.integers(op.name, "axis", axis)
+        return self._apply(op, (x,), (axes, result, keepdims))

@@ -38,7 +38,9 @@ class Splitter:
         self._what, self._integers_vary, self._objects = what, integers_vary, objects
 
     def split(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Template:
-        positional = tuple([self._template(value) for value in args])
+        positional = tuple(map(self._template, args))
+        if not kwargs:
+            return positional, ()
         return positional, tuple([(name, self._template(x)) for name, x in kwargs.items()])
 
     def _operand(self, value: Any) -> Template:
@@ -47,11 +49,11 @@ class Splitter:
 
     def _template(self, value: Any, depth: int = 0) -> Template:
         kind = type(value)
-        if isinstance(value, Handle | InputNumber) or (kind is int and self._integers_vary):
+        if isinstance(value, (Handle, InputNumber)) or (kind is int and self._integers_vary):
             return self._operand(value)
         if value is None or kind is int or kind is str:
             return value
-        if isinstance(value, list | tuple | range):
+        if isinstance(value, (list, tuple, range)):
             return self._sequence(value, depth)
         if _is_array(value):
             return self._operand(host_array(self._what, value))
@@ -105,7 +107,8 @@ def filled(template: Template, operands: Sequence[Any]) -> tuple[list[Any], dict
     """The arguments that were split into this template, with these operands in their places."""
     positional, named = template
     rest = iter(operands)
-    return [_value(x, rest) for x in positional], {name: _value(x, rest) for name, x in named}
+    args = [_value(x, rest) for x in positional]
+    return args, {name: _value(x, rest) for name, x in named} if named else {}
 
 
 def _value(template: Template, operands: Iterator[Any]) -> Any:
@@ -149,4 +152,6 @@ def with_slots(outcome: Any, is_result: Callable[[Any], bool]) -> tuple[Any, lis
 
 
 def with_results(slots: Any, results: Sequence[Any]) -> Any:
+    if type(slots) is Slot:
+        return results[slots.number]
     return map_leaves(lambda leaf: results[leaf.number] if type(leaf) is Slot else leaf, slots)

@@ -84,14 +84,14 @@ MUTANTS = (
             self.executor.fail(target, cancellation(plan.op.name))
         else:
             try:
-                self._run(plan, message.operands, target)
+                run(plan, message.operands, target)
 """,
         """is None and target.cancelled:
             self.executor.fail(target, cancellation(plan.op.name))
         else:
             try:
                 try:
-                    self._run(plan, message.operands, target)
+                    run(plan, message.operands, target)
                 finally:
                     target.claim()
 """,
