@@ -259,3 +259,20 @@ def test_what_kernels_capture_never_passes_the_bound_either(
     assert stats_of(session).pending_bytes <= 3 * table.nbytes
     held.open()
     assert total.result(60)[0].item() == 15
+
+
+def test_a_sender_behind_a_long_queue_takes_the_only_room_that_comes(device, gate, background):
+    session = device.session(max_pending_ops=300)
+    x = session.ones(1)
+    session.sync()
+    first = gate(session)
+    release = session.submit(lambda _: None)
+    stuck = device.session()
+    gate(stuck)
+    stuck.ones(1).to(session)  # The session parks here, with nearly all of its queue still to run.
+    for _ in range(297):
+        x + 1
+    sender = background(lambda: x + 1)
+    first.open()
+    release.result(20)
+    assert not sender.result(20).done()
