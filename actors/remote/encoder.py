@@ -77,6 +77,7 @@ class Encoder:
 
     def __init__(self, mailbox: RemoteMailbox, failures: pickling.KnownFailures) -> None:
         self._mailbox = mailbox
+        mailbox.yields_at = -1
         self._failures = failures
         self._plans: dict[Plan, tuple[int, int, list[int]]] = {}
         self._programs: dict[weakref.ref[Any], int] = {}

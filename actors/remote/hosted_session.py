@@ -58,6 +58,7 @@ class HostedSession:
         self, mailbox: Mailbox, outbox: Outbox, peers: Mapping[int, "HostedSession"], keep: Keep
     ) -> None:
         self.mailbox = mailbox
+        mailbox.yields_at = -1
         self._outbox = outbox
         self._peers = peers
         self._keep = keep

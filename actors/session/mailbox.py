@@ -96,6 +96,7 @@ class Mailbox(Address):
         "sent_bytes",
         "sent_ops",
         "start_due",
+        "yields_at",
     )
 
     def __init__(
@@ -113,6 +114,8 @@ class Mailbox(Address):
         self.sent_ops = self.sent_bytes = self.done_ops = self.done_bytes = 0
         # The stopwatch is next called when `sent_ops`, or `done_ops`, reaches these counts.
         self.stopwatch, self.start_due, self._stop_due = Stopwatch(), 0, 0
+        # -1 at both ends of a link, where ops are handed over in packets and yielding only delays.
+        self.yields_at = _YIELD_AT
         self.track_switch = TrackSwitch()
         # The largest cost since the queue was last empty, which `ready` makes room for.
         self.largest = 0
@@ -167,7 +170,7 @@ class Mailbox(Address):
                 continue
             if self.dead is not None:
                 self.sweep()
-            if pending == _YIELD_AT:
+            if pending == self.yields_at:
                 time.sleep(0)
             return sent + 1
         return 0 if in_turn else self._wait_for_room(cost, partial(self.send, message, cost, True))
