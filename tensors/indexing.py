@@ -40,33 +40,33 @@ def sliced(layout: Layout, key: Any) -> Layout:
 
 
 def plain_position(shape: Shape, key: Any) -> int | None:
-    """`element_position`, for Python's integers within range. Any other key gives None."""
-    if type(key) is int:
-        return key % shape[0] if len(shape) == 1 and -shape[0] <= key < shape[0] else None
-    if (
-        type(key) is not tuple
-        or len(key) != len(shape)
-        or type(key[-1] if key else None) is not int
-    ):
+    """`element_position`, for the usual integers within range. Any other key gives None."""
+    if type(key) is not tuple:
+        key = (key,)
+    if len(key) != len(shape) or not key or type(key[-1]) is slice:
         return None
     position = axis = 0
     for index in key:
+        if type(index) is not int:
+            if type(index) not in _NUMPY_INTEGERS:
+                return None
+            index = int(index)
         length = shape[axis]
-        if type(index) is not int or not -length <= index < length:
+        if not -length <= index < length:
             return None
         position, axis = position * length + index % length, axis + 1
     return position
 
 
 def plainly_sliced(layout: Layout, key: Any) -> Layout | None:
-    """`sliced`, for a valid key of integers, slices and None. Any other key gives None.
+    """`sliced`, for a valid key whose integers are the usual types. Any other key gives None.
 
     This is not cached, because loops seldom repeat a key, and hashing one costs about as much.
     """
     lengths, steps, offset = layout
     shape: Shape = ()
     strides: Shape = ()
-    axis, is_wider = 0, False
+    axis, is_wider, has_ellipsis = 0, False, False
     try:
         if type(key) is slice:  # The commonest key of all needs no loop.
             start, stop, step = key.indices(lengths[0])
@@ -83,17 +83,19 @@ def plainly_sliced(layout: Layout, key: Any) -> Layout | None:
                     shape += (len(range(start, stop, step)),)
                     stride *= step if shape[-1] > 1 else 1
                 strides += (stride,)
-            elif type(index) is int or (
-                type(index) in _NUMPY_INTEGERS and (index := int(index)) is not None
-            ):
-                if index < 0:
-                    index += lengths[axis]
-                if not 0 <= index < lengths[axis]:
+            elif type(index) is int or type(index) in _NUMPY_INTEGERS:
+                length = lengths[axis]
+                if not -length <= (index := operator.index(index)) < length:
                     return None
-                offset += steps[axis] * index
+                offset += steps[axis] * (index % length)
             elif index is None:
                 shape, strides = (*shape, 1), (*strides, 0)
                 is_wider = True
+                continue
+            elif index is Ellipsis and not has_ellipsis:
+                used = sum([x is not None for x in key]) - 1 if type(key) is tuple else 0
+                end, has_ellipsis = axis + max(len(lengths) - used, 0), True
+                shape, strides, axis = shape + lengths[axis:end], strides + steps[axis:end], end
                 continue
             else:
                 return None

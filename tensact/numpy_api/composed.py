@@ -106,9 +106,8 @@ def _meshgrid(
 
 def _outer(s: Any, a: Any, b: Any) -> Any:
     a, b = as_tensor(s, a), as_tensor(s, b)
-    return s.multiply(
-        (a if a.ndim == 1 else ravel(s, a))[:, None], b if b.ndim == 1 else ravel(s, b)
-    )
+    a, b = a if a.ndim == 1 else ravel(s, a), b if b.ndim == 1 else ravel(s, b)
+    return s.multiply(a[:, None], b)
 
 
 def _outer_of_vectors(s: Any, x1: Any, x2: Any) -> Any:
