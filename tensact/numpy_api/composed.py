@@ -142,7 +142,7 @@ def _round(s: Any, a: Any, decimals: int = 0) -> Any:
 
 def _roll(s: Any, a: Any, shift: Any, axis: Any = None) -> Any:
     """A join of two views, which fuses with the ops that read it."""
-    shifts, axes = (list(x) if type(x) in (list, tuple) else [x] for x in (shift, axis or 0))
+    shifts, axes = (list(x) if isinstance(x, list | tuple) else [x] for x in (shift, axis or 0))
     a = as_tensor(s, a)
     if not a.size or len(shifts) != len(axes) or {*map(type, shifts + axes)} != {int}:
         raise Unsupported("roll: this is left to NumPy")
