@@ -100,13 +100,16 @@ def merged_axes(axes: Iterable[tuple[int, tuple[int, ...]]]) -> list[tuple[int, 
     return merged
 
 
-def transposed(layout: Layout, _: None = None) -> Layout:
+def permuted(layout: Layout, axes: tuple[int, ...] | None) -> Layout:
+    """None reverses the axes."""
+    if axes is not None:
+        return _reordered(layout, axes)
     shape, strides, offset = layout
     return new_tuple(Layout, (shape[::-1], strides[::-1], offset))
 
 
 @_remembered
-def permuted(layout: Layout, axes: tuple[int, ...]) -> Layout:
+def _reordered(layout: Layout, axes: tuple[int, ...]) -> Layout:
     if len(axes) != len(layout.shape):
         raise InvalidArgument(f"permute_dims: axes {axes} do not cover shape {layout.shape}")
     order = normalize_axes("permute_dims", axes, layout.shape)

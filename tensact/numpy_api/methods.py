@@ -20,6 +20,7 @@ from tensact.tensors.ops.definition import ShapeLike
 from tensact.tensors.storage import layout_of
 
 _np: Any = np  # Its annotations know nothing of a Tensor.
+_PERMUTE = ops.VIEW_OPS["permute_dims"]
 
 
 class Flat:
@@ -66,7 +67,7 @@ class ArrayMethods(BaseTensor):
     @property
     def T(self) -> Self:  # noqa: N802
         """A view with the axes reversed."""
-        return self._sender.view(views.TRANSPOSE, self, None)
+        return self._sender.view(_PERMUTE, self, None)
 
     @property
     def mT(self) -> Self:  # noqa: N802

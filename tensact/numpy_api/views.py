@@ -25,7 +25,6 @@ from tensact.tensors.storage import layout_of, storage_of
 from tensact.tensors.trees import map_leaves
 
 _PLACED = ops.ViewOp(lambda _, placed: placed, RankZero.LIKE_OPERAND, "view")
-TRANSPOSE = ops.ViewOp(layout.transposed, RankZero.LIKE_OPERAND, "permute_dims")
 
 
 def _phantom(own: Layout) -> HostArray:
