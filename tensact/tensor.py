@@ -25,6 +25,7 @@ from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch
 from tensact.tensors.failure import cancellation
 from tensact.tensors.input_numbers import InputNumber
 from tensact.tensors.ops.definition import Value
+from tensact.tensors.rank_zero import ScalarSpec
 from tensact.tensors.spec import Shape
 from tensact.tensors.storage import Ref, Representation, View, storage_of
 
@@ -49,8 +50,12 @@ def _after_refusal(operator: Operator, x: "Tensor", other: Any) -> "Tensor":
 
 
 def _comparison(name: str) -> Operator:
+    op = ops.OPS[name]
+
     def compare(self: "Tensor", other: "Tensor | Value") -> "Tensor":
         try:
+            if type(other) is not int:  # The op's method deals with one that is out of range.
+                return self._sender.binary(op, self, other)
             return getattr(self._session, name)(self, other)  # type: ignore[no-any-return]
         except InvalidArgument:
             return _after_refusal(compare, self, other)
@@ -79,11 +84,12 @@ def _operators(op: ops.Op) -> tuple[Operator, Operator, Operator]:
     is_elementwise = op.kind is ops.Kind.ELEMENTWISE
 
     def in_place(self: "Tensor", other: "Tensor | Value") -> "Tensor":
-        if is_scalar(self):  # As in NumPy, Python then computes `x = x + y`.
+        # As in NumPy, Python then computes `x = x + y`. The first test saves two calls.
+        if type(self._ref.spec) is ScalarSpec if type(self) is Tensor else is_scalar(self):
             return NotImplemented  # type: ignore[no-any-return]
         if is_elementwise:
             try:
-                return self._sender.apply(op, (self, other), (), self)
+                return self._sender.binary(op, self, other, self)
             except (DTypeMismatch, ShapeMismatch):
                 pass  # The result may still fit, once it is converted.
             except InvalidArgument:
@@ -262,6 +268,11 @@ class Tensor(ArrayMethods):
         return array if dtype is None else array.astype(dtype, copy=False)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        if method == "__call__" and not options and (name := ufuncs.method_name(ufunc)):
+            try:
+                return getattr(self._session, name)(*operands)
+            except ufuncs.REFUSALS:
+                pass
         for operand in operands:
             kind: type = type(operand)
             if kind is not Tensor and ufuncs.wraps_arrays(kind):
@@ -343,10 +354,12 @@ class Tensor(ArrayMethods):
         return _holds_numbers(value) and bool((self == value).any())
 
     def __getitem__(self, key: Any) -> "Tensor":
-        return subscripts.read(self._sender, self, key, PendingView)
+        part = self._sender.read_plainly(self, key)
+        return subscripts.read(self._sender, self, key, PendingView) if part is None else part
 
     def __setitem__(self, key: Any, value: "Tensor | Value") -> None:
-        subscripts.write(self._sender, self, key, value)
+        if not self._sender.write_plainly(self, key, value):
+            subscripts.write(self._sender, self, key, value)
 
     def __neg__(self) -> "Tensor":
         return self._sender.apply(ops.NEGATIVE, (self,))

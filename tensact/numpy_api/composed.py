@@ -15,10 +15,15 @@ from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch
 from tensact.tensors.host import Handle, first_of, shaped
 from tensact.tensors.ops.elementwise import as_bool
 
+_ARRAYS = (Handle, np.ndarray)
+
 
 def _parts(s: Any, arrays: Any) -> list[Any]:
     """Tensors and NumPy arrays. A NumPy array travels with the op that joins it."""
-    return [x if isinstance(x, Handle | np.ndarray) else as_tensor(s, x) for x in arrays]
+    parts = []
+    for x in arrays:
+        parts.append(x if isinstance(x, _ARRAYS) else as_tensor(s, x))
+    return parts
 
 
 def _converted(s: Any, parts: list[Any], dtype: Any, casting: Any) -> list[Any]:
@@ -39,7 +44,8 @@ def _concatenate(
             np.array(x, np.result_type(*arrays)) if type(x) in dtypes.PYTHON_DTYPES else x
             for x in arrays
         ]
-    return s.concat(_converted(s, _parts(s, arrays), dtype, casting), axis)
+    parts = _parts(s, arrays)
+    return s.concat(parts if dtype is None else _converted(s, parts, dtype, casting), axis)
 
 
 def _stack(
@@ -99,7 +105,9 @@ def _meshgrid(
 
 
 def _outer(s: Any, a: Any, b: Any) -> Any:
-    return s.multiply(ravel(s, as_tensor(s, a))[:, None], ravel(s, as_tensor(s, b)))
+    a, b = as_tensor(s, a), as_tensor(s, b)
+    a, b = a if a.ndim == 1 else ravel(s, a), b if b.ndim == 1 else ravel(s, b)
+    return s.multiply(a[:, None], b)
 
 
 def _outer_of_vectors(s: Any, x1: Any, x2: Any) -> Any:
