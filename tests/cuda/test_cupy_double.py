@@ -154,3 +154,43 @@ def test_a_sticky_error_shows_late_and_stays(double, cupy):
         with pytest.raises(cupy.cuda.runtime.CUDARuntimeError, match="IllegalAddress"):
             cupy.cuda.Device().synchronize()
     assert not cupy.cuda.Stream.null.done
+
+
+def capture_a_sum(cupy, stream, x, out, meanwhile=lambda: None):
+    with stream:
+        stream.begin_capture(cupy.cuda.runtime.streamCaptureModeThreadLocal)
+        cupy.RawKernel(BLOCK_SUM, "block_sum")((1,), (64,), (x, out))
+        meanwhile()
+        return stream.end_capture()
+
+
+def test_a_graph_runs_only_when_launched_and_needs_its_memory(cupy, double):
+    stream, _ = two_streams(cupy)
+    with stream:
+        x, out = cupy.ones(64, np.float32), cupy.zeros(1, np.float32)
+        graph = capture_a_sum(cupy, stream, x, out)
+        assert out.get() == 0
+        graph.launch()
+        assert (out.get(), take_hazards(double)) == (64, "")
+        del x
+        reused = cupy.ones(64, np.float32)
+        graph.launch()
+    assert "freed since its capture" in take_hazards(double)
+    del reused
+
+
+@pytest.mark.parametrize(
+    "call",
+    ["cuda.Memory(8)", "cuda.PinnedMemory(8)", "cuda.Event().synchronize()", "cuda.Event().done",
+     "cuda.get_current_stream().synchronize()", "cuda.Device().synchronize()"],
+)  # fmt: skip
+def test_a_forbidden_call_fails_and_spoils_a_capture(cupy, call):
+    error = cupy.cuda.runtime.CUDARuntimeError
+    x, out = cupy.ones(64, np.float32), cupy.zeros(1, np.float32)
+
+    def forbidden():
+        with pytest.raises(error, match="900"):
+            eval(call, {"cuda": cupy.cuda})
+
+    with pytest.raises(error, match="901"):
+        capture_a_sum(cupy, two_streams(cupy)[0], x, out, forbidden)

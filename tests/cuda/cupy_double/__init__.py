@@ -8,6 +8,8 @@ The `double` fixture installs a fresh one as `sys.modules["cupy"]` and gives its
 - The pool hands a freed block back to its allocating stream at once, and poisons it in that
   stream's order. Fresh memory is poisoned too. It splits larger blocks, and frees no split one.
 - Kernels really run, compiled by g++, and their float32 intrinsics and functions flush subnormals.
+- A stream can capture launches into a graph, and a call that CUDA forbids meanwhile fails and
+  spoils the capture: see `graphs`. A graph whose memory has been freed since is a hazard.
 - Any other function or method of CuPy's is NumPy's, queued like a kernel: see `library`.
 - `cupyx` has `errstate` and SciPy's special ufuncs, and FFTs cache plans: see `extensions`.
 
@@ -26,6 +28,7 @@ The controller:
     double.host_syncs               Counter of "stream", "event", "device", "pageable", "free"
     double.copies                   Counter of "h2d", "d2h", "d2d", "peer"
     double.launches                 Counter of the names of kernels and of library functions
+    double.graph_launches           how often a graph was launched; its kernels count as launches
     double.pinned_allocations       how often page-locked memory was asked of the driver
     double.hazards                  what would be undefined on a GPU, as sentences
 

@@ -105,6 +105,8 @@ def _compute(name, function, out, *inputs):
 
 
 def matmul(machine, a, b, /, out=None):
+    if machine.current_queue().capture:
+        raise NotImplementedError("CuPy calls no cuBLAS during a capture")
     shape = np.matmul(np.zeros(a.shape, bool), np.zeros(b.shape, bool)).shape
     if out is None:
         out = machine.cupy.ndarray(shape, np.result_type(a.dtype, b.dtype))

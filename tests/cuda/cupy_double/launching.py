@@ -3,19 +3,24 @@
 import numpy as np
 
 from cupy_double.compiler import load
-from cupy_double.errors import INVALID_VALUE, CUDADriverError
+from cupy_double.errors import CAPTURE_INVALIDATED, INVALID_VALUE, CUDADriverError
 
 MAX_THREADS, MAX_BLOCKS, MAX_PARAMETER_BYTES = 1024, 2**31 - 1, 4096
 
 
-def launch(machine, name, run, words):
+def launch(machine, name, run, words, queue=None):
     """Queues `run`. Any word that points into a block counts as a use of the whole block."""
-    queue = machine.current_queue()
+    queue = queue or machine.current_queue()
     with machine.locked():
         machine.check(queue.device, CUDADriverError)
+        blocks = {machine.block_at(word) for word in words} - {None}
+        if capture := queue.capture:
+            if not capture.is_valid:
+                raise CUDADriverError(CAPTURE_INVALIDATED)
+            capture.nodes.append((name, run, words, {block: block.frees for block in blocks}))
+            return
         machine.launches[name] += 1
         error, machine.next_launch_error = machine.next_launch_error, None
-        blocks = {machine.block_at(word) for word in words} - {None}
         for block in blocks:
             if not block.live:
                 machine.hazards.append(f"{name} on {queue} was given freed memory")

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cupy_double.errors import CUDARuntimeError
+from cupy_double.graphs import refuse
 
 POISON = 0xFF  # A NaN in every float format.
 ALIGNMENT = 512
@@ -36,6 +37,7 @@ class Block:
         self.bytes = self._raw[self._start : self._start + size]
         self.ptr = self._raw.ctypes.data + self._start
         self.live = True
+        self.frees = 0  # How often it has gone back to a pool.
         self.uses = {}  # (queue, writes, start, stop): (step number, name)
 
     def overrun(self):
@@ -52,6 +54,7 @@ class Queue:
         self.finished = 0
         self.clock = {}
         self.held = False
+        self.capture = None
 
     @property
     def pending(self):
@@ -85,7 +88,7 @@ class Machine:
         self.eagerness = 0.1
         self.hazards = []
         self.host_syncs, self.copies, self.launches = Counter(), Counter(), Counter()
-        self.pinned_allocations = 0
+        self.pinned_allocations = self.graph_launches = 0
         self.streams = []
         self.default_queues = [Queue(0, device, blocking=True) for device in range(gpus)]
         self.thread = _PerThread()
@@ -136,13 +139,21 @@ class Machine:
     @contextmanager
     def locked(self):
         with self._changed:
-            while self.frees:
+            # A finalizer's work is not this thread's call, so it waits for a capture to end.
+            while self.frees and not self.captures():
                 self.frees.popleft()()
             yield
 
     def check(self, device, error=CUDARuntimeError):
         if device in self.errors:
             raise error(self.errors[device])
+
+    def captures(self, device=None):
+        return [x.capture for x in self.streams if x.capture and device in (None, x.device)]
+
+    def note_unsafe_call(self):
+        """Allocating, freeing, waiting and polling are what CUDA calls potentially unsafe."""
+        refuse(x for x in self.captures() if x.forbids_unsafe_calls())
 
     def queues(self):
         return self.default_queues + self.streams
@@ -189,6 +200,8 @@ class Machine:
 
     def enqueue(self, queue, name, action=None, after=None):
         """Gives the new step's clock. Call with the lock held."""
+        if queue.capture:
+            raise NotImplementedError(f"the double cannot capture {name}")
         merge(queue.clock, self._host_clock)
         merge(queue.clock, after or {})
         if queue.blocking:  # The default stream and the blocking ones take turns.
@@ -203,6 +216,7 @@ class Machine:
 
     def wait(self, clock, kind):
         with self.locked():
+            self.note_unsafe_call()
             self.host_syncs[kind] += 1
             clock = dict(clock)
             if not self._changed.wait_for(lambda: self._advance(clock), HANG_SECONDS):
@@ -220,6 +234,7 @@ class Machine:
 
     def poll(self, clock):
         with self.locked():
+            self.note_unsafe_call()
             if self._random.random() < 0.3:
                 self._advance(clock)
             done = all(queue.finished >= count for queue, count in clock.items())

@@ -22,6 +22,7 @@ class Memory:
         if not size:
             return
         with machine.locked():
+            machine.note_unsafe_call()
             if not machine.has_room(size, self.device_id):
                 raise CUDARuntimeError(NO_MEMORY)
             block = machine.new_block(size, self.device_id)
@@ -149,6 +150,7 @@ class MemoryPool:
             block.bytes[:] = POISON
 
         block.live = False
+        block.frees += 1
         whole.spare[block.size].append(block)
         self._change_room(whole, block.size)
         self._machine.enqueue(whole.queue, "the reuse of a freed block", poison)

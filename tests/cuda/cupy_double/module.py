@@ -4,7 +4,7 @@ from contextlib import contextmanager
 from functools import partial
 from types import ModuleType, SimpleNamespace
 
-from cupy_double import arrays, errors, launching, library, memory, streams
+from cupy_double import arrays, errors, graphs, launching, library, memory, streams
 from cupy_double.runtime import build_runtime
 
 
@@ -30,6 +30,7 @@ def build_module(machine):
     cuda = SimpleNamespace(
         Device=bound(streams.Device),
         Event=bound(streams.Event),
+        Graph=bound(graphs.Graph),
         Memory=bound(memory.Memory),
         MemoryPointer=bound(memory.MemoryPointer),
         MemoryPool=bound(memory.MemoryPool),
@@ -38,6 +39,7 @@ def build_module(machine):
         UnownedMemory=bound(memory.UnownedMemory),
         alloc=alloc,
         driver=SimpleNamespace(CUDADriverError=errors.CUDADriverError),
+        get_allocator=lambda: machine.thread.allocator or default_pool.malloc,
         get_current_stream=get_current_stream,
         malloc_managed=partial(memory.malloc_managed, machine),
         memory=SimpleNamespace(OutOfMemoryError=errors.OutOfMemoryError),

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from cupy_double import errors
+from cupy_double import errors, graphs
 from cupy_double.errors import CUDARuntimeError
 from cupy_double.machine import POISON
 
@@ -87,6 +87,7 @@ def build_runtime(machine):
     def host_alloc(size, flags):
         with machine.locked():
             machine.check(machine.thread.device)
+            machine.note_unsafe_call()
             machine.pinned_allocations += 1
             return machine.new_block(size, None).ptr
 
@@ -137,4 +138,7 @@ def build_runtime(machine):
         memoryTypeManaged=MANAGED,
         pointerGetAttributes=pointer_attributes,
         setDevice=set_device,
+        streamCaptureModeGlobal=graphs.GLOBAL,
+        streamCaptureModeRelaxed=graphs.RELAXED,
+        streamCaptureModeThreadLocal=graphs.THREAD_LOCAL,
     )

@@ -1,6 +1,10 @@
 """Devices, streams and events. `module` binds each class to one machine."""
 
+import threading
+
+from cupy_double import errors
 from cupy_double.errors import INVALID_DEVICE, INVALID_HANDLE, CUDARuntimeError
+from cupy_double.graphs import RELAXED, Capture, refuse
 
 
 class Device:
@@ -29,6 +33,7 @@ class Device:
         return self
 
     def synchronize(self):
+        refuse(self._machine.captures(self.id))  # From any thread, and in every mode.
         self._machine.wait_for_device(self.id, "device")
         self._machine.check(self.id)
 
@@ -70,12 +75,36 @@ class Stream:
     @property
     def done(self):
         queue = self._machine.queue(self)
+        refuse(filter(None, [queue.capture]))
         return self._machine.poll(queue.clock) and queue.device not in self._machine.errors
 
     def synchronize(self):
         queue = self._machine.queue(self)
+        refuse(filter(None, [queue.capture]))
         self._machine.wait(queue.clock, "stream")
         self._machine.check(queue.device)
+
+    def begin_capture(self, mode=None):
+        queue = self._machine.queue(self)
+        if self.ptr == 0:
+            raise RuntimeError("cannot capture on the default (legacy) stream")
+        with self._machine.locked():
+            self._machine.check(queue.device)
+            if queue.capture:
+                raise CUDARuntimeError(errors.ILLEGAL_STATE)
+            queue.capture = Capture(RELAXED if mode is None else mode)
+
+    def end_capture(self):
+        queue = self._machine.queue(self)
+        with self._machine.locked():
+            if (capture := queue.capture) is None:
+                raise CUDARuntimeError(errors.ILLEGAL_STATE)
+            if capture.mode != RELAXED and capture.thread != threading.get_ident():
+                raise CUDARuntimeError(errors.CAPTURE_WRONG_THREAD)
+            queue.capture = None
+            if not capture.is_valid:
+                raise CUDARuntimeError(errors.CAPTURE_INVALIDATED)
+            return self._machine.cupy.cuda.Graph(capture.nodes)
 
     def record(self, event=None):
         if event is None:
