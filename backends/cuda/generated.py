@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from tensact.backends.cuda.prelude import BLOCK, PACK_BYTES
 from tensact.backends.cuda.provider import cupy
 from tensact.backends.loops.array_checks import ArrayLayout, check_arrays
 from tensact.backends.loops.expression import Loop, LoopCall
+from tensact.tensors.dtypes import DType
 from tensact.tensors.errors import InvalidArgument, Unsupported
 from tensact.tensors.layout import Layout, broadcast_strides, merged_axes, row_major
 from tensact.tensors.spec import Shape, Spec, spec_of
@@ -170,14 +172,7 @@ def _plan(call: LoopCall) -> tuple[Launch, _Route | None]:
     return planned, planned.route(call.arrays)[0]
 
 
-def run_loop(call: LoopCall) -> int | None:
-    """Launch the loop on the current stream. Only a loop with checks waits for the stream."""
-    (planned, route), checks = _plan(call), call.loop.checks
-    for slot in planned.writer.written:
-        if not call.arrays[slot].writable:
-            raise InvalidArgument(f"run_loop: array {slot} is read-only")
-    if route is None:
-        return None
+def _compile(route: _Route) -> None:
     if route.finish:
         route.finish[1].program.load()  # If that fails, it must do so before any write.
     if route.program.body not in _compiled:
@@ -186,6 +181,27 @@ def run_loop(call: LoopCall) -> int | None:
         # Threads that want a new loop together each compile it, so none waits.
         route.program.load()  # `has_compiled` must not count one that failed.
         _compiled.add(route.program.body)
+
+
+def compile_loop(loop: Loop, shape: Shape, places: Sequence[tuple[Layout, DType]]) -> Launch:
+    """Check a loop that has work to do, and compile it for these places in aligned buffers."""
+    planned = _checked_launch(loop, shape, tuple((*x[:2], dtype) for x, dtype in places))
+    arrays = [
+        SimpleNamespace(address=x.offset * dtype.itemsize % PACK_BYTES) for x, dtype in places
+    ]
+    _compile(planned.route(arrays)[0])
+    return planned
+
+
+def run_loop(call: LoopCall) -> int | None:
+    """Launch the loop on the current stream. Only a loop with checks waits for the stream."""
+    (planned, route), checks = _plan(call), call.loop.checks
+    for slot in planned.writer.written:
+        if not call.arrays[slot].writable:
+            raise InvalidArgument(f"run_loop: array {slot} is read-only")
+    if route is None:
+        return None
+    _compile(route)
     if not checks:
         planned.run(call.arrays, call.scalars)
         return None

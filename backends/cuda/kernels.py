@@ -11,7 +11,7 @@ from tensact.backends.cuda import formulas, sparse
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.library import CupyLibrary
 from tensact.backends.cuda.lookup import bind_take
-from tensact.backends.cuda.matmul import bind_contraction
+from tensact.backends.cuda.matmul import bind_contraction, suits_cublas
 from tensact.backends.cuda.scatter import add_in_order
 from tensact.backends.cuda.single_ops import SingleOp, converted, copier
 from tensact.tensors import dtypes, ops
@@ -122,6 +122,21 @@ _BINDERS: dict[ops.Op, Callable[[Plan], OpFunction]] = {
     ops.TAKE: bind_take,
     ops.SCATTER_ADD: _scatter_add,
 }
+
+
+def only_launches(plan: Plan, is_compact: bool) -> bool:
+    """Whether the op is known to queue nothing but our own kernels, and not to wait.
+
+    `is_compact` says that all its operands are.
+    """
+    op = plan.op
+    if op in (ops.MATMUL, ops.DOT_GENERAL):
+        return not suits_cublas(plan)
+    if op is ops.CSR_MATMUL:
+        return is_compact and sparse.only_launches(plan)
+    if _BINDERS.get(op) is _elementwise:
+        return not formulas.is_left_to_cupy(op, plan.dtype)
+    return _BINDERS.get(op) in (_reduction, _vdot, _copy, _assign)
 
 
 def bind(plan: Plan, contractions: ContractionCache | None = None) -> OpFunction | None:

@@ -1,6 +1,8 @@
 """Compiling and launching a CUDA kernel, and the arguments that describe strided operands."""
 
-from collections.abc import Sequence
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,6 +21,25 @@ _BLOCK_SHAPE = (BLOCK,)
 Strides: TypeAlias = tuple[int, ...]
 # A length, and each operand's stride along it.
 Axis: TypeAlias = tuple[int, Strides]
+# A launch that has not been made: its kernel, grid and arguments.
+PutOff: TypeAlias = tuple["Program", tuple[int], tuple[Any, ...]]
+
+
+class _Thread(threading.local):
+    put_off: list[PutOff] | None = None
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def putting_off(launches: list[PutOff]) -> Iterator[None]:
+    """In here, this thread's launches are only compiled, and added to `launches`."""
+    _thread.put_off = launches
+    try:
+        yield
+    finally:
+        _thread.put_off = None
 
 
 class Program:
@@ -37,6 +58,10 @@ class Program:
 
     def launch(self, grid: tuple[int], arguments: tuple[Any, ...]) -> None:
         """Launch on the current stream. CuPy checks no argument against the parameters."""
+        if _thread.put_off is not None:
+            self.load()
+            _thread.put_off.append((self, grid, arguments))
+            return
         owner, kernel = self._loaded
         if owner is not cupy():
             kernel = self._kernel()
@@ -46,6 +71,10 @@ class Program:
             if not made_room(error):
                 raise
             kernel(grid, _BLOCK_SHAPE, arguments)
+
+    def launch_once(self, grid: tuple[int], arguments: tuple[Any, ...]) -> None:
+        """`launch`, which frees no memory to try again: a capture forbids that."""
+        self._kernel()(grid, _BLOCK_SHAPE, arguments)
 
     def load(self) -> None:
         """Compile it for the current GPU now, so that its launch need not."""

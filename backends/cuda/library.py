@@ -7,7 +7,7 @@ from tensact.backends.cuda import routines
 from tensact.backends.cuda.allocation import allocate, as_cupy, cupy_dtype, empty
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.provider import cupy
-from tensact.backends.cuda.single_ops import converted, copier
+from tensact.backends.cuda.single_ops import assign, converted, copier
 from tensact.backends.library.calls import Library
 from tensact.tensors import dtypes
 from tensact.tensors.dtypes import DType, Number
@@ -74,5 +74,4 @@ class CupyLibrary(Library):
         return converted(value, dtype)
 
     def assign(self, destination: DeviceArray, value: DeviceArray) -> None:
-        spec = spec_of(value.shape, value.dtype)
-        copier(spec, spec).into(destination, (value,))
+        assign(destination, value)

@@ -40,6 +40,11 @@ def bind_contraction(plan: Plan, cache: ContractionCache) -> OpFunction:
     return lambda x, y, out: finish.into(out, (alpha, product(x, y), beta, out if beta else 0))
 
 
+def suits_cublas(plan: Plan) -> bool:
+    # For one output CuPy calls no cuBLAS: it stores every term, and then adds them up.
+    return KINDS[dtypes.working_dtype(plan.dtype)] in "fc" and plan.result.size > 1
+
+
 def _product(plan: Plan, spec: Spec, cache: ContractionCache) -> OpFunction:
     """A function of the two operands, which gives their product as a new array of `spec`."""
     (x, y), (numbers, *conjugates) = plan.inputs, plan.attributes[:3] or (None, False, False)
@@ -48,9 +53,7 @@ def _product(plan: Plan, spec: Spec, cache: ContractionCache) -> OpFunction:
         return lambda left, right: zeros()
     # Only its shapes are used, and those are the same under any strides.
     compact = product_of(numbers, *row_major(x.shape)[:2], *row_major(y.shape)[:2])
-    # For one output CuPy calls no cuBLAS: it stores every term, and then adds them up.
-    suits_cublas = KINDS[spec.dtype] in "fc" and spec.size > 1
-    multiply = (_by_cublas if suits_cublas else _by_reduction)(plan, compact, spec)
+    multiply = (_by_cublas if suits_cublas(plan) else _by_reduction)(plan, compact, spec)
     first, second = (
         ops.CONJ if conjugated and KINDS[operand.dtype] == "c" else ops.COPY
         for operand, conjugated in zip(plan.inputs, conjugates, strict=True)

@@ -115,3 +115,9 @@ def copier(source: Spec, result: Spec, op: ops.Op = ops.COPY) -> SingleOp:
 def converted(array: DeviceArray, dtype: DType) -> DeviceArray:
     """A new, compact array that holds `array` as `dtype`."""
     return copier(spec_of(array.shape, array.dtype), spec_of(array.shape, dtype)).new(array)
+
+
+def assign(destination: DeviceArray, value: DeviceArray) -> None:
+    """Copy between arrays of one shape and dtype."""
+    spec = spec_of(value.shape, value.dtype)
+    copier(spec, spec).into(destination, (value,))

@@ -56,6 +56,12 @@ def _product(
     return out
 
 
+def only_launches(plan: Plan) -> bool:
+    """Whether a product of compact operands leaves CuPy nothing to compute."""
+    _, transposed = plan.attributes
+    return not transposed and all(spec.size for spec in (*plan.inputs, plan.result))
+
+
 def _bind(call: Any, plan: Plan) -> OpFunction:
     return CupyLibrary().bind_call(plan, call)
 

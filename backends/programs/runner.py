@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tensact.backends.execution.cpu_executor import CpuExecutor
+from tensact.backends.execution.cuda_executor import CudaExecutor
 from tensact.backends.execution.executor import Executor
+from tensact.backends.programs.cuda_program import CudaProgram
 from tensact.backends.programs.interpreter import Interpreter, last_uses, new_buffers
 from tensact.backends.programs.tapes import Order, order_for
 from tensact.tensors import dtypes
@@ -40,6 +42,7 @@ class Prepared:
         self.dying = last_uses(program)
         self.order: Order | None = None
         self.player: Player | None = None
+        self.on_cuda: CudaProgram | None = None
 
 
 def _never_stop() -> None:
@@ -53,6 +56,9 @@ class Runner:
         self._executor = executor
         self._cpu = executor if isinstance(executor, CpuExecutor) else None
         self._compiling = compiling if self._cpu else Compiling.NEVER
+        # Under a memory limit, a graph's idle buffers would take the room of later ops.
+        can_fuse = compiling is not Compiling.NEVER and not executor.memory.is_limited
+        self._cuda = executor if isinstance(executor, CudaExecutor) and can_fuse else None
         self._scratch: Scratch | None = None
         self._check: Callable[[], None] = _never_stop
 
@@ -102,6 +108,8 @@ class Runner:
         numbers: Sequence[Any],
         targets: Sequence[Storage],
     ) -> None:
+        if self._cuda and self._run_on_cuda(program, inputs, numbers, targets):
+            return
         player = self.player_of(program)
         if player is None or not self.play(player, program, inputs, numbers, targets):
             self._interpret(program, inputs, numbers, targets)
@@ -119,10 +127,30 @@ class Runner:
             return
         while self._executor.truth_of(inputs[0]):
             self._check()
+            if self._cuda and self._run_on_cuda(program, inputs, numbers, (), True):
+                return
             player = self.player_of(program)
             if player is not None and self.play(player, program, inputs, numbers, (), True):
                 return
             self._interpret(program, inputs, numbers, ())
+
+    def _run_on_cuda(
+        self,
+        program: Program,
+        inputs: Sequence[Ref],
+        numbers: Sequence[Any],
+        targets: Sequence[Storage],
+        repeats: bool = False,
+    ) -> bool:
+        """False, with nothing changed, if it has to run op by op."""
+        executor, prepared = self._cuda, program.prepared or self._prepare(program)
+        assert executor is not None
+        if program.written and _writes_an_alias(program, inputs):
+            return False
+        interpreter = Interpreter(executor, self._run_nested)
+        prepared.on_cuda = prepared.on_cuda or CudaProgram(executor, interpreter, program, repeats)
+        check = self._check if repeats else None
+        return prepared.on_cuda.run(executor, interpreter, program, inputs, numbers, targets, check)
 
     def _interpret(
         self,

@@ -1,0 +1,99 @@
+"""A program as one CUDA graph. The graph owns its buffers, so values are copied in and out."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensact.backends.cuda import kernels
+from tensact.backends.cuda.allocation import empty
+from tensact.backends.cuda.array import DeviceArray
+from tensact.backends.cuda.graphs import Graph
+from tensact.backends.cuda.single_ops import assign, converted
+from tensact.backends.execution.cuda_executor import CudaExecutor
+from tensact.backends.programs.cuda_stages import NumberTable, Stages, numbers_read_by
+from tensact.backends.programs.interpreter import Interpreter
+from tensact.backends.programs.schedule import LoopStage, Schedule, StepStage
+from tensact.tensors.dtypes import DType
+from tensact.tensors.plan import Plan
+from tensact.tensors.program import Program, Step
+from tensact.tensors.spec import spec_of
+from tensact.tensors.storage import Ref, Storage
+
+
+def can_capture(program: Program, schedule: Schedule) -> bool:
+    steps = (program.steps[x.index_] for x in schedule.stages if isinstance(x, StepStage))
+    return all(map(_only_launches, steps))
+
+
+def _only_launches(step: Step) -> bool:
+    """A step's number would be an argument of its launch, which a graph fixes for good."""
+    if not isinstance(step.action, Plan) or len(step.places) < len(step.operands):
+        return False
+    is_compact = all(layout is None or layout.is_compact for _, layout in step.places)
+    return kernels.only_launches(step.action, is_compact)
+
+
+class ProgramGraph:
+    """Making one raises `Unsupported` or `OutOfMemory` if it does not fit, and runs nothing."""
+
+    def __init__(
+        self, executor: CudaExecutor, interpreter: Interpreter, program: Program, schedule: Schedule
+    ) -> None:
+        self._graph = graph = Graph()
+        self._written = program.written
+        inputs = [Storage(spec) for spec in program.specs[: program.inputs]]
+        results = [Storage(program.specs[buffer]) for buffer in program.kept]
+        with graph.rehearsing():
+            for storage in inputs:
+                storage.data = empty(storage.spec)
+            self._tables = _new_tables(schedule)
+            Stages(schedule, self._tables).run(executor, interpreter, program, inputs, (), results)
+        graph.capture()
+        self._inputs: list[DeviceArray] = [storage.data for storage in inputs]
+        self._results: list[DeviceArray] = [storage.data for storage in results]
+        # What each table holds now. Most numbers are the same at each call.
+        self._sent: dict[DType, bytes] = {}
+        self.nbytes = graph.nbytes
+
+    def run(
+        self,
+        executor: CudaExecutor,
+        inputs: Sequence[Ref],
+        numbers: Sequence[Any],
+        targets: Sequence[Storage],
+        check: Callable[[], None] | None,
+    ) -> None:
+        """Given `check`, repeat until the first input is false, and call that in between."""
+        arrays = list(map(executor.read, inputs))
+        for own, array in zip(self._inputs, arrays, strict=True):
+            assign(own, array)
+        self._send(executor, numbers)
+        executor.stream.hold(self._graph)
+        self._graph.launch()
+        while check and executor.session.download(self._inputs[0]):
+            check()
+            self._graph.launch()
+        for at in self._written:
+            assign(arrays[at], self._inputs[at])
+        for target, result in zip(targets, self._results, strict=True):
+            executor.store(target, converted(result, result.dtype))
+
+    def _send(self, executor: CudaExecutor, numbers: Sequence[Any]) -> None:
+        for dtype, table in self._tables.items():
+            values = np.array([numbers[at] for at in table.positions], dtype)
+            if (bits := values.tobytes()) != self._sent.get(dtype):
+                assign(table.array, executor.stream.upload(values))
+                self._sent[dtype] = bits
+
+
+def _new_tables(schedule: Schedule) -> dict[DType, NumberTable]:
+    by_dtype: dict[DType, dict[int, int]] = {}
+    for stage in schedule.stages:
+        for number, dtype in numbers_read_by(stage).values() if type(stage) is LoopStage else ():
+            positions = by_dtype.setdefault(dtype, {})
+            positions.setdefault(number, len(positions))
+    return {
+        dtype: NumberTable(empty(spec_of((len(positions),), dtype)), positions)
+        for dtype, positions in by_dtype.items()
+    }
