@@ -15,6 +15,7 @@ from tensact.actors.session.mailbox import Limits, Mailbox
 from tensact.backends.devices import resolve_device
 from tensact.backends.execution.ledger import DeviceMemory, SessionMemory
 from tensact.backends.fusion.settings import FusionSettings
+from tensact.backends.system import process_role
 from tensact.backends.system.blas import BlasLimit
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import RuntimeStateError, as_tensact_error
@@ -39,6 +40,7 @@ class Worker:
     """
 
     def __init__(self, send: SendPacket, send_log: SendLog, keep: Keep = lambda data: data) -> None:
+        process_role.is_worker = True
         self._send = send
         self._keep = keep
         self._board = PolicyBoard(Policy())

@@ -13,6 +13,7 @@ from typing import Any
 from tensact.backends.cuda import launch
 from tensact.backends.cuda.faults import cuda_errors
 from tensact.backends.cuda.provider import cupy
+from tensact.backends.system import process_role
 from tensact.tensors.errors import OutOfMemory
 
 # A graph saves only the host's time for each launch, which large arrays dwarf.
@@ -54,7 +55,10 @@ class Graph:
             yield
 
     def capture(self) -> None:
-        """Call this once, after the rehearsal. If CUDA refuses, `launch` makes plain launches."""
+        """Call this once, after the rehearsal. Without a capture, `launch` makes plain launches."""
+        # A capture makes any thread's wait for the whole GPU fail, and the app may make one.
+        if not process_role.is_worker:
+            return
         # An error that CUDA keeps comes again at the next launch.
         with contextlib.suppress(*cuda_errors()):
             self._captured = _captured(self._launches)

@@ -11,11 +11,17 @@ from stream_control import launched
 
 import tensact as ta
 from tensact.backends.cuda import generated, graphs, launch
+from tensact.backends.system import process_role
 
 START = np.arange(8.0)
 # What marks the lines of a random program that go to CuPy.
 FOR_CUPY = ["@", "sort", "cumsum", "[[", "hypot", "arange", "> 2]"]
 GRAPH_SEEDS = [3, 4, 5, 11]
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_worker(monkeypatch):
+    monkeypatch.setattr(process_role, "is_worker", True)
 
 
 @pytest.fixture
@@ -54,6 +60,12 @@ def test_calls_in_flight_keep_their_own_inputs_numbers_and_results(gpu_session, 
     for at, (result, rate) in enumerate(zip(results, rates, strict=True)):
         np.testing.assert_array_equal(result.get(), smooth(START + at, rate))
     assert len(captures) == 1
+
+
+def test_nothing_is_captured_beside_the_apps_own_threads(gpu_session, captures, monkeypatch):
+    monkeypatch.setattr(process_role, "is_worker", False)
+    got = gpu_session.record(smooth, START, 1.0)(START, 0.5)
+    assert (got.tolist(), captures) == (smooth(START, 0.5).tolist(), [])
 
 
 def test_a_later_call_is_one_graph_launch_between_copies_and_does_not_wait(doubled, double):

@@ -92,7 +92,7 @@ def check(s, seed):
             np.testing.assert_allclose(x.get(), expected, rtol=1e-12, err_msg=note)
 
 
-def test_op_by_op_on_every_back_end(s):
+def test_on_every_back_end(s):
     for seed in range(6):
         check(s, seed)
 
