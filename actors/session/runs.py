@@ -21,6 +21,8 @@ from tensact.backends.fusion.settings import MAX_RUN_OPS
 from tensact.backends.programs.runner import Compiling, Runner
 from tensact.tensors.ops import Kind
 
+_REDUCTION = Kind.REDUCTION  # An enum's member is slow to look up.
+
 
 def take_run(
     mailbox: Mailbox,
@@ -68,9 +70,10 @@ def _ends_series(op: Compute, following: Compute) -> bool:
 
     A loop in the user's code is then cut at the same op each time, so its series are all alike.
     """
-    if op.plan.op.kind is Kind.REDUCTION:
+    if op.plan.op.kind is _REDUCTION:
         return True
-    return bool(op.target.views) and following.target is not op.target
+    target = op.target
+    return target.pin is not None and following.target is not target and target.views > 0
 
 
 class Runs:

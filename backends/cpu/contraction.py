@@ -95,7 +95,10 @@ def _bind_short(plan: Plan) -> OpFunction | None:
         return None
     if not x.dtype == y.dtype == dtypes.working_dtype(dtype):
         return None
-    return np.matmul if len(shape) == 1 else lambda x, y: np.matmul(x, y, np.empty(shape, dtype))
+    if not shape:
+        matmul, empty = np.matmul, np.empty
+        return lambda x, y: matmul(x, y, empty(shape, dtype))
+    return np.matmul
 
 
 def _matmul(plan: Plan, threads: ThreadPolicy, cache: ContractionCache) -> OpFunction:

@@ -201,8 +201,11 @@ def _bind_bare(ufunc: np.ufunc, rank: int) -> OpFunction:
     return lambda x, y: ufunc(x, y, order="C")
 
 
+_asarray, _where = np.asarray, np.where  # Each use of `np.` is slow.
+
+
 def _bare_where(condition: HostArray, x: Any, y: Any) -> HostArray:
-    return np.asarray(np.where(condition, x, y), order="C")
+    return _asarray(_where(condition, x, y), order="C")
 
 
 def _out_by_keyword(ufunc: Formula) -> Formula:

@@ -63,9 +63,10 @@ def _joined(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     axis = plan.attributes[0] % len(shape)
     is_plain = _is_plain_copy(plan)
     if is_plain and plan.op is ops.CONCAT:
+        concatenate, empty = np.concatenate, np.empty  # Each use of `np.` is slow.
         if len(shape) == 1:
-            return lambda *parts: np.concatenate(parts)
-        return lambda *parts: np.concatenate(parts, axis, np.empty(shape, dtype))
+            return lambda *parts: concatenate(parts)
+        return lambda *parts: concatenate(parts, axis, empty(shape, dtype))
     places: Iterable[int | slice] = range(len(plan.inputs))
     if plan.op is ops.CONCAT:
         ends = accumulate((spec.shape[axis] for spec in plan.inputs), initial=0)

@@ -108,8 +108,8 @@ def _fold(ufunc: np.ufunc, plan: Plan, threads: ThreadPolicy) -> OpFunction:
     needs_double = ufunc is np.add and working in dtypes.DOUBLES and terms > _SINGLE_TERMS
     is_small = plan.size < COMPILED_FROM
     if is_small and not (needs_double or plan.op is ops.MEAN or _widened(plan, threads)):
-        axis, keepdims = plan.attributes[0], plan.attributes[-1]
-        return lambda x: reduce(x, axis, working, np.empty(shape, working), keepdims)
+        axis, keepdims, empty = plan.attributes[0], plan.attributes[-1], np.empty
+        return lambda x: reduce(x, axis, working, empty(shape, working), keepdims)
     axes = _Axes(plan)
     reduced = axes.reduced
 

@@ -38,6 +38,12 @@ def _converted(s: Any, parts: list[Any], dtype: Any, casting: Any) -> list[Any]:
 def _concatenate(
     s: Any, arrays: Any, axis: int | None = 0, *, dtype: Any = None, casting: str = "same_kind"
 ) -> Any:
+    if dtype is None and type(axis) is int and type(arrays) in (list, tuple):
+        for x in arrays:
+            if not isinstance(x, Handle):
+                break
+        else:  # Nothing needs converting.
+            return s.concat(arrays, axis)
     if axis is None and isinstance(arrays, list | tuple):  # Then a Python number is weak.
         arrays = [x if type(x) in dtypes.PYTHON_DTYPES else _parts(s, [x])[0] for x in arrays]
         arrays = [

@@ -27,7 +27,8 @@ pytestmark = pytest.mark.skipif(
 
 SHAPE = (3, 3)
 # Each takes long to compile, and a loop calls it just as it calls the others.
-LONG = {ops.SIN, ops.COS, ops.LOG, ops.LOG1P, ops.EXPM1, ops.ERF, ops.TANH, ops.POW}
+LONG = {ops.SIN, ops.COS, ops.ERF, ops.TANH, ops.POW}
+LONG |= {ops.LOG, ops.LOG1P, ops.LOG2, ops.LOG10, ops.EXPM1}
 
 
 def close_with(builder, op, value):
