@@ -142,7 +142,10 @@ class SessionActor(Actor):
         mailbox = self.mailbox
         get, backlog, compute = self._completion.next_message, self._backlog, self._compute
         fuses_from = mailbox.fuses_from if self._runs is None else self._runs.replays_from
-        while mailbox.dead is None:
+        # Python 3.11 specialises a function that is called only once if its loop is `while True`.
+        while True:
+            if mailbox.dead is not None:
+                return
             message = get()
             if type(message) is Compute and not backlog and message.plan.fusible_bytes < fuses_from:
                 compute(message)
