@@ -37,15 +37,16 @@ def _seconds(call: Callable[[], Any]) -> float:
 def measure(s: ta.Session, name: str, inputs: Any, **peers: Any) -> tuple[dict[str, float], float]:
     """Each contender's median, and the time to record the program and to call that once."""
     program, given = getattr(numpy_programs, name), [_on_session(s, x) for x in inputs]
+    xp = s.xp
     contenders = {
         "NumPy": partial(program, np, *inputs),
-        "plain ops": lambda: program(s.xp, *given).get(),
+        "plain ops": lambda: program(xp, *given).get(),
     }
     first = time.perf_counter()
     if name not in NOT_RECORDABLE:
         tensors = [x for x in given if isinstance(x, ta.Tensor)]
         # A number that sets a shape must be closed over.
-        recording = s.record(lambda *x: program(s.xp, *(x or given)), *tensors)
+        recording = s.record(lambda *x: program(xp, *(x or given)), *tensors)
         contenders["recorded"] = lambda: recording(*tensors).get()
         contenders["recorded"]()
     first = time.perf_counter() - first

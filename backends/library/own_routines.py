@@ -19,6 +19,9 @@ def check_key(xp: Any, x: Any, key: tuple[Any, ...]) -> None:
 
 def _index(xp: Any, x: Any, key: tuple[Any, ...]) -> Any:
     check_key(xp, x, key)
+    is_mask = len(key) == 1 and type(key[0]) is np.ndarray and key[0].dtype == bool
+    if is_mask and key[0].shape == x.shape[:1] != () and x.flags.c_contiguous:
+        return x.take(key[0].nonzero()[0], 0)  # Several times quicker than NumPy's own way.
     return x[key]
 
 

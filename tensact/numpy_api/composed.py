@@ -162,7 +162,8 @@ def _round(s: Any, a: Any, decimals: int = 0) -> Any:
 
 def _roll(s: Any, a: Any, shift: Any, axis: Any = None) -> Any:
     """A join of two views, which fuses with the ops that read it."""
-    shifts, axes = (list(x) if isinstance(x, list | tuple) else [x] for x in (shift, axis or 0))
+    shifts = list(shift) if isinstance(shift, (list, tuple)) else [shift]
+    axes = list(axis) if isinstance(axis, (list, tuple)) else [axis or 0]
     a = as_tensor(s, a)
     if not a.size or len(shifts) != len(axes) or {*map(type, shifts + axes)} != {int}:
         raise Unsupported("roll: this is left to NumPy")

@@ -26,7 +26,7 @@ def as_tensor(s: BaseSession[T], value: Any, dtype: Any = None) -> Any:
 
 def holds_tensors(value: Any) -> bool:
     """Whether it is a list, such as `[x[0], 1]`, that must be joined to be one operand."""
-    return isinstance(value, list | tuple) and first_of((Handle, InputNumber), value) is not None
+    return isinstance(value, (list, tuple)) and first_of((Handle, InputNumber), value) is not None
 
 
 def astype(s: BaseSession[T], x: Any, dtype: Any, *, copy: bool = True) -> Any:

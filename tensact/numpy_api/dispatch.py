@@ -67,6 +67,15 @@ def _route(function: Any, count: int, *keywords: str) -> tuple[str, bool]:
     return name, _takes(name, count, keywords)
 
 
+def plain_forms(name: str) -> dict[int, Callable[..., Any]]:
+    """The function's form, by each number of positional arguments that it takes with no keyword.
+
+    Whatever it refuses, `call_function` may still take.
+    """
+    counts = range(1, 5) if name in _MAY_DECLINE else ()
+    return {count: FORMS[name] for count in counts if _takes(name, count, ())}
+
+
 def call_function(
     s: BaseSession[T], function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:

@@ -11,12 +11,12 @@ import numpy as np
 
 from tensact.numpy_api import on_the_caller, routines, standard
 from tensact.numpy_api.creation import as_tensor
-from tensact.numpy_api.dispatch import FORMS, call_function, name_of
+from tensact.numpy_api.dispatch import FORMS, call_function, name_of, plain_forms
 from tensact.numpy_api.random import Random
 from tensact.numpy_api.ufuncs import REFUSALS, call_ufunc, method_name
 from tensact.sender import BaseSession, BaseTensor, sender_of
 from tensact.tensors import dtypes
-from tensact.tensors.errors import DTypeMismatch, Unsupported
+from tensact.tensors.errors import AxisOutOfRange, DTypeMismatch, Unsupported
 from tensact.tensors.host import Handle, first_of
 from tensact.tensors.routines.definition import parameters_of
 from tensact.tensors.routines.probes import has_static_shapes
@@ -56,7 +56,7 @@ def _uploaded(s: BaseSession[Any], outcome: Any) -> Any:
 def _on_session(default: BaseSession[Any], function: Any) -> Callable[..., Any]:
     name, takes_arrays = name_of(function), isinstance(function, _DISPATCHED)
     converts_first = takes_arrays and name not in _TAKE_THEIR_OWN
-    gives_indices = name.endswith("_indices_from")
+    gives_indices, forms = name.endswith("_indices_from"), plain_forms(name)
     first = next((parameter.name for parameter in parameters_of(function)), "")
 
     @functools.wraps(function, updated=())
@@ -65,7 +65,13 @@ def _on_session(default: BaseSession[Any], function: Any) -> Callable[..., Any]:
         if type(leading) in _SEQUENCES and leading and not converts_first:
             leading = leading[0]
         if isinstance(leading, BaseTensor) and not gives_indices:  # Nothing needs converting.
-            return call_function(sender_of(leading).session(), function, args, kwargs)
+            s = leading.session  # type: ignore[attr-defined]
+            if not kwargs and (form := forms.get(len(args))):
+                try:
+                    return form(s, *args)
+                except (*REFUSALS, AxisOutOfRange):
+                    pass
+            return call_function(s, function, args, kwargs)
         s = _session_of((*args, *kwargs.values()), default)
         if converts_first and not args and first in kwargs:
             args = (kwargs.pop(first),)

@@ -65,8 +65,8 @@ def _arrays_in(key: Key) -> list[Any]:
 
 
 def read(sender: Sender[T], x: T, key: Any, pending_view: Callable[[T, Key, Shape], T]) -> T:
-    if _is_lone_mask(x, key):
-        return picked(sender, x, (key,) if isinstance(key, BaseTensor) else key)
+    if _picks_plainly(x, indices := key if type(key) is tuple else (key,)):
+        return picked(sender, x, indices)
     if not is_basic(key) and (arrays := _arrays_in(key := _indices(sender, key))):
         if all(isinstance(i, BaseTensor) and is_scalar(i) and not is_mask(i) for i in arrays):
             basic, picking = split_key(x.shape, key)
@@ -80,16 +80,26 @@ def read(sender: Sender[T], x: T, key: Any, pending_view: Callable[[T, Key, Shap
     return sender.apply(ops.GET_ELEMENT, (x, position))
 
 
-def _is_lone_mask(x: BaseTensor, key: Any) -> bool:
-    """Whether the key is only a Tensor of bools with x's shape, which needs no further check."""
-    index = key[0] if type(key) is tuple and len(key) == 1 else key
-    return isinstance(index, BaseTensor) and is_mask(index) and index.shape == x.shape != ()
+def _picks_plainly(x: BaseTensor, key: Key) -> bool:
+    """Whether the key needs no further check.
+
+    It is then a lone mask over x's first axes, or else integer Tensors of one shape.
+    """
+    if not key or not isinstance(key[0], BaseTensor) or not (shape := key[0].shape):
+        return False
+    if len(key) == 1 and is_mask(key[0]):
+        return shape == x.shape[: len(shape)]
+    for index in key:
+        if not isinstance(index, BaseTensor) or (index.shape, index.dtype) != (shape, dtypes.INT64):
+            return False
+    return len(key) <= x.ndim and 0 not in x.shape
 
 
 def prepared(sender: Sender[T], x: T, key: Any) -> tuple[T, Key, Shape | None]:
     """A view of x, the key that picks from it, and the shape of what that picks if it is known."""
-    if _is_lone_mask(x, key):
-        return x, key if type(key) is tuple else (key,), None
+    if _picks_plainly(x, indices := key if type(key) is tuple else (key,)):
+        shape = (*indices[0].shape, *x.shape[len(indices) :])
+        return x, indices, None if is_mask(indices[0]) else shape
     basic, picking = split_key(x.shape, _indices(sender, key))
     is_whole = all(index is Ellipsis or index == _WHOLE for index in basic)
     view = x if is_whole else sender.view(ops.SLICE, _as_array(sender, x), (*basic,))

@@ -94,7 +94,7 @@ def _fill_diagonal(s: Any, a: Any, val: Any, wrap: bool = False) -> None:
 
 
 def _listed(s: Any, value: Any) -> Any:
-    return as_tensor(s, value) if isinstance(value, list | tuple | range) else value
+    return as_tensor(s, value) if isinstance(value, (list, tuple, range)) else value
 
 
 def _masked(name: str, s: Any, a: Any, mask: Any, values: Any) -> None:

@@ -188,7 +188,7 @@ class Lookup(Dispatch[T]):
         Negative indices count from the end. One that is out of range fails the op.
         """
         axis = None if axis is None else arguments.integer("take", "axis", axis)
-        is_listed = isinstance(indices, list | tuple | range)
+        is_listed = isinstance(indices, (list, tuple, range))
         given: Any = _index_array(indices, x, axis) if is_listed else indices
         _check_on_host(given, x, axis)
         return self._apply(
@@ -259,7 +259,7 @@ def _check_on_host(indices: Any, x: Any, axis: int | None) -> None:
         return
     if type(indices) is int:
         require_in_range(indices, indices, shape, axis)
-    elif isinstance(indices, np.ndarray | np.integer) and indices.dtype.kind in "iu":
+    elif isinstance(indices, (np.ndarray, np.integer)) and indices.dtype.kind in "iu":
         values = np.asarray(indices)
         if values.size:
             require_in_range(int(values.min()), int(values.max()), shape, axis)

@@ -74,9 +74,9 @@ class Splitter:
         return kind, *[self._template(item, depth + 1) for item in items]
 
     def _plain(self, value: Any) -> Template:
-        if isinstance(value, np.integer | np.bool_):
+        if isinstance(value, (np.integer, np.bool_)):
             return "scalar", dtypes.resolve_dtype(self._what, value.dtype), value.item()
-        if isinstance(value, float | complex | np.generic):
+        if isinstance(value, (float, complex, np.generic)):
             if isinstance(value, np.generic) and not is_supported(value.dtype):
                 raise NotPlain
             return self._operand(value)
@@ -86,7 +86,7 @@ class Splitter:
             return ("ellipsis",)
         if type(value) is slice:
             return "slice", *map(self._template, (value.start, value.stop, value.step))
-        if isinstance(value, np.dtype | type) and is_supported(dtype := np.dtype(value)):
+        if isinstance(value, (np.dtype, type)) and is_supported(dtype := np.dtype(value)):
             return "same", dtypes.resolve_dtype(self._what, dtype)
         raise NotPlain
 
@@ -98,7 +98,7 @@ def is_supported(dtype: dtypes.DType) -> bool:
 def _is_array(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return is_supported(value.dtype)
-    if isinstance(value, np.generic | type):
+    if isinstance(value, (np.generic, type)):
         return False
     return hasattr(value, "__array__") or foreign.is_torch_tensor(value)
 
