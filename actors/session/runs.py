@@ -124,7 +124,33 @@ class Runs:
                 run.append(backlog.popleft())
         except (queue.Empty, IndexError):  # The second, if a kill has just emptied the backlog.
             pass
+        if len(run) > 1 and backlog and getattr(backlog[0], "plan", None) is run[0].plan:
+            self._add_repeats(run)
         self._replay(run, self._one_by_one)
+
+    def _add_repeats(self, run: deque[Any]) -> None:
+        """If the queue repeats this series often enough to fill a run, take those repeats too.
+
+        They then share the fixed cost of a replay. Taking fewer would make more series to learn.
+        """
+        backlog, inbox = self._mailbox.backlog, self._mailbox.inbox
+        plans = [op.plan for op in run] * (MAX_RUN_OPS // len(run) - 1)
+        if len(backlog) + inbox.qsize() < len(plans):
+            return
+        taken: list[Any] = []
+        try:
+            for plan in plans:
+                if not backlog:
+                    backlog.append(inbox.get_nowait())
+                if type(backlog[0]) is not Compute or backlog[0].plan is not plan:
+                    break
+                taken.append(backlog.popleft())
+        except (queue.Empty, IndexError):  # A kill has just emptied them.
+            pass
+        if len(taken) == len(plans):
+            run.extend(taken)
+        else:
+            backlog.extendleft(reversed(taken))
 
     def _one_by_one(self, run: deque[Any]) -> None:
         while run and self._mailbox.dead is None:
