@@ -68,10 +68,21 @@ def plainly_sliced(layout: Layout, key: Any) -> Layout | None:
     strides: Shape = ()
     axis, is_wider, has_ellipsis = 0, False, False
     try:
-        if type(key) is slice:  # The commonest key of all needs no loop.
+        if type(key) is slice:  # The commonest keys need no loop.
             start, stop, step = key.indices(lengths[0])
             if step == 1 and start < stop and len(lengths) == 1:
                 return new_tuple(Layout, ((stop - start,), steps, offset + start * steps[0]))
+        elif type(key) is tuple and len(key) == 2 == len(lengths) and type(key[1]) is slice:
+            rows, (start, stop, step) = key[0], key[1].indices(lengths[1])
+            if step == 1 and start < stop:
+                first = offset + start * steps[1]
+                if type(rows) is slice:
+                    top, bottom, step = rows.indices(lengths[0])
+                    if step == 1 and top < bottom:
+                        shape = bottom - top, stop - start
+                        return new_tuple(Layout, (shape, steps, first + top * steps[0]))
+                elif type(rows) is int and 0 <= rows < lengths[0]:
+                    return new_tuple(Layout, ((stop - start,), steps[1:], first + rows * steps[0]))
         for index in key if type(key) is tuple else (key,):
             if type(index) is slice:
                 start, stop, step = index.indices(lengths[axis])

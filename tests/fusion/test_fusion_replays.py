@@ -51,6 +51,18 @@ def test_a_stencil_is_fused_and_exact(replaying, queued, counts, step):
     assert counts(replaying).fused_ops >= 9
 
 
+@pytest.mark.parametrize("broken_at", [None, 2])
+def test_queued_repeats_share_one_replay(replaying, queued, counts, broken_at):
+    ours, theirs = replaying.tensor(GRID), GRID.copy()
+    with queued(replaying):
+        for step in range(12):
+            for u in ours, theirs:
+                heat(np, u[1:] if step == broken_at else u)
+    np.testing.assert_array_equal(ours.get(20), theirs)
+    assert counts(replaying).fused_ops >= 60
+    assert counts(replaying).fused_loops < 12
+
+
 @pytest.mark.parametrize("holder", ["handle", "view", "fetch", "later op"])
 def test_a_temporary_that_is_held_is_stored(replaying, queued, counts, holder):
     x = replaying.tensor(GRID)
