@@ -17,7 +17,7 @@ from tensact.backends.cpu.generator.background import wait_for_compiler
 
 # The shapes or the branches of these depend on data.
 NOT_RECORDABLE = ("kmeans", "cg")
-WARM_UPS = 3
+WARM_UPS = 6
 # The least speed over NumPy's, as plain ops and recorded.
 TARGETS = {("heat", 128): (1, 4), ("heat", 512): (3, 4), ("kalman", 200): (None, 3)}
 

@@ -74,6 +74,7 @@ class Player:
         self._table = array("q", bytes(8 * tape.table_size))
         self._holding_gil = ctypes.cast(tape.player, _HOLDING_GIL)
         self._kernels: dict[Plan, OpFunction] = {}
+        self._constants: dict[Plan, Any] = {}
         self._calls = [self._call(x) if isinstance(x, Segment) else None for x in tape.parts]
         self.is_all_native = len(tape.parts) == 1 and self._calls[0] is not None
         self._is_plain = all(part is None for _, part in tape.numbers)
@@ -179,7 +180,7 @@ class Player:
         )
 
     def _in_python(self, part: InPython, frame: Frame) -> None:
-        stage, launch, dying = part
+        stage, launch, dying, is_constant = part
         for buffer in dying:
             frame.arrays.pop(buffer, None)
         if isinstance(stage, LoopStage):
@@ -192,7 +193,11 @@ class Player:
             return
         step = frame.program.steps[stage.index_]
         if isinstance(step.action, Plan):
-            outcome = self._computed(step, frame)
+            outcome = self._constants.get(step.action) if is_constant else None
+            if outcome is None:
+                outcome = self._computed(step, frame)
+                if is_constant:
+                    self._constants[step.action] = outcome
             results = outcome if step.action.has_several else [outcome]
         else:
             results = self._on_storages(step, frame)

@@ -38,6 +38,7 @@ from tensact.tensors.spec import Spec
 ZERO, SCRATCH = 0, 1
 _ALIGNMENT = 64
 _PAGE = 4096
+_MAX_CONSTANT_BYTES = 64 << 10
 _PACKED_AS = {"b": "q", "i": "q", "u": "Q", "f": "d", "c": "d"}
 
 
@@ -55,6 +56,8 @@ class InPython(NamedTuple):
     launch: Launch | None
     # The buffers, made by such steps, that are no longer needed when it begins.
     dying: list[int]
+    # Whether its results are small, never change, and so need computing only once.
+    is_constant: bool
 
 
 class Tape(NamedTuple):
@@ -254,9 +257,10 @@ class _Writer:
         parts: list[Segment | InPython] = []
         temporary = made.difference(self._program.kept)
         dying: list[int] = []
+        changing = {*self._program.kept, *(x for s in self._program.steps for x, _ in s.written)}
         for at, (stage, form) in enumerate(zip(self._stages, forms, strict=True)):
             if not isinstance(form, list):
-                parts.append(InPython(stage, form, dying))
+                parts.append(InPython(stage, form, dying, self._is_constant(stage, changing)))
                 dying = []
             for code, arguments, step in form if isinstance(form, list) else ():
                 start = len(words)
@@ -272,6 +276,14 @@ class _Writer:
                 parts.append(Segment(start, len(words)))
             dying += [x for x in buffers_of(stage) if x in temporary and last_uses[x] == at]
         return words, parts, fallbacks
+
+    def _is_constant(self, stage: Stage, changing: set[int]) -> bool:
+        if not isinstance(stage, StepStage):
+            return False
+        plan, operands, made = self._program.steps[stage.index_]
+        if not isinstance(plan, Plan) or operands or plan.op.name.startswith("tensact.random"):
+            return False
+        return plan.cost <= _MAX_CONSTANT_BYTES and changing.isdisjoint(made)
 
     def _entry(self, word: Any, table: dict[Any, int], offsets: dict[int, int]) -> tuple[int, int]:
         if isinstance(word, _Number):

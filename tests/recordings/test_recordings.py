@@ -121,6 +121,19 @@ def test_products_and_solves(native, dtype):
         np.testing.assert_allclose(x.get(), expected, rtol=1e-3 if dtype == "float32" else 1e-10)
 
 
+def test_what_is_made_from_nothing_is_fresh_wherever_it_can_change(native):
+    def windows(xp, x):
+        written = xp.hanning(4)
+        written += x
+        return xp.hanning(4) * x, written * 2, xp.hanning(4)
+
+    recorded = native.record(lambda x: windows(native.xp, x), np.ones(4))
+    for x in np.ones(4), np.arange(4.0):
+        for got, due in zip(recorded(x), windows(np, x), strict=True):
+            np.testing.assert_array_equal(got.get(), due)
+            got[...] = 9
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int8"])
 def test_running_sums_add_in_numpys_order(native, dtype):
     x = np.random.default_rng(0).normal(0, 30, (3, 40)).astype(dtype)
