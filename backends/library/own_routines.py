@@ -1,8 +1,8 @@
 """The routines named `tensact.*`, for what is no function in NumPy. Each takes `xp` first."""
 
-import copy
 import json
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -51,14 +51,31 @@ class RandomSource:
         self.generator = generator
 
 
-def _new_generator(xp: Any, kind: str, state: str) -> RandomSource:
-    parsed = json.loads(state)
-    generator = getattr(np.random, kind)(getattr(np.random, parsed["bit_generator"])())
+@cache
+def _any_seed() -> Any:
+    return np.random.SeedSequence(0)
+
+
+def _continuing(kind: str, state: dict[str, Any], seed: Any) -> Any:
+    """The seed decides only what the generator spawns."""
+    generator = getattr(np.random, kind)(getattr(np.random, state["bit_generator"])(seed))
     if kind == "Generator":
-        generator.bit_generator.state = parsed
+        generator.bit_generator.state = state
     else:
-        generator.set_state(parsed)
-    return RandomSource(generator)
+        generator.set_state(state)
+    return generator
+
+
+def _new_generator(xp: Any, kind: str, state: str) -> RandomSource:
+    """It never spawns, and gathering a new seed would take as long as a short draw."""
+    return RandomSource(_continuing(kind, json.loads(state), _any_seed()))
+
+
+def _copy_of(xp: Any, source: RandomSource) -> Any:
+    generator = source.generator
+    if isinstance(generator, np.random.Generator):
+        return _continuing("Generator", dict(generator.bit_generator.state), None)
+    return _continuing("RandomState", generator.get_state(legacy=False), None)
 
 
 def _draw(xp: Any, source: RandomSource, method: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -72,5 +89,5 @@ OWN_ROUTINES: dict[str, Callable[..., Any]] = {
     "tensact.reinterpret": _reinterpret,
     "tensact.random.new": _new_generator,
     "tensact.random.draw": _draw,
-    "tensact.random.copy": lambda xp, source: copy.deepcopy(source.generator),
+    "tensact.random.copy": _copy_of,
 }

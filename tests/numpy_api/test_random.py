@@ -91,3 +91,8 @@ def test_a_wrong_draw_leaves_the_generator_as_it_was(session):
     with pytest.raises(ValueError, match="scale"):
         generator.normal(0, session.tensor([-1.0])).get()
     assert generator.random().item() == np.random.default_rng(4).random()
+
+
+def test_copies_of_two_generators_spawn_different_children(local):
+    copies = [local.xp.random.default_rng(seed).get() for seed in (1, 2)]
+    assert len({copy.spawn(1)[0].random() for copy in copies}) == 2
