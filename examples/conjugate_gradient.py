@@ -334,20 +334,23 @@ def main(argv: list[str] | None = None) -> int:
         # The sessions are the parallelism, so BLAS threads would only compete with them.
         with ta.Runtime(blas_threads=1) as rt:
             device = rt.spawn(args.device, placement=args.placement, threads=1)
-            start = time.perf_counter()
-            solutions, iterations = solve_all(
-                device, matrix, rhs_list, args.tolerance, args.max_iterations
-            )
-            elapsed = time.perf_counter() - start
+            limit, times = args.max_iterations or 20 * matrix.shape[0], [time.perf_counter()]
+            with solvers_on(device, matrix, args.rhs) as solvers:
+                for _ in range(2):  # The first time includes recording and compiling.
+                    solutions, iterations = solve_with(
+                        solvers, matrix, rhs_list, args.tolerance, limit
+                    )
+                    times.append(time.perf_counter())
     except (Unsolvable, ta.TensactError, ImportError, ConnectionError, MemoryError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     for i, (x, b, count) in enumerate(zip(solutions, rhs_list, iterations, strict=True)):
         print(f"b{i}: relative residual {relative_residual(matrix, x, b):.2e} at iteration {count}")
-    print(f"solved in {elapsed:.2f} s; ", end="", flush=True)
+    first, again = np.diff(times)
+    print(f"solved in {first:.3g} s with compiling, and again in {again:.3g} s", flush=True)
     start = time.perf_counter()
     solve_with_scipy(matrix, rhs_list, args.tolerance)
-    print(f"scipy.sparse.linalg.cg takes {time.perf_counter() - start:.2f} s")
+    print(f"scipy.sparse.linalg.cg takes {time.perf_counter() - start:.3g} s")
     return 0
 
 
