@@ -64,7 +64,7 @@ class Step(NamedTuple):
 class Program:
     """Its first `inputs` buffers are given to each call. Of the new ones, only `kept` outlive it.
 
-    `spent` are the inputs that nobody can read afterwards. A program belongs to one session.
+    A program belongs to one session.
     """
 
     def __init__(
@@ -73,10 +73,9 @@ class Program:
         inputs: int,
         steps: Sequence[Step],
         kept: Sequence[int] = (),
-        spent: Sequence[int] = (),
     ) -> None:
         self.specs, self.inputs, self.steps = tuple(specs), inputs, tuple(steps)
-        self.kept, self.spent = tuple(kept), tuple(spent)
+        self.kept = tuple(kept)
         written = {buffer for step in steps for buffer, _ in step.written}
         self.written = tuple(sorted(buffer for buffer in written if buffer < inputs))
         self.cost = sum(specs[buffer].nbytes for buffer in kept)
@@ -99,7 +98,7 @@ class Program:
             step if isinstance(step.action, Plan) else (tuple(step.written), *step[1:])
             for step in self.steps
         )
-        return self.specs, self.inputs, steps, self.kept, self.spent
+        return self.specs, self.inputs, steps, self.kept
 
 
 class Sent(NamedTuple):

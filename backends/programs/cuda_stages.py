@@ -11,7 +11,7 @@ from tensact.backends.execution.cuda_executor import CudaExecutor
 from tensact.backends.loops.expression import Apply, Lookup, Loop, Scalar, Step, Store
 from tensact.backends.programs.interpreter import Interpreter, new_buffers
 from tensact.backends.programs.pieces import Constant
-from tensact.backends.programs.schedule import LoopStage, Schedule, StepStage, buffers_of
+from tensact.backends.programs.schedule import LoopStage, Schedule, StepStage, last_stages
 from tensact.tensors import ops
 from tensact.tensors.dtypes import INT64, DType
 from tensact.tensors.layout import Layout, row_major
@@ -54,9 +54,8 @@ class Stages:
         self._stages = [
             x if isinstance(x, StepStage) else self._compiled(x, tables) for x in schedule.stages
         ]
-        last = {buffer: at for at, x in enumerate(schedule.stages) for buffer in buffers_of(x)}
         self._dying: list[list[int]] = [[] for _ in self._stages]
-        for buffer, at in last.items():
+        for buffer, at in last_stages(schedule.stages).items():
             self._dying[at].append(buffer)
 
     def run(

@@ -100,6 +100,7 @@ class Player:
     ) -> None:
         """A shortcut for a tape that `is_direct`. It adds the outputs to the compact inputs."""
         tape, call = self.tape, self._calls[0]
+        assert call is not None
         for shape, dtype in self._outputs:
             arrays.append(np.empty(shape, dtype))
         block = scratch.take(tape.scratch_bytes) if tape.scratch_bytes else None
@@ -110,7 +111,7 @@ class Player:
             words.append(numbers[slot])
         tape.pack_into(self._table, 8 * SCRATCH, *words)
         start = perf_counter()
-        self._holding_gil(call) if self._is_brief else call_blas(tape.player, call)
+        self._play(call)
         self._is_brief = perf_counter() - start < _BRIEF_SECONDS
         if block is not None:
             scratch.give_back(block)
@@ -118,12 +119,10 @@ class Player:
     def load(self, frame: Frame) -> None:
         """Allocate the outputs, and fill the table."""
         tape, arrays, numbers = self.tape, frame.arrays, frame.numbers
-        for buffer in tape.outputs:
-            if buffer not in arrays:
-                spec = tape.specs[buffer]
-                arrays[buffer] = np.empty(spec.shape, spec.dtype)
+        for buffer, (shape, dtype) in zip(tape.outputs, self._outputs, strict=True):
+            arrays[buffer] = np.empty(shape, dtype)
         if self._is_plain:
-            values = [numbers[slot] for slot, _ in tape.numbers]
+            values = [numbers[slot] for slot in self._slots]
         else:
             values = [getattr(numbers[slot], part or "real") for slot, part in tape.numbers]
         scratch = 0 if frame.scratch is None else address_of(frame.scratch)

@@ -77,10 +77,7 @@ class Runner:
         try:
             for at in program.written:
                 self._executor.require_writable("a recording", storage_of(inputs[at]))
-            # `_run_once` begins the same way, but a small program's time is mostly calls.
-            player = program.prepared and program.prepared.player
-            if not (player and self.play(player, program, inputs, numbers, targets)):
-                self._run_once(program, inputs, numbers, targets)
+            self._run_once(program, inputs, numbers, targets)
         finally:
             self._check = _never_stop
 

@@ -60,6 +60,11 @@ def buffers_of(stage: Stage) -> Iterable[int]:
     return stage.buffers if isinstance(stage, StepStage) else (x.buffer for x in stage.arrays)
 
 
+def last_stages(stages: Iterable[Stage]) -> dict[int, int]:
+    """For each buffer, the place of the last stage that uses it."""
+    return {buffer: at for at, stage in enumerate(stages) for buffer in buffers_of(stage)}
+
+
 class _Group:
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
@@ -113,7 +118,7 @@ def schedule(program: Program, supports: Callable[[Plan], bool]) -> Schedule:
         pieces = cutter.pieces_of(step)
         used = tuple({*step.made, *(buffer for buffer, _ in step.places)})
         work += [StepStage(at, used)] if pieces is None else pieces
-    lasting = {*range(program.inputs), *program.kept}.difference(program.spent)
+    lasting = {*range(program.inputs), *program.kept}
     ordered = _grouped(_without_final_copies(work, cutter, lasting), program)
     last_use = {buffer: at for at, x in enumerate(ordered) for buffer in _used_by(x)}
     stages: list[Stage] = []

@@ -23,6 +23,7 @@ from tensact.backends.programs.schedule import (
     Stage,
     StepStage,
     buffers_of,
+    last_stages,
     loop_of,
     schedule,
 )
@@ -141,6 +142,7 @@ class _Writer:
     def __init__(self, program: Program, has_threads: bool) -> None:
         self._program, self._has_threads = program, has_threads
         self._stages, self._specs = schedule(program, _supports)
+        self._last_stages = last_stages(self._stages)
         self._cutter = Cutter(program, _supports)
 
     def _loop(self, stage: LoopStage) -> list[_Instruction] | Launch:
@@ -223,12 +225,9 @@ class _Writer:
             code=[player, *{each.code for each in instructions}],
         )
 
-    def _last_uses(self) -> dict[int, int]:
-        return {buffer: at for at, stage in enumerate(self._stages) for buffer in buffers_of(stage)}
-
     def _plan_scratch(self, elsewhere: set[int]) -> tuple[dict[int, int], int]:
         """Each buffer takes the place that one of its size has just left, which is in the cache."""
-        last_uses, end = self._last_uses(), 0
+        last_uses, end = self._last_stages, 0
         offsets: dict[int, int] = {}
         vacant: dict[int, list[int]] = {}
         for at, stage in enumerate(self._stages):
@@ -253,7 +252,7 @@ class _Writer:
     def _assemble(
         self, forms: list[Any], table: dict[Any, int], offsets: dict[int, int], made: set[int]
     ) -> tuple["array[int]", list[Segment | InPython], dict[int, tuple[int, int]]]:
-        words, fallbacks, last_uses = array("q"), {}, self._last_uses()
+        words, fallbacks, last_uses = array("q"), {}, self._last_stages
         parts: list[Segment | InPython] = []
         temporary = made.difference(self._program.kept)
         dying: list[int] = []
