@@ -136,15 +136,17 @@ class Replayer:
         start = self._host.now()
         try:
             with self._host.span(ops):
-                self._runner.play(player, variant.program, inputs, numbers, targets)
+                has_run = self._runner.play(player, variant.program, inputs, numbers, targets)
         except BaseException as error:
-            if not variant.program.written:  # One by one, the right op gets the error.
-                unclaim(made)
-                return None
-            failure = self._host.failure(ops[0].plan, error)
-            for op in ops:
-                self._executor.fail(op.target, failure)
-            return series.cost
+            if variant.program.written:
+                failure = self._host.failure(ops[0].plan, error)
+                for op in ops:
+                    self._executor.fail(op.target, failure)
+                return series.cost
+            has_run = False  # One by one, the right op gets the error.
+        if not has_run:
+            unclaim(made)
+            return None
         payoff.record_fused(self._host.now() - start, 1, compiled=False)
         self._tally.picks[0] += len(ops)
         self._tally.fused_loops += 1

@@ -97,13 +97,19 @@ class Player:
 
     def play_directly(
         self, arrays: list[HostArray], numbers: Sequence[Any], scratch: Scratch
-    ) -> None:
-        """A shortcut for a tape that `is_direct`. It adds the outputs to the compact inputs."""
+    ) -> bool:
+        """A shortcut for a tape that `is_direct`. It adds the outputs to the compact inputs.
+
+        False, with nothing run, if the system refuses the memory.
+        """
         tape, call = self.tape, self._calls[0]
         assert call is not None
-        for shape, dtype in self._outputs:
-            arrays.append(np.empty(shape, dtype))
-        block = scratch.take(tape.scratch_bytes) if tape.scratch_bytes else None
+        try:
+            for shape, dtype in self._outputs:
+                arrays.append(np.empty(shape, dtype))
+            block = scratch.take(tape.scratch_bytes) if tape.scratch_bytes else None
+        except MemoryError:
+            return False
         words = [0 if block is None else address_of(block)]
         for at in tape.given_positions:
             words.append(address_of(arrays[at]))
@@ -115,6 +121,7 @@ class Player:
         self._is_brief = perf_counter() - start < _BRIEF_SECONDS
         if block is not None:
             scratch.give_back(block)
+        return True
 
     def load(self, frame: Frame) -> None:
         """Allocate the outputs, and fill the table."""

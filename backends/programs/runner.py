@@ -187,7 +187,8 @@ class Runner:
                     break
                 wholes.append(ref.data)
             else:
-                player.play_directly(wholes, numbers, self._scratch)
+                if not player.play_directly(wholes, numbers, self._scratch):
+                    return False
                 for at, target in enumerate(targets, len(inputs)):
                     executor.store(target, wholes[at])
                 return True
@@ -207,8 +208,11 @@ class Runner:
                 scattered[at], arrays[at] = arrays[at], np.ascontiguousarray(arrays[at])
         if not player.is_all_native:
             frame.act = Interpreter(executor, self._run_nested).act
-        frame.scratch = self._scratch.take(tape.scratch_bytes) if tape.scratch_bytes else None
-        player.load(frame)
+        try:
+            frame.scratch = self._scratch.take(tape.scratch_bytes) if tape.scratch_bytes else None
+            player.load(frame)
+        except MemoryError:  # Op by op it may need less. If not, that raises the error.
+            return False
         if repeats:
             self._repeat(player, frame)
         else:

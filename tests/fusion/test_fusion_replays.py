@@ -10,7 +10,7 @@ import tensact as ta
 from tensact.backends.cpu.generator import background
 from tensact.backends.fusion import replays
 from tensact.backends.fusion.settings import FusionSettings
-from tensact.backends.programs import tape
+from tensact.backends.programs import player, tape
 from tensact.runtime import set_fusion
 
 GRID = np.arange(19.0 * 21).reshape(19, 21) % 11
@@ -61,6 +61,23 @@ def test_queued_repeats_share_one_replay(replaying, queued, counts, broken_at):
     np.testing.assert_array_equal(ours.get(20), theirs)
     assert counts(replaying).fused_ops >= 60
     assert counts(replaying).fused_loops < 12
+
+
+@pytest.mark.parametrize("is_direct", [True, False])
+def test_a_series_that_is_refused_its_memory_runs_op_by_op(
+    replaying, queued, counts, monkeypatch, is_direct
+):
+    def refuse(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(player.Scratch, "take", refuse)
+    theirs = GRID.copy() if is_direct else GRID + 1j  # A complex number needs the general path.
+    ours, factor = replaying.tensor(theirs), 2 if is_direct else 2j
+    with queued(replaying):
+        for u in ours, theirs:
+            u[1:] += u[:-1] * factor
+    np.testing.assert_array_equal(ours.get(20), theirs)
+    assert counts(replaying).fused_ops == 0
 
 
 @pytest.mark.parametrize("holder", ["handle", "view", "fetch", "later op"])
