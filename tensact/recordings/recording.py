@@ -1,5 +1,6 @@
 """Recording: the handle to a recorded function, which sends all its ops as one message."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -84,6 +85,10 @@ class Recording:
         self._frozen = [
             at for at, x in enumerate(dict.fromkeys(x for x in kept if x in made)) if x.frozen
         ]
+        self._written_parts: dict[int, set[Layout | None]] = defaultdict(set)
+        for step in self._program.steps:
+            for buffer, layout in step.written:
+                self._written_parts[buffer].add(layout)
         self._number_count = len(numbers)
         self._results: list[Any] = []
         for at, x in enumerate(results):
@@ -167,7 +172,9 @@ class Recording:
                 cost += self._take_unusual(at, value, inputs, numbers)
         inputs += self._closed_over
         for at in program.written:
-            check_writable(f"recording {self._name!r}", inputs[at])
+            check_writable(f"recording {self._name!r}", ref := inputs[at])
+            if type(ref) is View and not ref.layout.is_compact:
+                self._require_views(at, ref)
         if numbers or self._is_inner:
             numbers = self._computed(numbers)
             sent = numbers[: self._number_count]
@@ -186,6 +193,14 @@ class Recording:
             return sender.handle(targets[0])
         results = [self._returned(x, inputs, numbers, targets) for x in self._results]
         return nesting.rebuild(self._returns, iter(results))
+
+    def _require_views(self, at: int, ref: View) -> None:
+        """Unrecorded, such a reshape would be a copy, and the write would not reach `ref`."""
+        if any(placed_in(ref, layout) is None for layout in self._written_parts[at]):
+            raise InvalidArgument(
+                f"recording {self._name!r}: it writes a reshape of its {ref.spec} argument, which "
+                "with these strides would be a copy; pass a compact tensor, such as x.copy()"
+            )
 
     def _leaves(self, args: Sequence[Any]) -> list[Any]:
         leaves: list[Any] = []

@@ -121,6 +121,19 @@ def test_products_and_solves(native, dtype):
         np.testing.assert_allclose(x.get(), expected, rtol=1e-3 if dtype == "float32" else 1e-10)
 
 
+def test_a_write_never_reaches_an_argument_whose_reshape_would_be_a_copy(either):
+    def bump(x):
+        x.reshape(-1)[1:5] += 1
+
+    x, due = either.zeros((3, 6)), np.zeros((3, 6))
+    recorded = either.record(bump, x[:, :3])
+    with pytest.raises(ta.InvalidArgument, match="would be a copy"):
+        recorded(x[:, :3])
+    recorded(x[:, ::2])  # These strides allow a view.
+    bump(due[:, ::2])
+    np.testing.assert_array_equal(x.get(), due)
+
+
 def test_what_is_made_from_nothing_is_fresh_wherever_it_can_change(native):
     def windows(xp, x):
         written = xp.hanning(4)
