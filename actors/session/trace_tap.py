@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from tensact.actors.observing.tracks import Label, Track
 from tensact.actors.session import trace_labels
-from tensact.actors.session.messages import Call, Compute, Submit, Sync
+from tensact.actors.session.messages import Call, Compute, Send, Submit, Sync
 from tensact.tensors.plan import Plan
 from tensact.tensors.storage import Storage
 
@@ -65,10 +65,14 @@ class Tap:
             if has_kernel:
                 track.flush()
 
-    def _begin(self, what: Label, is_users_code: bool) -> int:
+    def _begin(self, what: Label, is_told_first: bool) -> int:
+        """A worker tells the app first of users' code, which may never return, and of a send.
+
+        That packet bounds the clocks' offset, so the send is never drawn after its receive.
+        """
         start = time.perf_counter_ns()
         self._track.running = start, what
-        if is_users_code:  # It may never return, or take its process with it.
+        if is_told_first:
             self._track.flush()
         return start
 
@@ -79,7 +83,7 @@ class Tap:
                 track.flush()
             handler(actor, message)
             return
-        start = self._begin(shown[0], type(message) is Submit)
+        start = self._begin(shown[0], type(message) in (Submit, Send))
         try:
             handler(actor, message)
         finally:
