@@ -19,7 +19,7 @@ from tensact.backends.execution.ledger import DeviceMemory, SessionMemory
 from tensact.tensors import ops
 from tensact.tensors.plan import Plan, example_plan
 from tensact.tensors.policy import Policy, PolicyBoard
-from tensact.tensors.storage import Storage
+from tensact.tensors.storage import new_storage
 
 CALLS = 1000
 SIZES = (1, 4, 16, 64, 256, 1024, 4096)
@@ -44,10 +44,10 @@ def _run(backend: Any, policy: Policy, tally: Tally, plan: Plan, arrays: list[An
     operands = list(arrays)
     for index, spec in enumerate(plan.operands):
         if not spec.is_number:
-            operands[index] = Storage(spec)
+            operands[index] = new_storage(spec)
             operands[index].data = arrays[index]
     for _ in range(CALLS):
-        result = Storage(plan.result)
+        result = new_storage(plan.result)
         executor.run(plan, operands, result)
     return executor.snapshot(result)
 

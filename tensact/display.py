@@ -8,7 +8,7 @@ from tensact.sender import ref_of, sender_of
 from tensact.tensors.errors import TensactError
 from tensact.tensors.layout import Layout
 from tensact.tensors.spec import MAX_RANK
-from tensact.tensors.storage import View, layout_of, storage_of
+from tensact.tensors.storage import layout_of, new_view, storage_of
 
 _PATIENCE_SECONDS = 0.5
 
@@ -25,7 +25,7 @@ def values_as_text(tensor: Any, timeout: float | None) -> str:
         axes += [(2, (n - end) * stride), (end, stride)] if n > 2 * end else [(n, stride)]
     lengths, steps = zip(*axes, strict=True)
     if len(axes) <= MAX_RANK:
-        ends = View(storage_of(ref_of(tensor)), Layout(lengths, steps, offset))
+        ends = new_view(storage_of(ref_of(tensor)), Layout(lengths, steps, offset))
         values = sender_of(tensor).handle(ends).get(timeout)
         values = values.reshape([min(n, 2 * end) for n in shape])
     else:

@@ -4,8 +4,10 @@ Session and Tensor add users' methods to the two base classes here. All other co
 through `sender_of` and `ref_of`, so it needs no member of theirs that users would see.
 """
 
+import operator
 import weakref
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
@@ -32,8 +34,8 @@ from tensact.tensors.aliasing import overlap
 from tensact.tensors.dtypes import FLOAT64, DType, HostArray
 from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.host import Handle, host_array
-from tensact.tensors.indexing import plain_position, plainly_sliced
-from tensact.tensors.layout import row_major
+from tensact.tensors.indexing import plainly_indexed
+from tensact.tensors.layout import LayoutFields, is_injective, row_major
 from tensact.tensors.memory import MemoryKind
 from tensact.tensors.ops.definition import Attributes
 from tensact.tensors.plan import Plan, check_destination, overlap_error, plan_for
@@ -41,11 +43,12 @@ from tensact.tensors.policy import Held
 from tensact.tensors.rank_zero import RankZero, ScalarSpec
 from tensact.tensors.routines.templates import with_results
 from tensact.tensors.spec import WEAK_SPECS, Role, Shape, Spec, spec_of
-from tensact.tensors.storage import Ref, Storage, View, layout_of, storage_of
+from tensact.tensors.storage import Ref, Storage, View, layout_of, new_storage, new_view, storage_of
 
 # Makes an object without calling its `__init__`, which is a tenth of the cost of sending an op.
 _blank = object.__new__
-_POSITION = WEAK_SPECS[int]
+_POSITION, _weak_spec = WEAK_SPECS[int], WEAK_SPECS.get
+_ASSIGN, _GET_ELEMENT, _SET_ELEMENT = ops.ASSIGN, ops.GET_ELEMENT, ops.SET_ELEMENT
 
 
 class BaseTensor(Handle):
@@ -102,6 +105,9 @@ def sender_of(handle: BaseSession[T] | T) -> "Sender[T]":
     return handle._sender
 
 
+session_of: Callable[[BaseTensor], Any] = operator.attrgetter("_session")
+
+
 def ref_of(tensor: BaseTensor) -> Ref:
     return tensor._ref
 
@@ -131,7 +137,7 @@ class Sender(Generic[T]):
 
     def handle(self, ref: Ref) -> T:
         """A new Tensor of this session."""
-        tensor = _blank(self._tensor_type)
+        tensor = self._tensor_type()
         tensor._session, tensor._sender, tensor._ref = self.session(), self, ref
         return tensor
 
@@ -145,7 +151,7 @@ class Sender(Generic[T]):
         if type(y) is tensor_type and y._sender is self:
             other = y._ref
             spec = other.spec
-        elif (spec := WEAK_SPECS.get(type(y))) is not None:
+        elif (spec := _weak_spec(type(y))) is not None:
             other = y
         else:
             return self.apply(op, (x, y), (), out)
@@ -160,10 +166,10 @@ class Sender(Generic[T]):
         if plan.destination is not None:
             self.send_in_place(plan, values, plan.destination)
             return x
-        message, tensor = _blank(Compute), _blank(tensor_type)
+        message, tensor = _blank(Compute), tensor_type()
         tensor._session, tensor._sender = x._session, self
         message.plan, message.operands = plan, values
-        message.target = tensor._ref = storage = Storage(plan.result)
+        message.target = tensor._ref = storage = new_storage(plan.result)
         storage.ticket = self.mailbox.send(message, plan.cost)
         return tensor
 
@@ -174,21 +180,27 @@ class Sender(Generic[T]):
         tensor_type = self._tensor_type
         if out is not None:
             operands = (*operands, out)
-        if len(operands) == 1 and type(x := operands[0]) is tensor_type and x._sender is self:
-            values: list[Any] = [x._ref]
-            plan = plan_for(op, attributes, out is not None, x._ref.spec)
+        count = len(operands)
+        x: Any = operands[0] if count else None
+        is_ours = type(x) is tensor_type and x._sender is self
+        if is_ours and count == 1:
+            values: list[Any] = [ref := x._ref]
+            plan = plan_for(op, attributes, out is not None, ref.spec)
+        elif is_ours and count == 2 and type(y := operands[1]) is tensor_type and y._sender is self:
+            values = [ref := x._ref, other := y._ref]
+            plan = plan_for(op, attributes, out is not None, ref.spec, other.spec)
         else:
             key: list[Any] = [op, attributes, out is not None]
             values = []
-            for x in operands:
-                if type(x) is tensor_type and x._sender is self:
-                    x = x._ref
-                    spec: Spec | None = x.spec
-                elif (spec := WEAK_SPECS.get(type(x))) is None:
-                    is_written = x is out or len(values) == op.destination
-                    spec, x = self._any_operand(op.name, x, is_written)
+            for y in operands:
+                if type(y) is tensor_type and y._sender is self:
+                    y = y._ref
+                    spec: Spec | None = y.spec
+                elif (spec := _weak_spec(type(y))) is None:
+                    is_written = y is out or len(values) == op.destination
+                    spec, y = self._any_operand(op.name, y, is_written)
                 key.append(spec)
-                values.append(x)
+                values.append(y)
             plan = plan_for(*key)
         if plan.scalars:
             plan.convert_scalars(values)
@@ -196,10 +208,10 @@ class Sender(Generic[T]):
             self.send_in_place(plan, values, plan.destination)
             destination: T = operands[plan.destination]
             return destination
-        message, tensor = _blank(Compute), _blank(tensor_type)
-        tensor._session, tensor._sender = self.session(), self
+        message, tensor = _blank(Compute), tensor_type()
+        tensor._session, tensor._sender = x._session if is_ours else self.session(), self
         message.plan, message.operands = plan, values
-        message.target = tensor._ref = storage = Storage(plan.result)
+        message.target = tensor._ref = storage = new_storage(plan.result)
         storage.ticket = self.mailbox.send(message, plan.cost)
         return tensor
 
@@ -209,7 +221,7 @@ class Sender(Generic[T]):
         """`apply`, for an op with several results."""
         plan, values = self.plan(op, operands, attributes)
         plan.convert_scalars(values)
-        targets = list(map(Storage, plan.results))
+        targets = list(map(new_storage, plan.results))
         ticket = self.mailbox.send(ComputeSeveral(plan, values, targets), plan.cost)
         for storage in targets:
             storage.ticket = ticket
@@ -230,39 +242,40 @@ class Sender(Generic[T]):
         ref: Any = x._ref if is_ours else self.own(op.name, x)
         if self.mailbox.dead is not None:
             self.mailbox.require_open()
+        layout: LayoutFields | None
         if type(ref) is View:
             storage, layout = ref.storage, op.rule(ref.layout, argument)
-        else:
+        elif op.takes_index:
             storage, layout = ref, op.rule(row_major(ref.spec.shape), argument)
+        else:
+            storage, layout = ref, _view_of_whole(op, ref.spec, argument)
         if layout is None:
             return self.view(op, self.session().astype(x, x.dtype), argument)
-        if not layout.shape and op.rank_zero.gives_scalar(ref.spec):
-            return self.apply(ops.GET_ELEMENT, (x, 0))
+        if not layout[0] and op.rank_zero.gives_scalar(ref.spec):
+            return self.apply(_GET_ELEMENT, (x, 0))
         if type(ref.spec) is ScalarSpec:  # As in NumPy, a scalar has no views.
             storage = storage_of(self.session().copy(x)._ref)
-        tensor = _blank(tensor_type)
-        tensor._session, tensor._sender, tensor._ref = x._session, self, View(storage, layout)
+        tensor = tensor_type()
+        tensor._session, tensor._sender, tensor._ref = x._session, self, new_view(storage, layout)
         return tensor
 
     def read_plainly(self, x: T, key: Any) -> T | None:
-        """`x[key]`, for a plain Tensor and a key that `plainly_sliced` takes; or else None."""
+        """`x[key]`, for a plain Tensor and a key that `plainly_indexed` takes; or else None."""
         tensor_type = self._tensor_type
         if type(x) is not tensor_type:
             return None
         ref: Any = x._ref
-        shape = ref.spec.shape
-        if type(key) is not slice and (position := plain_position(shape, key)) is not None:
-            return self.binary(ops.GET_ELEMENT, x, position)
         if type(ref) is View:
-            storage, layout = ref.storage, plainly_sliced(ref.layout, key)
+            part = plainly_indexed(ref.spec.shape, ref.strides, ref.offset, key)
+            ref = ref.storage
         else:
-            storage, layout = ref, plainly_sliced(row_major(shape), key)
-        if layout is None or not shape or not layout.shape:
-            return None
+            part = plainly_indexed(ref.spec.shape, ref.spec.strides, 0, key)
+        if type(part) is not tuple:
+            return None if part is None else self.binary(_GET_ELEMENT, x, part)
         if self.mailbox.dead is not None:
             self.mailbox.require_open()
-        tensor = _blank(tensor_type)
-        tensor._session, tensor._sender, tensor._ref = x._session, self, View(storage, layout)
+        tensor = tensor_type()
+        tensor._session, tensor._sender, tensor._ref = x._session, self, new_view(ref, part)
         return tensor
 
     def write_plainly(self, x: T, key: Any, value: Any) -> bool:
@@ -271,33 +284,35 @@ class Sender(Generic[T]):
         if type(value) is tensor_type and value._sender is self:
             value = value._ref
             spec = value.spec
-        elif (spec := WEAK_SPECS.get(type(value))) is None:
+        elif (spec := _weak_spec(type(value))) is None:
             return False
         if type(x) is not tensor_type:
             return False
         ref: Any = x._ref
         shape = ref.spec.shape
-        if not spec.shape and (position := plain_position(shape, key)) is not None:
-            plan = plan_for(ops.SET_ELEMENT, (), False, ref.spec, _POSITION, spec)
-            values = [ref, position, value]
+        if type(ref) is View:
+            storage, strides, offset = ref.storage, ref.strides, ref.offset
         else:
-            storage, own = (
-                (ref.storage, ref.layout) if type(ref) is View else (ref, row_major(shape))
-            )
-            layout = plainly_sliced(own, key)
-            if layout is None or not shape or value is storage:
+            storage, strides, offset = ref, ref.spec.strides, 0
+        part = plainly_indexed(shape, strides, offset, key)
+        if type(part) is tuple:
+            if value is storage or len(spec.shape) > len(part[0]):
                 return False
-            if not layout.shape or len(spec.shape) > len(layout.shape):
-                return False
-            if type(value) is View and value.storage is storage and value.layout == layout:
+            is_of_storage = type(value) is View and value.storage is storage
+            if is_of_storage and (spec.shape, value.strides, value.offset) == part:
                 # `x[1:] += y` ends by assigning the view to itself, which must need no more room.
                 self.mailbox.require_open()
                 check_writable("assign", value)
                 return True
-            destination = ref if layout == own else View(storage, layout)
-            plan = plan_for(ops.ASSIGN, (), False, destination.spec, spec)
+            destination = ref if part == (shape, strides, offset) else new_view(storage, part)
+            plan = plan_for(_ASSIGN, (), False, destination.spec, spec)
             values = [destination, value]
-        if plan.scalars:
+        elif part is None or spec.shape:
+            return False
+        else:
+            plan = plan_for(_SET_ELEMENT, (), False, ref.spec, _POSITION, spec)
+            values = [ref, part, value]
+        if plan.scalars and not (type(value) is float and plan.dtype is FLOAT64):
             plan.convert_scalars(values)
         self.send_in_place(plan, values, 0)
         return True
@@ -312,7 +327,7 @@ class Sender(Generic[T]):
 
     def create(self, plan: Plan, values: list[Any], memory: MemoryKind | None = None) -> T:
         """Queue a plan whose result is a new tensor, in that kind of memory."""
-        storage = Storage(plan.result)
+        storage = new_storage(plan.result)
         storage.memory = memory
         storage.ticket = self.mailbox.send(Compute(plan, values, storage), plan.cost)
         return self.handle(storage)
@@ -320,7 +335,11 @@ class Sender(Generic[T]):
     def send_in_place(self, plan: Plan, values: list[Any], index: int) -> None:
         """Queue a plan that writes `values[index]`."""
         storage, disjoint = values[index], plan.op.disjoint
-        if type(storage) is View and disjoint is None and storage.layout.is_injective:
+        if (
+            type(storage) is View
+            and disjoint is None
+            and is_injective(storage.spec.shape, storage.strides)
+        ):
             storage = storage.storage
         # A whole tensor that is not frozen can be written, and no other whole tensor overlaps it.
         if (
@@ -331,7 +350,10 @@ class Sender(Generic[T]):
             storage = _check_in_place(plan, values, index)
         message = _blank(Compute)
         message.plan, message.operands, message.target = plan, values, storage
-        storage.note_write(self.mailbox.send(message, plan.cost))
+        ticket = self.mailbox.send(message, plan.cost)
+        # `note_write`, spelled out to save a call.
+        storage.ticket = ticket if ticket > storage.ticket else storage.ticket
+        storage.rewritten = True
 
     def transfer(self, tensor: T, session: object, dtype: DTypeLike | None) -> T:
         """Queue a copy of one of our tensors to `session`."""
@@ -349,7 +371,7 @@ class Sender(Generic[T]):
                 self.freeze(storage_of(copy._ref))
             return copy
         spec = RankZero.LIKE_OPERAND.result(tensor.shape, wanted, source.spec)
-        storage = Storage(storage_of(source).spec if shares else spec)
+        storage = new_storage(storage_of(source).spec if shares else spec)
         storage.frozen = frozen
         if shares:
             storage.memory = storage_of(source).memory
@@ -359,7 +381,7 @@ class Sender(Generic[T]):
         if frozen:
             target.mailbox.post(Freeze(storage))
         is_view = shares and isinstance(source, View)
-        return target.handle(View(storage, layout_of(source)) if is_view else storage)
+        return target.handle(new_view(storage, layout_of(source)) if is_view else storage)
 
     def freeze(self, storage: Storage) -> None:
         self.mailbox.require_open()
@@ -415,10 +437,16 @@ class Sender(Generic[T]):
         return spec_of(array.shape, array.dtype, Role.HOST), array
 
 
+@lru_cache(maxsize=4096)
+def _view_of_whole(op: ops.ViewOp, spec: Spec, argument: Any) -> LayoutFields | None:
+    layout = op.rule(row_major(spec.shape), argument)
+    return None if layout is None else (layout.shape, layout.strides, layout.offset)
+
+
 def check_writable(what: str, ref: Ref, *, compact: bool = False) -> Storage:
     """Refuse a destination that is frozen or broadcast, or else give its storage."""
     if isinstance(ref, View):
-        if compact or not ref.layout.is_injective:
+        if compact or not is_injective(ref.spec.shape, ref.strides):
             check_destination(what, ref.layout, compact=compact)
         ref = ref.storage
     if ref.frozen:

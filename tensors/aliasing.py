@@ -11,6 +11,8 @@ from tensact.tensors.layout import Layout
 _MAX_WORK = 100_000
 # NumPy keeps the GIL for a loop over this many elements.
 KEEPS_GIL_UP_TO = 500
+# Copying this many elements takes less time than finding out whether they overlap others.
+COPIED_UP_TO = 64
 _ARRAY = np.ndarray
 
 

@@ -13,7 +13,7 @@ from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.plan import Plan, plan_for
 from tensact.tensors.spec import Role, Shape, check_limits, spec_of
-from tensact.tensors.storage import Ref, View, layout_of, storage_of
+from tensact.tensors.storage import Ref, layout_of, new_view, storage_of
 
 # No piece is larger, in the blob's dtype or in the destination's.
 PIECE_BYTES = 4 << 20
@@ -100,7 +100,7 @@ def assignments(source: HostArray, destination: Ref) -> Iterator[tuple[Plan, Ref
     """The ops, each with its two operands, that load a blob's elements into a tensor."""
     storage, layout = storage_of(destination), layout_of(destination)
     for index, piece in pieces(source, storage.spec.dtype):
-        part = destination if index is ... else View(storage, indexing.sliced(layout, index))
+        part = destination if index is ... else new_view(storage, indexing.sliced(layout, index))
         yield assign_plan(part, piece), part, piece
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensact.tensors.dtypes import BOOL
 from tensact.tensors.errors import IndexOutOfRange, InvalidArgument, TensactError
-from tensact.tensors.layout import Layout, new_tuple, row_major
+from tensact.tensors.layout import Layout, LayoutFields, new_tuple, row_major
 from tensact.tensors.spec import Shape, check_limits
 
 _WHOLE = slice(None)
@@ -34,12 +34,52 @@ def element_position(shape: Shape, key: Any) -> int | None:
 
 def sliced(layout: Layout, key: Any) -> Layout:
     """The view that integers, slices, None and one Ellipsis select."""
-    view = plainly_sliced(layout, key) or plainly_sliced(layout, _plain_key(key, layout.shape))
+    view = _plainly_sliced(*layout, key) or _plainly_sliced(*layout, _plain_key(key, layout.shape))
     assert view is not None
-    return view
+    return new_tuple(Layout, view)
 
 
-def plain_position(shape: Shape, key: Any) -> int | None:
+def plainly_indexed(
+    lengths: Shape, steps: Shape, offset: int, key: Any
+) -> LayoutFields | int | None:
+    """What a usual key selects from a layout: a view of rank 1 or more, or an element's position.
+
+    Any other key gives None, as does one that is not valid. This is not cached, because loops
+    seldom repeat a key, and hashing one costs about as much.
+    """
+    try:  # The commonest keys need no loop.
+        if type(key) is slice:
+            start, stop, step = key.indices(lengths[0])
+            if step == 1 and start < stop and len(lengths) == 1:
+                return (stop - start,), steps, offset + start * steps[0]
+        elif type(key) is int:
+            if 0 <= key < lengths[0] and len(lengths) == 1:
+                return key
+        elif type(key) is tuple and len(key) == 2 == len(lengths):
+            rows, columns = key
+            height, width = lengths
+            if type(columns) is slice:
+                start, stop, step = columns.indices(width)
+                if step == 1 and start < stop:
+                    down, across = steps
+                    if type(rows) is int and 0 <= rows < height:
+                        return (stop - start,), (across,), offset + rows * down + start * across
+                    if type(rows) is slice:
+                        top, bottom, step = rows.indices(height)
+                        if step == 1 and top < bottom:
+                            first = offset + top * down + start * across
+                            return (bottom - top, stop - start), steps, first
+            elif type(rows) is int is type(columns) and 0 <= rows < height and 0 <= columns < width:
+                return rows * width + columns
+    except (IndexError, TypeError, ValueError):
+        return None
+    if (position := _plain_position(lengths, key)) is not None:
+        return position
+    view = _plainly_sliced(lengths, steps, offset, key)
+    return view if view is not None and lengths and view[0] else None
+
+
+def _plain_position(shape: Shape, key: Any) -> int | None:
     """`element_position`, for the usual integers within range. Any other key gives None."""
     if type(key) is not tuple:
         key = (key,)
@@ -58,31 +98,12 @@ def plain_position(shape: Shape, key: Any) -> int | None:
     return position
 
 
-def plainly_sliced(layout: Layout, key: Any) -> Layout | None:
-    """`sliced`, for a valid key whose integers are the usual types. Any other key gives None.
-
-    This is not cached, because loops seldom repeat a key, and hashing one costs about as much.
-    """
-    lengths, steps, offset = layout
+def _plainly_sliced(lengths: Shape, steps: Shape, offset: int, key: Any) -> LayoutFields | None:
+    """`sliced`, for a valid key whose integers are the usual types. Any other key gives None."""
     shape: Shape = ()
     strides: Shape = ()
     axis, is_wider, has_ellipsis = 0, False, False
     try:
-        if type(key) is slice:  # The commonest keys need no loop.
-            start, stop, step = key.indices(lengths[0])
-            if step == 1 and start < stop and len(lengths) == 1:
-                return new_tuple(Layout, ((stop - start,), steps, offset + start * steps[0]))
-        elif type(key) is tuple and len(key) == 2 == len(lengths) and type(key[1]) is slice:
-            rows, (start, stop, step) = key[0], key[1].indices(lengths[1])
-            if step == 1 and start < stop:
-                first = offset + start * steps[1]
-                if type(rows) is slice:
-                    top, bottom, step = rows.indices(lengths[0])
-                    if step == 1 and top < bottom:
-                        shape = bottom - top, stop - start
-                        return new_tuple(Layout, (shape, steps, first + top * steps[0]))
-                elif type(rows) is int and 0 <= rows < lengths[0]:
-                    return new_tuple(Layout, ((stop - start,), steps[1:], first + rows * steps[0]))
         for index in key if type(key) is tuple else (key,):
             if type(index) is slice:
                 start, stop, step = index.indices(lengths[axis])
@@ -117,11 +138,11 @@ def plainly_sliced(layout: Layout, key: Any) -> Layout | None:
         shape, strides = shape + lengths[axis:], strides + steps[axis:]
     if is_wider:
         check_limits("index", shape)
-    return row_major(shape) if 0 in shape else new_tuple(Layout, (shape, strides, offset))
+    return (shape, row_major(shape).strides, 0) if 0 in shape else (shape, strides, offset)
 
 
 def _plain_key(key: Any, shape: Shape) -> tuple[Any, ...]:
-    """The same key as `plainly_sliced` takes it, or else the reason why it is not valid."""
+    """The same key as `_plainly_sliced` takes it, or else the reason why it is not valid."""
     plain, axes = [], iter(range(len(shape)))
     for index in _one_index_an_axis(key, shape):
         if type(index) is slice:

@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from tensact.tensors.arguments import normalize_axes
 from tensact.tensors.errors import InvalidArgument, ShapeMismatch
@@ -31,18 +31,7 @@ class Layout(NamedTuple):
 
     @property
     def is_injective(self) -> bool:
-        """Whether each stride exceeds the reach of the smaller ones, so no element comes twice."""
-        strides = self.strides
-        if len(strides) == 1:
-            return strides[0] != 0 or self.shape[0] < 2
-        if len(strides) == 2 and 0 < self.shape[1] * strides[1] <= strides[0]:
-            return True
-        reach = 0
-        for stride, length in sorted([(abs(stride), length) for length, stride in self.runs()]):
-            if stride <= reach:
-                return not self.size
-            reach += stride * (length - 1)
-        return True
+        return is_injective(self.shape, self.strides)
 
     def runs(self) -> list[tuple[int, int]]:
         """(length, stride) of the fewest axes that visit the same addresses in the same order."""
@@ -71,6 +60,22 @@ class Layout(NamedTuple):
         return places
 
 
+def is_injective(shape: Shape, strides: tuple[int, ...]) -> bool:
+    """Whether each stride exceeds the reach of the smaller ones, so no element comes twice."""
+    if len(strides) == 1:
+        return strides[0] != 0 or shape[0] < 2
+    if len(strides) == 2 and 0 < shape[1] * strides[1] <= strides[0]:
+        return True
+    reach, runs = 0, Layout(shape, strides, 0).runs()
+    for stride, length in sorted([(abs(stride), length) for length, stride in runs]):
+        if stride <= reach:
+            return 0 in shape
+        reach += stride * (length - 1)
+    return True
+
+
+# A layout's fields. A plain tuple is several times quicker to make and to unpack.
+LayoutFields: TypeAlias = tuple[Shape, tuple[int, ...], int]
 # `new_tuple(Layout, fields)` takes half the time of `Layout(*fields)`.
 new_tuple = tuple.__new__
 _remembered = lru_cache(maxsize=1024)

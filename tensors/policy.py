@@ -60,6 +60,8 @@ class Policy:
         as_list, as_strided = costs
         prefers_list = as_list < as_strided
         regret = 0.0
+        # A single value is read in either form, at a cost that is not worth weighing.
+        operands = [operand for operand in operands if operand.spec.shape]
         for spec, is_list, pinned, lost, _ in operands:
             to_list, to_strided = self.costs.conversion_costs(spec.dtype, spec.size)
             if is_list:

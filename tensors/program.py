@@ -11,7 +11,7 @@ from tensact.tensors.costs import work_of
 from tensact.tensors.layout import Layout, composed, element_of
 from tensact.tensors.plan import Plan, plan_for
 from tensact.tensors.spec import Spec, spec_of
-from tensact.tensors.storage import Ref, Storage, View, layout_of, storage_of
+from tensact.tensors.storage import Ref, Storage, View, layout_of, new_view, storage_of
 
 # A buffer's number, with the layout of a view of it, or with None for all of it.
 Place: TypeAlias = tuple[int, Layout | None]
@@ -150,7 +150,7 @@ def _without_position(step: Sent) -> Sent:
     if not isinstance(plan, Plan) or plan.op.position is None:
         return step
     x, position, *value = step.operands
-    element = View(storage_of(x), element_of(layout_of(x), position))
+    element = new_view(storage_of(x), element_of(layout_of(x), position))
     op, specs = (ops.ASSIGN if value else ops.COPY), plan.operands[2:]
     plan = plan_for(op, (), False, spec_of((), x.spec.dtype), *specs)
     return Sent(plan, (element, *value), step.made)
@@ -161,6 +161,6 @@ def placed_in(ref: Ref, layout: Layout | None) -> Ref | None:
     if layout is None:
         return ref
     if isinstance(ref, Storage):
-        return View(ref, layout)
+        return new_view(ref, layout)
     within = composed(ref.layout, layout)
-    return None if within is None else View(ref.storage, within)
+    return None if within is None else new_view(ref.storage, within)

@@ -9,11 +9,12 @@ import numpy as np
 
 from tensact.tensors.dtypes import BOOL, HostArray
 from tensact.tensors.failure import Failure
-from tensact.tensors.layout import Layout, row_major
+from tensact.tensors.layout import Layout, LayoutFields, new_tuple, row_major
 from tensact.tensors.memory import MemoryKind
-from tensact.tensors.spec import Spec, spec_of
+from tensact.tensors.spec import Shape, Spec, spec_of
 
 Representation: TypeAlias = Literal["list", "strided"]
+_ARRAY = np.ndarray  # NumPy has a module `__getattr__`, which makes each use of `np.` slow.
 
 
 class Storage:
@@ -37,29 +38,29 @@ class Storage:
         "shared",
         "spec",
         "ticket",
+        "token",
         "unclaimed",
     )
 
+    spec: Spec
+    unclaimed: bool  # Deleting it is atomic, so the session and cancel() cannot both succeed.
     number: int  # Only in a worker: what the app calls it.
 
-    def __init__(self, spec: Spec) -> None:
-        self.spec = spec
-        # Deleting an attribute is atomic, so the session and cancel() cannot both succeed.
-        self.unclaimed = True
+    # Written by the session that owns the storage.
+    data: Any  # A list, or the back end's compact array. None if unmade or failed.
+    failure: Failure | None
+    sealed: bool  # The session has reached the freeze.
+    shared: object  # Held by every storage that shares this frozen buffer.
+    regret: float  # Nanoseconds lost so far by not converting.
+    token: object  # Only if it is small: see `Ledger.tokens`.
 
-        # Written by the session that owns the storage.
-        self.data: Any = None  # A list, or the back end's compact array. None if unmade or failed.
-        self.failure: Failure | None = None
-        self.sealed = False  # The session has reached the freeze.
-        self.shared: object = None  # A token held by every storage that shares this frozen buffer.
-        self.regret = 0.0  # Nanoseconds lost so far by not converting.
-
-        # Written by callers.
-        self.ticket = 0  # The place in its session's order of the last op that writes it.
-        self.frozen = self.cancelled = False
-        self.memory: MemoryKind | None = None  # None for the device's default kind.
-        self.rewritten = False  # An in-place op was sent.
-        self.pin: object = None  # Each view holds it too, so its reference count counts them.
+    # Written by callers.
+    ticket: int  # The place in its session's order of the last op that writes it.
+    frozen: bool
+    cancelled: bool
+    memory: MemoryKind | None  # None for the device's default kind.
+    rewritten: bool  # An in-place op was sent.
+    pin: object  # Each view holds it too, so its reference count counts them.
 
     def claim(self) -> bool:
         """Win the right to start, or to cancel, the op that makes this storage."""
@@ -85,8 +86,20 @@ class Storage:
         return self.frozen or self.views > 0
 
 
+# Storages and views are made by functions, because a call of `__init__` takes twice as long.
+def new_storage(spec: Spec) -> Storage:
+    storage = Storage()
+    storage.spec = spec
+    storage.unclaimed = True
+    storage.data = storage.failure = storage.shared = storage.memory = storage.pin = None
+    storage.sealed = storage.frozen = storage.cancelled = storage.rewritten = False
+    storage.regret = 0.0
+    storage.ticket = 0
+    return storage
+
+
 def _unviewed_count() -> int:
-    storage = Storage(spec_of((), BOOL))
+    storage = new_storage(spec_of((), BOOL))
     storage.pin = [None]
     return sys.getrefcount(storage.pin)
 
@@ -97,14 +110,27 @@ _UNVIEWED_COUNT = _unviewed_count()
 class View:
     """Some of a storage's elements, under a layout of their own."""
 
-    __slots__ = ("__weakref__", "layout", "pin", "spec", "storage")
+    __slots__ = ("__weakref__", "offset", "pin", "spec", "storage", "strides")
 
-    def __init__(self, storage: Storage, layout: Layout) -> None:
-        self.storage = storage
-        self.layout = layout
-        self.spec = spec_of(layout.shape, storage.spec.dtype)
-        # One line with no call, so that two threads cannot each make a pin.
-        self.pin = storage.pin = storage.pin or [None]
+    storage: Storage
+    spec: Spec
+    strides: tuple[int, ...]
+    offset: int
+    pin: object
+
+    @property
+    def layout(self) -> Layout:
+        return new_tuple(Layout, (self.spec.shape, self.strides, self.offset))
+
+
+def new_view(storage: Storage, layout: LayoutFields) -> View:
+    view = View()
+    view.storage = storage
+    shape, view.strides, view.offset = layout
+    view.spec = storage.spec.of_shape[shape]
+    # One line with no call, so that two threads cannot each make a pin.
+    view.pin = storage.pin = storage.pin or [None]
+    return view
 
 
 Ref: TypeAlias = Storage | View
@@ -144,14 +170,13 @@ def to_strided(values: list[Any], spec: Spec) -> HostArray:
     return array if len(spec.shape) == 1 else array.reshape(spec.shape)
 
 
-def strided_view(base: HostArray, layout: Layout) -> HostArray:
-    """The elements of the compact array `base` that `layout` names."""
-    shape, strides, offset = layout
+def strided_view(base: HostArray, shape: Shape, strides: tuple[int, ...], offset: int) -> HostArray:
+    """The elements of the compact array `base` that a layout names."""
     if len(shape) == 1 and (stride := strides[0]) > 0:  # Slicing takes a third of the time.
         flat = base if base.ndim == 1 else base.ravel()
         return flat[offset : offset + shape[0] * stride : stride]
     width = base.itemsize
-    return np.ndarray(shape, base.dtype, base, offset * width, _in_bytes(strides, width))
+    return _ARRAY(shape, base.dtype, base, offset * width, _in_bytes(strides, width))
 
 
 @lru_cache(maxsize=1024)

@@ -44,7 +44,7 @@ from tensact.tensors.plan import MAX_PLANS, Plan
 from tensact.tensors.program import Program
 from tensact.tensors.rank_zero import RankZero
 from tensact.tensors.spec import Role, Shape, Spec, spec_of
-from tensact.tensors.storage import Ref, Storage, View, storage_of
+from tensact.tensors.storage import Ref, Storage, View, new_storage, storage_of
 
 # The window: the most work, counted in elements, that is handed over and not yet complete. Work in
 # the worker can no longer be cancelled, so this is kept to about 50 ms.
@@ -153,7 +153,9 @@ class Encoder:
 
     def adopt(self, number: int, shape: Shape, dtype: DType, is_scalar: bool) -> Storage:
         """The app's side of a storage that the worker has made and numbered. For any thread."""
-        storage = Storage((RankZero.SCALAR if is_scalar else RankZero.ARRAY).result(shape, dtype))
+        storage = new_storage(
+            (RankZero.SCALAR if is_scalar else RankZero.ARRAY).result(shape, dtype)
+        )
         storage.claim()
         self._register(storage, number)
         return storage
@@ -416,7 +418,9 @@ class Encoder:
 
 
 def _described(ref: Ref) -> Any:
-    return (ref.storage.data, ref.layout) if isinstance(ref, View) else ref.data
+    if isinstance(ref, View):
+        return ref.storage.data, (ref.spec.shape, ref.strides, ref.offset)
+    return ref.data
 
 
 def _pickled(what: str, fn: Callable[..., Any]) -> bytes:

@@ -41,17 +41,17 @@ from tensact.tensors import frames, ops
 from tensact.tensors.dtypes import BOOL, DType, HostArray
 from tensact.tensors.errors import TensactError, as_tensact_error
 from tensact.tensors.failure import Failure, cancellation, stand_in_failure
-from tensact.tensors.layout import Layout, new_tuple, row_major
+from tensact.tensors.layout import row_major
 from tensact.tensors.memory import MemoryKind
 from tensact.tensors.plan import Plan
 from tensact.tensors.program import Program
 from tensact.tensors.spec import MAX_BYTES, Role, Spec, spec_of
-from tensact.tensors.storage import Ref, Storage, View
+from tensact.tensors.storage import Ref, Storage, View, new_storage, new_view
 
 Keep: TypeAlias = Callable[[HostArray], HostArray]
 
 # A recording's stand-in has no number, and fails whatever uses it. No write covers it.
-_STAND_IN = Storage(spec_of((MAX_BYTES,), BOOL))
+_STAND_IN = new_storage(spec_of((MAX_BYTES,), BOOL))
 _STAND_IN.failure = stand_in_failure()
 
 
@@ -102,7 +102,7 @@ class HostedSession:
     def _ref(self, described: Any) -> Ref:
         if type(described) is not tuple:
             return self._storages[described]
-        return View(self._storages[described[0]], new_tuple(Layout, described[1]))
+        return new_view(self._storages[described[0]], described[1])
 
     def _plan(self, number: int, described: Sequence[Any]) -> None:
         plan = wire.rebuild_plan(*described)
@@ -134,14 +134,14 @@ class HostedSession:
             self._queue(ComputeSeveral(plan, operands, targets), plan.cost)
             return
         if plan.destination is None:
-            storages[number] = target = Storage(plan.result)
+            storages[number] = target = new_storage(plan.result)
             target.number = number
             if self._next_memory is not None:
                 target.memory, self._next_memory = self._next_memory, None
         self._queue(Compute(plan, operands, storages[number]), plan.cost)
 
     def _new(self, number: int, spec: Spec) -> Storage:
-        storage = self._storages[number] = Storage(spec)
+        storage = self._storages[number] = new_storage(spec)
         storage.number = number
         return storage
 
@@ -303,7 +303,7 @@ class HostedSession:
         storage = self._storages[number]
         self._pins.pop(number, None)
         if has_views:
-            self._pins[number] = View(storage, row_major(storage.spec.shape))
+            self._pins[number] = new_view(storage, row_major(storage.spec.shape))
         return storage
 
     def _convert(self, number: int, has_views: bool, strided: bool) -> None:

@@ -42,7 +42,9 @@ _LONG_QUEUE = 256
 _PATIENCE_SECONDS = 0.005
 # A sender offers the GIL to the session when so many ops are pending. Left alone it would keep the
 # GIL for thousands, whose objects would then live long enough to set off full garbage collections.
-_YIELD_AT = 128
+_YIELD_AT = 200
+# While no pending op costs more bytes than this, room is found for many ops at once.
+_SMALL_COST = 16 << 10
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,8 @@ class Mailbox(Address):
 
     # Slots for what every op reads, because an object with this many attributes has a slow dict.
     __slots__ = (
+        "_clear_cost",
+        "_clear_until",
         "_room_signals",
         "_stop_due",
         "_wake_due",
@@ -119,6 +123,9 @@ class Mailbox(Address):
         self.track_switch = TrackSwitch()
         # The largest cost since the queue was last empty, which `ready` makes room for.
         self.largest = 0
+        # Until `sent_ops` reaches the first, an op that costs no more than the second is known to
+        # have room. Whatever takes room in another way, or must stop senders, resets the first.
+        self._clear_until = self._clear_cost = 0
         # Blocked senders in order of arrival, so that small ops cannot starve a large one.
         self.blocked: deque[threading.Lock] = deque()
         self._wake_due = 0  # The first of them is not woken until `done_ops` reaches this.
@@ -145,6 +152,15 @@ class Mailbox(Address):
 
         `in_turn` is for the first of the blocked senders, which gets 0 if there is no room yet.
         """
+        put = self.put  # CPython is slow to look up an attribute that is called like a method.
+        if (sent := self.sent_ops) < self._clear_until and cost <= self._clear_cost and self.dead is None: self.sent_ops = sent = sent + 1; self.sent_bytes += cost; put(message)  # noqa: E501, E701, E702  # fmt: skip
+        else:
+            return self._send_if_room(message, cost, in_turn)
+        if self.dead is not None:
+            self.sweep()
+        return sent
+
+    def _send_if_room(self, message: Message, cost: int, in_turn: bool) -> int:
         while True:
             if self.sent_ops >= self.start_due:
                 self.start_due = self.stopwatch.start(self.sent_ops + 1)
@@ -163,9 +179,10 @@ class Mailbox(Address):
                 continues_run = pending < self._max_run and self._run_continued_by(message) == sent
                 if not continues_run:
                     break
-            put = self.put  # CPython is slow to look up an attribute that is called like a method.
+            put, largest = self.put, self.largest
+            clear = self._clear_from(sent, cost, largest) if largest <= _SMALL_COST else 0
             # If no other sender has come: count the op, count its bytes, and queue it.
-            if self.sent_ops == sent and not self.is_closing: self.sent_ops = sent + 1; self.sent_bytes += cost; put(message)  # noqa: E501, E701, E702  # fmt: skip
+            if self.sent_ops == sent and not self.is_closing: self.sent_ops = sent + 1; self.sent_bytes += cost; self._clear_until = 0 if self.blocked else clear; self._clear_cost = largest; put(message)  # noqa: E501, E701, E702  # fmt: skip
             else:
                 continue
             if self.dead is not None:
@@ -174,6 +191,12 @@ class Mailbox(Address):
                 time.sleep(0)
             return sent + 1
         return 0 if in_turn else self._wait_for_room(cost, partial(self.send, message, cost, True))
+
+    def _clear_from(self, sent: int, cost: int, largest: int) -> int:
+        """How far `sent_ops` may go after this op, with no look at the bounds or the clock."""
+        done, free = self.done_ops, self.max_bytes - self.sent_bytes + self.done_bytes - cost
+        most = self.yields_at if sent - done < self.yields_at < self.max_ops else self.max_ops
+        return min(self.start_due, done + most, sent + 1 + free // (largest or 1))
 
     def send_in_reserved_room(self, message: Message) -> int:
         """`send` without waiting, for work that costs no bytes and belongs with the op before."""
@@ -252,7 +275,7 @@ class Mailbox(Address):
         self.is_winding_down = True
 
     def stop_accepting(self) -> None:
-        self.is_closing = True
+        self._clear_until, self.is_closing = 0, True
         self.wind_down()
         self._wake_first()
         self._signal_room()
@@ -309,7 +332,7 @@ class Mailbox(Address):
         turn.acquire()
         try:
             try:
-                self.blocked.append(turn)
+                self._clear_until = 0; self.blocked.append(turn)  # noqa: E702  # fmt: skip
                 self._end_hold()
                 if scheduling.rechecks and self.blocked[0] is turn:
                     self._let_queue_shorten(turn)
@@ -399,7 +422,7 @@ def send_pair(source: Mailbox, send: Message, target: Mailbox, receive: Message,
             ticket = unchanged[1] + 1
             # If no other sender has come to either: count the work on both, and queue it on both.
             # Both puts are one call, so neither Ctrl-C nor another thread can come between them.
-            if unchanged == (source.sent_ops, target.sent_ops, source.is_closing, target.is_closing): source.sent_ops += 1; source.sent_bytes += cost; target.sent_ops = ticket; target.sent_bytes += cost; list(both_puts); break  # noqa: E501, E701, E702  # fmt: skip
+            if unchanged == (source.sent_ops, target.sent_ops, source.is_closing, target.is_closing): source.sent_ops += 1; source.sent_bytes += cost; target.sent_ops = ticket; target.sent_bytes += cost; source._clear_until = target._clear_until = 0; list(both_puts); break  # noqa: E501, E701, E702  # fmt: skip
         tickets.append(ticket)
         return True
 

@@ -16,7 +16,7 @@ from tensact.backends.programs.runner import Compiling, Runner
 from tensact.tensors.errors import Cancelled
 from tensact.tensors.failure import Failure, Upstream
 from tensact.tensors.spec import spec_of
-from tensact.tensors.storage import Storage, claim_all
+from tensact.tensors.storage import Storage, claim_all, new_storage
 
 # Closing finishes queued work, but a loop may never end. So all of them together get this long.
 CLOSING_GRACE_SECONDS = 1.0
@@ -57,7 +57,7 @@ class Programs:
             raise Upstream(message.cancellation())
 
     def _uploaded(self, array: np.ndarray) -> Storage:
-        storage = Storage(spec_of(array.shape, array.dtype))
+        storage = new_storage(spec_of(array.shape, array.dtype))
         self._executor.receive(array, storage)
         return storage
 

@@ -40,6 +40,7 @@ from tensact.actors.session.runs import Runs
 from tensact.actors.session.transfer import TransferMessage
 from tensact.backends.execution.executor import Executor
 from tensact.backends.execution.executors import executor_for, loans_for
+from tensact.backends.execution.shortcuts import Shortcut
 from tensact.backends.fusion.fuser import Host, loop_runner
 from tensact.backends.fusion.settings import NEVER
 from tensact.backends.interface.backend import ProvidesSessions
@@ -90,6 +91,7 @@ class SessionActor(Actor):
         self.executor = executor_for(session, mailbox.memory, self._board, mailbox.tally)
         limited = mailbox.memory.is_limited
         self._run = self.executor.run_within_limits if limited else self.executor.run
+        self._shortcuts = {} if limited else self.executor.shortcuts
         mailbox.gpu, mailbox.takes_gpu_arrays = self.executor.gpu, self.executor.takes_gpu_arrays
         if (work := self.executor.queue) is None:
             self._completion = Completion(mailbox)
@@ -101,7 +103,7 @@ class SessionActor(Actor):
         else:
             self._runs = self._new_runs()
         self._entered = True
-        mailbox.track_switch.listen(partial(self._record_in, self._run))
+        mailbox.track_switch.listen(partial(self._record_in, self._run, self._shortcuts))
         try:
             self._handle_messages()
         except BaseException as error:
@@ -125,11 +127,14 @@ class SessionActor(Actor):
             mailbox, self.executor, host, self._completion.flush, self._run_kernel, self._compute
         )
 
-    def _record_in(self, run: Callable[..., None], track: Track | None) -> None:
+    def _record_in(
+        self, run: Callable[..., None], shortcuts: dict[Plan, Shortcut], track: Track | None
+    ) -> None:
         """Start or stop tracing, from any thread.
 
         This swaps the handlers, so a small op never checks whether tracing is on.
         """
+        self._shortcuts = shortcuts if track is None else {}
         if track is None:
             self._run, self._handlers, self._span = run, _HANDLERS, nullcontext
         else:
@@ -164,7 +169,7 @@ class SessionActor(Actor):
     def on_exit(self) -> None:
         self.mailbox.running = None  # A crash leaves it set, and it may hold tensors.
         if self._entered:  # Free the executor's caches now, and not when this actor is collected.
-            del self.executor, self._run
+            del self.executor, self._run, self._shortcuts
 
     def on_crash(self, error: BaseException) -> None:
         if not self._entered:
@@ -234,16 +239,21 @@ class SessionActor(Actor):
         return None
 
     def _compute(self, message: Compute) -> None:
-        """The hot path, so `begin`, `_attempt` and `_finish` are spelled out."""
-        # A local is quicker to call than an attribute that is no method.
-        plan, target, run, retire = message.plan, message.target, self._run, self._retire
-        if plan.destination is None and not target.claim():
+        """The hot path, so `begin`, `claim`, `_attempt` and `_finish` are spelled out."""
+        plan, target = message.plan, message.target
+        try:
+            if plan.destination is None:
+                del target.unclaimed
+        except AttributeError:
             self.executor.fail(target, cancellation(plan.op.name))
         else:
             try:
-                run(plan, message.operands, target)
+                shortcut = self._shortcuts.get(plan)
+                if shortcut is None or not shortcut(message.operands, target):
+                    self._run(plan, message.operands, target)
             except BaseException as error:
                 self.executor.fail(target, self._failure(plan, error))
+        retire = self._retire  # A local is quicker to call than an attribute that is no method.
         retire(plan.cost)
 
     def _compute_several(self, message: ComputeSeveral) -> None:

@@ -69,7 +69,7 @@ class CpuSession(KernelSession):
         return flat_span(x)
 
     def _window(self, x: HostArray, layout: Layout) -> HostArray:
-        return strided_view(x, layout)
+        return strided_view(x, *layout)
 
     def _overlaps(self, x: HostArray, compact: HostArray) -> bool:
         return bool(np.shares_memory(x, compact))

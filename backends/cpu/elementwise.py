@@ -1,5 +1,6 @@
 """The elementwise and analytic ops on NumPy arrays. Every new result is compact."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import call
@@ -12,7 +13,7 @@ from tensact.backends.cpu.single_loops import is_same_view
 from tensact.backends.cpu.slabs import outlasts_waking, over_slabs, slab_axis
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
-from tensact.tensors.aliasing import KEEPS_GIL_UP_TO, needs_copy_before
+from tensact.tensors.aliasing import COPIED_UP_TO, KEEPS_GIL_UP_TO, needs_copy_before
 from tensact.tensors.dtypes import KINDS, NAMES, DType, HostArray
 from tensact.tensors.plan import OpFunction, Plan
 from tensact.tensors.spec import Spec
@@ -22,6 +23,7 @@ Formula: TypeAlias = Callable[..., Any]
 
 # From this many elements, the `_long_` formulas win, though they take longer to start.
 _LONG = 1 << 12
+_ARRAY = np.ndarray
 # NumPy deprecates their positional `out`.
 _NAME_OUT = (ops.MAXIMUM, ops.MINIMUM)
 
@@ -189,23 +191,42 @@ def _bind_direct(formula: Formula, plan: Plan) -> OpFunction:
         else:
             formula(x if x is out else _apart(x, out), _apart(y, out), out)
 
-    return into_out
+    def into_short_out(x: Any, y: Any, out: HostArray) -> None:
+        x = x if x is out or type(x) is not _ARRAY else x.copy()
+        formula(x, y if type(y) is not _ARRAY else y.copy(), out)
+
+    return into_short_out if plan.result.size <= COPIED_UP_TO else into_out
 
 
-def _bind_bare(ufunc: np.ufunc, rank: int) -> OpFunction:
+def _bind_bare(ufunc: np.ufunc, plan: Plan) -> OpFunction:
     """Lets NumPy make the result, which is quicker. Only `order` keeps a matrix row-major."""
-    if rank == 1:
-        return ufunc
+    is_vector = len(plan.result.shape) == 1
     if ufunc.nin == 1:
-        return lambda x: ufunc(x, order="C")
-    return lambda x, y: ufunc(x, y, order="C")
+        return ufunc if is_vector else lambda x: ufunc(x, order="C")
+    if not any(spec.is_number for spec in plan.inputs):
+        return ufunc if is_vector else lambda x, y: ufunc(x, y, order="C")
+    number = np.empty((), plan.dtype)  # NumPy takes longer to convert a number than to add it.
+
+    def number_first(x: Any, y: HostArray) -> Any:
+        number[()] = x
+        return ufunc(number, y) if is_vector else ufunc(number, y, order="C")
+
+    def number_last(x: HostArray, y: Any) -> Any:
+        number[()] = y
+        return ufunc(x, number) if is_vector else ufunc(x, number, order="C")
+
+    return number_first if plan.inputs[0].is_number else number_last
 
 
-_asarray, _where = np.asarray, np.where  # Each use of `np.` is slow.
+# Each use of `np.` is slow, and so is the search for `__array_function__`.
+_asarray = np.asarray
+_where: OpFunction = inspect.unwrap(np.where)
 
 
-def _bare_where(condition: HostArray, x: Any, y: Any) -> HostArray:
-    return _asarray(_where(condition, x, y), order="C")
+def _bind_bare_where(plan: Plan) -> OpFunction:
+    if len(plan.result.shape) == 1:
+        return _where
+    return lambda condition, x, y: _asarray(_where(condition, x, y), order="C")
 
 
 def _out_by_keyword(ufunc: Formula) -> Formula:
@@ -230,14 +251,13 @@ def _bind_small(plan: Plan, formula: Formula) -> OpFunction | None:
     """For a plan that is computed in its own dtype. None if an operand must be converted."""
     if plan.op is ops.WHERE:
         is_bare = formula is _short_where and not plan.has_out
-        return (
-            _bare_where if is_bare and _are_as_wanted(plan.inputs[1:], plan.dtype, True) else None
-        )
+        takes_them = is_bare and _are_as_wanted(plan.inputs[1:], plan.dtype, True)
+        return _bind_bare_where(plan) if takes_them else None
     is_ufunc = type(formula) is np.ufunc
     if len(plan.inputs) > 2 or not _are_as_wanted(plan.inputs, plan.dtype, is_ufunc):
         return None
     if type(formula) is np.ufunc and plan.result.shape and not plan.has_out:
-        return _bind_bare(formula, len(plan.result.shape))
+        return _bind_bare(formula, plan)
     return _bind_direct(_out_by_keyword(formula) if plan.op in _NAME_OUT else formula, plan)
 
 

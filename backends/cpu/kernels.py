@@ -3,6 +3,7 @@
 Operands are NumPy arrays and Python numbers. Every result is new and compact.
 """
 
+import inspect
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import accumulate, pairwise, starmap
@@ -23,11 +24,14 @@ from tensact.backends.cpu.conversion import WARM_FROM, convert, convert_into
 from tensact.backends.cpu.library import NumpyLibrary
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import ops
-from tensact.tensors.aliasing import needs_copy_before
+from tensact.tensors.aliasing import COPIED_UP_TO, needs_copy_before
 from tensact.tensors.contraction import ContractionCache
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.ops.creation import spaced
 from tensact.tensors.plan import OpFunction, Plan
+
+# Without the search for `__array_function__`, which is a third of a small call.
+_concatenate = inspect.unwrap(np.concatenate)
 
 
 def _full(plan: Plan) -> OpFunction:
@@ -63,7 +67,7 @@ def _joined(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     axis = plan.attributes[0] % len(shape)
     is_plain = _is_plain_copy(plan)
     if is_plain and plan.op is ops.CONCAT:
-        concatenate, empty = np.concatenate, np.empty  # Each use of `np.` is slow.
+        concatenate, empty = _concatenate, np.empty
         if len(shape) == 1:
             return lambda *parts: concatenate(parts)
         return lambda *parts: concatenate(parts, axis, empty(shape, dtype))
@@ -95,17 +99,21 @@ def _copy_into(destination: HostArray, value: HostArray) -> None:
     destination[...] = value.copy() if needs_copy_before(value, destination) else value
 
 
+def _copy_short_into(destination: HostArray, value: HostArray) -> None:
+    destination[...] = value.copy()
+
+
 def _assign(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     if plan.inputs[1].is_number:
         return np.ndarray.fill
     if _is_plain_copy(plan):
-        return _copy_into
+        return _copy_short_into if plan.inputs[1].size <= COPIED_UP_TO else _copy_into
     return lambda destination, value: convert_into(value, destination, threads)
 
 
 def _get_element(plan: Plan) -> OpFunction:
-    dtype = plan.dtype
-    return lambda x, position: np.array(x.flat[position], dtype)
+    array, dtype = np.array, plan.dtype
+    return lambda x, position: array(x.flat[position], dtype)
 
 
 def _set_element(plan: Plan) -> OpFunction:

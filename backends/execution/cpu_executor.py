@@ -2,7 +2,6 @@
 
 import math
 import sys
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +10,8 @@ import numpy as np
 from tensact.backends.cpu.backend import CpuSession
 from tensact.backends.cpu.conversion import convert, convert_into
 from tensact.backends.execution.executor import Executor, Tally
-from tensact.backends.execution.ledger import SessionMemory
+from tensact.backends.execution.ledger import MAX_TOKEN_BYTES, SessionMemory
+from tensact.backends.execution.shortcuts import binder_for
 from tensact.backends.interface.session import BackendSession
 from tensact.backends.lists import kernels as list_kernels
 from tensact.tensors import ops
@@ -24,6 +24,7 @@ from tensact.tensors.storage import (
     Ref,
     Storage,
     View,
+    new_storage,
     storage_of,
     strided_view,
     to_list,
@@ -34,7 +35,7 @@ from tensact.tensors.storage import (
 _REGRET_COST = 500.0
 _ARRAY = np.ndarray  # NumPy has a module `__getattr__`, which makes each use of `np.` slow.
 # Shows the reference count of an array that only its storage holds.
-_ALONE = Storage(spec_of((), BOOL))
+_ALONE = new_storage(spec_of((), BOOL))
 _ALONE.data = np.empty((), BOOL)
 
 
@@ -43,7 +44,6 @@ class _Choice:
 
     __slots__ = (
         "costs",
-        "direct_arity",
         "form",
         "has_upload",
         "is_list",
@@ -51,6 +51,7 @@ class _Choice:
         "loss",
         "other_kernel",
         "patience",
+        "runs",
     )
 
     def __init__(
@@ -61,12 +62,10 @@ class _Choice:
         self.form: type = list if prefers_list else np.ndarray
         self.is_list = prefers_list
         self.kernel = bind(plan, self.form)
+        self.runs = 0
         self.other_kernel: OpFunction | None = None
         # Only a list kernel needs an upload converted.
         self.has_upload = prefers_list and any(spec.is_host for spec in plan.operands)
-        # The commonest ops make a new tensor from one operand or two. `run` needs no loop for them.
-        is_direct = len(plan.operands) <= 2 and plan.destination is None and not self.has_upload
-        self.direct_arity = len(plan.operands) if is_direct else 0
         # `loss` is the time that each op wastes in the other form. Operands in that form collect it
         # as regret, and moving them into lists is weighed only once that reaches `patience`.
         self.loss, self.patience = 0.0, math.inf
@@ -95,47 +94,52 @@ class CpuExecutor(Executor):
         self._tally = tally
         self._picks = tally.picks
         self._choices: dict[Plan, _Choice] = {}
-        # Ledger.record, spelled out in `run` to save a call for each op.
-        self._entries, self._forget = memory.own.entries, memory.own.forget
 
     def run(self, plan: Plan, operands: Sequence[Any], target: Storage) -> None:
-        # The hot path: every tensor is whole, and already in the form that the op prefers.
         choice = self._choices.get(plan)
         if choice is None or self._policy is not self._board.policy:
             choice = self._new_choice(plan)
-        form, kernel, result = choice.form, choice.kernel, None
-        if choice.direct_arity and type(x := operands[0]) is Storage and type(x := x.data) is form:
-            if choice.direct_arity == 1:
-                result = kernel(x)
-            elif type(y := operands[1]) is Storage:
-                if type(y := y.data) is form:
-                    result = kernel(x, y)
-            elif type(y) is not View:
-                result = kernel(x, y)
-        if result is None:
-            if plan.destination is not None and (target.sealed or target.failure is not None):
-                self._prepare_destination(plan, operands, target)
-            values: list[Any] = []
-            for x in operands:
-                if type(x) is Storage:
-                    if type(x := x.data) is not form:
-                        break
-                elif type(x) is View:
-                    if form is list or type(data := x.storage.data) is not _ARRAY:
-                        break
-                    # A kernel sees at once that an array which it gets twice is the same view.
-                    x = values[0] if values and x is operands[0] else strided_view(data, x.layout)
-                elif choice.has_upload:
+        if (shortcut := self.shortcuts.get(plan)) and shortcut(operands, target):
+            return
+        if plan.destination is not None and (target.sealed or target.failure is not None):
+            self._prepare_destination(plan, operands, target)
+        form, kernel = choice.form, choice.kernel
+        values: list[Any] = []
+        for x in operands:
+            if type(x) is Storage:
+                if type(x := x.data) is not form:
                     break
-                values.append(x)
-            if len(values) != len(operands):
-                stay = self._stay(choice, operands)
-                form, kernel, values = stay or self._arrange(plan, choice, operands, target)
-            result = kernel(*values)
+            elif type(x) is View:
+                if form is list or type(data := x.storage.data) is not _ARRAY:
+                    break
+                # A kernel sees at once that an array which it gets twice is the same view.
+                if values and x is operands[0]:
+                    x = values[0]
+                else:
+                    x = strided_view(data, x.spec.shape, x.strides, x.offset)
+            elif choice.has_upload:
+                break
+            values.append(x)
+        if len(values) != len(operands):
+            stay = self._stay(choice, operands)
+            form, kernel, values = stay or self._arrange(plan, choice, operands, target)
+        result = kernel(*values)
         self._picks[1 if form is list else 0] += 1
         if plan.destination is None:
-            target.data = result
-            self._entries[weakref.ref(target, self._forget)] = plan.result.nbytes
+            self.store(target, result)
+        # Only now, so that a shape which never comes again does not pay for it.
+        if choice.runs == 1:
+            self._add_shortcut(plan, choice)
+        choice.runs += 1
+
+    def _add_shortcut(self, plan: Plan, choice: _Choice) -> None:
+        # Under a limit, each result has an entry before it is made.
+        is_small = plan.result.nbytes <= MAX_TOKEN_BYTES and not self.memory.is_limited
+        ending = "in place" if plan.destination is not None else "token" if is_small else "entry"
+        if bind := binder_for(plan, choice.is_list, self._policy.config is None, ending):
+            self.shortcuts[plan] = bind(
+                choice.kernel, plan, self._board, self._policy, self._picks, self.memory.own
+            )
 
     def can_fuse(self, plan: Plan) -> bool:
         choice = self._choices.get(plan)
@@ -169,7 +173,11 @@ class CpuExecutor(Executor):
             data = storage.data = to_strided(data, storage.spec)
             storage.regret = 0.0
             self._tally.to_strided += 1
-        return strided_view(data, ref.layout) if isinstance(ref, View) else data
+        return (
+            strided_view(data, ref.spec.shape, ref.strides, ref.offset)
+            if type(ref) is View
+            else data
+        )
 
     def snapshot(self, ref: Ref) -> HostArray:
         if isinstance(ref, Storage) and type(ref.data) is list:
@@ -208,6 +216,7 @@ class CpuExecutor(Executor):
         if self._policy is not self._board.policy or len(self._choices) >= MAX_PLANS:
             self._policy = self._board.policy
             self._choices.clear()
+            self.shortcuts.clear()
         choice = self._choices[plan] = _Choice(plan, self._policy, self._bind)
         return choice
 

@@ -9,6 +9,7 @@ import numpy as np
 from tensact.backends.cpu.conversion import convert
 from tensact.backends.execution.ledger import SessionMemory
 from tensact.backends.execution.libraries import libraries_of
+from tensact.backends.execution.shortcuts import Shortcut
 from tensact.backends.interface.session import BackendSession, call_plan
 from tensact.backends.library.routines import bind_routine
 from tensact.backends.lists.backend import ListArray
@@ -20,7 +21,7 @@ from tensact.tensors.plan import OpFunction, Plan, plan_for
 from tensact.tensors.policy import Held
 from tensact.tensors.rank_zero import RankZero
 from tensact.tensors.spec import Role, Spec, spec_of
-from tensact.tensors.storage import Ref, Storage, View, storage_of
+from tensact.tensors.storage import Ref, Storage, View, new_storage, storage_of
 
 _MAX_BOUND_ROUTINES = 1024
 
@@ -79,6 +80,8 @@ class Executor:
     def __init__(self, session: BackendSession, memory: SessionMemory) -> None:
         self.session = session
         self.memory = memory
+        # For some plans, a quicker way to do what `run` does.
+        self.shortcuts: dict[Plan, Shortcut] = {}
         self._libraries = libraries = libraries_of(session)
         self._routine: Callable[[Plan], OpFunction] = lru_cache(_MAX_BOUND_ROUTINES)(
             lambda plan: bind_routine(libraries(plan.op.name), plan)
@@ -113,7 +116,7 @@ class Executor:
         storages = []
         for value, spec, is_scalar in results:
             kind = RankZero.SCALAR if is_scalar else RankZero.ARRAY
-            storages.append(storage := Storage(kind.result(spec.shape, spec.dtype)))
+            storages.append(storage := new_storage(kind.result(spec.shape, spec.dtype)))
             storage.claim()  # It is too late to cancel.
             self.memory.reserve(what, storage)
             self.store(storage, value)
@@ -252,7 +255,8 @@ class Executor:
             # Every element is about to be replaced, so the failure ends here.
             zeros = plan_for(ops.ZEROS, (target.spec.shape, target.spec.dtype), False)
             self.run_within_limits(zeros, (), target)
-            target.failure = None
+            target.token = target.failure = None
+            self.store(target, target.data)  # It has had an entry since it failed.
 
     def _compute(self, plan: Plan, operands: Sequence[Any]) -> Any:
         values = list(map(self.operand, operands, plan.operands))

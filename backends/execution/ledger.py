@@ -1,14 +1,29 @@
 """Accounts of the memory that sessions hold, and the limits on it."""
 
+import operator
+import sys
 import threading
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection
+from itertools import starmap
 from typing import Any
 
 from tensact.tensors.errors import OutOfMemory
 from tensact.tensors.spec import Spec
 from tensact.tensors.storage import Storage
+
+# Up to this size, a result's values are no larger than the objects that stand for it.
+MAX_TOKEN_BYTES = 512
+
+
+def _holder_counts(tokens: dict[int, object]) -> dict[int, int]:
+    tokens = {-1: object(), **tokens}
+    # Nobody holds the first, so its count shows what counting adds. The ledger holds the others.
+    control, *counts = map(sys.getrefcount, tokens.values())
+    return {
+        nbytes: count - control - 1 for nbytes, count in zip([*tokens][1:], counts, strict=True)
+    }
 
 
 class Ledger:
@@ -18,16 +33,20 @@ class Ledger:
         self.entries: dict[weakref.ref[Any], int] = {}
         # A built-in callback runs no Python code, so it takes no lock and swallows no Ctrl-C.
         self.forget = self.entries.__delitem__
+        # An entry would be a tenth of a small op's time. So a small result holds the token for
+        # its size instead, and the token's reference count counts those results.
+        self.tokens: defaultdict[int, object] = defaultdict(object)
         # For a session in a worker: the numbers of the storages that have failed there.
         self.unbacked: Collection[int] = ()
 
     def __len__(self) -> int:
-        return len(self.entries)
+        return len(self.entries) + sum(_holder_counts(self.tokens).values())
 
     @property
     def nbytes(self) -> int:
         if not (unbacked := self.unbacked):
-            return sum(self.entries.values())
+            small = starmap(operator.mul, _holder_counts(self.tokens).items())
+            return sum(self.entries.values()) + sum(small)
         entries = self.entries.copy().items()
         return sum(n for entry, n in entries if getattr(entry, "number", None) not in unbacked)
 
@@ -150,6 +169,7 @@ class SessionMemory:
         self._refund(storage)
 
     def _refund(self, storage: Storage) -> None:
+        storage.token = None
         self.own.record(storage, 0)
         for quota in self._quotas:
             quota.refund(storage)
@@ -157,3 +177,4 @@ class SessionMemory:
     def release_all(self) -> None:
         for storage in self.own.holders():
             self.release(storage)
+        self.own.tokens.clear()

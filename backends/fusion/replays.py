@@ -20,7 +20,7 @@ from tensact.backends.programs.runner import Runner
 from tensact.tensors.plan import Plan
 from tensact.tensors.program import Operand, Program, Step
 from tensact.tensors.spec import Spec, spec_of
-from tensact.tensors.storage import Storage, View, claim_all, unclaim
+from tensact.tensors.storage import Storage, View, claim_all, new_storage, unclaim
 
 _MAX_SERIES = 512
 # A series is compiled once it has taken so many seconds op by op. Another thread does that.
@@ -63,9 +63,10 @@ def _describe(ops: Sequence[Queued]) -> tuple[tuple[Any, ...], dict[Any, int], l
             if kind is Storage:
                 key.append(storages.setdefault(x, len(storages)))
             elif kind is View:
-                key += storages.setdefault(x.storage, len(storages)), x.layout, x.storage.spec
+                number = storages.setdefault(x.storage, len(storages))
+                key += number, x.storage.spec, x.strides, x.offset  # The plan has its shape.
             elif kind is np.ndarray:
-                storages[upload := Storage(spec_of(x.shape, x.dtype))] = len(storages)
+                storages[upload := new_storage(spec_of(x.shape, x.dtype))] = len(storages)
                 upload.data = x
             else:
                 numbers.append(x)

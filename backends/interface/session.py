@@ -10,7 +10,6 @@ from tensact.backends.loops.expression import LoopCall
 from tensact.tensors import ops
 from tensact.tensors.dtypes import KINDS, HostArray
 from tensact.tensors.errors import Unsupported
-from tensact.tensors.layout import Layout
 from tensact.tensors.ops import Operations
 from tensact.tensors.ops.bitwise import logical_if_bool
 from tensact.tensors.ops.definition import Attributes
@@ -56,7 +55,7 @@ class BackendSession(Operations[Any]):
         This is how every view of a Tensor reaches a back end. The default serves NumPy arrays.
         """
         if self._delegate is None and isinstance(x, np.ndarray):
-            return strided_view(x, Layout(tuple(shape), tuple(strides), offset))
+            return strided_view(x, tuple(shape), tuple(strides), offset)
         return self._fallback("view").view(x, shape, strides, offset)
 
     def assign(self, destination: Any, value: Any, /) -> Any:

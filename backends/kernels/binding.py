@@ -15,7 +15,7 @@ from tensact.tensors import arguments, dtypes
 from tensact.tensors.aliasing import is_same_view, overlap
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch, as_tensact_error
 from tensact.tensors.rank_zero import RankZero
-from tensact.tensors.storage import Ref, Storage, layout_of, storage_of
+from tensact.tensors.storage import Ref, layout_of, new_storage, storage_of
 
 MAX_TENSORS = 256
 _MAX_NESTING = 4
@@ -39,7 +39,8 @@ def bind(
     if out is None:
         wanted = wanted or _like_first_input(what, signature.outputs, inputs)
         outputs = [
-            [Storage(RankZero.SCALAR.result(x.shape, x.dtype)) for x in group] for group in wanted
+            [new_storage(RankZero.SCALAR.result(x.shape, x.dtype)) for x in group]
+            for group in wanted
         ]
         given_outputs: list[list[Any]] = [[None] * len(group) for group in outputs]
     else:

@@ -25,7 +25,7 @@ from tensact.backends.loops.traced import Axis, Element, Place, Traced
 from tensact.tensors.errors import IndexOutOfRange, InvalidArgument, Unsupported
 from tensact.tensors.layout import Layout
 from tensact.tensors.spec import Shape
-from tensact.tensors.storage import Ref, Storage, View, strided_view
+from tensact.tensors.storage import Ref, Storage, new_view, strided_view
 
 # A CPU loop over fewer elements runs op by op, and so never waits for a compiler.
 COMPILE_FROM = 1 << 15
@@ -122,7 +122,7 @@ class CallState:
         """The back end's own view of those elements."""
         executor = self.executor
         if isinstance(executor, CpuExecutor):  # NumPy checks the bounds, and far more quickly.
-            return strided_view(executor.read(storage), layout)
+            return strided_view(executor.read(storage), *layout)
         return executor.session.view(executor.read(storage), *layout)
 
     def zero(self, storage: Storage, layout: Layout) -> None:
@@ -133,7 +133,7 @@ class CallState:
 
     def lend(self, place: Place, writable: bool) -> Any:
         """A NumPy or CuPy view. If the kernel keeps it, `close` cuts it off from the tensor."""
-        loan = loans_for(self.executor, [View(place.storage, place.layout)], [writable])
+        loan = loans_for(self.executor, [new_view(place.storage, place.layout)], [writable])
         self._loans.append(loan)
         lent: list[Any] = []
         loan.call(lambda _, value: lent.append(value))

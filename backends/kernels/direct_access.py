@@ -20,7 +20,7 @@ from tensact.tensors.host import host_array
 from tensact.tensors.indexing import sliced
 from tensact.tensors.layout import Layout, broadcast, broadcasts_to, row_major
 from tensact.tensors.spec import Shape, spec_of
-from tensact.tensors.storage import Storage
+from tensact.tensors.storage import new_storage
 
 
 def download(x: SliceState, first: tuple[Any, ...], shape: Shape) -> HostArray:
@@ -127,7 +127,7 @@ def _along(first: tuple[Any, ...], index: tuple[Traced, ...]) -> tuple[Traced, .
 
 def _scratch(x: SliceState, data: Any, shape: Shape, loop_shape: Shape) -> Place:
     """A back end's array of `shape`, as something that a loop can read or write."""
-    storage = Storage(spec_of(shape, x.dtype))
+    storage = new_storage(spec_of(shape, x.dtype))
     storage.data = data
     return Place(x.name, storage, broadcast(row_major(shape), loop_shape))
 

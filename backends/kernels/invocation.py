@@ -41,7 +41,7 @@ from tensact.tensors.error_copies import copy_of_error
 from tensact.tensors.errors import IndexOutOfRange, InvalidArgument, TensactError
 from tensact.tensors.failure import Failure, Upstream
 from tensact.tensors.plan import plan_for
-from tensact.tensors.storage import Ref, Storage, View, layout_of, storage_of
+from tensact.tensors.storage import Ref, Storage, View, layout_of, new_view, storage_of
 
 
 class KernelSource(Protocol):
@@ -148,7 +148,7 @@ def run_view_kernel(call: KernelCall) -> list[View] | View:
         for x in result if isinstance(result, list | tuple) else [result]:
             if not isinstance(x, ManagedTensorSlice) or state_of(x).hook is not None:
                 raise InvalidArgument(f"a view kernel must return slices of its inputs, not {x!r}")
-            views.append(View(*state_of(x).place()[1:]))
+            views.append(new_view(*state_of(x).place()[1:]))
         return views if isinstance(result, list | tuple) else views[0]
 
 

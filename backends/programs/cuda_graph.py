@@ -18,7 +18,7 @@ from tensact.tensors.dtypes import DType
 from tensact.tensors.plan import Plan
 from tensact.tensors.program import Program, Step
 from tensact.tensors.spec import spec_of
-from tensact.tensors.storage import Ref, Storage
+from tensact.tensors.storage import Ref, Storage, new_storage
 
 
 def can_capture(program: Program, schedule: Schedule) -> bool:
@@ -42,8 +42,8 @@ class ProgramGraph:
     ) -> None:
         self._graph = graph = Graph()
         self._written = program.written
-        inputs = [Storage(spec) for spec in program.specs[: program.inputs]]
-        results = [Storage(program.specs[buffer]) for buffer in program.kept]
+        inputs = [new_storage(spec) for spec in program.specs[: program.inputs]]
+        results = [new_storage(program.specs[buffer]) for buffer in program.kept]
         with graph.rehearsing():
             for storage in inputs:
                 storage.data = empty(storage.spec)

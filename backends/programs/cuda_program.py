@@ -15,7 +15,7 @@ from tensact.tensors import dtypes
 from tensact.tensors.errors import OutOfMemory, Unsupported
 from tensact.tensors.program import Program
 from tensact.tensors.spec import spec_of
-from tensact.tensors.storage import Ref, Storage, View, storage_of
+from tensact.tensors.storage import Ref, Storage, View, new_storage, storage_of
 
 
 class CudaProgram:
@@ -37,7 +37,7 @@ class CudaProgram:
                 if not (isinstance(error, Unsupported | OutOfMemory) or is_out_of_memory(error)):
                     raise
             else:
-                self._graph = Storage(spec_of((graph.nbytes,), dtypes.BOOL))
+                self._graph = new_storage(spec_of((graph.nbytes,), dtypes.BOOL))
                 executor.store(self._graph, graph)
                 return
         with suppress(Unsupported):
@@ -80,6 +80,6 @@ class CudaProgram:
 def _compact(executor: CudaExecutor, ref: Ref) -> Ref:
     if not isinstance(ref, View) or ref.layout.is_compact:
         return ref
-    copy = Storage(ref.spec)
+    copy = new_storage(ref.spec)
     executor.store(copy, converted(executor.read(ref), ref.spec.dtype))
     return copy

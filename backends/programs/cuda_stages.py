@@ -17,7 +17,7 @@ from tensact.tensors.dtypes import INT64, DType
 from tensact.tensors.layout import Layout, row_major
 from tensact.tensors.plan import Plan
 from tensact.tensors.program import Program
-from tensact.tensors.storage import Ref, Storage
+from tensact.tensors.storage import Ref, Storage, new_storage
 
 
 def loops_compute(plan: Plan) -> bool:
@@ -87,7 +87,7 @@ class Stages:
     ) -> None:
         arrays = []
         for buffer, (shape, strides, offset) in loop.stage.arrays:
-            buffers[buffer] = ref = buffers[buffer] or Storage(self._specs[buffer])
+            buffers[buffer] = ref = buffers[buffer] or new_storage(self._specs[buffer])
             if isinstance(ref, Storage) and ref.data is None:
                 executor.store(ref, empty(ref.spec))
             whole = executor.read(ref)

@@ -7,7 +7,7 @@ from tensact.backends.execution.executor import Executor
 from tensact.tensors import ops
 from tensact.tensors.plan import Plan, plan_for
 from tensact.tensors.program import KernelStep, Nested, Program, Step, placed_in
-from tensact.tensors.storage import Ref, Storage, View, storage_of
+from tensact.tensors.storage import Ref, Storage, View, new_storage, storage_of
 
 # Runs a nested program on its inputs and numbers, to fill its new storages.
 RunNested: TypeAlias = Callable[[Nested, Sequence[Ref], Sequence[Any], Sequence[Storage]], None]
@@ -55,7 +55,7 @@ class Interpreter:
             operands.append(ref)
         made = []
         for buffer in step.made:
-            made.append(storage := buffers[buffer] or Storage(program.specs[buffer]))
+            made.append(storage := buffers[buffer] or new_storage(program.specs[buffer]))
             buffers[buffer] = storage
         self.act(step, operands, made)
         for buffer, layout in step.written if copies else ():
@@ -87,7 +87,7 @@ class Interpreter:
         run_kernel(self._executor, action.call._replace(refs=refs, scalars=scalars))
 
     def _copy(self, ref: Ref) -> Storage:
-        copy = Storage(ref.spec)
+        copy = new_storage(ref.spec)
         self._run(plan_for(ops.COPY, (), False, ref.spec), [ref], copy)
         return copy
 

@@ -20,7 +20,7 @@ from tensact.tensors.dtypes import HostArray
 from tensact.tensors.layout import Layout
 from tensact.tensors.plan import OpFunction, Plan
 from tensact.tensors.program import Program, Step
-from tensact.tensors.storage import Storage, View, strided_view
+from tensact.tensors.storage import Storage, new_storage, new_view, strided_view
 
 # `Interpreter.act`: runs a step on storages.
 Act: TypeAlias = Callable[[Step, list[Any], Sequence[Storage]], None]
@@ -173,7 +173,7 @@ class Player:
         if whole is None:
             spec = self.tape.specs[buffer]
             whole = np.ndarray(spec.shape, spec.dtype, frame.scratch, self.tape.offsets[buffer])
-        return whole if layout is None else strided_view(whole, layout)
+        return whole if layout is None else strided_view(whole, *layout)
 
     def _computed(self, step: Step, frame: Frame) -> Any:
         plan: Any = step.action
@@ -217,15 +217,15 @@ class Player:
         specs, storages = self.tape.specs, {}
         arrays = {buffer: self._array(frame, buffer, None) for buffer, _ in step.places}
         for buffer, whole in arrays.items():
-            storages[buffer] = Storage(specs[buffer])
+            storages[buffer] = new_storage(specs[buffer])
             storages[buffer].data = whole
 
         def operand(x: Any) -> Any:
             if isinstance(x, int):
                 return frame.numbers[x]
-            return storages[x[0]] if x[1] is None else View(storages[x[0]], x[1])
+            return storages[x[0]] if x[1] is None else new_view(storages[x[0]], x[1])
 
-        made = [Storage(specs[buffer]) for buffer in step.made]
+        made = [new_storage(specs[buffer]) for buffer in step.made]
         frame.act(step, list(map(operand, step.operands)), made)
         for buffer, _ in step.written:  # It may have moved the values, or made a list of them.
             if (written := frame.executor.read(storages[buffer])) is not arrays[buffer]:

@@ -19,7 +19,7 @@ from tensact.tensors.errors import OutOfMemory
 from tensact.tensors.failure import Upstream
 from tensact.tensors.program import Nested, Program
 from tensact.tensors.spec import spec_of
-from tensact.tensors.storage import Ref, Storage, View, layout_of, storage_of
+from tensact.tensors.storage import Ref, Storage, View, layout_of, new_storage, storage_of
 
 if TYPE_CHECKING:
     from tensact.backends.programs.player import Frame, Player, Scratch
@@ -228,7 +228,7 @@ class Runner:
 
     def _reserve(self, targets: Sequence[Storage], player: "Player") -> Storage | None:
         """The charge for the scratch memory lasts as long as the storage that this gives."""
-        scratch = Storage(spec_of((player.tape.scratch_bytes,), dtypes.BOOL))
+        scratch = new_storage(spec_of((player.tape.scratch_bytes,), dtypes.BOOL))
         try:
             for storage in (*targets, scratch):
                 self._executor.memory.reserve("a recording", storage)

@@ -9,13 +9,15 @@ import numpy as np
 from tensact.numpy_api import routines
 from tensact.numpy_api.creation import as_tensor
 from tensact.numpy_api.views import ravel
-from tensact.tensors import arguments, dtypes
+from tensact.sender import sender_of
+from tensact.tensors import arguments, dtypes, ops
 from tensact.tensors.dtypes import KINDS
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch, Unsupported
 from tensact.tensors.host import Handle, first_of, shaped
 from tensact.tensors.ops.elementwise import as_bool
 
 _ARRAYS = (Handle, np.ndarray)
+_SEQUENCES = (tuple, list)
 
 
 def _parts(s: Any, arrays: Any) -> list[Any]:
@@ -38,12 +40,12 @@ def _converted(s: Any, parts: list[Any], dtype: Any, casting: Any) -> list[Any]:
 def _concatenate(
     s: Any, arrays: Any, axis: int | None = 0, *, dtype: Any = None, casting: str = "same_kind"
 ) -> Any:
-    if dtype is None and type(axis) is int and type(arrays) in (list, tuple):
+    if dtype is None and type(axis) is int and type(arrays) in _SEQUENCES:
         for x in arrays:
             if not isinstance(x, Handle):
                 break
         else:  # Nothing needs converting.
-            return s.concat(arrays, axis)
+            return sender_of(s).apply(ops.CONCAT, arrays, (axis,))
     if axis is None and isinstance(arrays, list | tuple):  # Then a Python number is weak.
         arrays = [x if type(x) in dtypes.PYTHON_DTYPES else _parts(s, [x])[0] for x in arrays]
         arrays = [

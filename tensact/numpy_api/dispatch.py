@@ -72,7 +72,7 @@ def plain_forms(name: str) -> dict[int, Callable[..., Any]]:
 
     Whatever it refuses, `call_function` may still take.
     """
-    counts = range(1, 5) if name in _MAY_DECLINE else ()
+    counts = range(1, 4) if name in _MAY_DECLINE else ()
     return {count: FORMS[name] for count in counts if _takes(name, count, ())}
 
 

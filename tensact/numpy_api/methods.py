@@ -15,11 +15,13 @@ from numpy.typing import DTypeLike
 from tensact.numpy_api import creation, subscripts, views, writes
 from tensact.sender import BaseTensor, check_writable, ref_of, sender_of
 from tensact.tensors import dtypes, ops
+from tensact.tensors.arguments import integers
 from tensact.tensors.errors import InvalidArgument, ShapeMismatch, WrongType
 from tensact.tensors.ops.definition import ShapeLike
 from tensact.tensors.storage import layout_of
 
 _np: Any = np  # Its annotations know nothing of a Tensor.
+_RESHAPE = ops.VIEW_OPS["reshape"]
 _PERMUTE = ops.VIEW_OPS["permute_dims"]
 
 
@@ -136,9 +138,9 @@ class ArrayMethods(BaseTensor):
         self, shape: ShapeLike, *more: int, order: str = "C", copy: bool | None = None
     ) -> Self:
         """The same elements under a new shape: a view where NumPy's is."""
-        lengths = (shape, *more) if more else shape
+        lengths = (shape,) + more if more else shape  # noqa: RUF005 (unpacking is slower)
         if order == "C" and copy is None:
-            return self._session.reshape(self, lengths)
+            return self._sender.view(_RESHAPE, self, integers("reshape", "each dimension", lengths))
         return views.reshape(self._session, self, lengths, order, copy=copy)
 
     def transpose(self, *axes: Any) -> Self:
@@ -164,6 +166,8 @@ class ArrayMethods(BaseTensor):
     ) -> Self:
         """The sum over `axis`, or over all axes."""
         if out is None and not options:
+            if axis is dtype is None and keepdims is False:
+                return self._sender.apply(ops.SUM, (self,), (None, None, False))
             return self._session.sum(self, axis, dtype=dtype, keepdims=keepdims)
         return _np.sum(self, axis, dtype, out, keepdims, **options)
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable
 from functools import partial
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from tensact.numpy_api.creation import as_tensor
 from tensact.numpy_api.dispatch import FORMS, call_function, name_of, plain_forms
 from tensact.numpy_api.random import Random
 from tensact.numpy_api.ufuncs import REFUSALS, call_ufunc, method_name
-from tensact.sender import BaseSession, BaseTensor, sender_of
+from tensact.sender import BaseSession, BaseTensor, sender_of, session_of
 from tensact.tensors import dtypes
 from tensact.tensors.errors import AxisOutOfRange, DTypeMismatch, Unsupported
 from tensact.tensors.host import Handle, first_of
@@ -25,7 +25,7 @@ from tensact.tensors.trees import map_leaves
 
 _MODULES = ("fft", "lib", "lib.stride_tricks", "linalg", "emath")
 _DISPATCHED = type(np.sum)
-_SEQUENCES = (list, tuple)
+_SEQUENCES = (tuple, list)
 # Their first argument is no array, or else is for them to convert.
 _TAKE_THEIR_OWN = {f"numpy.{name}" for name in on_the_caller.FORMS} | {
     f"numpy.{name}"
@@ -56,19 +56,24 @@ def _uploaded(s: BaseSession[Any], outcome: Any) -> Any:
 def _on_session(default: BaseSession[Any], function: Any) -> Callable[..., Any]:
     name, takes_arrays = name_of(function), isinstance(function, _DISPATCHED)
     converts_first = takes_arrays and name not in _TAKE_THEIR_OWN
+    takes_lists = not converts_first
     gives_indices, forms = name.endswith("_indices_from"), plain_forms(name)
     first = next((parameter.name for parameter in parameters_of(function)), "")
 
     @functools.wraps(function, updated=())
     def on_session(*args: Any, **kwargs: Any) -> Any:
         leading = args[0] if args else None
-        if type(leading) in _SEQUENCES and leading and not converts_first:
+        if takes_lists and type(leading) in _SEQUENCES and leading:
             leading = leading[0]
         if isinstance(leading, BaseTensor) and not gives_indices:  # Nothing needs converting.
-            s = leading.session  # type: ignore[attr-defined]
-            if not kwargs and (form := forms.get(len(args))):
-                try:
-                    return form(s, *args)
+            s = session_of(leading)
+            if not kwargs and (count := len(args)) in forms:
+                try:  # A call with `*` takes several times as long.
+                    if count == 1:
+                        return forms[1](s, args[0])
+                    if count == 3:
+                        return forms[3](s, args[0], args[1], args[2])
+                    return forms[2](s, args[0], args[1])
                 except (*REFUSALS, AxisOutOfRange):
                     pass
             return call_function(s, function, args, kwargs)
@@ -95,37 +100,42 @@ def _on_session(default: BaseSession[Any], function: Any) -> Callable[..., Any]:
     return on_session if takes_arrays or name in FORMS or has_static_shapes(name) else on_caller
 
 
-class Ufunc:
-    """One of NumPy's ufuncs, whose results are on a session even if no operand is."""
+def _through_numpy(
+    default: BaseSession[Any], function: Any, first: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """NumPy sorts out the arguments of a ufunc or its method, and calls the Tensor among them."""
+    s = _session_of((first, *args, *kwargs.values()), default)
+    is_call = isinstance(function, np.ufunc) and any(isinstance(x, BaseTensor) for x in args)
+    keeps_first = is_call or function.__name__ == "at"  # A number stays weak.
+    return function(first if keeps_first else as_tensor(s, first), *args, **kwargs)
 
-    def __init__(self, session: BaseSession[Any], ufunc: np.ufunc) -> None:
-        self._session, self._ufunc = session, ufunc
-        self.__name__, self.__doc__ = ufunc.__name__, ufunc.__doc__
-        name = method_name(ufunc)
-        self._method, self._arity = name and getattr(session, name), ufunc.nin
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        ufunc = self._ufunc
-        if kwargs or len(args) != self._arity:
-            return self._call(ufunc, *args, **kwargs)
-        if method := self._method:
+def _ufunc_on_session(default: BaseSession[Any], ufunc: np.ufunc) -> Callable[..., Any]:
+    """One of NumPy's ufuncs, whose results are on a session even if no operand is.
+
+    It is a bound method, which is quicker to call than an object and stays unbound in a class.
+    """
+    name, more = method_name(ufunc), ufunc.nin - 1
+    method = name and getattr(default, name)
+
+    def call(s: BaseSession[Any], first: Any, /, *rest: Any, **kwargs: Any) -> Any:
+        if kwargs or len(rest) != more:
+            return _through_numpy(s, ufunc, first, *rest, **kwargs)
+        if method:
             try:
-                return method(*args)
+                return method(first, *rest) if rest else method(first)
             except REFUSALS:  # Among them is a tensor of another session.
                 pass
-        return call_ufunc(_session_of(args, self._session), ufunc, "__call__", args, {})
+        operands = (first, *rest)
+        return call_ufunc(_session_of(operands, s), ufunc, "__call__", operands, {})
 
-    def _call(self, function: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """NumPy sorts out the arguments, and then calls the Tensor among them."""
-        s = _session_of((first, *args, *kwargs.values()), self._session)
-        is_call = function is self._ufunc and any(isinstance(x, BaseTensor) for x in args)
-        keeps_first = is_call or function.__name__ == "at"  # A number stays weak.
-        return function(first if keeps_first else as_tensor(s, first), *args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        member = getattr(self._ufunc, name)
-        is_method = name in ("accumulate", "at", "outer", "reduce", "reduceat")
-        return partial(self._call, member) if is_method else member
+    call.__name__ = call.__qualname__ = ufunc.__name__
+    call.__doc__ = ufunc.__doc__
+    for member in (x for x in dir(ufunc) if not x.startswith("_")):
+        value = getattr(ufunc, member)
+        is_method = member in ("accumulate", "at", "outer", "reduce", "reduceat")
+        setattr(call, member, partial(_through_numpy, default, value) if is_method else value)
+    return MethodType(call, default)
 
 
 class Joiner:
@@ -193,6 +203,6 @@ class Namespace(ModuleType):
             raise AttributeError(f"{self.__name__} has no attribute {name!r}")
         member = getattr(self._numpy, name)
         if isinstance(member, np.ufunc):
-            return Ufunc(s, member)
+            return _ufunc_on_session(s, member)
         is_function = isinstance(member, _DISPATCHED) or inspect.isroutine(member)
         return _on_session(s, member) if is_function else member

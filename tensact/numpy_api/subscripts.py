@@ -25,7 +25,7 @@ from tensact.tensors.input_numbers import InputNumber
 from tensact.tensors.layout import broadcasts_to
 from tensact.tensors.plan import plan_for
 from tensact.tensors.spec import Shape, spec_of
-from tensact.tensors.storage import View, layout_of, storage_of
+from tensact.tensors.storage import layout_of, new_view, storage_of
 
 Key: TypeAlias = tuple[Any, ...]
 
@@ -142,7 +142,7 @@ def reinterpreted(x: T, dtype: DType, s: Any) -> T:
 def _as_array(sender: Sender[T], x: T) -> T:
     """Indexing a scalar would give a copy, which is no use to a write."""
     ref = ref_of(x)
-    return sender.handle(View(storage_of(ref), layout_of(ref))) if is_scalar(x) else x
+    return sender.handle(new_view(storage_of(ref), layout_of(ref))) if is_scalar(x) else x
 
 
 def write(sender: Sender[T], x: T, key: Any, value: Any) -> None:

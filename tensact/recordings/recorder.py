@@ -27,7 +27,7 @@ from tensact.tensors.failure import stand_in_failure
 from tensact.tensors.plan import Plan, plan_for
 from tensact.tensors.program import KernelStep, Nested, Program, Sent, placed_in
 from tensact.tensors.spec import Role, Spec, spec_of
-from tensact.tensors.storage import Ref, Storage, storage_of
+from tensact.tensors.storage import Ref, Storage, new_storage, storage_of
 
 R = TypeVar("R")
 
@@ -39,7 +39,7 @@ _TAPPED = ("post", "require_accepting", "send")
 
 def stand_in(spec: Spec) -> Storage:
     """It has failed from the start, so any use outside its recording is a clear error."""
-    storage = Storage(spec)
+    storage = new_storage(spec)
     storage.failure = stand_in_failure()
     return storage
 
@@ -142,7 +142,7 @@ class Recorder:
         """A NumPy array that the function closes over is uploaded once, now."""
         data = array if hasattr(array, "shape") else array.data  # A GPU's array is in a Handover.
         plan = upload_plan(spec_of(data.shape, data.dtype))
-        storage = Storage(plan.result)
+        storage = new_storage(plan.result)
         with unrecorded():
             storage.ticket = self.mailbox.send(Compute(plan, [array], storage), plan.cost)
         return storage
@@ -151,7 +151,7 @@ class Recorder:
         self, program: Program, inputs: list[Ref], numbers: Sequence[Any], made: Sequence[Storage]
     ) -> None:
         """Its steps become ours, so that they fuse with those around them."""
-        buffers: list[Ref] = [*inputs, *map(Storage, program.specs[program.inputs :])]
+        buffers: list[Ref] = [*inputs, *map(new_storage, program.specs[program.inputs :])]
         for buffer, storage in zip(program.kept, made, strict=True):
             buffers[buffer] = storage
         operands = [

@@ -25,7 +25,7 @@ from tensact.tensors.input_numbers import NUMBER_TYPES, Formulas, InputNumber, a
 from tensact.tensors.layout import Layout
 from tensact.tensors.program import placed_in, program_of
 from tensact.tensors.spec import Spec, spec_of
-from tensact.tensors.storage import Ref, Storage, View, storage_of
+from tensact.tensors.storage import Ref, Storage, View, new_storage, storage_of
 
 _WIDER_NUMBERS = {int: (bool,), float: (bool, int), complex: (bool, int, float)}
 
@@ -180,7 +180,11 @@ class Recording:
             sent = numbers[: self._number_count]
         else:
             numbers = sent = self._fixed_numbers
-        targets = [Storage(self._specs[0])] if self._gives_one else list(map(Storage, self._specs))
+        targets = (
+            [new_storage(self._specs[0])]
+            if self._gives_one
+            else list(map(new_storage, self._specs))
+        )
         message = RunProgram(self._name, program, inputs, sent, targets, cost)
         ticket = sender.mailbox.send(message, cost)
         for storage in targets:

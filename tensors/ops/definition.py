@@ -127,6 +127,8 @@ class ViewOp:
     rank_zero: RankZero
     name: str = ""
     numpy: NumpyForms = field(default_factory=dict)
+    # Whether its argument is an index as the user gave it, which cannot key a cache.
+    takes_index: bool = False
 
     def __call__(self, method: Method) -> Method:
         VIEW_OPS[method.__name__] = replace(self, name=method.__name__)

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from tensact.tensors import dtypes
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import InvalidArgument
-from tensact.tensors.host import shaped
+from tensact.tensors.host import Handle, shaped
 from tensact.tensors.ops import elementwise_rules as rules
 from tensact.tensors.ops.definition import OPS, Dispatch, Kind, Op, T, Value
 from tensact.tensors.rank_zero import RankZero
@@ -35,6 +35,11 @@ def _numpy_clip(
 def as_bool(s: Any, a: Any) -> Any:
     a = shaped("where", a)
     return a if a.dtype == dtypes.BOOL else s.not_equal(a, 0)
+
+
+def _numpy_where(s: Any, condition: Any, x: Any, y: Any) -> Any:
+    is_mask = isinstance(condition, Handle) and condition.dtype is dtypes.BOOL  # type: ignore[attr-defined]
+    return s.where(condition if is_mask else as_bool(s, condition), x, y)
 
 
 class Elementwise(Dispatch[T]):
@@ -164,7 +169,7 @@ class Elementwise(Dispatch[T]):
     @_fusible(
         rules.where,
         rank_zero=RankZero.ARRAY,
-        numpy={"where": lambda s, condition, x, y: s.where(as_bool(s, condition), x, y)},
+        numpy={"where": _numpy_where},
         example=lambda x: ((spec_of(x.shape, dtypes.BOOL), x, x), ()),
     )
     def where(

@@ -149,7 +149,7 @@ def _with_block(xp: Any, x: Any, update: Any, *starts: Any) -> Any:
     return result
 
 
-SLICE = ViewOp(indexing.sliced, RankZero.ARRAY, "index")
+SLICE = ViewOp(indexing.sliced, RankZero.ARRAY, "index", takes_index=True)
 
 _NUMBER = WEAK_SPECS[int]
 _lookup = partial(Op, kind=Kind.MOVEMENT, category=OperationType.RANDOM_ACCESS)

@@ -80,18 +80,22 @@ MUTANTS = (
     Mutant(
         "cancel-races-start",
         "actors/session/session_actor.py",
-        """is None and not target.claim():
+        """                del target.unclaimed
+        except AttributeError:
             self.executor.fail(target, cancellation(plan.op.name))
         else:
             try:
-                run(plan, message.operands, target)
+                shortcut = self._shortcuts.get(plan)
+                if shortcut is None or not shortcut(message.operands, target):
+                    self._run(plan, message.operands, target)
 """,
-        """is None and target.cancelled:
+        """                target.unclaimed
+        except AttributeError:
             self.executor.fail(target, cancellation(plan.op.name))
         else:
             try:
                 try:
-                    run(plan, message.operands, target)
+                    self._run(plan, message.operands, target)
                 finally:
                     target.claim()
 """,
