@@ -4,6 +4,7 @@ Session and Tensor add users' methods to the two base classes here. All other co
 through `sender_of` and `ref_of`, so it needs no member of theirs that users would see.
 """
 
+import dataclasses
 import operator
 import weakref
 from collections.abc import Callable, Sequence
@@ -29,6 +30,7 @@ from tensact.actors.supervision.supervisor import DeviceSlot
 from tensact.backends.cpu.conversion import convert_into
 from tensact.backends.library.routines import Unshaped
 from tensact.pending_copies import PendingCopies
+from tensact.recordings.assumptions import assume
 from tensact.tensors import arguments, dtypes, foreign, ops
 from tensact.tensors.aliasing import overlap
 from tensact.tensors.dtypes import FLOAT64, DType, HostArray
@@ -48,6 +50,8 @@ from tensact.tensors.storage import Ref, Storage, View, layout_of, new_storage, 
 # Makes an object without calling its `__init__`, which is a tenth of the cost of sending an op.
 _blank = object.__new__
 _POSITION, _weak_spec = WEAK_SPECS[int], WEAK_SPECS.get
+_RESHAPE = ops.VIEW_OPS["reshape"]
+_UNCHECKED_RESHAPE = dataclasses.replace(_RESHAPE)
 _ASSIGN, _GET_ELEMENT, _SET_ELEMENT = ops.ASSIGN, ops.GET_ELEMENT, ops.SET_ELEMENT
 
 
@@ -249,6 +253,8 @@ class Sender(Generic[T]):
             storage, layout = ref, op.rule(row_major(ref.spec.shape), argument)
         else:
             storage, layout = ref, _view_of_whole(op, ref.spec, argument)
+        if storage.failure is not None and op is _RESHAPE:  # It may be a recording's stand-in.
+            return self._reshape_of_stand_in(x, layout, argument)
         if layout is None:
             return self.view(op, self.session().astype(x, x.dtype), argument)
         if not layout[0] and op.rank_zero.gives_scalar(ref.spec):
@@ -258,6 +264,12 @@ class Sender(Generic[T]):
         tensor = tensor_type()
         tensor._session, tensor._sender, tensor._ref = x._session, self, new_view(storage, layout)
         return tensor
+
+    def _reshape_of_stand_in(self, x: T, layout: LayoutFields | None, shape: Shape) -> T:
+        source = self.session().astype(x, x.dtype) if layout is None else x
+        result = self.view(_UNCHECKED_RESHAPE, source, shape)
+        assume("reshape", x._ref, lambda own: _RESHAPE.rule(own, shape) is None, result._ref)
+        return result
 
     def read_plainly(self, x: T, key: Any) -> T | None:
         """`x[key]`, for a plain Tensor and a key that `plainly_indexed` takes; or else None."""

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from tensact.recordings.assumptions import assume, is_compact
 from tensact.sender import BaseSession, BaseTensor, T, is_scalar, ref_of, sender_of
 from tensact.tensors import arguments, dtypes, ops
 from tensact.tensors.dtypes import KINDS
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument
 from tensact.tensors.host import Handle, first_of
 from tensact.tensors.input_numbers import InputNumber
-from tensact.tensors.storage import layout_of
+from tensact.tensors.storage import layout_of, storage_of
 
 
 def as_tensor(s: BaseSession[T], value: Any, dtype: Any = None) -> Any:
@@ -51,7 +52,12 @@ def _asarray(
     if is_scalar(x):
         return sender_of(s).view(ops.SLICE, x, ...)  # A copy that is an array.
     is_scattered = order == "C" and not layout_of(ref_of(x)).is_compact
-    return s.copy(x) if x is a and (copy or is_scattered) else x
+    result = s.copy(x) if x is a and (copy or is_scattered) else x
+    if x is a and order == "C" and not copy and storage_of(ref_of(x)).failure is not None:
+        # In a recording, a view tells the writes through the result from those of `x` itself.
+        result = sender_of(s).view(ops.SLICE, result, ...)
+        assume("asarray in order 'C'", ref_of(x), is_compact, ref_of(result))
+    return result
 
 
 def _array(

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tensact.numpy_api.creation import as_tensor
+from tensact.recordings.assumptions import assume, is_compact
 from tensact.sender import BaseSession, BaseTensor, T, ref_of, sender_of
 from tensact.tensors import arguments, layout, ops
 from tensact.tensors.dtypes import HostArray
@@ -78,17 +79,27 @@ def _unstack(s: BaseSession[T], x: Any, *, axis: int = 0) -> tuple[T, ...]:
     return tuple(_viewed(np.moveaxis, s, x, axis, 0))
 
 
+def _by_stride(own: Layout) -> list[int]:
+    return sorted(range(len(own.shape)), key=lambda axis: -abs(own.strides[axis]))
+
+
+def _is_by_columns(own: Layout) -> bool:
+    return layout.permuted(own, None).is_compact and not own.is_compact
+
+
 def _in_c_order(what: str, x: Any, order: str | None) -> Any:
     """The view of x whose row-major order is x's `order`."""
     if order in ("C", None):
         return x
     own = layout_of(ref_of(x))
     if order == "K":
-        return x.transpose(sorted(range(x.ndim), key=lambda axis: -abs(own.strides[axis])))
+        assume(f"{what} in order 'K'", ref_of(x), _by_stride)
+        return x.transpose(_by_stride(own))
     if order not in ("A", "F"):
         raise InvalidArgument(f"{what}: order is 'C', 'F', 'A' or 'K', not {order!r}")
-    is_fortran = order == "F" or (layout_of(ref_of(x.T)).is_compact and not own.is_compact)
-    return x.T if is_fortran else x
+    if order == "A":
+        assume(f"{what} in order 'A'", ref_of(x), _is_by_columns)
+    return x.T if order == "F" or _is_by_columns(own) else x
 
 
 def reshape(s: Any, a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Any:
@@ -104,7 +115,11 @@ def reshape(s: Any, a: Any, shape: Any, order: str = "C", *, copy: bool | None =
 def ravel(s: Any, a: Any, order: str = "C", *, copy: bool = False) -> Any:
     """Unlike `reshape`, this gives a view only of what is compact."""
     x = _in_c_order("ravel", a, order)
-    return s.reshape(s.copy(x) if copy or not layout_of(ref_of(x)).is_compact else x, -1)
+    if copy:
+        return s.reshape(s.copy(x), -1)
+    flat = s.reshape(x if layout_of(ref_of(x)).is_compact else s.copy(x), -1)
+    assume("ravel", ref_of(x), is_compact, ref_of(flat))
+    return flat
 
 
 def _as_strided(
@@ -118,6 +133,7 @@ def _as_strided(
     """Unlike NumPy's, it refuses to reach outside the tensor's storage."""
     x = as_tensor(s, x)
     own = layout_of(ref_of(x))
+    assume("as_strided", storage_of(ref_of(x)), is_compact)
     shape = own.shape if shape is None else arguments.shape_argument("as_strided", shape)
     if strides is None:
         steps = row_major(shape).strides if own.is_compact else own.strides

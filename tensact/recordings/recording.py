@@ -1,7 +1,6 @@
 """Recording: the handle to a recorded function, which sends all its ops as one message."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -9,7 +8,8 @@ import numpy as np
 
 from tensact.actors.session.messages import RunProgram
 from tensact.numpy_api.ufuncs import call_ufunc
-from tensact.recordings import nesting
+from tensact.recordings import assumptions, nesting
+from tensact.recordings.assumptions import Assumption
 from tensact.recordings.recorder import Recorder, recorder_of, stand_in
 from tensact.sender import BaseTensor, Sender, check_writable, is_scalar, ref_of, sender_of
 from tensact.tensors import foreign
@@ -74,7 +74,8 @@ class Recording:
                 if isinstance(x, BaseTensor)
             }
 
-        refs = recorder.listen(run)
+        with assumptions.collected() as assumed:
+            refs = recorder.listen(run)
         arguments = [storage_of(ref_of(x)) for x in stand_ins if isinstance(x, BaseTensor)]
         kept = list(map(storage_of, refs.values()))
         made = {storage for step in recorder.sent for storage in step.made}
@@ -85,10 +86,7 @@ class Recording:
         self._frozen = [
             at for at, x in enumerate(dict.fromkeys(x for x in kept if x in made)) if x.frozen
         ]
-        self._written_parts: dict[int, set[Layout | None]] = defaultdict(set)
-        for step in self._program.steps:
-            for buffer, layout in step.written:
-                self._written_parts[buffer].add(layout)
+        self._assumed = self._binding(assumed, len(arguments), buffers, refs.values())
         self._number_count = len(numbers)
         self._results: list[Any] = []
         for at, x in enumerate(results):
@@ -106,6 +104,26 @@ class Recording:
         )
         self._fixed_numbers = numbers
         self._gives_one = self._returns is None and self._results == [_Result(True, 0, None)]
+
+    def _binding(
+        self,
+        assumed: list[Assumption],
+        arguments: int,
+        buffers: dict[Storage, int],
+        returned: Iterable[Ref],
+    ) -> list[tuple[int, Assumption, bool]]:
+        """Each assumption on an argument, with its position and whether writing that shows it."""
+        program, binding = self._program, []
+        written = {buffer for step in program.steps for buffer, _ in step.written}
+        places = [(buffers[storage_of(x)], getattr(x, "layout", None)) for x in returned]
+        later = assumptions.used_after_a_write(program, places) if assumed else set()
+        for each in assumed:
+            if (at := buffers.get(storage_of(each.source), arguments)) < arguments:
+                result = None if each.result is None else buffers.get(each.result)
+                is_written_copy = result != at and result in written
+                shown = each._replace(result=None) if is_written_copy else each
+                binding.append((at, shown, result in later))
+        return binding
 
     def __repr__(self) -> str:
         return f"Recording({self._name!r}, {len(self._program.steps)} ops, {self._session!r})"
@@ -172,9 +190,9 @@ class Recording:
                 cost += self._take_unusual(at, value, inputs, numbers)
         inputs += self._closed_over
         for at in program.written:
-            check_writable(f"recording {self._name!r}", ref := inputs[at])
-            if type(ref) is View and not ref.layout.is_compact:
-                self._require_views(at, ref)
+            check_writable(f"recording {self._name!r}", inputs[at])
+        if self._assumed:
+            self._check_strides(inputs)
         if numbers or self._is_inner:
             numbers = self._computed(numbers)
             sent = numbers[: self._number_count]
@@ -198,13 +216,25 @@ class Recording:
         results = [self._returned(x, inputs, numbers, targets) for x in self._results]
         return nesting.rebuild(self._returns, iter(results))
 
-    def _require_views(self, at: int, ref: View) -> None:
-        """Unrecorded, such a reshape would be a copy, and the write would not reach `ref`."""
-        if any(placed_in(ref, layout) is None for layout in self._written_parts[at]):
-            raise InvalidArgument(
-                f"recording {self._name!r}: it writes a reshape of its {ref.spec} argument, which "
-                "with these strides would be a copy; pass a compact tensor, such as x.copy()"
-            )
+    def _check_strides(self, inputs: list[Any]) -> None:
+        """Refuse a call that would not do what the function does with these arguments."""
+        written = {storage_of(inputs[at]) for at in self._program.written}
+        is_inner = recorder_of(self._sender.mailbox) is not None
+        for at, assumption, is_used_later in self._assumed:
+            ref = inputs[at]
+            if type(ref) is not View and not (is_inner and type(ref) is Storage):
+                continue
+            shows = assumption.result is None or (is_used_later and storage_of(ref) in written)
+            if (source := assumption.source_in(ref)) is not None:
+                # The recording that this call is part of assumes the same.
+                result = None if shows else source
+                assumptions.assume(assumption.what, source, assumption.question, result)
+            elif shows:
+                raise InvalidArgument(
+                    f"recording {self._name!r}: its {assumption.what} was recorded for a compact "
+                    f"{ref.spec} argument, and would act differently with these strides; pass a "
+                    "compact tensor, such as x.copy()"
+                )
 
     def _leaves(self, args: Sequence[Any]) -> list[Any]:
         leaves: list[Any] = []

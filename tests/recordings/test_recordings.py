@@ -127,10 +127,90 @@ def test_a_write_never_reaches_an_argument_whose_reshape_would_be_a_copy(either)
 
     x, due = either.zeros((3, 6)), np.zeros((3, 6))
     recorded = either.record(bump, x[:, :3])
-    with pytest.raises(ta.InvalidArgument, match="would be a copy"):
+    with pytest.raises(ta.InvalidArgument, match="act differently with these strides"):
         recorded(x[:, :3])
     recorded(x[:, ::2])  # These strides allow a view.
     bump(due[:, ::2])
+    np.testing.assert_array_equal(x.get(), due)
+
+
+def _read_after_the_write(s, x):
+    flat = x.reshape(-1)
+    x += 1
+    return flat * 1
+
+
+def _write_in_a_loop(s, x):
+    def body(n):
+        x.reshape(-1)[1:5] += 1
+        return n + 1
+
+    s.while_loop(lambda n: n < 2, body, 0) if s else [body(0), body(1)]
+    return x * 1
+
+
+def _write_through_the_transpose(s, x):
+    x.T.reshape(-1)[0] = -1
+    return x * 1
+
+
+def _write_through_ravel(s, x):
+    x.ravel()[1] = -1
+    return x * 1
+
+
+def _write_in_another_recording(s, x):
+    (s.record(lambda y: _write_through_ravel(s, y), x) if s else lambda y: y.ravel().put(1, -1))(x)
+    return x * 1
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        _read_after_the_write,
+        _write_in_a_loop,
+        _write_through_the_transpose,
+        _write_through_ravel,
+        lambda s, x: x.reshape(3, 3, 1).ravel().reshape(3, 3).__setitem__(..., 5) or x * 1,
+        _write_in_another_recording,
+        lambda s, x: x.ravel("K") * 1,
+        lambda s, x: x.reshape(-1, order="A") * 1,
+        lambda s, x: (np.ascontiguousarray if s is None else s.xp.ascontiguousarray)(x).__imul__(2),
+    ],
+)
+def test_a_call_never_differs_from_the_function_because_of_strides(either, fn):
+    recorded, refused = either.record(lambda x: fn(either, x), either.zeros((3, 3))), 0
+    for part in (lambda x: x[:, :3], lambda x: x[:, ::2], lambda x: x.reshape(2, 3, 3)[1].T):
+        due = np.arange(18.0).reshape(3, 6)
+        x = either.tensor(due)
+        try:
+            got = recorded(part(x))
+        except ta.InvalidArgument:
+            refused += 1
+        else:
+            np.testing.assert_array_equal(got.get(), fn(None, part(due)))
+        np.testing.assert_array_equal(x.get(), due)
+    assert refused
+    compact = np.arange(18.0).reshape(2, 3, 3)
+    got = recorded(either.tensor(compact)[1])
+    np.testing.assert_array_equal(got.get(), fn(None, compact[1]))
+
+
+def test_a_reshape_that_is_only_read_takes_any_strides(either):
+    due = np.arange(18.0).reshape(3, 6)
+    recorded = either.record(lambda x: x.reshape(-1) + x.T.ravel(), either.zeros((3, 3)))
+    got = recorded(either.tensor(due)[:, :3])
+    np.testing.assert_array_equal(got.get(), due[:, :3].reshape(-1) + due[:, :3].T.ravel())
+
+
+def test_a_reshape_that_is_read_before_the_write_takes_any_strides(either):
+    def step(x):
+        x += x.reshape(-1)[4] + x.T.ravel()[1]
+
+    due = np.arange(18.0).reshape(3, 6)
+    x = either.tensor(due)
+    either.record(step, either.zeros((3, 3)))(x[:, :3])
+    step(due[:, :3])
     np.testing.assert_array_equal(x.get(), due)
 
 
