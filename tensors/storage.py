@@ -146,9 +146,9 @@ def layout_of(ref: Ref) -> Layout:
 
 def claim_all(storages: Sequence[Storage]) -> bool:
     """Win the right to start all the ops that make these, or, if one is cancelled, none."""
-    for count, storage in enumerate(storages):
+    for storage in storages:
         if not storage.claim():
-            unclaim(storages[:count])
+            unclaim(storages[: storages.index(storage)])
             return False
     return True
 

@@ -19,6 +19,7 @@ from tensact.tensors.tracebacks import release_frames
 
 # Thousands of threads that wake together spend their time fighting for the GIL.
 _DRAINED_AT_ONCE = 16
+_ENDINGS = (Drain, HandleDropped)
 
 
 @dataclass
@@ -98,7 +99,7 @@ class Actor(pykka.Actor):
     def deliver(self, message: Any) -> None:
         if isinstance(message, Envelope):
             self._open(message)
-        elif isinstance(message, Drain | HandleDropped):
+        elif isinstance(message, _ENDINGS):
             self.on_drain()
         elif self.address.dead is not None:
             refuse(message, self.address.dead)

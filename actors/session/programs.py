@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -16,10 +17,11 @@ from tensact.backends.programs.runner import Compiling, Runner
 from tensact.tensors.errors import Cancelled
 from tensact.tensors.failure import Failure, Upstream
 from tensact.tensors.spec import spec_of
-from tensact.tensors.storage import Storage, claim_all, new_storage
+from tensact.tensors.storage import claim_all, new_storage
 
 # Closing finishes queued work, but a loop may never end. So all of them together get this long.
 CLOSING_GRACE_SECONDS = 1.0
+_ARRAY = np.ndarray  # Each use of `np.` is slow.
 
 
 def compiling_under(fusion: FusionSettings) -> Compiling:
@@ -41,8 +43,10 @@ class Programs:
 
     def run(self, message: RunProgram) -> None:
         program, inputs = message.program, message.inputs
-        if np.ndarray in map(type, inputs):
-            inputs = [self._uploaded(x) if type(x) is np.ndarray else x for x in inputs]
+        for x in inputs:
+            if type(x) is _ARRAY:
+                inputs = list(map(self._uploaded, inputs))
+                break
         if not program.has_loop:
             self._runner.run(program, inputs, message.numbers, message.targets)
             return
@@ -56,7 +60,9 @@ class Programs:
         if is_cancelled:
             raise Upstream(message.cancellation())
 
-    def _uploaded(self, array: np.ndarray) -> Storage:
+    def _uploaded(self, array: Any) -> Any:
+        if type(array) is not _ARRAY:
+            return array
         storage = new_storage(spec_of(array.shape, array.dtype))
         self._executor.receive(array, storage)
         return storage

@@ -154,7 +154,9 @@ class SessionActor(Actor):
             message = get()
             if type(message) is Compute and not backlog and message.plan.fusible_bytes < fuses_from:
                 compute(message)
-            elif type(message) in (Compute, Call, Receive) and not backlog:
+            elif type(message) is RunProgram and not backlog and self._handlers is _HANDLERS:
+                self._run_program(message)
+            elif type(message) in _MAY_WAIT and not backlog:
                 backlog.append(message)
                 message = None  # Fusion would count this reference as a holder of its tensors.
                 self._resume()
@@ -444,6 +446,9 @@ class SessionActor(Actor):
             self.mailbox.unseen.add(failure)
             self.mailbox.track_switch.failed(failure.error)
         return failure
+
+
+_MAY_WAIT = (Compute, Call, Receive)
 
 
 def _opens_series(message: Any, min_bytes: int) -> bool:

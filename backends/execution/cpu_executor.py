@@ -141,6 +141,13 @@ class CpuExecutor(Executor):
                 choice.kernel, plan, self._board, self._policy, self._picks, self.memory.own
             )
 
+    def store_unreserved(self, target: Storage, data: HostArray) -> None:
+        """`store`, for a new storage on a session that has no memory limit."""
+        if (nbytes := target.spec.nbytes) <= MAX_TOKEN_BYTES:
+            target.data, target.token = data, self.memory.own.tokens[nbytes]
+        else:
+            self.store(target, data)
+
     def can_fuse(self, plan: Plan) -> bool:
         choice = self._choices.get(plan)
         if choice is None or self._policy is not self._board.policy:

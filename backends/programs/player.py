@@ -66,6 +66,9 @@ class Frame:
     scratch: HostArray | None
 
 
+_empty = np.empty  # Each use of `np.` is slow.
+
+
 class Player:
     new_frame = Frame
 
@@ -106,7 +109,7 @@ class Player:
         assert call is not None
         try:
             for shape, dtype in self._outputs:
-                arrays.append(np.empty(shape, dtype))
+                arrays.append(_empty(shape, dtype))
             block = scratch.take(tape.scratch_bytes) if tape.scratch_bytes else None
         except MemoryError:
             return False

@@ -48,6 +48,9 @@ def _never_stop() -> None:
     pass
 
 
+_ARRAY = np.ndarray  # Each use of `np.` is slow.
+
+
 class Runner:
     """Belongs to one session's thread."""
 
@@ -183,14 +186,14 @@ class Runner:
         if player.is_direct and not repeats and not executor.memory.is_limited:
             wholes: list[Any] = []
             for ref in inputs:
-                if type(ref) is not Storage or type(ref.data) is not np.ndarray:
+                if type(ref) is not Storage or type(ref.data) is not _ARRAY:
                     break
                 wholes.append(ref.data)
             else:
                 if not player.play_directly(wholes, numbers, self._scratch):
                     return False
                 for at, target in enumerate(targets, len(inputs)):
-                    executor.store(target, wholes[at])
+                    executor.store_unreserved(target, wholes[at])
                 return True
         frame = player.new_frame()
         try:
