@@ -36,7 +36,6 @@ from tensact.tensors.aliasing import overlap
 from tensact.tensors.dtypes import FLOAT64, DType, HostArray
 from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.host import Handle, host_array
-from tensact.tensors.indexing import plainly_indexed
 from tensact.tensors.layout import LayoutFields, is_injective, row_major
 from tensact.tensors.memory import MemoryKind
 from tensact.tensors.ops.definition import Attributes
@@ -49,10 +48,9 @@ from tensact.tensors.storage import Ref, Storage, View, layout_of, new_storage, 
 
 # Makes an object without calling its `__init__`, which is a tenth of the cost of sending an op.
 _blank = object.__new__
-_POSITION, _weak_spec = WEAK_SPECS[int], WEAK_SPECS.get
+_weak_spec = WEAK_SPECS.get
 _RESHAPE = ops.VIEW_OPS["reshape"]
 _UNCHECKED_RESHAPE = dataclasses.replace(_RESHAPE)
-_ASSIGN, _GET_ELEMENT, _SET_ELEMENT = ops.ASSIGN, ops.GET_ELEMENT, ops.SET_ELEMENT
 
 
 class BaseTensor(Handle):
@@ -137,17 +135,17 @@ class Sender(Generic[T]):
         self.mailbox = mailbox
         self.slot = slot
         self.copies = PendingCopies(mailbox.unseen)
-        self._tensor_type = tensor_type
+        self.tensor_type = tensor_type
 
     def handle(self, ref: Ref) -> T:
         """A new Tensor of this session."""
-        tensor = self._tensor_type()
+        tensor = self.tensor_type()
         tensor._session, tensor._sender, tensor._ref = self.session(), self, ref
         return tensor
 
     def binary(self, op: ops.Op, x: Any, y: Any, out: T | None = None) -> T:
         """`apply`, with no loop for the commonest ops: on our tensor, and another or a number."""
-        tensor_type = self._tensor_type
+        tensor_type = self.tensor_type
         if type(x) is not tensor_type or x._sender is not self:
             return self.apply(op, (x, y), (), out)
         ref = x._ref
@@ -159,14 +157,15 @@ class Sender(Generic[T]):
             other = y
         else:
             return self.apply(op, (x, y), (), out)
+        values: Any
         if out is None:
-            plan, values = plan_for(op, (), False, ref.spec, spec), [ref, other]
+            plan, values = plan_for(op, (), False, ref.spec, spec), (ref, other)
         elif out is x:
-            plan, values = plan_for(op, (), True, ref.spec, spec, ref.spec), [ref, other, ref]
+            plan, values = plan_for(op, (), True, ref.spec, spec, ref.spec), (ref, other, ref)
         else:
             return self.apply(op, (x, y), (), out)
         if plan.scalars and not (type(y) is float and plan.dtype is FLOAT64):
-            plan.convert_scalars(values)
+            plan.convert_scalars(values := list(values))
         if plan.destination is not None:
             self.send_in_place(plan, values, plan.destination)
             return x
@@ -181,17 +180,17 @@ class Sender(Generic[T]):
         self, op: ops.Op, operands: Sequence[Any], attributes: Attributes = (), out: T | None = None
     ) -> T:
         """Queue an op, and give its result: a new tensor, or the one that it writes."""
-        tensor_type = self._tensor_type
+        tensor_type = self.tensor_type
         if out is not None:
             operands = (*operands, out)
         count = len(operands)
         x: Any = operands[0] if count else None
         is_ours = type(x) is tensor_type and x._sender is self
         if is_ours and count == 1:
-            values: list[Any] = [ref := x._ref]
+            values: Any = ((ref := x._ref),)
             plan = plan_for(op, attributes, out is not None, ref.spec)
         elif is_ours and count == 2 and type(y := operands[1]) is tensor_type and y._sender is self:
-            values = [ref := x._ref, other := y._ref]
+            values = (ref := x._ref), (other := y._ref)
             plan = plan_for(op, attributes, out is not None, ref.spec, other.spec)
         else:
             key: list[Any] = [op, attributes, out is not None]
@@ -241,9 +240,8 @@ class Sender(Generic[T]):
 
     def view(self, op: ops.ViewOp, x: T, argument: Any) -> T:
         """A view is only a layout over the same storage, so no message is sent."""
-        tensor_type = self._tensor_type
-        is_ours = type(x) is tensor_type and x._sender is self
-        ref: Any = x._ref if is_ours else self.own(op.name, x)
+        tensor_type = self.tensor_type
+        ref: Any = x._ref if type(x) is tensor_type and x._sender is self else self.own(op.name, x)
         if self.mailbox.dead is not None:
             self.mailbox.require_open()
         layout: LayoutFields | None
@@ -258,7 +256,7 @@ class Sender(Generic[T]):
         if layout is None:
             return self.view(op, self.session().astype(x, x.dtype), argument)
         if not layout[0] and op.rank_zero.gives_scalar(ref.spec):
-            return self.apply(_GET_ELEMENT, (x, 0))
+            return self.apply(ops.GET_ELEMENT, (x, 0))
         if type(ref.spec) is ScalarSpec:  # As in NumPy, a scalar has no views.
             storage = storage_of(self.session().copy(x)._ref)
         tensor = tensor_type()
@@ -270,64 +268,6 @@ class Sender(Generic[T]):
         result = self.view(_UNCHECKED_RESHAPE, source, shape)
         assume("reshape", x._ref, lambda own: _RESHAPE.rule(own, shape) is None, result._ref)
         return result
-
-    def read_plainly(self, x: T, key: Any) -> T | None:
-        """`x[key]`, for a plain Tensor and a key that `plainly_indexed` takes; or else None."""
-        tensor_type = self._tensor_type
-        if type(x) is not tensor_type:
-            return None
-        ref: Any = x._ref
-        if type(ref) is View:
-            part = plainly_indexed(ref.spec.shape, ref.strides, ref.offset, key)
-            ref = ref.storage
-        else:
-            part = plainly_indexed(ref.spec.shape, ref.spec.strides, 0, key)
-        if type(part) is not tuple:
-            return None if part is None else self.binary(_GET_ELEMENT, x, part)
-        if self.mailbox.dead is not None:
-            self.mailbox.require_open()
-        tensor = tensor_type()
-        tensor._session, tensor._sender, tensor._ref = x._session, self, new_view(ref, part)
-        return tensor
-
-    def write_plainly(self, x: T, key: Any, value: Any) -> bool:
-        """`x[key] = value`, if `read_plainly` takes the key and the value needs no preparing."""
-        tensor_type = self._tensor_type
-        if type(value) is tensor_type and value._sender is self:
-            value = value._ref
-            spec = value.spec
-        elif (spec := _weak_spec(type(value))) is None:
-            return False
-        if type(x) is not tensor_type:
-            return False
-        ref: Any = x._ref
-        shape = ref.spec.shape
-        if type(ref) is View:
-            storage, strides, offset = ref.storage, ref.strides, ref.offset
-        else:
-            storage, strides, offset = ref, ref.spec.strides, 0
-        part = plainly_indexed(shape, strides, offset, key)
-        if type(part) is tuple:
-            if value is storage or len(spec.shape) > len(part[0]):
-                return False
-            is_of_storage = type(value) is View and value.storage is storage
-            if is_of_storage and (spec.shape, value.strides, value.offset) == part:
-                # `x[1:] += y` ends by assigning the view to itself, which must need no more room.
-                self.mailbox.require_open()
-                check_writable("assign", value)
-                return True
-            destination = ref if part == (shape, strides, offset) else new_view(storage, part)
-            plan = plan_for(_ASSIGN, (), False, destination.spec, spec)
-            values = [destination, value]
-        elif part is None or spec.shape:
-            return False
-        else:
-            plan = plan_for(_SET_ELEMENT, (), False, ref.spec, _POSITION, spec)
-            values = [ref, part, value]
-        if plan.scalars and not (type(value) is float and plan.dtype is FLOAT64):
-            plan.convert_scalars(values)
-        self.send_in_place(plan, values, 0)
-        return True
 
     def plan(
         self, op: ops.Op, operands: Sequence[Any], attributes: Attributes = ()
@@ -344,7 +284,7 @@ class Sender(Generic[T]):
         storage.ticket = self.mailbox.send(Compute(plan, values, storage), plan.cost)
         return self.handle(storage)
 
-    def send_in_place(self, plan: Plan, values: list[Any], index: int) -> None:
+    def send_in_place(self, plan: Plan, values: Sequence[Any], index: int) -> None:
         """Queue a plan that writes `values[index]`."""
         storage, disjoint = values[index], plan.op.disjoint
         if (
@@ -415,7 +355,7 @@ class Sender(Generic[T]):
 
     def view_behind(self, value: object) -> Ref | None:
         """The storage or view of a plain Tensor of ours, which never has to be waited for."""
-        if type(value) is self._tensor_type and value._sender is self:
+        if type(value) is self.tensor_type and value._sender is self:
             return value._ref
         return None
 
@@ -466,7 +406,7 @@ def check_writable(what: str, ref: Ref, *, compact: bool = False) -> Storage:
     return ref
 
 
-def _check_in_place(plan: Plan, values: list[Any], index: int) -> Storage:
+def _check_in_place(plan: Plan, values: Sequence[Any], index: int) -> Storage:
     op, destination = plan.op, values[index]
     if plan.operands[index].role is not Role.TENSOR:
         raise InvalidArgument(f"{op.name}: the destination must be a Tensor")

@@ -17,6 +17,7 @@ from tensact.backends.cuda.interop import DLPACK_CPU, DLPACK_CUDA
 from tensact.numpy_api import dispatch, subscripts, ufuncs, writes
 from tensact.numpy_api.creation import as_tensor, holds_tensors
 from tensact.numpy_api.methods import ArrayMethods
+from tensact.plain_indexing import PlainIndexing
 from tensact.recordings.recorder import recorder_of
 from tensact.sender import Sender, is_scalar, ref_of
 from tensact.tensors import dtypes, foreign, ops
@@ -102,7 +103,7 @@ def _operators(op: ops.Op) -> tuple[Operator, Operator, Operator]:
     return forward, reflected, in_place
 
 
-class Tensor(ArrayMethods):
+class Tensor(ArrayMethods, PlainIndexing):
     """Made by a Session, at once. Its shape and dtype are known; its values come when asked for."""
 
     __slots__ = ()
@@ -353,13 +354,15 @@ class Tensor(ArrayMethods):
     def __contains__(self, value: object) -> bool:
         return _holds_numbers(value) and bool((self == value).any())
 
-    def __getitem__(self, key: Any) -> "Tensor":
-        part = self._sender.read_plainly(self, key)
-        return subscripts.read(self._sender, self, key, PendingView) if part is None else part
+    if TYPE_CHECKING:
 
-    def __setitem__(self, key: Any, value: "Tensor | Value") -> None:
-        if not self._sender.write_plainly(self, key, value):
-            subscripts.write(self._sender, self, key, value)
+        def __getitem__(self, key: Any) -> "Tensor": ...
+
+    def _read_any(self, key: Any) -> "Tensor":
+        return subscripts.read(self._sender, self, key, PendingView)
+
+    def _write_any(self, key: Any, value: "Tensor | Value") -> None:
+        subscripts.write(self._sender, self, key, value)
 
     def __neg__(self) -> "Tensor":
         return self._sender.apply(ops.NEGATIVE, (self,))

@@ -35,14 +35,14 @@ def at_least(what: str, name: str, value: Any, minimum: int) -> int:
 
 def integers(what: str, name: str, value: Any) -> tuple[int, ...]:
     """One integer or a sequence of them, as a tuple."""
-    if type(value) is int:
-        return (value,)
     if type(value) is tuple:
         for item in value:
             if type(item) is not int:
                 break
         else:
             return value
+    if type(value) is int:
+        return (value,)
     if isinstance(value, _SEQUENCES) or getattr(value, "ndim", 0) > 0:
         return tuple([integer(what, name, item) for item in value])
     return (integer(what, name, value),)

@@ -42,7 +42,7 @@ _LONG_QUEUE = 256
 _PATIENCE_SECONDS = 0.005
 # A sender offers the GIL to the session when so many ops are pending. Left alone it would keep the
 # GIL for thousands, whose objects would then live long enough to set off full garbage collections.
-_YIELD_AT = 200
+_YIELD_AT = 128
 # While no pending op costs more bytes than this, room is found for many ops at once.
 _SMALL_COST = 16 << 10
 
