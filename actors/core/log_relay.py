@@ -53,6 +53,10 @@ class LogRelay:
         self._jobs.put(partial(self._call, log))
         self._start()
 
+    @property
+    def is_caught_up(self) -> bool:
+        return self._done == self._queued
+
     def catch_up(self) -> None:
         """Wait briefly for all records so far. Handlers that lag are not waited for again."""
         if self._done != self._queued and not self._is_lagging:

@@ -70,6 +70,9 @@ class Waiter(Generic[T]):
         self._answered = scheduling.Lock()
         self._answered.acquire()
 
+    def waits_at_least(self, seconds: float) -> bool:
+        return self._timeout is None or self._timeout >= seconds
+
     def begin(self) -> bool:
         return True
 

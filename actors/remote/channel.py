@@ -1,13 +1,15 @@
 """Packets over a Unix socket. Both ends of a process link use this.
 
-A packet is the lengths of its body and its table, the table, the body, and then the bytes of each
-INLINE entry.
+A packet is a prefix, a table, a body, and then the bytes of each INLINE entry. The prefix has the
+lengths of the body and the table. On a line it also says how many of the link's own packets must
+be handled first.
 """
 
 import array
 import contextlib
 import ctypes
 import queue
+import select
 import socket
 import struct
 import threading
@@ -25,9 +27,10 @@ from tensact.tensors.dtypes import HostArray
 # The kinds of table entry. Three are attachments: INLINE follows the body, IN_SEGMENT lies in a
 # shared segment, and TO_KEEP in a segment that a tensor may stay in. MAP and UNMAP tell the worker
 # to map or unmap a segment, and RELEASE tells the app that it has finished with an attachment.
-INLINE, IN_SEGMENT, TO_KEEP, MAP, UNMAP, RELEASE = range(6)
+# LINE comes with the worker's end of a new line.
+INLINE, IN_SEGMENT, TO_KEEP, MAP, UNMAP, RELEASE, LINE = range(7)
 
-_PREFIX = struct.Struct("<QI")
+_PREFIX = struct.Struct("<QIQ")
 _ENTRY = struct.Struct("<BQQ")
 _BYTE = np.dtype(np.uint8)
 _READ_BYTES = 1 << 16
@@ -35,11 +38,15 @@ _ANCILLARY_BYTES = socket.CMSG_SPACE(64 * 4)
 # Plain integers, because the socket module's flags are combined by Python code.
 _NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
 _NO_WAIT = int(socket.MSG_DONTWAIT)
+_SEND_FLAGS, _RECEIVE_FLAGS, _READ_SIZE = (_NO_WAIT | _NO_SIGNAL,), (_NO_WAIT,), (_READ_BYTES,)
 # How long a reader polls before it sleeps, if its last wait was about as short. On one core
 # that would only delay the thread that it waits for.
-_POLL_SECONDS = 300e-6 if available_cores() > 1 else 0.0
+POLL_SECONDS = 300e-6 if available_cores() > 1 else 0.0
 # Before Python 3.12, os.sched_yield keeps the GIL from the very threads that it gives way to.
-_give_way = ctypes.CDLL(None).sched_yield
+give_way = ctypes.CDLL(None).sched_yield
+
+# How long a caller waits for an answer itself, before it leaves that to the line's reader.
+DIRECT_MILLISECONDS = 5
 
 # A table entry: its kind, its segment's number and its length in bytes.
 Entry: TypeAlias = tuple[int, int, int]
@@ -53,18 +60,53 @@ class HasDescriptor(Protocol):
     def fileno(self) -> int: ...
 
 
+def framed(body: bytes, table: Sequence[Entry], inline: Sequence[Any], after: int) -> bytes:
+    prefix = _PREFIX.pack(len(body), len(table), after)
+    if not table:
+        return prefix + body
+    return b"".join([prefix, *starmap(_ENTRY.pack, table), body, *inline])
+
+
+class Progress:
+    """Counts the packets of a link that have been handled, for its lines' readers to wait on."""
+
+    def __init__(self) -> None:
+        self.count: float = 0
+        self._changed = threading.Condition()
+
+    def advance(self, packets: float = 1) -> None:
+        """Infinity says that the link has ended."""
+        with self._changed:
+            self.count += packets
+            self._changed.notify_all()
+
+    def wait_for(self, count: int) -> None:
+        if self.count < count:
+            with self._changed:
+                self._changed.wait_for(lambda: self.count >= count)
+
+
 class Channel:
     """No writer waits: what the socket will not take yet is left to a thread. One thread reads.
 
-    `write` takes a lock, so a thread that Ctrl-C can reach must `post` instead.
+    `write` takes a lock, so a thread that Ctrl-C can reach must `post` instead. Posting needs
+    `start_writer` first. Otherwise that thread starts only when it has work.
     """
 
-    def __init__(self, connection: socket.socket, name: str) -> None:
+    def __init__(self, connection: socket.socket, name: str, *, polls: bool = False) -> None:
         connection.setblocking(True)  # Whatever the app gave socket.setdefaulttimeout.
+        self.name = name
         self._socket = connection
         self.descriptors: deque[int] = deque()
+        # The packets that have been written or posted.
+        self.count = 0
+        # Bytes that a caller has received. Unless it clears them, the reader takes them next.
+        self.peeked: list[bytes] = []
         self._unread = b""
+        self._poll_seconds = POLL_SECONDS if polls else 0.0
         self._is_polling = False
+        self._readable = select.poll()
+        self._readable.register(connection, select.POLLIN)
         self._at = 0
         self._lock = threading.Lock()
         self._unsent = 0
@@ -73,8 +115,25 @@ class Channel:
         # reference's callback may safely put one.
         self.jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.on_job: Callable[[Any], None] = lambda job: None
-        self._writer = threading.Thread(target=self._work, name=f"{name}-writer", daemon=True)
-        self._writer.start()
+        self._writer: threading.Thread | None = None
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def start_writer(self) -> None:
+        writer = threading.Thread(target=self._work, name=f"{self.name}-writer", daemon=True)
+        writer.start()
+        self._writer = writer
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether all that was written has gone to the socket."""
+        return not self._unsent
+
+    @property
+    def is_drained(self) -> bool:
+        """Whether all that has come from the socket has been read."""
+        return self._at == len(self._unread) and not self.peeked
 
     def write(
         self,
@@ -82,27 +141,67 @@ class Channel:
         table: Sequence[Entry] = (),
         inline: Sequence[HostArray] = (),
         file: HasDescriptor | None = None,
+        after: int = 0,
     ) -> None:
-        prefix = _PREFIX.pack(len(body), len(table))
         pieces: list[Any]
-        if not table:
-            pieces = [prefix + body]
+        if inline and sum(map(len, inline)) > _READ_BYTES:
+            pieces = [framed(body, table, (), after), *(piece.data for piece in inline)]
         else:
-            pieces = [prefix, *starmap(_ENTRY.pack, table), body]
-            if sum(map(len, inline)) > _READ_BYTES:
-                pieces = [b"".join(pieces), *(piece.data for piece in inline)]
-            else:
-                pieces += inline
-                pieces = [b"".join(pieces)]
+            pieces = [framed(body, table, inline, after)]
         with self._lock:
+            self.count += 1
             if self._posted:
                 self._write_posted()
             self._write(pieces, file)
 
+    def write_inline(self, body: bytes, attachments: Sequence[HostArray], after: int = 0) -> None:
+        self.write(body, [(INLINE, 0, x.nbytes) for x in attachments], attachments, after=after)
+
+    def write_framed(self, data: bytes) -> None:
+        with self._lock:
+            self._write([data], None)
+
     def post(self, body: bytes) -> None:
         """Leave a packet to the next writer, who sends it before its own. Takes no lock."""
-        self._posted.append(_PREFIX.pack(len(body), 0) + body)
+        packet = framed(body, (), (), 0)
+        self.count += 1; self._posted.append(packet)  # noqa: E702  # fmt: skip
         self.jobs.put(_WRITE_POSTED)
+
+    def send_directly(self, unfinished: list[Any]) -> None:
+        """Offer the socket the list's first item, and append how many bytes it took."""
+        try:  # noqa: SIM105 (suppress() is slow)
+            # One C call, so that Ctrl-C cannot lose the count.
+            unfinished.extend(map(self._socket.send, unfinished[:1], _SEND_FLAGS))
+        except OSError:
+            pass
+
+    def peek_directly(self) -> tuple[bytes, list[HostArray], int] | None:
+        """Wait briefly for bytes. If they are one whole packet, its body, attachments and count."""
+        if self.peeked:
+            return None
+        ready, until = self._readable.poll, time.perf_counter() + self._poll_seconds
+        try:
+            while not ready(0):
+                if time.perf_counter() < until:
+                    give_way()
+                elif not ready(DIRECT_MILLISECONDS):
+                    return None
+            # One C call, so that Ctrl-C cannot lose the bytes.
+            self.peeked.extend(map(self._socket.recv, _READ_SIZE, _RECEIVE_FLAGS))
+        except OSError:
+            return None
+        data = self.peeked[0]
+        if len(data) < _PREFIX.size:
+            return None
+        length, entries, after = _PREFIX.unpack_from(data)
+        start = _PREFIX.size + entries * _ENTRY.size
+        end, attachments = start + length, []
+        body = data[start:end]
+        for _, _, nbytes in _ENTRY.iter_unpack(data[_PREFIX.size : start]) if body else ():
+            if end + nbytes <= len(data):
+                attachments.append(np.frombuffer(data, _BYTE, nbytes, end).copy())
+            end += nbytes
+        return (body, attachments, after) if end == len(data) else None
 
     def write_reentrantly(self, body: bytes) -> None:
         """For code that a finalizer may run while this thread is in `write`."""
@@ -125,6 +224,12 @@ class Channel:
                 return
             if sent:
                 pieces[0], file = pieces[0][sent:], None
+        if self._writer is None:
+            try:
+                self.start_writer()
+            except RuntimeError:  # The system has no thread to give. The reader reports the loss.
+                self.shut_down()
+                return
         self._unsent += 1
         self.jobs.put((pieces, file))
 
@@ -157,13 +262,14 @@ class Channel:
             self.on_job(job)
         return job is not None
 
-    def read(self) -> tuple[bytes, list[Entry]]:
-        """The next packet, without its inline bytes. Raises EOFError once the socket has ended."""
-        length, entries = _PREFIX.unpack(self._take(_PREFIX.size))
-        if not entries:
-            return self._take(length), []
-        table = list(_ENTRY.iter_unpack(self._take(entries * _ENTRY.size)))
-        return self._take(length), table
+    def read(self) -> tuple[bytes, list[Entry], int]:
+        """The next packet's body, table and count, without its inline bytes.
+
+        Raises EOFError once the socket has ended.
+        """
+        length, entries, after = _PREFIX.unpack(self._take(_PREFIX.size))
+        table = list(_ENTRY.iter_unpack(self._take(entries * _ENTRY.size))) if entries else []
+        return self._take(length), table, after
 
     def read_inline(self, nbytes: int) -> HostArray:
         start = self._at
@@ -189,15 +295,17 @@ class Channel:
 
     def _next_bytes(self) -> tuple[bytes, list[tuple[int, int, bytes]], int, Any]:
         """In a quick exchange, keep the core awake: waking one can take longer than an op."""
+        if self.peeked:
+            return self.peeked.pop(), [], 0, None
         receive, start = self._socket.recvmsg, time.perf_counter()
         while self._is_polling:
             try:
                 return receive(_READ_BYTES, _ANCILLARY_BYTES, _NO_WAIT)
             except BlockingIOError:
-                _give_way()
-                self._is_polling = time.perf_counter() - start < _POLL_SECONDS
+                give_way()
+                self._is_polling = time.perf_counter() - start < self._poll_seconds
         received = receive(_READ_BYTES, _ANCILLARY_BYTES)
-        self._is_polling = time.perf_counter() - start < 2 * _POLL_SECONDS
+        self._is_polling = time.perf_counter() - start < 2 * self._poll_seconds
         return received
 
     def _fill(self, space: memoryview) -> None:
@@ -229,8 +337,9 @@ class Channel:
     def close(self) -> None:
         """Call this only after the reader has stopped."""
         self.shut_down()
-        self.jobs.put(None)
-        self._writer.join()
+        if self._writer is not None:
+            self.jobs.put(None)
+            self._writer.join()
         with self._lock:
             self._unsent = 0
             self.jobs = queue.SimpleQueue()  # A late write must not pin its payload.

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from tensact.actors.core.address import Address, Message, lose_device
 from tensact.actors.core.replies import thread_role
 from tensact.actors.remote import pickling, wire
-from tensact.actors.remote.link import Attachment, Connect, Link
+from tensact.actors.remote.link import Attachment, Connect, Line, Link
 from tensact.actors.remote.snapshots import SnapshotMemory
 from tensact.actors.remote.trace_feeds import Feeds
 from tensact.actors.remote.worker_logs import LogReceiver
@@ -26,9 +26,8 @@ class Greeted(Message):
 
 
 class Proxy(Protocol):
-    def on_answer(
-        self, request: int, value: Any, state: Any, trouble: Any, attachments: Sequence[Attachment]
-    ) -> None: ...
+    def on_answer(self, fields: Sequence[Any], attachments: Sequence[Attachment]) -> bool:
+        """`fields` follow the number in the packet's body. See `OnAnswer` for the result."""
 
     def on_exit(self) -> None: ...
 
@@ -64,16 +63,24 @@ class Connection:
                 self.tell_device(wire.POLICY, *wire.describe_policy(policy))
                 self._policy = policy
 
-    def _on_packet(self, body: bytes, attachments: Sequence[Attachment]) -> None:
-        number, request, value, state, trouble = wire.unpack(body)
+    def is_up_to_date(self) -> bool:
+        """Whether `send_policy` has nothing to send."""
+        return self._policy is self._board.policy and self.logs.has_sent_levels()
+
+    def open_line(self, name: str, *record: Any) -> Line:
+        self.logs.send_levels()
+        return self.link.open_line(name, wire.pack((wire.DEVICE, [record])), self._on_packet)
+
+    def _on_packet(self, body: bytes, attachments: Sequence[Attachment]) -> bool:
+        number, *fields = wire.unpack(body)
         if number == wire.LOGS:
-            self.logs.receive(body, value)
-            return
+            self.logs.receive(body, fields[1])
+            return False
         self.logs.relay.catch_up()
-        proxy = self.proxies.get(number)
-        if proxy is not None:
-            proxy.on_answer(request, value, state, trouble, attachments)
-        elif number == wire.DEVICE:
-            self._device.post(Greeted(value, trouble, attachments))
+        if (proxy := self.proxies.get(number)) is not None:
+            return proxy.on_answer(fields, attachments)
+        if number == wire.DEVICE:
+            self._device.post(Greeted(fields[1], fields[3], attachments))
         elif number == wire.SPANS:
-            self.feeds.receive(request, value)
+            self.feeds.receive(*fields[:2])
+        return False

@@ -2,8 +2,20 @@
 
 import os
 import select
+import weakref
 
 _MAX_WATCHED = 128
+
+
+class Descriptor:
+    """An open descriptor, which is closed once nothing needs it any more."""
+
+    def __init__(self, number: int) -> None:
+        self._number = number
+        weakref.finalize(self, os.close, number)
+
+    def fileno(self) -> int:
+        return self._number
 
 
 def fill_standard_descriptors() -> None:

@@ -6,13 +6,14 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
 from tensact.actors.core.address import WAKE, Drain, Message
 from tensact.actors.core.caller_context import CallerContext, with_numpy_errors
 from tensact.actors.remote import kernels, pickling, programs, wire
+from tensact.actors.remote.connection import Connection
 from tensact.actors.remote.remote_mailbox import Awaited, RemoteMailbox
 from tensact.actors.session.messages import (
     Call,
@@ -65,6 +66,9 @@ class Freed(weakref.ref[Any]):
     number: int
 
 
+Checkpoint: TypeAlias = tuple[int, int, int, Any, Message]
+
+
 class InWorker(NamedTuple):
     """The payload of a transfer between two sessions of one worker, which never leaves it."""
 
@@ -73,12 +77,12 @@ class InWorker(NamedTuple):
 
 
 class Encoder:
-    """Belongs to the proxy's thread. In the app, a storage's `data` is its number in the worker."""
+    """Belongs to the proxy. In the app, a storage's `data` is its number in the worker."""
 
-    def __init__(self, mailbox: RemoteMailbox, failures: pickling.KnownFailures) -> None:
+    def __init__(self, mailbox: RemoteMailbox, connection: Connection) -> None:
         self._mailbox = mailbox
         mailbox.yields_at = -1
-        self._failures = failures
+        self._failures, self._tell_device = connection.failures, connection.tell_device
         self._plans: dict[Plan, tuple[int, int, list[int]]] = {}
         self._programs: dict[weakref.ref[Any], int] = {}
         self._has_wound_down = False
@@ -88,9 +92,7 @@ class Encoder:
         self._entries = mailbox.memory.own.entries
         self._path: list[str] = []
         self.records: list[Any] = []
-        self._attachments: list[Any] = []
-        # Transfers within the worker, whose targets are told once this packet is on the link.
-        self._unannounced: list[tuple[Transfer, TransferMessage]] = []
+        self.attachments: list[Any] = []
         # Transfers whose Receive was skipped. The worker may hold their payloads.
         self._abandoned: list[Transfer] = []
         # Running totals of what has been handed over, and `ops` as of the newest request.
@@ -105,15 +107,40 @@ class Encoder:
             return
         if self._mailbox.dead is not None:
             # A kill takes the storages' numbers, and a record without one would end the worker.
-            self.records, self._attachments = [], []
+            self.records, self.attachments = [], []
             return
         if self._ops_covered != self.ops:  # Only an answer says that they are complete.
             self.sync()
-        packet = wire.pack((self._mailbox.number, self.records))
-        attachments, self._attachments, self.records = self._attachments, [], []
-        self._mailbox.link.send(packet, attachments)
-        while self._unannounced:
-            Transfer.deliver(*self._unannounced.pop())
+        body, attachments = self.contents()
+        self.records, self.attachments = [], []
+        self._mailbox.line.send(body, attachments)
+
+    def contents(self) -> tuple[bytes, list[Any]]:
+        """The body and the attachments of the packet so far."""
+        return wire.pack((self._mailbox.number, self.records)), self.attachments
+
+    def checkpoint(self, request: Message) -> Checkpoint:
+        """What `roll_back` needs. No record may be waiting, and no request."""
+        return self.ops, self.nbytes, self.work, getattr(request, "source", None), request
+
+    def roll_back(self, checkpoint: Checkpoint, messages: Iterable[Any]) -> None:
+        """Undo as much as was done of encoding these brief ops and frees, and then the request."""
+        self.ops, self.nbytes, self.work, source, request = checkpoint
+        if isinstance(request, Fetch):
+            request.source = source
+        self._ops_covered, self.records, self.attachments = self.ops, [], []
+        self._mailbox.awaited.clear()
+        self._plans.clear()
+        for message in messages:
+            if type(message) is Compute:
+                made = [message.target] if message.plan.destination is None else []
+            else:
+                made = getattr(message, "targets", [])
+            for storage in made:
+                self._entries.pop(weakref.ref(storage), None)
+                storage.data = None
+                if not storage.cancelled:
+                    storage.unclaimed = True
 
     def _request(self, message: Message | None, *snapshot: Any) -> int:
         request = next(self._numbers)
@@ -143,7 +170,7 @@ class Encoder:
         made = self._describe_new(new)
         for storage in new:
             self._mailbox.memory.own.record(storage, 0)
-        described = pickling.describe_failure(failure, self._attachments)
+        described = pickling.describe_failure(failure, self.attachments)
         self._failures.remember(failure)
         transfer = message.transfer.number if isinstance(message, Receive) else None
         self.records.append((wire.SKIPPED, made, [x.data for x in written], described, transfer))
@@ -168,14 +195,11 @@ class Encoder:
 
     def free(self, freed: Freed) -> None:
         if self._entries.pop(freed, None) is None:
-            del self._programs[freed]
+            self._programs.pop(freed, None)  # After a roll back, it is freed a second time.
         self.records.append(freed.number)
 
     def close(self) -> None:
-        """Fail the transfers that were never announced, and let go of all memory."""
-        assert self._mailbox.dead is not None
-        while self._unannounced:
-            self._unannounced.pop()[0].deliver(self._mailbox.dead)
+        """Let go of all memory."""
         self._abandoned.clear()
         # No `Freed` is handled from now on, so the storages that remain are charged no longer.
         for entry in self._entries.copy():
@@ -209,7 +233,7 @@ class Encoder:
                 operand = _described(operand)
             record.append(operand)
         for index in hosts:
-            record[3 + index] = wire.attach(self._attachments, record[3 + index])
+            record[3 + index] = wire.attach(self.attachments, record[3 + index])
         self.records.append(record)
 
     def load_blob(self, message: LoadBlob) -> bool:
@@ -230,7 +254,7 @@ class Encoder:
         convert_into(piece, staged)
         plan = assign_plan(part, staged)
         plan_number = (self._plans.get(plan) or self._define(plan))[0]
-        place = wire.attach(self._attachments, staged)
+        place = wire.attach(self.attachments, staged)
         self.records.append((wire.COMPUTE, plan_number, target.data, _described(part), place))
         if part is not message.destination:
             self.work += _PIECE_WORK
@@ -259,7 +283,7 @@ class Encoder:
 
     def _snapshot(self, message: Message, source: Ref, spec: Spec) -> int:
         staged = self._mailbox.link.stage(spec.nbytes)
-        place = None if staged is None else wire.attach(self._attachments, staged)
+        place = None if staged is None else wire.attach(self.attachments, staged)
         dtype = None if spec is source.spec else spec.dtype
         request = self._request(message, spec, staged)
         transfer = message.transfer.number if isinstance(message, Send) else None
@@ -278,8 +302,10 @@ class Encoder:
             self._mailbox.memory.share(storage)
         key, source = transfer.number, _described(message.source)
         self.records.append((wire.SEND, key, source, target.number, header, transfer.shares))
-        sent = TransferMessage(header, InWorker(storage.shared if transfer.shares else None))
-        self._unannounced.append((transfer, sent))
+        # The target has a line of its own, so it is told only once the worker has done this.
+        stays = InWorker(storage.shared if transfer.shares else None)
+        self.records.append((wire.SYNC, self._request(message, None, None, stays)))
+        del message.source
 
     def receive(self, message: Receive) -> None:
         transfer, target = message.transfer, message.target
@@ -294,7 +320,7 @@ class Encoder:
             if transfer.shares:
                 self._mailbox.memory.share(target)
         else:
-            place = wire.attach(self._attachments, payload)
+            place = wire.attach(self.attachments, payload)
         self.records.append((wire.RECEIVE, number, header, transfer.number, place))
 
     def discard_abandoned(self) -> None:
@@ -315,7 +341,7 @@ class Encoder:
         fn, name, errors = message.fn, message.name, message.context.numpy_errors()
         if errors != _DEFAULT_NUMPY_ERRORS:
             fn = partial(with_numpy_errors, errors, fn)
-        place = wire.attach(self._attachments, _pickled(f"submit({name}): the function", fn))
+        place = wire.attach(self.attachments, _pickled(f"submit({name}): the function", fn))
         path = self._new_path()
         refs = [_described(ref) for ref in message.tensors]
         self.records.append((wire.SUBMIT, self.submit, name, place, path, refs, message.writable))
@@ -324,7 +350,7 @@ class Encoder:
 
     def produce(self, message: Produce) -> None:
         self._count(0, sum(ref.spec.size for ref in message.tensors))
-        place = wire.attach(self._attachments, _pickled(f"{message.name}: an argument", message.fn))
+        place = wire.attach(self.attachments, _pickled(f"{message.name}: an argument", message.fn))
         request, refs = self._request(message), [_described(ref) for ref in message.tensors]
         self.records.append((wire.PRODUCE, request, message.name, place, self._new_path(), refs))
         message.tensors = ()
@@ -355,7 +381,7 @@ class Encoder:
         if not self._begin(message, message.cost, work):
             return
         inputs = [
-            [wire.attach(self._attachments, x)] if type(x) is np.ndarray else _described(x)
+            [wire.attach(self.attachments, x)] if type(x) is np.ndarray else _described(x)
             for x in message.inputs
         ]
         targets = list(map(self._register, message.targets))
@@ -364,12 +390,15 @@ class Encoder:
         if program.has_loop:
             self.sync(message)
 
+    def has_defined(self, program: Program) -> bool:
+        return weakref.ref(program) in self._programs
+
     def _define_program(self, program: Program) -> int:
         """Send it once. The worker keeps it until the app drops the recording."""
         freed = Freed(program, self._mailbox.put)
         self._programs[freed] = freed.number = number = next(self._numbers)
         described = programs.describe(
-            program, lambda x: (x.name, wire.attach(self._attachments, x.data))
+            program, lambda x: (x.name, wire.attach(self.attachments, x.data))
         )
         self.records.append((wire.PROGRAM, number, described, self._new_path()))
         return number
@@ -381,10 +410,13 @@ class Encoder:
                 self.cancel(awaited.message)
         if self._mailbox.is_winding_down and not self._has_wound_down:
             self._has_wound_down = True
-            self.records.append((wire.WIND_DOWN,))
+            self._tell_device(wire.WIND_DOWN, self._mailbox.number)
 
     def cancel(self, message: RunProgram) -> None:
-        self.records.append((wire.CANCEL, message.name, [x.data for x in message.targets]))
+        numbers = [x.data for x in message.targets]
+        # A session that is in a loop does not read its line.
+        self._tell_device(wire.INTERRUPT, self._mailbox.number, numbers)
+        self.records.append((wire.CANCEL, message.name, numbers))
 
     def _define_kernel(self, kernel: Any) -> int:
         """Number a `RemoteVersion` of a kernel, and send its pickle in a packet of its own."""
@@ -395,7 +427,7 @@ class Encoder:
         # Capped, so that one large kernel does not empty the cache at each new kernel.
         self._kernel_bytes += min(len(kernel.data), _MAX_KERNEL_BYTES // 4)
         number = self._kernels[kernel] = len(self._kernels)
-        place = wire.attach(self._attachments, kernel.data)
+        place = wire.attach(self.attachments, kernel.data)
         self.records.append((wire.KERNEL, number, kernel.name, place, self._new_path()))
         self.flush()
         return number

@@ -76,6 +76,7 @@ class HostedSession:
         self._incoming: dict[int, Transfer] = {}
         # A storage with views must stay strided. These stand for the views that the app holds.
         self._pins: dict[int, View] = {}
+        self._interrupted: set[int] = set()
         self._attachments: Sequence[HostArray] = ()
         self._next_memory: MemoryKind | None = None
 
@@ -256,18 +257,24 @@ class HostedSession:
             for x, spec in zip(described, program.specs, strict=False)
         ]
         targets = list(map(self._new, made, (program.specs[x] for x in program.kept)))
+        for target in targets if self._interrupted else ():
+            if target.number in self._interrupted:
+                target.cancelled = True
         cost = program.cost
         self._queue(RunProgram(name, program, inputs, numbers, targets, cost, origin), cost)
 
-    def _cancel(self, name: str, numbers: Sequence[int]) -> None:
-        """Stop a loop now. If it has just ended, its results fail for whatever is sent later."""
-        targets = [self._storages[number] for number in numbers]
-        for target in targets:
-            target.cancelled = True
-        self.mailbox.post(Spoil(targets, cancellation(f"recording {name!r}")))
+    def interrupt(self, numbers: Sequence[int]) -> None:
+        """Stop the loop that makes these, from the link's thread. It may not have been read yet."""
+        self._interrupted.update(numbers)
+        for number in numbers:
+            if (target := self._storages.get(number)) is not None:
+                target.cancelled = True
 
-    def _wind_down(self) -> None:
-        self.mailbox.wind_down()
+    def _cancel(self, name: str, numbers: Sequence[int]) -> None:
+        """Follows `interrupt`. If the loop had just ended, its results fail for later work."""
+        self._interrupted.difference_update(numbers)
+        targets = [self._storages[number] for number in numbers]
+        self.mailbox.post(Spoil(targets, cancellation(f"recording {name!r}")))
 
     def _send(self, key: int, described: Any, peer: int, header: bytes, shares: bool) -> None:
         target = self._peers.get(peer)
@@ -340,7 +347,6 @@ _HANDLERS: dict[int, Callable[..., None]] = {
     wire.PROGRAM: HostedSession._program,
     wire.RUN: HostedSession._run,
     wire.CANCEL: HostedSession._cancel,
-    wire.WIND_DOWN: HostedSession._wind_down,
     wire.SEND: HostedSession._send,
     wire.RECEIVE: HostedSession._receive,
     wire.DISCARD: HostedSession._discard,

@@ -1,5 +1,7 @@
 """The app's end of a link to a worker process on this machine."""
 
+import math
+import os
 import signal
 import socket
 import threading
@@ -14,15 +16,22 @@ from tensact.actors.core.replies import thread_role
 from tensact.actors.remote.channel import (
     IN_SEGMENT,
     INLINE,
+    LINE,
     MAP,
     RELEASE,
     TO_KEEP,
     UNMAP,
     Channel,
     Entry,
+    Progress,
 )
-from tensact.actors.remote.descriptors import fill_standard_descriptors
-from tensact.actors.remote.link import Attachment, Link, OnLost, OnPacket, opened
+from tensact.actors.remote.descriptors import (
+    Descriptor,
+    descriptors_are_scarce,
+    fill_standard_descriptors,
+)
+from tensact.actors.remote.link import Attachment, Line, Link, OnAnswer, OnLost, OnPacket, opened
+from tensact.actors.remote.process_line import ProcessLine
 from tensact.actors.remote.process_start import start_worker
 from tensact.actors.remote.segments import Segment, SegmentPool, segment_of
 from tensact.tensors.dtypes import HostArray
@@ -31,6 +40,8 @@ from tensact.tensors.dtypes import HostArray
 _EXIT_SECONDS = 0.25
 # How long callers are kept waiting for a dying worker's signal or exit code.
 _FATE_SECONDS = 0.75
+# Each takes a thread and a descriptor. Further sessions and actors share the link's connection.
+MAX_LINES = 32
 
 
 class ProcessLink(Link):
@@ -42,6 +53,9 @@ class ProcessLink(Link):
         self._lent: dict[int, list[HostArray]] = {}
         self._lock = threading.Lock()
         self._exited = threading.Event()
+        self._handled = Progress()
+        self._lines: set[ProcessLine] = set()
+        self._fault: str | None = None
         with ExitStack() as undo:  # The system may refuse a process, or any of the threads.
             fill_standard_descriptors()
             ours, theirs = socket.socketpair()
@@ -53,6 +67,7 @@ class ProcessLink(Link):
             name = f"tensact-link-{self._process.pid}"
             self._channel = Channel(ours, name)
             undo.callback(self._channel.close)
+            self._channel.start_writer()
             read = partial(self._read, on_packet, on_lost)
             self._threads = [
                 threading.Thread(target=self._reap, name=f"{name}-reaper", daemon=True),
@@ -70,13 +85,41 @@ class ProcessLink(Link):
             self._channel.write(body)
             return
         inline: list[HostArray] = []
-        table = [self._place(opened(attachment), inline) for attachment in attachments]
+        table = [self._place(attachment, inline) for attachment in attachments]
         self._channel.write(body, table, inline)
 
     def post(self, body: bytes) -> None:
         self._channel.post(body)
 
-    def _place(self, data: HostArray, inline: list[HostArray]) -> Entry:
+    def open_line(self, name: str, body: bytes, on_answer: OnAnswer) -> Line:
+        if len(self._lines) >= MAX_LINES or not hasattr(os, "eventfd") or descriptors_are_scarce():
+            return super().open_line(name, body, on_answer)
+        try:
+            with ExitStack() as undo:
+                fill_standard_descriptors()
+                ours, theirs = socket.socketpair()
+                far_end = Descriptor(theirs.detach())
+                channel = Channel(undo.enter_context(ours), f"tensact-line-{name}", polls=True)
+                links = self._channel, self._handled, self._place
+                line = ProcessLine(channel, *links, on_answer, self._on_line_ended)
+                undo.pop_all()
+        except (OSError, RuntimeError):  # The system has no descriptor or no thread to give.
+            return super().open_line(name, body, on_answer)
+        self._lines.add(line)
+        self._channel.write(body, [(LINE, 0, 0)], (), far_end)
+        return line
+
+    def _on_line_ended(self, line: ProcessLine, error: BaseException | None) -> None:
+        """A line that breaks takes the link with it, whose reader then says why."""
+        if error is None:
+            self._lines.discard(line)
+            return
+        if not isinstance(error, EOFError | OSError):
+            self._fault = f"its link failed: {error!r}\n{traceback.format_exc()}"
+        self._channel.shut_down()
+
+    def _place(self, attachment: Attachment, inline: list[HostArray]) -> Entry:
+        data = opened(attachment)
         segment = segment_of(data)
         if segment is None:
             staged = self._pool.lease(data.nbytes)
@@ -99,18 +142,19 @@ class ProcessLink(Link):
 
     def _read(self, on_packet: OnPacket, on_lost: OnLost) -> None:
         thread_role.is_actor = True
-        reason = None
         try:
             while True:
                 self._read_packet(on_packet)
+                self._handled.advance()
         except (EOFError, OSError):
-            self._exited.wait(_FATE_SECONDS)
+            self._exited.wait(0 if self._fault else _FATE_SECONDS)
         except BaseException as error:  # The supervisor logs the reason.
-            reason = f"its link failed: {error!r}\n{traceback.format_exc()}"
-        on_lost(reason or f"process {self._process.pid} {_fate(self._process.returncode)}")
+            self._fault = f"its link failed: {error!r}\n{traceback.format_exc()}"
+        on_lost(self._fault or f"process {self._process.pid} {_fate(self._process.returncode)}")
+        self._handled.advance(math.inf)
 
     def _read_packet(self, on_packet: OnPacket) -> None:
-        body, table = self._channel.read()
+        body, table, _ = self._channel.read()
         attachments = []
         for kind, segment, nbytes in table:
             if kind == INLINE:
@@ -135,6 +179,8 @@ class ProcessLink(Link):
             self._process.send_signal(signal.SIGKILL)
         for thread in self._threads:
             thread.join()
+        for line in list(self._lines):
+            line.close()
         self._channel.close()
         # Only now can nothing write to what was lent.
         with self._lock:
@@ -143,6 +189,8 @@ class ProcessLink(Link):
 
     def disown(self) -> None:
         self._channel.disown()
+        for line in self._lines:
+            line.disown()
         self._lent.clear()
         self._process.returncode = 0  # Or Popen would warn that it is still running.
 

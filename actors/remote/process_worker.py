@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import io
+import math
 import mmap
 import os
 import signal
@@ -11,12 +12,23 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
-from tensact.actors.remote.channel import IN_SEGMENT, INLINE, MAP, RELEASE, TO_KEEP, UNMAP, Channel
+from tensact.actors.remote.channel import (
+    IN_SEGMENT,
+    INLINE,
+    LINE,
+    MAP,
+    RELEASE,
+    TO_KEEP,
+    UNMAP,
+    Channel,
+    Entry,
+    Progress,
+)
+from tensact.actors.remote.line_inbox import LineInbox
 from tensact.actors.remote.worker import Worker
 from tensact.tensors.dtypes import HostArray
 
@@ -33,41 +45,51 @@ class _WorkerEnd:
     def __init__(self, connection: socket.socket) -> None:
         self._channel = Channel(connection, "tensact-link")
         self._channel.on_job = self._release
+        self._channel.start_writer()
+        self._handled = Progress()
         self._mapped: dict[int, mmap.mmap] = {}
         self._borrowed: dict[int, _Borrowed] = {}
-        # The ids of this packet's attachments that a tensor may stay in.
-        self._keepable: set[int] = set()
-        self._worker = Worker(self._send, self._channel.write_reentrantly, self._keep)
+        # The attachments that a tensor may stay in, by id.
+        self._keepable: weakref.WeakValueDictionary[int, HostArray] = weakref.WeakValueDictionary()
+        channel = self._channel
+        self._worker = Worker(channel.write_inline, channel.write_reentrantly, self._keep)
 
     def serve(self) -> None:
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
                 self._read_packet()
+                self._handled.advance()
+        self._handled.advance(math.inf)
         self._worker.close()
 
     def _read_packet(self) -> None:
-        body, table = self._channel.read()
-        attachments = []
+        body, table, _ = self._channel.read()
+        attachments = self._attachments(self._channel, table)
+        if body:
+            self._worker.receive(body, attachments)
+
+    def _attachments(self, channel: Channel, table: list[Entry]) -> list[Any]:
+        attachments: list[Any] = []
         for kind, segment, nbytes in table:
             if kind == INLINE:
-                attachments.append(self._channel.read_inline(nbytes))
+                attachments.append(channel.read_inline(nbytes))
             elif kind == IN_SEGMENT:
                 attachments.append(self._borrow(segment, nbytes))
             elif kind == TO_KEEP:
-                attachments.append(self._borrow(segment, nbytes))
-                self._keepable.add(id(attachments[-1]))
+                attachments.append(data := self._borrow(segment, nbytes))
+                self._keepable[id(data)] = data
             elif kind == MAP:
-                if not self._channel.descriptors:  # The system drops one that finds no room.
-                    raise OSError("the worker has no descriptor left for a shared segment")
-                descriptor = self._channel.descriptors.popleft()
+                descriptor = _next_descriptor(channel, "a shared segment")
                 self._mapped[segment] = mmap.mmap(descriptor, nbytes)
                 os.close(descriptor)
             elif kind == UNMAP:
                 self._mapped.pop(segment, None)
-        if body:
-            self._worker.receive(body, attachments)
-        if table:
-            self._keepable.clear()
+            elif kind == LINE:
+                end = socket.socket(fileno=_next_descriptor(channel, "a line"))
+                end.set_inheritable(False)
+                line = Channel(end, "tensact-line")
+                attachments.append(LineInbox(line, self._channel, self._handled, self._attachments))
+        return attachments
 
     def _borrow(self, segment: int, nbytes: int) -> HostArray:
         data = np.frombuffer(self._mapped[segment], np.uint8, nbytes)
@@ -83,8 +105,11 @@ class _WorkerEnd:
     def _keep(self, data: HostArray) -> HostArray:
         return data if data.flags.owndata or id(data) in self._keepable else data.copy()
 
-    def _send(self, body: bytes, attachments: Sequence[HostArray]) -> None:
-        self._channel.write(body, [(INLINE, 0, a.nbytes) for a in attachments], attachments)
+
+def _next_descriptor(channel: Channel, purpose: str) -> int:
+    if not channel.descriptors:  # The system drops one that finds no room.
+        raise OSError(f"the worker has no descriptor left for {purpose}")
+    return channel.descriptors.popleft()
 
 
 def _outlast_sigterm() -> None:

@@ -14,6 +14,7 @@ from tensact.actors.core.replies import Waiter
 from tensact.actors.remote import pickling, wire
 from tensact.actors.remote.answers import Trouble
 from tensact.actors.remote.connection import Connection
+from tensact.actors.remote.direct_exchange import DirectExchange
 from tensact.actors.remote.encoder import ENCODERS, WINDOW_ELEMENTS, Encoder, Freed
 from tensact.actors.remote.link import Attachment, Parcel, opened
 from tensact.actors.remote.remote_mailbox import Awaited, RemoteMailbox
@@ -44,6 +45,8 @@ from tensact.tensors.storage import claim_all
 
 # A long series of ops is cut into packets, so that the worker can start on the first.
 _MAX_RECORDS = 1024
+# The ticks for which it naps on, after the last request that a caller has sent itself.
+_PATIENCE = 5
 _READS = (Fetch, Spool, Sync, Inspect)
 
 
@@ -66,10 +69,12 @@ class SessionProxy(Actor):
         self.mailbox = mailbox
         self._device = device
         self._connection = connection
-        self._encoder = Encoder(mailbox, connection.failures)
+        self._encoder = Encoder(mailbox, connection)
         self._work_done = 0
-        self._closing = False
-        # How many answers the link's thread has left to this one, and how many are settled. While
+        self._closing = self._has_blocked_caller = False
+        self._direct = DirectExchange(mailbox, self._encoder, connection, self._take_own_answer)
+        mailbox.request_directly = self._direct.request
+        # How many answers the line's thread has left to this one, and how many are settled. While
         # any is waiting, later ones must be posted too, to keep their order.
         self._answers_posted = self._answers_settled = 0
         connection.proxies[mailbox.number] = self
@@ -80,7 +85,10 @@ class SessionProxy(Actor):
         mailbox, encoder = self.mailbox, self._encoder
         inbox, backlog = mailbox.inbox, mailbox.backlog
         while mailbox.dead is None:
-            self.deliver(inbox.get())
+            if self._has_blocked_caller and not backlog:
+                self._nap()
+            else:
+                self.deliver(inbox.get())
             while mailbox.dead is None:
                 if not inbox.empty():
                     self._empty_inbox()
@@ -90,6 +98,17 @@ class SessionProxy(Actor):
                     break
                 self._connection.send_policy()
                 encoder.flush()
+
+    def _nap(self) -> None:
+        mailbox, self._has_blocked_caller = self.mailbox, False
+        mailbox.nap.forget_calls()
+        mailbox.nap.take(lambda: not mailbox.inbox.empty(), _PATIENCE)
+        self._direct.undo()
+        while mailbox.taken:
+            self.deliver(mailbox.taken[0])
+            mailbox.taken.popleft()  # Only now, so that a kill finds it.
+        if mailbox.awaited:
+            mailbox.line.finish()
 
     def _empty_inbox(self) -> None:
         """Runs between ops, so that the worker frees a storage right after its last use."""
@@ -180,6 +199,8 @@ class SessionProxy(Actor):
         if mailbox.parks_on(message):
             return False
         self._closing = kind is Drain
+        is_blocked = type(getattr(message, "reply", None)) is Waiter
+        self._has_blocked_caller = is_blocked and mailbox.line.is_direct
         self._connection.send_policy()
         is_whole = ENCODERS[kind](encoder, message)
         if kind is LoadBlob and not is_whole:
@@ -199,41 +220,70 @@ class SessionProxy(Actor):
         self.mailbox.track_switch.listen(None)
         del self._connection.proxies[self.mailbox.number]
         self._connection.tell_device(wire.CLOSE, self.mailbox.number, str(self.mailbox.dead.error))
+        self.mailbox.line.close()
+        self.mailbox.request_directly = lambda _: False
+        del self._direct  # It refers back to this.
 
-    def on_answer(
-        self, request: int, value: Any, state: Any, trouble: Any, attachments: Sequence[Attachment]
-    ) -> None:
-        """Runs on the link's thread. An answer that is slow or may run user code is posted on."""
+    def on_answer(self, fields: Sequence[Any], attachments: Sequence[Attachment]) -> bool:
+        """Runs on the line's thread. An answer that is slow or may run user code is posted on."""
+        request, value, state, trouble = fields
         mailbox, answer = self.mailbox, Answered(request, value, trouble, attachments)
+        self._take_state(state)
+        awaited = mailbox.awaited.get(request)
+        if awaited is None and request != wire.UNASKED:
+            return False
+        if awaited is None or not self._is_plain(awaited, answer):
+            self._answers_posted += 1
+            mailbox.post(answer)
+            return False
+        self._settle(answer)
+        if mailbox.backlog:
+            mailbox.post(WAKE)
+        return awaited.message is not None and not mailbox.awaited
+
+    def _take_own_answer(self, body: bytes, attachments: Sequence[Attachment]) -> bool:
+        """`on_answer`, on a caller's thread. It does no harm for the line's reader to repeat it."""
+        _, request, value, state, trouble = wire.unpack(body)
+        mailbox, answer = self.mailbox, Answered(request, value, trouble, attachments)
+        awaited = mailbox.awaited.get(request)
+        if awaited is None or not self._is_plain(awaited, answer):
+            return False
+        if not self._connection.logs.relay.is_caught_up:
+            return False
+        self._take_state(state)
+        self._settle(answer)
+        if mailbox.backlog:
+            mailbox.post(WAKE)
+        return True
+
+    def _take_state(self, state: Any) -> None:
+        mailbox = self.mailbox
         mailbox.gpu = state[0]
         mailbox.tally.restore(state[1])
         mailbox.memory.own.unbacked = frozenset(state[2])
-        awaited = mailbox.awaited.get(request)
-        if awaited is None:
-            return
-        message = awaited.message
-        if (
-            trouble is None
+
+    def _is_plain(self, awaited: Awaited, answer: Answered) -> bool:
+        message, attachments = awaited.message, answer.attachments
+        return (
+            answer.trouble is None
             and self._answers_posted == self._answers_settled
             and awaited.staged is None
-            and (message is None or type(getattr(message, "reply", None)) is Waiter)
+            and (
+                message is None
+                or type(getattr(message, "reply", None)) is Waiter
+                or awaited.in_worker is not None
+            )
             and (not attachments or isinstance(attachments[0], np.ndarray))
-        ):
-            self._settle(answer)
-            if mailbox.backlog:
-                mailbox.put(WAKE)
-        else:
-            self._answers_posted += 1
-            mailbox.post(answer)
+        )
 
     def _settle(self, answer: Answered) -> None:
         mailbox = self.mailbox
         awaited = mailbox.awaited.get(answer.request)
-        if awaited is None:
-            return
         failure = raised = None
-        if answer.trouble is not None:
+        if answer.trouble is not None and mailbox.dead is None:
             failure, raised = self._take_trouble(Trouble(*answer.trouble), answer.attachments)
+        if awaited is None or (answer.trouble is not None and mailbox.dead is not None):
+            return  # A kill refuses all that is awaited.
         message, value = awaited.message, None
         if failure is None and message is not None:
             try:
@@ -282,6 +332,8 @@ class SessionProxy(Actor):
                 convert_into(wire.as_array(awaited.staged, awaited.spec), message.into)
                 return message.into
             return self._snapshot(awaited, answer)
+        if awaited.in_worker is not None:
+            return awaited.in_worker
         if isinstance(message, Send):
             target = message.transfer.target
             payload = awaited.staged if answer.value is None else answer.attachments[answer.value]

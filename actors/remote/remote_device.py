@@ -87,8 +87,8 @@ class RemoteDeviceActor(DeviceOwner):
         assert isinstance(mailbox, RemoteMailbox)
         mailbox.link, mailbox.number = connection.link, next(self._numbers)
         settings = message.threads, mailbox.memory.limit, mailbox.fusion
-        connection.logs.send_levels()
-        connection.tell_device(wire.OPEN, mailbox.number, mailbox.name, *settings)
+        opening = wire.OPEN, mailbox.number, mailbox.name, *settings
+        mailbox.line = connection.open_line(f"{self.address.pid}-{mailbox.number}", *opening)
         self.adopt(mailbox, SessionProxy, connection)
         if mailbox.thread is None:  # It got no thread, so cannot end its half in the worker.
             connection.proxies[mailbox.number].on_exit()

@@ -52,12 +52,16 @@ from tensact.tensors.spec import Role, Spec, spec_of
     RUN,
     CANCEL,
     WIND_DOWN,
-) = range(28)
+    INTERRUPT,
+    HOST,
+) = range(30)
 
 # The session number of records for the device itself, and of the answer to HELLO.
 DEVICE = 0
 # In a session number's place, on a packet that brings the app a trace's spans or a log record.
 SPANS, LOGS = -1, -2
+# In a request's place, on the answer with which a worker says that a session has died.
+UNASKED = 0
 
 _COMPLEX, _DTYPE, _LONG_INTEGER = range(3)
 _TWO_DOUBLES = struct.Struct("<dd")

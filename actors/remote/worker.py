@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensact.actors.core.stopping import abort
 from tensact.actors.remote import pickling, wire
@@ -23,13 +23,34 @@ from tensact.tensors.failure import Failure
 from tensact.tensors.policy import Policy, PolicyBoard
 from tensact.version import __version__
 
+if TYPE_CHECKING:
+    from tensact.actors.remote.line_inbox import LineInbox
+
 Attachments: TypeAlias = Sequence[HostArray]
 
 # The app applies back-pressure, so that the link never has to wait for one session.
 _UNBOUNDED = Limits(1 << 62, 1 << 200, "raise")
 # The app has already waited for a run's ops, and a request follows them in the same packet. So a
-# run here waits only for the link's thread to read on, which may be slow on a busy machine.
+# run here waits only for that packet to be read, which may be slow on a busy machine.
 _HOLD_SECONDS = 1.0
+
+
+class _WorkerMailbox(Mailbox):
+    outbox: Outbox | None = None
+
+    def __init__(
+        self, name: str, memory: SessionMemory, fusion: FusionSettings, line: "LineInbox | None"
+    ) -> None:
+        super().__init__(name, _UNBOUNDED, memory, fusion)
+        if line is not None:
+            self.inbox, self.put = line, line.put  # type: ignore[assignment]
+
+    def sweep(self) -> None:
+        """A dead session reads its line no more, so the app is told without having asked."""
+        super().sweep()
+        outbox, self.outbox = self.outbox, None
+        if outbox is not None:
+            outbox.answer(wire.UNASKED, None, [], self.dead)
 
 
 class Worker:
@@ -45,25 +66,29 @@ class Worker:
         self._keep = keep
         self._board = PolicyBoard(Policy())
         self._sessions: dict[int, HostedSession] = {}
+        self._lines: dict[int, LineInbox] = {}
         self._device = DeviceAddress("worker")
         self._memory = DeviceMemory("worker")
         logs = LogSender(send_log)
         logs.install()
         self._handlers: dict[int, Callable[..., None]] = {
             wire.POLICY: self._policy,
-            wire.OPEN: self._open,
+            wire.WIND_DOWN: self._wind_down,
+            wire.INTERRUPT: self._interrupt,
             wire.CLOSE: self._close,
             wire.TRACE: self._trace,
             wire.LOG_LEVELS: logs.set_levels,
             wire.LOGS_HANDLED: logs.make_room,
         }
 
-    def receive(self, body: bytes, attachments: Attachments) -> None:
+    def receive(self, body: bytes, attachments: Sequence[Any]) -> None:
         number, records = wire.unpack(body)
         if number == wire.DEVICE:
             for kind, *fields in records:
                 if kind == wire.HELLO:
                     self._hello(attachments, *fields)
+                elif kind == wire.OPEN:
+                    self._open(attachments[0] if attachments else None, *fields)
                 else:
                     self._handlers[kind](*fields)
         elif number in self._sessions:
@@ -103,14 +128,33 @@ class Worker:
         self._board.policy = wire.rebuild_policy(*described)
 
     def _open(
-        self, number: int, name: str, threads: int | None, limit: int | None, fusion: Sequence[Any]
+        self,
+        line: "LineInbox | None",
+        number: int,
+        name: str,
+        threads: int | None,
+        limit: int | None,
+        fusion: Sequence[Any],
     ) -> None:
         memory = SessionMemory(self._memory, name, limit)
         settings = FusionSettings(*fusion)._replace(hold_seconds=_HOLD_SECONDS)
-        mailbox = Mailbox(name, _UNBOUNDED, memory, settings)
-        outbox = Outbox(self._send, number, mailbox, self._device)
-        self._sessions[number] = HostedSession(mailbox, outbox, self._sessions, self._keep)
+        mailbox = _WorkerMailbox(name, memory, settings, line)
+        outbox = Outbox(self._send if line is None else line.send, number, mailbox, self._device)
+        mailbox.outbox = outbox
+        self._sessions[number] = session = HostedSession(
+            mailbox, outbox, self._sessions, self._keep
+        )
+        if line is not None:
+            line.receive = lambda body, attached: session.receive(wire.unpack(body)[1], attached)
+            self._lines[number] = line
         self._device.post(OpenSession(mailbox, threads))
+
+    def _wind_down(self, number: int) -> None:
+        self._sessions[number].mailbox.wind_down()
+
+    def _interrupt(self, number: int, storages: Sequence[int]) -> None:
+        if (session := self._sessions.get(number)) is not None:
+            session.interrupt(storages)
 
     def _trace(self, number: int, feed: int | None, asked_at: int) -> None:
         if (session := self._sessions.get(number)) is not None:
@@ -119,3 +163,5 @@ class Worker:
 
     def _close(self, number: int, reason: str) -> None:
         self._sessions.pop(number).mailbox.kill(Failure(RuntimeStateError(reason)))
+        if (line := self._lines.pop(number, None)) is not None:
+            line.close()

@@ -44,9 +44,12 @@ class LogReceiver:
         self._levels_lock = threading.Lock()
         self._handled_bytes = 0
 
+    def has_sent_levels(self) -> bool:
+        return _level_cache.get(_UNCHANGED) is self._levels_sent
+
     def send_levels(self) -> None:
         """Send the app's log levels if any has changed. Only an actor's thread may call this."""
-        if _level_cache.get(_UNCHANGED) is self._levels_sent:
+        if self.has_sent_levels():
             return
         with self._levels_lock:
             version = _level_cache.setdefault(_UNCHANGED, object())

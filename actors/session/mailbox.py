@@ -252,8 +252,12 @@ class Mailbox(Address):
         """Whether somebody waits for room."""
         return bool(self.blocked or self._room_signals)
 
+    def rouse(self) -> None:
+        """Have the actor look at its inbox now, if it would otherwise do so only in a moment."""
+
     def _end_hold(self) -> None:
         """A run must not wait for more ops while their sender waits for room."""
+        self.rouse()
         if self.is_holding:
             self.put(WAKE)
 
@@ -439,6 +443,7 @@ def send_pair(source: Mailbox, send: Message, target: Mailbox, receive: Message,
         return tickets[0]
     finally:
         for mailbox in (source, target):
+            mailbox.rouse()
             if mailbox.dead is not None:
                 mailbox.sweep()
 
@@ -449,5 +454,6 @@ def post_together(mailboxes: list[Mailbox], messages: list[Message]) -> None:
         list(map(operator.call, [mailbox.put for mailbox in mailboxes], messages))
     finally:
         for mailbox in dict.fromkeys(mailboxes):
+            mailbox.rouse()
             if mailbox.dead is not None:
                 mailbox.sweep()

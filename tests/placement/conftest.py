@@ -108,10 +108,10 @@ def traffic(monkeypatch):
 
     seen, write, read_inline = Traffic(), Channel.write, Channel.read_inline
 
-    def counted_write(self, body, table=(), inline=(), file=None):
+    def counted_write(self, body, table=(), inline=(), file=None, after=0):
         seen.bodies.append(body)
         seen.inline_bytes += sum(piece.nbytes for piece in inline)
-        write(self, body, table, inline, file)
+        write(self, body, table, inline, file, after)
 
     def counted_read(self, nbytes):
         seen.inline_bytes += nbytes
