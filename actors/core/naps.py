@@ -4,9 +4,6 @@ import queue
 from collections.abc import Callable
 from typing import Any
 
-# How often a napping thread looks whether callers are still doing its job.
-TICK_SECONDS = 0.001
-
 
 class Nap:
     """While its thread naps, one caller at a time may borrow that thread's state.
@@ -16,7 +13,9 @@ class Nap:
     interrupted, so the thread must repair whatever was left half done.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, tick: float) -> None:
+        """Every `tick` seconds, the thread looks whether callers are still doing its job."""
+        self._tick = tick
         self.is_on = self._is_lent = self._is_wanted = False
         self._loans = 0
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -32,7 +31,7 @@ class Nap:
         while True:
             if (is_over or self._is_wanted) and not self._is_lent: self.is_on = False; return  # noqa: E701, E702  # fmt: skip
             try:
-                self._bell.get(True, TICK_SECONDS)
+                self._bell.get(True, self._tick)
             except queue.Empty:
                 quiet, loans = (quiet + 1 if loans == self._loans else 0), self._loans
                 is_over = is_over or quiet >= patience or (quiet > 0 and has_work())

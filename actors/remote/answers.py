@@ -110,14 +110,13 @@ class ArrayAnswer(Answer):
     """Gives a snapshot in `dtype`: into memory that the app has staged, or as an attachment."""
 
     def __init__(self, outbox: Outbox, request: int, dtype: DType, into: HostArray | None) -> None:
-        super().__init__(outbox, request)
-        self._dtype = dtype
-        self._into = into
+        self._outbox, self._request, self._dtype, self._into = outbox, request, dtype, into
 
     def _describe(self, value: HostArray, attachments: list[HostArray]) -> Any:
         if self._into is None:
-            same = value.dtype == self._dtype
-            return wire.attach(attachments, value if same else convert(value, self._dtype))
+            value = value if value.dtype == self._dtype else convert(value, self._dtype)
+            is_small = value.nbytes <= wire.MAX_IN_BODY
+            return value.tobytes() if is_small else wire.attach(attachments, value)
         if value is not self._into:
             convert_into(value, self._into)
         return None

@@ -31,6 +31,7 @@ from tensact.tensors.dtypes import HostArray
 INLINE, IN_SEGMENT, TO_KEEP, MAP, UNMAP, RELEASE, LINE = range(7)
 
 _PREFIX = struct.Struct("<QIQ")
+_PREFIX_BYTES = _PREFIX.size
 _ENTRY = struct.Struct("<BQQ")
 _BYTE = np.dtype(np.uint8)
 _READ_BYTES = 1 << 16
@@ -109,7 +110,7 @@ class Channel:
         self._readable.register(connection, select.POLLIN)
         self._at = 0
         self._lock = threading.Lock()
-        self._unsent = 0
+        self.unsent = 0  # The packets that are left to the writer thread.
         self._posted: deque[bytes] = deque()
         # For the writer thread: unsent pieces, and other jobs, which go to `on_job`. A weak
         # reference's callback may safely put one.
@@ -124,11 +125,6 @@ class Channel:
         writer = threading.Thread(target=self._work, name=f"{self.name}-writer", daemon=True)
         writer.start()
         self._writer = writer
-
-    @property
-    def is_clear(self) -> bool:
-        """Whether all that was written has gone to the socket."""
-        return not self._unsent
 
     @property
     def is_drained(self) -> bool:
@@ -155,7 +151,8 @@ class Channel:
             self._write(pieces, file)
 
     def write_inline(self, body: bytes, attachments: Sequence[HostArray], after: int = 0) -> None:
-        self.write(body, [(INLINE, 0, x.nbytes) for x in attachments], attachments, after=after)
+        table = [(INLINE, 0, x.nbytes) for x in attachments] if attachments else ()
+        self.write(body, table, attachments, None, after)
 
     def write_framed(self, data: bytes) -> None:
         with self._lock:
@@ -191,13 +188,16 @@ class Channel:
         except OSError:
             return None
         data = self.peeked[0]
-        if len(data) < _PREFIX.size:
+        if len(data) < _PREFIX_BYTES:
             return None
         length, entries, after = _PREFIX.unpack_from(data)
-        start = _PREFIX.size + entries * _ENTRY.size
+        if not entries:
+            is_whole = _PREFIX_BYTES + length == len(data)
+            return (data[_PREFIX_BYTES:], [], after) if is_whole else None
+        start = _PREFIX_BYTES + entries * _ENTRY.size
         end, attachments = start + length, []
         body = data[start:end]
-        for _, _, nbytes in _ENTRY.iter_unpack(data[_PREFIX.size : start]) if body else ():
+        for _, _, nbytes in _ENTRY.iter_unpack(data[_PREFIX_BYTES:start]):
             if end + nbytes <= len(data):
                 attachments.append(np.frombuffer(data, _BYTE, nbytes, end).copy())
             end += nbytes
@@ -212,7 +212,7 @@ class Channel:
             self._write([self._posted.popleft()], None)
 
     def _write(self, pieces: list[Any], file: HasDescriptor | None) -> None:
-        if not self._unsent:
+        if not self.unsent:
             try:
                 sent = self._send(pieces[0], file, _NO_WAIT)
             except BlockingIOError:
@@ -230,7 +230,7 @@ class Channel:
             except RuntimeError:  # The system has no thread to give. The reader reports the loss.
                 self.shut_down()
                 return
-        self._unsent += 1
+        self.unsent += 1
         self.jobs.put((pieces, file))
 
     def _send(self, data: Any, file: HasDescriptor | None, flags: int) -> int:
@@ -254,7 +254,7 @@ class Channel:
             except OSError:
                 self.shut_down()
             with self._lock:
-                self._unsent -= 1
+                self.unsent -= 1
         elif job is _WRITE_POSTED:
             with self._lock:
                 self._write_posted()
@@ -267,7 +267,14 @@ class Channel:
 
         Raises EOFError once the socket has ended.
         """
-        length, entries, after = _PREFIX.unpack(self._take(_PREFIX.size))
+        if self._at == len(self._unread):
+            data = self._refill()
+            if len(data) > _PREFIX_BYTES:  # Most often it is one whole packet, with no table.
+                length, entries, after = _PREFIX.unpack_from(data)
+                if not entries and _PREFIX_BYTES + length == len(data):
+                    self._at = len(data)
+                    return data[_PREFIX_BYTES:], [], after
+        length, entries, after = _PREFIX.unpack(self._take(_PREFIX_BYTES))
         table = list(_ENTRY.iter_unpack(self._take(entries * _ENTRY.size))) if entries else []
         return self._take(length), table, after
 
@@ -280,11 +287,16 @@ class Channel:
         self._fill(data.data)
         return data
 
+    def _refill(self) -> bytes:
+        self._unread, ancillary, _, _ = self._next_bytes()
+        self._at = 0
+        if ancillary or not self._unread:
+            self._received(len(self._unread), ancillary)
+        return self._unread
+
     def _take(self, nbytes: int) -> bytes:
         if self._at == len(self._unread) and nbytes:
-            self._unread, ancillary, _, _ = self._next_bytes()
-            self._at = 0
-            self._received(len(self._unread), ancillary)
+            self._refill()
         start, end = self._at, self._at + nbytes
         if end <= len(self._unread):
             self._at = end
@@ -297,6 +309,8 @@ class Channel:
         """In a quick exchange, keep the core awake: waking one can take longer than an op."""
         if self.peeked:
             return self.peeked.pop(), [], 0, None
+        if not self._poll_seconds:
+            return self._socket.recvmsg(_READ_BYTES, _ANCILLARY_BYTES)
         receive, start = self._socket.recvmsg, time.perf_counter()
         while self._is_polling:
             try:
@@ -341,7 +355,7 @@ class Channel:
             self.jobs.put(None)
             self._writer.join()
         with self._lock:
-            self._unsent = 0
+            self.unsent = 0
             self.jobs = queue.SimpleQueue()  # A late write must not pin its payload.
             self._socket.close()
 

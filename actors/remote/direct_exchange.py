@@ -2,15 +2,14 @@
 
 import itertools
 import queue
-from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from tensact.actors.remote import wire
 from tensact.actors.remote.connection import Connection
 from tensact.actors.remote.encoder import ENCODERS, Checkpoint, Encoder, Freed
-from tensact.actors.remote.link import OnAnswer
 from tensact.actors.remote.remote_mailbox import RemoteMailbox, is_brief
-from tensact.actors.remote.segments import MIN_BYTES
 from tensact.actors.session.messages import Fetch, RunProgram, Sync
 
 
@@ -22,7 +21,11 @@ class DirectExchange:
     """
 
     def __init__(
-        self, mailbox: RemoteMailbox, encoder: Encoder, connection: Connection, take: OnAnswer
+        self,
+        mailbox: RemoteMailbox,
+        encoder: Encoder,
+        connection: Connection,
+        take: Callable[..., bool],
     ) -> None:
         self._mailbox, self._encoder, self._connection = mailbox, encoder, connection
         self._take = take
@@ -31,12 +34,12 @@ class DirectExchange:
 
     def request(self, message: Fetch | Sync) -> bool:
         """False if the message has to be posted as usual."""
-        if type(message) is Fetch and message.source.spec.nbytes >= MIN_BYTES:
+        if type(message) is Fetch and message.source.spec.nbytes > wire.MAX_IN_BODY:
             return False
         mailbox = self._mailbox
         if mailbox.nap.borrow(self._write, message):
             self._sent = None
-            mailbox.line.read_directly(self._take)
+            mailbox.line.read_directly(partial(self._take, message))
         elif self._sent is not message:
             return False
         if mailbox.dead is not None:
@@ -50,35 +53,30 @@ class DirectExchange:
         if not is_idle or not self._connection.is_up_to_date():
             return False
         try:  # One C call, so that no message can be lost between the two queues.
-            times = itertools.repeat((), mailbox.inbox.qsize())
-            taken.extend(itertools.starmap(mailbox.inbox.get_nowait, times))
+            taken.extend(itertools.starmap(mailbox.inbox.get_nowait, [()] * mailbox.inbox.qsize()))
         except queue.Empty:  # A kill has just emptied it.
             return False
-        messages = list(taken)
-        for message in messages:
-            if type(message) is not Freed and not self._can_encode(message):
+        for message in taken:
+            kind = type(message)
+            if kind is not Freed and not is_brief(message):
+                return False
+            if kind is RunProgram and not encoder.has_defined(message.program):
                 return False
         self._checkpoint = encoder.checkpoint(request)
-        for message in messages:
+        for message in taken:
             _ENCODERS[type(message)](encoder, message)
         _ENCODERS[type(request)](encoder, request)
         packet = line.packet(*encoder.contents())
         if packet is None or mailbox.dead is not None:
             self.undo()
             return False
-        empty: deque[Any] = deque()
-        line.unfinished = [packet]; encoder.records = []; encoder.attachments = []; mailbox.taken = empty; self._checkpoint = None; self._sent = request  # noqa: E501, E702  # fmt: skip
+        line.unfinished = [packet]; encoder.records = []; encoder.attachments = []; mailbox.taken = []; self._checkpoint = None; self._sent = request  # noqa: E501, E702  # fmt: skip
         return line.write_directly()
-
-    def _can_encode(self, message: Any) -> bool:
-        if type(message) is RunProgram and not self._encoder.has_defined(message.program):
-            return False
-        return is_brief(message)
 
     def undo(self) -> None:
         """Take back what a caller had begun to encode. Only the encoder's holder may call this."""
         if self._checkpoint is not None:
-            self._encoder.roll_back(self._checkpoint, list(self._mailbox.taken))
+            self._encoder.roll_back(self._checkpoint, self._mailbox.taken)
             self._checkpoint = None
 
 

@@ -282,7 +282,8 @@ class Encoder:
             self.barrier = request if message.is_barrier else self.barrier
 
     def _snapshot(self, message: Message, source: Ref, spec: Spec) -> int:
-        staged = self._mailbox.link.stage(spec.nbytes)
+        is_small = spec.nbytes <= wire.MAX_IN_BODY
+        staged = None if is_small else self._mailbox.link.stage(spec.nbytes)
         place = None if staged is None else wire.attach(self.attachments, staged)
         dtype = None if spec is source.spec else spec.dtype
         request = self._request(message, spec, staged)

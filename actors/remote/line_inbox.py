@@ -77,8 +77,7 @@ class LineInbox:
 
     def _read_within(self, deadline: float | None) -> bool:
         """False once the deadline has passed."""
-        with self._lock:
-            self._is_reading = is_open = not self._is_closed
+        self._is_reading = is_open = not self._is_closed
         if not is_open:  # Its actor has been killed, and has only to notice.
             time.sleep(0.001)
             return deadline is None
@@ -87,7 +86,7 @@ class LineInbox:
                 events = self._wait(deadline)
                 if events is None:
                     return False
-                if any(descriptor == self._bell for descriptor, _ in events):
+                if events and self._bell in (events[0][0], events[-1][0]):
                     os.eventfd_read(self._bell)
                     return True
             if not self._messages:
@@ -121,8 +120,9 @@ class LineInbox:
     def _read_packet(self) -> None:
         try:
             body, table, after = self._channel.read()
-            self._handled.wait_for(after)
-            attachments = self._attachments_of(self._channel, table)
+            if self._handled.count < after:
+                self._handled.wait_for(after)
+            attachments = self._attachments_of(self._channel, table) if table else []
         except (EOFError, ConnectionError):  # The link says why, and ends the actor.
             if not self._has_ended:
                 self._poll.unregister(self._channel)
@@ -133,8 +133,7 @@ class LineInbox:
     def close(self) -> None:
         """Call it once the actor has been killed."""
         self._channel.shut_down()
-        with self._lock:
-            self._is_closed = True
+        self._is_closed = True
         self._release()
 
     def _release(self) -> None:

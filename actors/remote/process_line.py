@@ -9,8 +9,8 @@ from tensact.actors.remote.channel import INLINE, Channel, Entry, Progress, fram
 from tensact.actors.remote.link import Attachment, Line, OnAnswer
 from tensact.tensors.dtypes import HostArray
 
-# The reader goes back to reading after so many ticks in which no caller has read.
-_READER_PATIENCE = 2
+# The reader goes back to reading after a tick in which no caller has read.
+_TICK_SECONDS = 0.01
 
 
 class ProcessLine(Line):
@@ -29,7 +29,7 @@ class ProcessLine(Line):
     ) -> None:
         self._channel, self._control, self._handled = channel, control, handled
         self._place, self._on_end = place, on_end
-        self._nap = Nap()
+        self._nap = Nap(_TICK_SECONDS)
         self._is_closed = False
         self.unfinished = []
         self._reader = threading.Thread(
@@ -50,7 +50,7 @@ class ProcessLine(Line):
         self._nap.end()
 
     def packet(self, body: bytes, attachments: Sequence[HostArray]) -> bytes | None:
-        if self.unfinished or not self._channel.is_clear:
+        if self.unfinished or self._channel.unsent:
             return None
         table = [(INLINE, 0, each.nbytes) for each in attachments] if attachments else ()
         return framed(body, table, attachments, self._control.count)
@@ -81,7 +81,7 @@ class ProcessLine(Line):
         try:
             while True:
                 if self._read_packet(on_answer) and self._channel.is_drained:
-                    self._nap.take(lambda: False, _READER_PATIENCE)
+                    self._nap.take(lambda: False, 1)
         except BaseException as error:
             if not self._is_closed:
                 self._on_end(self, error)

@@ -46,7 +46,7 @@ from tensact.tensors.storage import claim_all
 # A long series of ops is cut into packets, so that the worker can start on the first.
 _MAX_RECORDS = 1024
 # The ticks for which it naps on, after the last request that a caller has sent itself.
-_PATIENCE = 5
+_PATIENCE = 3
 _READS = (Fetch, Spool, Sync, Inspect)
 
 
@@ -106,7 +106,7 @@ class SessionProxy(Actor):
         self._direct.undo()
         while mailbox.taken:
             self.deliver(mailbox.taken[0])
-            mailbox.taken.popleft()  # Only now, so that a kill finds it.
+            del mailbox.taken[0]  # Only now, so that a kill finds it.
         if mailbox.awaited:
             mailbox.line.finish()
 
@@ -241,17 +241,21 @@ class SessionProxy(Actor):
             mailbox.post(WAKE)
         return awaited.message is not None and not mailbox.awaited
 
-    def _take_own_answer(self, body: bytes, attachments: Sequence[Attachment]) -> bool:
+    def _take_own_answer(self, message: Any, body: bytes, attachments: Sequence[Any]) -> bool:
         """`on_answer`, on a caller's thread. It does no harm for the line's reader to repeat it."""
         _, request, value, state, trouble = wire.unpack(body)
-        mailbox, answer = self.mailbox, Answered(request, value, trouble, attachments)
-        awaited = mailbox.awaited.get(request)
-        if awaited is None or not self._is_plain(awaited, answer):
+        mailbox = self.mailbox
+        awaited: Any = mailbox.awaited.get(request)
+        if awaited is None or awaited.message is not message or trouble is not None or attachments:
             return False
         if not self._connection.logs.relay.is_caught_up:
             return False
+        reply, spec = message.reply, awaited.spec
         self._take_state(state)
-        self._settle(answer)
+        self._work_done = awaited.work
+        mailbox.retire(awaited.nbytes - mailbox.done_bytes, awaited.ops - mailbox.done_ops)
+        reply.settle(None if spec is None else wire.array_of(value, spec))
+        mailbox.awaited.pop(request, None)
         if mailbox.backlog:
             mailbox.post(WAKE)
         return True
@@ -260,7 +264,7 @@ class SessionProxy(Actor):
         mailbox = self.mailbox
         mailbox.gpu = state[0]
         mailbox.tally.restore(state[1])
-        mailbox.memory.own.unbacked = frozenset(state[2])
+        mailbox.memory.own.unbacked = state[2] and frozenset(state[2])
 
     def _is_plain(self, awaited: Awaited, answer: Answered) -> bool:
         message, attachments = awaited.message, answer.attachments
@@ -336,6 +340,8 @@ class SessionProxy(Actor):
             return awaited.in_worker
         if isinstance(message, Send):
             target = message.transfer.target
+            if type(answer.value) is bytes:
+                return self._snapshot(awaited, answer)
             payload = awaited.staged if answer.value is None else answer.attachments[answer.value]
             # Another worker takes the payload where it lies, so the app never copies it.
             if isinstance(target, RemoteMailbox) and (
@@ -357,6 +363,8 @@ class SessionProxy(Actor):
 
     def _snapshot(self, awaited: Awaited, answer: Answered) -> HostArray:
         assert awaited.spec is not None
+        if type(answer.value) is bytes:
+            return wire.array_of(answer.value, awaited.spec)
         if awaited.staged is None:
             data = opened(answer.attachments[answer.value])
         else:

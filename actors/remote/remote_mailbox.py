@@ -1,6 +1,5 @@
 """The mailbox of a session that runs in a worker. Callers use it as they do any other."""
 
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +18,9 @@ from tensact.tensors.dtypes import HostArray
 from tensact.tensors.spec import Spec
 
 _BRIEF_ELEMENTS = 1 << 13
+# So many brief ops may wait for a request to go along with, for one or two ticks.
 _MAX_DEFERRED = 32
+_TICK_SECONDS = 0.002
 _DIRECT = (Fetch, Sync)
 # A caller with a shorter timeout could overrun it, since reading directly takes none.
 _DIRECT_FROM_SECONDS = 0.1
@@ -67,9 +68,9 @@ class RemoteMailbox(Mailbox):
     ) -> None:
         super().__init__(name, limits, memory, fusion)
         self.awaited: dict[int, Awaited] = {}
-        self.nap = Nap()
+        self.nap = Nap(_TICK_SECONDS)
         # Messages that a caller has taken from the inbox. They come before those still in it.
-        self.taken: deque[Any] = deque()
+        self.taken: list[Any] = []
         # Set by the proxy: sends a request on the caller's thread, or else gives False.
         self.request_directly: Callable[[Any], bool] = lambda _: False
 

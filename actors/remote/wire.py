@@ -63,6 +63,10 @@ SPANS, LOGS = -1, -2
 # In a request's place, on the answer with which a worker says that a session has died.
 UNASKED = 0
 
+# A snapshot of up to so many bytes travels in the body, which is quicker than an attachment.
+MAX_IN_BODY = 32 << 10
+
+_ARRAY = np.ndarray
 _COMPLEX, _DTYPE, _LONG_INTEGER = range(3)
 _TWO_DOUBLES = struct.Struct("<dd")
 
@@ -91,7 +95,7 @@ class _Packers(threading.local):
         self.pack: Callable[[Any], bytes] = msgpack.Packer(**_OPTIONS).pack
 
 
-_packers = _Packers()
+_packers, _unpack = _Packers(), msgpack.unpackb
 
 
 def pack(value: Any) -> bytes:
@@ -105,9 +109,7 @@ def pack_reentrantly(value: Any) -> bytes:
 
 
 def unpack(body: bytes) -> Any:
-    return msgpack.unpackb(
-        body, use_list=False, ext_hook=_from_extension, unicode_errors="surrogatepass"
-    )
+    return _unpack(body, use_list=False, ext_hook=_from_extension, unicode_errors="surrogatepass")
 
 
 def describe_plan(plan: Plan) -> tuple[Any, ...]:
@@ -139,6 +141,11 @@ def attach(attachments: list[Any], data: Any) -> int:
         data = np.frombuffer(data, np.uint8)
     attachments.append(as_bytes(data) if isinstance(data, np.ndarray) else data)
     return len(attachments) - 1
+
+
+def array_of(data: bytes, spec: Spec) -> HostArray:
+    """A private copy of a payload that came in a body."""
+    return _ARRAY(spec.shape, spec.dtype, data).copy()
 
 
 def as_array(attachment: HostArray, spec: Spec) -> HostArray:

@@ -84,7 +84,7 @@ def test_death_in_the_middle_of_an_answer(far, sent):
 def test_death_in_the_middle_of_a_request(worker, far, stop, eventually):
     stop(worker.pid)
     tensors = [far.tensor(np.ones(10_000)) for _ in range(100)]
-    eventually(lambda: far._mailbox.line._channel._unsent)
+    eventually(lambda: far._mailbox.line._channel.unsent)
     os.kill(worker.pid, signal.SIGKILL)
     with pytest.raises(ta.DeviceLost, match="SIGKILL"):
         tensors[-1].get(20)
