@@ -1,17 +1,22 @@
 """The one place that overrides Pykka's implementor hooks."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
+from types import FrameType
 from typing import Any
 
 import pykka
 from pykka._envelope import Envelope
+from pykka.messages import _ActorStop
 
 from tensact.actors.core.address import Address, Drain, HandleDropped, Message, refuse
 from tensact.actors.core.log_relay import log_error
 from tensact.actors.core.replies import thread_role
 from tensact.actors.core.scheduling import scheduling
+from tensact.actors.core.stopping import finish
 from tensact.actors.core.unseen_errors import abandon
 from tensact.tensors.errors import RuntimeStateError, TensactError
 from tensact.tensors.failure import Failure
@@ -20,6 +25,7 @@ from tensact.tensors.tracebacks import release_frames
 # Thousands of threads that wake together spend their time fighting for the GIL.
 _DRAINED_AT_ONCE = 16
 _ENDINGS = (Drain, HandleDropped)
+_STOP_ALL = vars(pykka.ActorRegistry)["stop_all"].__func__.__code__
 
 
 @dataclass
@@ -30,10 +36,40 @@ class ChildEnded(Message):
 class _Inbox:
     """What Pykka's own references put to, so that a late `ask` is refused and not lost."""
 
-    def __init__(self, address: Address) -> None:
-        self.put = address.post
+    def __init__(self, address: Address, is_root: bool) -> None:
+        self._address = address
+        self._is_root = is_root
         self.get = address.inbox.get
         self.empty = address.inbox.empty
+
+    def put(self, envelope: Any) -> None:
+        address = self._address
+        if isinstance(envelope.message, _ActorStop) and address.dead is None:
+            if not self._is_root and _is_in_stop_all():
+                # Its root is stopped by the same call, and then ends every actor in a safe order.
+                _confirm(envelope)
+                return
+            if self._is_root and _runs_under(address):  # The caller would wait for itself.
+                _confirm(envelope)
+                envelope = Envelope(envelope.message)
+        address.post(envelope)
+
+
+def _is_in_stop_all() -> bool:
+    """`stop_all` sends each actor what `ActorRef.stop` does, so only the stack tells them apart."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not _STOP_ALL:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _runs_under(address: Address) -> bool:
+    return any(node.thread is scheduling.current_thread() for node in address.tree())
+
+
+def _confirm(stop: Envelope[Any]) -> None:
+    if stop.reply_to is not None:
+        stop.reply_to.set(None)
 
 
 class Actor(pykka.Actor):
@@ -44,13 +80,17 @@ class Actor(pykka.Actor):
     Pykka's `tell`, `ask` and `stop` work as usual.
     """
 
+    # Whether Pykka's `stop` closes it and all under it, as `close` would. Only such an actor acts
+    # on `ActorRegistry.stop_all`.
+    is_root = False
+
     def __init__(self, address: Address, parent: Address | None) -> None:
         self.address = address
         self.parent = parent
         super().__init__()
 
     def _create_actor_inbox(self) -> Any:  # type: ignore[override]
-        return _Inbox(self.address)
+        return _Inbox(self.address, self.is_root)
 
     @staticmethod
     def _create_future() -> pykka.Future[Any]:
@@ -113,6 +153,12 @@ class Actor(pykka.Actor):
 
     def _open(self, envelope: Envelope[Any]) -> None:
         try:
+            if self.is_root and isinstance(envelope.message, _ActorStop):
+                name = f"tensact-{self.address.name}/stop"
+                scheduling.Thread(
+                    target=partial(self._close, envelope), name=name, daemon=True
+                ).start()
+                return
             response = self._handle_receive(envelope.message)
         except Exception:
             if envelope.reply_to is None:
@@ -121,6 +167,13 @@ class Actor(pykka.Actor):
             return
         if envelope.reply_to is not None:
             envelope.reply_to.set(response)
+
+    def _close(self, stop: Envelope[Any]) -> None:
+        """Runs on a thread of its own, because an actor must not wait for others."""
+        try:
+            finish(self.address, None, "stop")
+        finally:
+            _confirm(stop)
 
     def on_receive(self, message: Any) -> None:
         """Ignores what it does not know, such as an app's broadcast to every Pykka actor."""

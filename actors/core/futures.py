@@ -7,6 +7,8 @@ from collections.abc import Callable, Generator, Iterable
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
+import pykka
+
 from tensact.actors.core.caller_context import CallerContext
 from tensact.actors.core.log_relay import log_error
 from tensact.actors.core.replies import refuse_on_actor_thread, seconds, thread_role
@@ -22,6 +24,10 @@ class _Ending(NamedTuple):
     value: Any
     error: BaseException | None = None
     failure: Failure | None = None
+
+
+class GetTimeout(TimeoutError, pykka.Timeout):
+    """Pykka's own is no TimeoutError, and callers of `get` may expect either."""
 
 
 class Future(concurrent.futures.Future[T]):
@@ -146,6 +152,17 @@ class Future(concurrent.futures.Future[T]):
             raise error
         finally:
             del self, error  # The error's traceback holds this frame, which must not hold it.
+
+    def get(self, *, timeout: float | None = None) -> T:
+        """`result`, by Pykka's name for it, so that `pykka.get_all` takes this future."""
+        if timeout != 0:
+            self._require_answerable("Future.get")
+        if not self.wait(seconds("Future.get", timeout)):
+            raise GetTimeout(f"Future.get: no answer within {timeout} s")
+        try:
+            return self.result(0)
+        finally:
+            del self  # As in `result`.
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if timeout != 0:

@@ -118,6 +118,7 @@ class SupervisorAddress(Address):
 
 class Supervisor(Parent):
     address: SupervisorAddress
+    is_root = True
 
     def __init__(
         self,
