@@ -1,4 +1,6 @@
 import functools
+import os
+import signal
 import threading
 
 import ml_dtypes
@@ -11,6 +13,16 @@ from tensact.collectives import all_gather, all_reduce, broadcast
 DTYPES = ["bool", "int8", "uint64", "float16", ml_dtypes.bfloat16, "float32", "complex128"]
 SHAPES = [(), (0, 3), (5,), (3, 4)]
 WAIT = 60
+
+
+@pytest.fixture(params=["whole", "in pieces"])
+def _either_way(request, monkeypatch):
+    if request.param == "in pieces":
+        monkeypatch.setattr(ta.collectives, "MIN_PIECE_BYTES", 1)
+        monkeypatch.setattr(ta.collectives, "MIN_PIECE_BYTES_IN_WORKERS", 1)
+
+
+either_way = pytest.mark.usefixtures("_either_way")
 
 
 @pytest.fixture
@@ -54,18 +66,21 @@ def test_the_module_comes_with_the_package():
     assert sorted(ta.collectives.__all__) == ["all_gather", "all_reduce", "broadcast"]
 
 
+@either_way
 def test_every_dtype_and_shape_matches_numpy(placed):
     for dtype in DTYPES:
         for shape in SHAPES:
             assert_all_match_numpy(placed, samples(3, shape, dtype))
 
 
+@either_way
 def test_large_tensors_cross_mixed_placements_through_tiny_queues(rt, placement):
     places = (placement, "process", "thread", placement)
     sessions = [rt.spawn("cpu", placement=each).session(max_pending_ops=1) for each in places]
     assert_all_match_numpy(sessions, samples(4, (300, 400), "float32"))
 
 
+@either_way
 def test_the_sum_runs_left_to_right(sessions):
     # Each column loses its 1 under a different order of addition.
     arrays = list(np.array([[1e30, 1, 1e30], [-1e30, 1e30, 1], [1, -1e30, -1e30]], "float32"))
@@ -74,6 +89,7 @@ def test_the_sum_runs_left_to_right(sessions):
     assert_everywhere(all_reduce(tensors[::-1]), sessions[::-1], np.array([0, 1, 0], "float32"))
 
 
+@either_way
 def test_views_are_read_and_the_source_need_not_take_part(sessions):
     arrays = samples(3, (4, 6), "float64")
     views, twins = [t.T[::-2] for t in upload(sessions, arrays)], [a.T[::-2] for a in arrays]
@@ -82,6 +98,7 @@ def test_views_are_read_and_the_source_need_not_take_part(sessions):
     assert_everywhere(all_reduce(tuple(views)), sessions, twins[0] + twins[1] + twins[2])
 
 
+@either_way
 def test_results_alias_neither_the_inputs_nor_each_other(placed):
     for group, frozen in [(placed, False), (placed, True), (placed[:1], False)]:
         inputs = [session.ones(4) for session in group]
@@ -93,9 +110,10 @@ def test_results_alias_neither_the_inputs_nor_each_other(placed):
         assert_everywhere(inputs, group, np.ones(4))
 
 
+@either_way
 def test_calls_wait_for_no_session_and_see_no_later_write(sessions):
     gate = threading.Event()
-    tensors = [session.ones(2) for session in sessions]
+    tensors = [session.ones(4) for session in sessions]
     sessions[1].submit(lambda _: gate.wait(WAIT))
     try:
         copies = broadcast(tensors[1], sessions)
@@ -105,17 +123,62 @@ def test_calls_wait_for_no_session_and_see_no_later_write(sessions):
         assert not any(result.done() for result in (*copies, *stacks, *sums))
     finally:
         gate.set()
-    assert_everywhere(copies, sessions, np.ones(2))
-    assert_everywhere(stacks, sessions, np.ones((3, 2)))
-    assert_everywhere(sums, sessions, np.full(2, 3.0))
+    assert_everywhere(copies, sessions, np.ones(4))
+    assert_everywhere(stacks, sessions, np.ones((3, 4)))
+    assert_everywhere(sums, sessions, np.full(4, 3.0))
 
 
 @pytest.mark.parametrize(("size", "at"), [(4, 2), (4, 0), (0, 0)])
+@either_way
 def test_a_failed_input_fails_every_result(sessions, size, at):
     tensors = [session.ones(size) for session in sessions]
     sessions[at].submit(lambda *_: 1 / 0, tensors[at], writes=tensors[at])
     for result in (*broadcast(tensors[at], sessions), *all_gather(tensors), *all_reduce(tensors)):
         with pytest.raises(ta.BackendError, match="division by zero"):
+            result.get(WAIT)
+
+
+def test_a_large_sum_spreads_its_traffic_and_keeps_its_bits(rt, monkeypatch):
+    sessions = [rt.spawn("cpu").session() for _ in range(4)]
+    arrays = samples(4, (2049, 2049), "float32")
+    moved, to = dict.fromkeys(sessions, 0), ta.Tensor.to
+
+    def counted(tensor, target):
+        for session in (tensor.session, target):
+            moved[session] += tensor.size
+        return to(tensor, target)
+
+    monkeypatch.setattr(ta.Tensor, "to", counted)
+    results = all_reduce(upload(sessions, arrays))
+    assert_everywhere(results, sessions, functools.reduce(np.add, arrays))
+    # One session that summed it all would move six times a tensor.
+    assert [round(each / arrays[0].size, 3) for each in moved.values()] == [3] * 4
+
+
+@either_way
+def test_only_the_first_back_end_adds_if_they_differ(rt):
+    class Careless(ta.BackendSession):
+        def add(self, x, y, **options):
+            return self.subtract(x, y, **options)
+
+    class Backend:
+        def with_backend_session(self, fn):
+            return ta.CpuBackend().with_backend_session(lambda inner: fn(Careless(inner)))
+
+    sessions = [rt.spawn(device).session() for device in ("cpu", Backend(), "cpu")]
+    assert_everywhere(all_reduce([s.ones(6) for s in sessions]), sessions, np.full(6, 3.0))
+
+
+@either_way
+@pytest.mark.parametrize("at", [0, 1, 2])
+def test_a_part_that_is_lost_fails_every_result(rt, at):
+    sessions = [rt.spawn(placement="process" if i == at else "thread").session() for i in range(3)]
+    tensors, pid = [session.ones(9) for session in sessions], sessions[at].device.pid
+    sessions[at].submit(lambda _: threading.Event().wait(WAIT))
+    results = all_reduce(tensors)
+    os.kill(pid, signal.SIGKILL)
+    for result in results:
+        with pytest.raises(ta.DeviceLost):
             result.get(WAIT)
 
 
