@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from tensact import collectives
+from tensact.actors.supervision.watches import DeviceEvent
 from tensact.backends.cpu.backend import CpuBackend, with_cpu_session
 from tensact.backends.cuda.session import with_cuda_session
 from tensact.backends.interface.backend import Backend
@@ -118,6 +119,7 @@ __all__ = [
     "CpuBackend",
     "DTypeMismatch",
     "Device",
+    "DeviceEvent",
     "DeviceLost",
     "DynamicTensor",
     "ElementwiseFusion",

@@ -1,5 +1,6 @@
 """Closing an actor and all under it, from the caller's thread."""
 
+import contextvars
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -21,10 +22,11 @@ def in_background(work: Callable[[], R]) -> Future[R]:
     Its thread is a daemon, unlike those of the loop's executor, so Ctrl-C can end the program.
     """
     outcome: Future[R] = Future()
+    context = contextvars.copy_context()
 
     def run() -> None:
         try:
-            outcome.settle(work())
+            outcome.settle(context.run(work))
         except BaseException as error:
             outcome.set_exception(error)
 

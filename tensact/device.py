@@ -1,23 +1,26 @@
 """Device: the handle to a device actor, which stays good across restarts."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from tensact.actors.core.address import Address
-from tensact.actors.core.replies import Reply, Waiter, refuse_on_actor_thread, seconds
+from tensact.actors.core.replies import Reply, refuse_on_actor_thread, seconds
 from tensact.actors.core.scheduling import scheduling
-from tensact.actors.session.device_actor import OpenSession, Ready
+from tensact.actors.session.device_actor import OpenSession
 from tensact.actors.session.mailbox import (
     DEFAULT_PENDING_BYTES,
     DEFAULT_PENDING_OPS,
     Limits,
+    Mailbox,
     OnFull,
 )
 from tensact.actors.supervision.supervisor import DeviceSlot, Review, Spawn, ToDevice
+from tensact.actors.supervision.watches import DeviceEvent
 from tensact.backends.execution.ledger import SessionMemory
 from tensact.closable import Closable
 from tensact.session import Session
+from tensact.session_names import SessionNames
 from tensact.tensors.arguments import at_least
 from tensact.tensors.errors import RuntimeStateError
 from tensact.tensors.failure import Failure
@@ -37,6 +40,7 @@ class Device(Closable):
         threads: int | None,
         on_close: Callable[[], object],
         debug: bool,
+        kept: set[object],
     ) -> None:
         self._runtime = runtime  # A runtime stays open while the app holds one of its devices.
         self._supervisor = supervisor
@@ -44,7 +48,8 @@ class Device(Closable):
         self._debug = debug
         self._slot = slot
         self._threads = threads
-        self._session_numbers = itertools.count()
+        self._kept = kept
+        self._session_names = SessionNames(slot.name)
 
     @property
     def name(self) -> str:
@@ -52,21 +57,35 @@ class Device(Closable):
         return self._slot.name
 
     @property
-    def pid(self) -> int:
-        """The process that its sessions run in. During a restart, this waits for the new one."""
+    def pid(self) -> int | None:
+        """The process that its sessions run in, or None while it is down and once it is closed."""
         address = self._slot.address
-        if address.dead is None and address.pid is not None:
-            return address.pid
-        waiter: Waiter[int] = Waiter("pid", START_SECONDS)
-        self._supervisor.post(ToDevice(self._slot, Ready(waiter)))
-        return waiter.wait()
+        return address.pid if address.dead is None else None
 
     def __repr__(self) -> str:
         return f"Device({self.name!r})"
 
+    def watch(self, callback: Callable[[DeviceEvent], object]) -> Callable[[], None]:
+        """Call `callback(event)` for each loss, each restart and the final stop, in order.
+
+        It runs on a thread of its own, and may use the device; what it raises is logged. An
+        `async def` callback runs on the event loop that registers it. A device that has already
+        stopped reports that. Gives a function that ends the watch.
+
+        >>> events, spare = [], rt.spawn("cpu")
+        >>> unwatch = spare.watch(events.append)
+        >>> spare.close()
+        >>> events[0].kind
+        'stopped'
+        """
+        if self._supervisor.inherited and self._supervisor.dead is not None:
+            raise self._supervisor.dead.report()
+        return self._slot.watches.add(self.name, callback, self._kept)
+
     def session(
         self,
         *,
+        name: str | None = None,
         threads: int | None = None,
         memory_limit: int | None = None,
         max_pending_ops: int = DEFAULT_PENDING_OPS,
@@ -76,6 +95,9 @@ class Device(Closable):
     ) -> Session:
         """Open a session, with a thread and a queue of its own.
 
+        `name` follows the device's in errors, statistics and traces. If an open session of the
+        device has it already, this one's ends in "#2", "#3" and so on.
+
         `threads` bounds its own kernels, and defaults to the device's. An op that would take its
         tensors past `memory_limit` bytes fails with `OutOfMemory`. When either bound on
         pending work is reached, a sender blocks, or with `on_full="raise"` gets `Overloaded`.
@@ -84,13 +106,14 @@ class Device(Closable):
         >>> s = device.session(max_pending_ops=64, on_full="raise")
         """
         limits = Limits(max_pending_ops, max_pending_bytes, on_full)
-        with self._opening(threads, memory_limit, limits, timeout) as session:
+        with self._opening(name, threads, memory_limit, limits, timeout) as session:
             session.sync(timeout)
         return session
 
     async def asession(
         self,
         *,
+        name: str | None = None,
         threads: int | None = None,
         memory_limit: int | None = None,
         max_pending_ops: int = DEFAULT_PENDING_OPS,
@@ -100,23 +123,26 @@ class Device(Closable):
     ) -> Session:
         """`session`, without blocking the event loop."""
         limits = Limits(max_pending_ops, max_pending_bytes, on_full)
-        with self._opening(threads, memory_limit, limits, timeout) as session:
+        with self._opening(name, threads, memory_limit, limits, timeout) as session:
             await session.async_sync(timeout)
         return session
 
     @contextmanager
     def _opening(
-        self, threads: int | None, memory_limit: int | None, limits: Limits, timeout: float | None
+        self,
+        name: str | None,
+        threads: int | None,
+        memory_limit: int | None,
+        limits: Limits,
+        timeout: float | None,
     ) -> Iterator[Session]:
         """Open a session, and end it again if its caller's wait fails or is abandoned."""
         refuse_on_actor_thread("session")
         timeout = seconds("session", timeout)
         threads = self._threads if threads is None else at_least("session", "threads", threads, 1)
-        name = f"{self.name}/session-{next(self._session_numbers)}"
         if memory_limit is not None:
             memory_limit = at_least("session", "memory_limit", memory_limit, 0)
-        memory = SessionMemory(self._slot.memory, name, memory_limit)
-        mailbox = self._slot.placed.mailbox(name, limits, memory)
+        mailbox = self._session_names.claim(name, partial(self._new_mailbox, limits, memory_limit))
         if self._debug:
             from tensact.origins import note_origins
 
@@ -128,10 +154,14 @@ class Device(Closable):
             self._supervisor.post(ToDevice(self._slot, OpenSession(mailbox, threads)))
             yield session
         except BaseException as error:
-            mailbox.kill(Failure(RuntimeStateError(f"{name} was abandoned as it opened")))
+            mailbox.kill(Failure(RuntimeStateError(f"{mailbox.name} was abandoned as it opened")))
             if isinstance(error, TimeoutError):
                 raise TimeoutError(f"session: {self.name} opened none within {timeout} s") from None
             raise
+
+    def _new_mailbox(self, limits: Limits, memory_limit: int | None, name: str) -> Mailbox:
+        memory = SessionMemory(self._slot.memory, name, memory_limit)
+        return self._slot.placed.mailbox(name, limits, memory)
 
     def _begin_close(self) -> Address:
         self._slot.retired = Failure(RuntimeStateError(f"{self.name} is closed"))

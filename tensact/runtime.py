@@ -80,6 +80,8 @@ class Runtime(Closable):
         board, selector_address = PolicyBoard(Policy(selector)), Address("selector")
         self._selector = Selector(selector_address, board)
         self._hooks: dict[str, Callable[[], object]] = {}
+        # Watches' callbacks. The actors hold them weakly, so that a dropped runtime still stops.
+        self._kept: set[object] = set()
         self._device_numbers = itertools.count()
         self._trace: Trace | None = None
         self._supervisor = SupervisorAddress("runtime")
@@ -178,7 +180,7 @@ class Runtime(Closable):
         memory = DeviceMemory(name, memory_limit)
         slot = DeviceSlot(name, placed, DeviceAddress(name), memory, max_restarts)
         on_close = partial(self._hooks.pop, name, None)
-        handle = Device(self, self._supervisor, slot, threads, on_close, self._debug)
+        handle = Device(self, self._supervisor, slot, threads, on_close, self._debug, self._kept)
         if on_restart is not None:
             # Held from here, and weakly by the supervisor, so that a dropped runtime still stops.
             self._hooks[name] = hook = partial(CallerContext().run, on_restart, handle)

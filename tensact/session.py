@@ -14,7 +14,7 @@ from tensact.actors.core.replies import Waiter, seconds
 from tensact.actors.core.scheduling import Deadline
 from tensact.actors.core.unseen_errors import raise_first
 from tensact.actors.session.mailbox import Mailbox
-from tensact.actors.session.messages import Submit, Sync
+from tensact.actors.session.messages import Compute, Submit, Sync
 from tensact.actors.supervision.supervisor import DeviceSlot
 from tensact.backends.cuda import interop
 from tensact.backends.cuda.copies import Handover
@@ -32,11 +32,12 @@ from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.host import host_array
 from tensact.tensors.memory import MemoryKind, special_kind
 from tensact.tensors.ops.definition import Attributes
-from tensact.tensors.plan import plan_for
+from tensact.tensors.plan import Plan, plan_for
 from tensact.tensors.spec import spec_of
-from tensact.tensors.storage import storage_of
+from tensact.tensors.storage import new_storage, storage_of
 
 if TYPE_CHECKING:
+    from tensact.async_uploads import AsyncUploads
     from tensact.device import Device
     from tensact.recordings.recording import Recording
 
@@ -54,6 +55,7 @@ class Session(BaseSession[Tensor], Closable):
         self._threads = threads
         # Weak, since the namespace holds the session, which closes when the app drops both.
         self._namespace: Callable[[], Any] = lambda: None
+        self._uploads: AsyncUploads | None = None
         offer_to_einops()
 
     @property
@@ -92,6 +94,34 @@ class Session(BaseSession[Tensor], Closable):
         >>> s.tensor([[1, 2, 3], [4, 5, 6]], "float32").shape
         (2, 3)
         """
+        return self._sender.create(*self._captured(data, dtype, memory))
+
+    async def atensor(
+        self, data: Any, dtype: DTypeLike | None = None, *, memory: MemoryKind | None = None
+    ) -> Tensor:
+        """`tensor`, which blocks the event loop neither for room nor for a large copy.
+
+        Leave `data` unchanged until the await has ended, whether it returns, raises or is
+        cancelled. Only an await that returns has queued anything. With `on_full="raise"`, a full
+        session raises `Overloaded`. Data in GPU memory is read on the loop, as `tensor` reads it.
+        """
+        if self._uploads is None:
+            from tensact.async_uploads import AsyncUploads
+
+            self._uploads = AsyncUploads(self._mailbox)
+
+        def capture() -> Compute:
+            plan, values, kind = self._captured(data, dtype, memory)
+            storage = new_storage(plan.result)
+            storage.memory = kind
+            return Compute(plan, values, storage)
+
+        return self._sender.handle((await self._uploads.send(data, capture)).target)
+
+    def _captured(
+        self, data: Any, dtype: DTypeLike | None, memory: MemoryKind | None
+    ) -> tuple[Plan, list[Any], MemoryKind | None]:
+        """Check an upload and copy its data. Gives its plan, operands and kind of memory."""
         if isinstance(data, Tensor):
             raise InvalidArgument(f"tensor: {data!r} is one already; copy it with .to(session)")
         wanted = None if dtype is None else dtypes.resolve_dtype("tensor", dtype)
@@ -105,8 +135,7 @@ class Session(BaseSession[Tensor], Closable):
             source = host_array("tensor", data, wanted)
             copy = self._sender.staged(source, source.dtype if wanted is None else wanted)
         array = copy.data if isinstance(copy, Handover) else copy
-        plan = upload_plan(spec_of(array.shape, array.dtype))
-        return self._sender.create(plan, [copy], memory)
+        return upload_plan(spec_of(array.shape, array.dtype)), [copy], memory
 
     def sparse(self, matrix: Any, dtype: DTypeLike | None = None) -> SparseMatrix:
         """A copy of a SciPy sparse matrix or array of any format, in compressed sparse rows."""

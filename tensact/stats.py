@@ -1,17 +1,19 @@
 """Frozen snapshots of what the runtime is doing, and their table. Taking one never waits."""
 
 import html
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from tensact.actors.observing.latency import Latency, percentiles
+from tensact.actors.session.counters import counts_of
 from tensact.actors.session.mailbox import Mailbox
 from tensact.actors.supervision.supervisor import DeviceSlot
 
 
 @dataclass(frozen=True)
 class _Work:
-    """What a session reports, and a device for its open sessions together."""
+    """What a session reports, and a device for its sessions together."""
 
     name: str
     pending_ops: int
@@ -32,7 +34,7 @@ class _Work:
     latency: Latency | None
 
 
-_SUMMED = [field.name for field in fields(_Work) if field.type is int]
+_SUMMED = ("pending_ops", "pending_bytes", "live_tensors")
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,31 @@ class SessionStats(_Work):
 
 
 @dataclass(frozen=True)
+class ActorStats:
+    """What a hosted actor reports."""
+
+    name: str
+    ready: bool
+    pending_calls: int
+    completed_calls: int
+    failed_calls: int
+    restarts: int
+    # By the name of each method that has completed a call.
+    latency: Mapping[str, Latency] = field(hash=False)
+
+
+@dataclass(frozen=True)
 class DeviceStats(_Work):
-    """Its `live_bytes` count once each the frozen buffers that its sessions share."""
+    """Its counters include sessions that have ended, and its other figures only the open ones.
+
+    Its `live_bytes` count once each the frozen buffers that its sessions share.
+    """
 
     alive: bool
+    ready: bool
     restarts: int
     sessions: tuple[SessionStats, ...]
+    actors: tuple[ActorStats, ...]
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,36 +97,44 @@ def _of_device(slot: DeviceSlot) -> DeviceStats:
     mailboxes = [child for child in address.children if isinstance(child, Mailbox)]
     mailboxes = [mailbox for mailbox in mailboxes if mailbox.dead is None]
     sessions = tuple(map(_of_session, mailboxes))
-    totals = {name: sum(getattr(session, name) for session in sessions) for name in _SUMMED}
+    gauges = {name: sum(getattr(session, name) for session in sessions) for name in _SUMMED}
     return DeviceStats(
         name=slot.name,
-        **totals | {"live_bytes": slot.memory.nbytes},
+        **gauges,
+        **address.counters.total()._asdict(),
+        live_bytes=slot.memory.nbytes,
         latency=percentiles(x for mailbox in mailboxes for x in mailbox.stopwatch.samples()),
         alive=address.dead is None,
+        ready=slot.is_ready,
         restarts=slot.restarts,
         sessions=sessions,
+        actors=tuple(map(_of_actor, list(slot.hosted))),
     )
 
 
 def _of_session(mailbox: Mailbox) -> SessionStats:
-    done_ops, done_bytes, tally = mailbox.done_ops, mailbox.done_bytes, mailbox.tally
-    hits, misses = tally.contraction_counts()
+    done_bytes, counts = mailbox.done_bytes, counts_of(mailbox)
     return SessionStats(
         name=mailbox.name,
-        pending_ops=mailbox.sent_ops - done_ops,
+        pending_ops=mailbox.sent_ops - counts.completed_ops,
         pending_bytes=mailbox.sent_bytes - done_bytes,
-        completed_ops=done_ops,
         live_tensors=len(mailbox.memory.own),
         live_bytes=mailbox.memory.own.nbytes,
-        list_picks=tally.picks[1],
-        strided_picks=tally.picks[0],
-        conversions_to_list=tally.to_list,
-        conversions_to_strided=tally.to_strided,
-        contraction_plan_hits=hits,
-        contraction_plan_misses=misses,
-        fused_loops=tally.fused_loops,
-        fused_ops=tally.fused_ops,
         latency=percentiles(mailbox.stopwatch.samples()),
+        **counts._asdict(),
+    )
+
+
+def _of_actor(actor: Any) -> ActorStats:
+    timed = {method: percentiles(samples) for method, samples in actor.latencies().items()}
+    return ActorStats(
+        name=actor.name,
+        ready=actor.is_ready,
+        pending_calls=actor.pending_calls,
+        completed_calls=actor.completed_calls,
+        failed_calls=actor.failed_calls,
+        restarts=actor.restarts,
+        latency={method: latency for method, latency in timed.items() if latency is not None},
     )
 
 
@@ -125,9 +154,9 @@ _HEADINGS = (
 
 def _as_text(devices: Iterable[DeviceStats]) -> str:
     rows: list[tuple[str, ...]] = [_HEADINGS]
-    for is_device, (name, *cells) in _rows(devices):
+    for depth, (name, *cells) in _rows(devices):
         shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in name)
-        rows.append((shown if is_device else f"  {shown}", *cells))
+        rows.append(("  " * depth + shown, *cells))
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return "\n".join(
         "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
@@ -137,8 +166,8 @@ def _as_text(devices: Iterable[DeviceStats]) -> str:
 
 def _as_html(devices: Iterable[DeviceStats]) -> str:
     lines = ["<table>", f"<thead><tr>{_tagged('th', _HEADINGS)}</tr></thead>", "<tbody>"]
-    for is_device, (name, *cells) in _rows(devices):
-        style = "font-weight: bold" if is_device else "padding-left: 2em"
+    for depth, (name, *cells) in _rows(devices):
+        style = f"padding-left: {2 * depth}em" if depth else "font-weight: bold"
         first = f'<td style="text-align: left; {style}">{html.escape(name)}</td>'
         lines.append(f"<tr>{first}{_tagged('td', cells)}</tr>")
     return "\n".join([*lines, "</tbody>", "</table>"])
@@ -148,22 +177,36 @@ def _tagged(tag: str, cells: Iterable[str]) -> str:
     return "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells)
 
 
-def _rows(devices: Iterable[DeviceStats]) -> Iterator[tuple[bool, tuple[str, ...]]]:
+def _rows(devices: Iterable[DeviceStats]) -> Iterator[tuple[int, tuple[str, ...]]]:
+    """Each with its depth: a device, its sessions and actors, and an actor's methods."""
     for device in devices:
-        name = device.name if device.alive else f"{device.name} (down)"
-        yield True, (name, *_cells(device), str(device.restarts))
+        state = " (down)" if not device.alive else "" if device.ready else " (not ready)"
+        yield 0, (device.name + state, *_cells(device), str(device.restarts))
         for session in device.sessions:
-            yield False, (session.name.removeprefix(f"{device.name}/"), *_cells(session), "")
+            yield 1, (session.name.removeprefix(f"{device.name}/"), *_cells(session), "")
+        for actor in device.actors:
+            yield 1, _actor_row(actor, actor.name.removeprefix(f"{device.name}/"))
+            for method, latency in actor.latency.items():
+                yield 2, (f"{method}()", "", "", "", *_times(latency), "", "", "")
+
+
+def _actor_row(actor: ActorStats, name: str) -> tuple[str, ...]:
+    name += " (actor)" if actor.ready else " (actor, not ready)"
+    failed = f" ({actor.failed_calls:,} failed)" if actor.failed_calls else ""
+    calls = f"{actor.pending_calls:,}", f"{actor.completed_calls:,}{failed}"
+    return name, *calls, *[""] * 6, str(actor.restarts)
+
+
+def _times(latency: Latency | None) -> Iterable[str]:
+    return map(_duration, (latency.p50, latency.p90, latency.p99)) if latency else "---"
 
 
 def _cells(stats: _Work) -> tuple[str, ...]:
-    latency = stats.latency
-    times = map(_duration, (latency.p50, latency.p90, latency.p99)) if latency else "---"
     return (
         f"{stats.pending_ops:,} ({_size(stats.pending_bytes)})" if stats.pending_ops else "0",
         f"{stats.completed_ops:,}",
         _size(stats.live_bytes),
-        *times,
+        *_times(stats.latency),
         f"{stats.list_picks:,}/{stats.strided_picks:,}",
         f"{stats.fused_ops:,}/{stats.fused_loops:,}",
     )

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 
 import tensact as ta
-from tensact import collectives, testing
+from tensact import collectives, prometheus, testing
 from tensact.actors.observing.latency import Latency
 from tensact.backends.cuda.session import CudaAccess
 from tensact.backends.kernels.registry import Kernel
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.selector import Selector
-from tensact.stats import DeviceStats, RuntimeStats, SessionStats
+from tensact.stats import ActorStats, DeviceStats, RuntimeStats, SessionStats
 from tensact.tensors.ops import Operations
 from tensact.tensors.policy import Explanation
 from tensact.trace import Trace
@@ -22,10 +22,11 @@ from tensact.trace import Trace
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 
 # By the prefix that the page gives their names.
-MODULES = {"ta": ta, "collectives": collectives, "testing": testing}
+MODULES = {"ta": ta, "collectives": collectives, "prometheus": prometheus, "testing": testing}
 CLASSES = {
     "rt": ta.Runtime,
     "device": ta.Device,
+    "event": ta.DeviceEvent,
     "s": ta.Session,
     "op": Operations,
     "t": ta.Tensor,
@@ -54,6 +55,8 @@ CLASSES = {
     "stats": RuntimeStats,
     "session_stats": SessionStats,
     "device_stats": DeviceStats,
+    "actor_stats": ActorStats,
+    "collector": prometheus.Collector,
     "latency": Latency,
     "trace": Trace,
     "scene": testing.Scene,
@@ -66,6 +69,7 @@ CONSTRUCTED_BY_USERS = (
     ta.Runtime,
     ta.Blob,
     ta.Batcher,
+    prometheus.Collector,
     ta.TensorConfig,
     ta.IOSpec,
     ta.StaticTensorSpec,

@@ -13,7 +13,16 @@ from tensact.tensors.failure import Failure
 
 # How long a running op may take to end once its session is killed. Threads cannot be stopped.
 _GRACE_SECONDS = 1.0
+# How long a close waits for the app's callbacks to hear of it.
+_WATCH_SECONDS = 2.0
 _MAX_NAMED = 8
+
+
+class WatchedAddress(Address):
+    """An actor whose end is reported to the app's callbacks."""
+
+    def wait_for_watches(self, timeout: float) -> None:
+        """Wait until they have heard of it, or the time is up."""
 
 
 def _join(addresses: Iterable[Address], timeout: float | None) -> bool:
@@ -53,7 +62,16 @@ def finish(address: Address, timeout: float | None, what: str) -> bool:
     if not waited(partial(_join, feeders)):
         return False
     address.drain()
-    return waited(partial(_join, tree))
+    if not waited(partial(_join, tree)):
+        return False
+    _wait_for_watches(address, deadline)
+    return True
+
+
+def _wait_for_watches(address: Address, deadline: Deadline) -> None:
+    if isinstance(address, WatchedAddress):
+        left = deadline.left()
+        address.wait_for_watches(_WATCH_SECONDS if left is None else min(left, _WATCH_SECONDS))
 
 
 def abort(address: Address, reason: str) -> None:
@@ -63,4 +81,6 @@ def abort(address: Address, reason: str) -> None:
     # A kill that was cut short would leave other threads waiting for their answers.
     scheduling.uninterrupted(address.kill, failure)
     if not thread_role.is_actor:
+        deadline = Deadline(_GRACE_SECONDS)
         _join(tree, _GRACE_SECONDS)
+        _wait_for_watches(address, deadline)

@@ -1,11 +1,14 @@
 """The device actor: owns its sessions' lives. No op passes through it."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from tensact.actors.core.actor import Parent
 from tensact.actors.core.address import Address, Message
+from tensact.actors.core.stopping import WatchedAddress
+from tensact.actors.session.counters import DeviceCounters
 from tensact.actors.session.mailbox import Mailbox
 from tensact.actors.session.messages import Request
 from tensact.actors.session.session_actor import SessionActor
@@ -32,9 +35,22 @@ class Ready(Request):
     __slots__ = ()
 
 
-class DeviceAddress(Address):
+class DeviceAddress(WatchedAddress):
     # None until the device is running.
     pid: int | None = None
+    is_closing = False
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        # A device's slot replaces these with its own, which last across restarts.
+        self.counters = DeviceCounters()
+        self.watches_told: Callable[[float], None] = lambda timeout: None
+
+    def stop_accepting(self) -> None:
+        self.is_closing = True
+
+    def wait_for_watches(self, timeout: float) -> None:
+        self.watches_told(timeout)
 
 
 class DeviceOwner(Parent):
@@ -53,7 +69,14 @@ class DeviceOwner(Parent):
         elif self.draining:
             message.refuse(Failure(RuntimeStateError(f"{self.address.name} is closed")))
         else:
+            self.address.counters.add(message.mailbox)
             self.open_session(message)
+
+    def on_child_ended(self, child: Address) -> None:
+        self.address.counters.remove(child)
+
+    def on_exit(self) -> None:
+        self.address.counters.remove(*self.address.children)
 
     def open_session(self, message: OpenSession) -> None:
         raise NotImplementedError

@@ -10,7 +10,8 @@ from typing import Any
 from tensact.actors.core.actor import Parent
 from tensact.actors.core.address import Address, Drain, Message, lose_device
 from tensact.actors.core.log_relay import LogRelay
-from tensact.actors.core.scheduling import scheduling
+from tensact.actors.core.scheduling import Deadline, scheduling
+from tensact.actors.core.stopping import WatchedAddress
 from tensact.actors.remote.segments import SegmentPool, Trim
 from tensact.actors.session.device_actor import DeviceAddress, Ready
 from tensact.actors.session.messages import Request
@@ -18,9 +19,11 @@ from tensact.actors.supervision.placement import Placed
 from tensact.actors.supervision.restart_hook import HookAddress, RestartHook
 from tensact.actors.supervision.restarts import RESTART_PERIOD_SECONDS, Backoff
 from tensact.actors.supervision.selector_actor import SelectorActor
+from tensact.actors.supervision.watches import DeviceEvent, EventKind, Watches
 from tensact.backends.execution.ledger import DeviceMemory
 from tensact.backends.system.blas import BlasLimit
-from tensact.tensors.errors import DeviceLost, RuntimeStateError
+from tensact.tensors.error_copies import private_copy
+from tensact.tensors.errors import DeviceLost, RuntimeStateError, TensactError
 from tensact.tensors.failure import Failure
 from tensact.tensors.policy import PolicyBoard
 
@@ -56,6 +59,29 @@ class DeviceSlot:
     # The actor that is running the hook, and whether the last restart still needs its call.
     hook: HookAddress | None = None
     is_hook_due: bool = False
+    watches: Watches = field(default_factory=Watches)
+    # Its hosted actors, oldest first. Any thread may add or remove one, so readers take a copy.
+    hosted: dict[Any, None] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.address.watches_told = self.watches.wait
+
+    def replace_address(self) -> None:
+        address = DeviceAddress(self.name)
+        address.counters, address.watches_told = self.address.counters, self.watches.wait
+        self.address = address
+
+    def publish(self, kind: EventKind, error: TensactError | None = None) -> None:
+        error = error and private_copy(error)
+        self.watches.publish(DeviceEvent(kind, self.name, self.address.pid, error, self.restarts))
+
+    @property
+    def is_ready(self) -> bool:
+        """Running, and neither closing nor restarting. The app's hook is part of a restart."""
+        address = self.address
+        is_running = address.pid is not None and address.dead is None and not address.is_closing
+        is_restarting = self.is_down or self.is_hook_due or self.hook is not None
+        return is_running and self.retired is None and not is_restarting
 
     @property
     def is_closed(self) -> bool:
@@ -107,13 +133,18 @@ class _ReviewWhenReady:
         """The supervisor hears of the device's end, as of any child's."""
 
 
-class SupervisorAddress(Address):
+class SupervisorAddress(WatchedAddress):
     slots: tuple[DeviceSlot, ...] = ()
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.pool = SegmentPool(self.inbox.put)
         self.on_fork = self.pool.disown
+
+    def wait_for_watches(self, timeout: float) -> None:
+        deadline = Deadline(timeout)
+        for slot in self.slots:
+            slot.watches.wait(deadline.left() or 0.0)
 
 
 class Supervisor(Parent):
@@ -215,12 +246,16 @@ class Supervisor(Parent):
         address = slot.address
         if slot.ended is not address:
             if slot.is_down and address.pid is not None:
-                slot.is_down, slot.is_hook_due, slot.up_since = False, True, scheduling.monotonic()
+                slot.is_hook_due = slot.on_restart() is not None
+                slot.is_down, slot.up_since = False, scheduling.monotonic()
+                slot.publish("restarted")
                 self._warn(slot, f"{slot.name} was restarted, in process {address.pid}")
             if address.dead is not None:
                 self._note_end(slot, address.dead)
         if not self._is_wanted(slot):
             self._restart_at.pop(slot, None)
+            if slot.ended is address:
+                slot.publish("stopped")
             self._release_held(slot, slot.retired or self._closed())
         elif not slot.is_down:
             self._run_hook_if_due(slot)
@@ -238,6 +273,8 @@ class Supervisor(Parent):
         cause = str(death.error) if has_run else f"{slot.name} did not restart: {death.error}"
         if has_run and slot.name not in cause:
             cause = f"{slot.name} was lost: {cause}"
+        if has_run and isinstance(death.error, DeviceLost):
+            slot.publish("lost", death.error)
         if not self._is_wanted(slot):
             if isinstance(death.error, DeviceLost):
                 self._warn(slot, cause)
@@ -251,6 +288,7 @@ class Supervisor(Parent):
             stop = Failure(DeviceLost(f"{cause}; it stays down after {limit}"))
             slot.retired = slot.retired or stop
             self._warn(slot, str(stop.error))
+            slot.publish("stopped", stop.error)
         else:
             self._restart_at[slot] = now + delay
             self._write_off_hook(slot, death)
@@ -263,7 +301,8 @@ class Supervisor(Parent):
                 session.unseen.forget(death)
 
     def _restart(self, slot: DeviceSlot) -> None:
-        lost, slot.address = slot.address, DeviceAddress(slot.name)
+        lost = slot.address
+        slot.replace_address()
         slot.address.unseen.add(*(f for node in lost.tree() for f in node.unseen.take()))
         slot.restarts += 1
         self._start(slot)
@@ -274,13 +313,13 @@ class Supervisor(Parent):
         """It waits for any earlier call of the hook, which could overwrite this one's results."""
         if not slot.is_hook_due or slot.hook is not None:
             return
-        slot.is_hook_due = False
         if (hook := slot.on_restart()) is not None:
             slot.hook = HookAddress(f"{slot.name}/on_restart")
             fail_restart = partial(self._fail_restart, slot, slot.address)
             self.adopt(slot.hook, RestartHook, hook, fail_restart)
             if slot.hook.thread is None:
                 fail_restart("on_restart got no thread")
+        slot.is_hook_due = False  # Last, so that the device is never seen as ready in between.
 
     def _fail_restart(self, slot: DeviceSlot, restarted: DeviceAddress, reason: str) -> bool:
         """Runs on the hook's thread."""

@@ -50,7 +50,10 @@ def test_killed_stages_recover(rt, kills):
 
     def source():
         for number in range(len(FRAMES) + 1):
-            for pid in [pipeline.stages[name].device.pid for name in kills.get(number, ())]:
+            devices = [pipeline.stages[name].device for name in kills.get(number, ())]
+            for device in devices:
+                device.session().close()  # This waits for any restart.
+            for pid in [device.pid for device in devices]:
                 os.kill(pid, signal.SIGKILL)
             yield from FRAMES[number : number + 1]
 

@@ -44,7 +44,7 @@ def no_delay(monkeypatch):
 
 
 def waits_after(spells, **options):
-    """The simulated seconds that `pid` waits, after a crash at the end of each spell."""
+    """The simulated seconds that `session` waits, after a crash at the end of each spell."""
     waits = []
 
     def scenario(scene):
@@ -54,7 +54,7 @@ def waits_after(spells, **options):
             scene.sleep(seconds)
             crash(device)
             lost_at = scheduling.monotonic()
-            assert device.pid
+            device.session().close()
             waits.append(round(scheduling.monotonic() - lost_at, 2))
 
     simulate(scenario, schedules=5, devices=1)
@@ -83,7 +83,7 @@ def test_closing_ends_a_back_off_and_the_waits_for_it(closed):
                 use()
 
         start = scheduling.monotonic()
-        waits = [scene.start(wait, use) for use in (device.session, lambda: device.pid)]
+        waits = [scene.start(wait, use) for use in (device.session, device.session)]
         scene.sleep(0.1)
         assert not any(each.done() for each in waits)
         (device if closed == "device" else scene.runtime).close()

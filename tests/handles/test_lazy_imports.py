@@ -7,6 +7,7 @@ import sys
 PROGRAM = """
 import sys, tensact as ta
 HEAVY = {"asyncio", "cupy", "ml_dtypes", "llvmlite", "ray", "rich", "tensact.stats"}
+HEAVY |= {"prometheus_client"}
 with ta.Runtime() as rt:
     x = rt.spawn("cpu").session().ones(16)
     print((x + x).sum().item(), sorted(HEAVY & set(sys.modules)))

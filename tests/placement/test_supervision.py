@@ -109,9 +109,9 @@ def test_a_device_stays_down_past_its_limit(rt, limit):
     device = rt.spawn("cpu", placement="process", max_restarts=limit)
     for _ in range(limit + 1):
         kill(device)
-    for use in (device.session, lambda: device.pid):
-        with pytest.raises(ta.DeviceLost, match=f"SIGKILL.*stays down after {limit} restarts"):
-            use()
+    with pytest.raises(ta.DeviceLost, match=f"SIGKILL.*stays down after {limit} restarts"):
+        device.session()
+    assert device.pid is None
     (stats,) = rt.stats().devices
     assert (stats.alive, stats.restarts) == (False, limit)
 
@@ -230,7 +230,7 @@ def test_opening_a_session_on_a_frozen_worker_times_out_and_leaves_none(
     del kept, also_kept  # Their tracebacks held the handles, so dropping did not end the sessions.
 
 
-def test_waits_for_a_restart_that_never_ends_run_out(rt, tmp_path, monkeypatch):
+def test_waits_for_a_restart_that_never_ends_run_out(rt, tmp_path):
     mark = tmp_path / "started"
 
     class StartsOnce(ta.CpuBackend):
@@ -245,10 +245,9 @@ def test_waits_for_a_restart_that_never_ends_run_out(rt, tmp_path, monkeypatch):
 
     device = rt.spawn(StartsOnce(), placement="process")
     kill(device)
-    monkeypatch.setattr("tensact.device.START_SECONDS", 0.02)
-    for wait in (lambda: device.pid, lambda: device.session(timeout=0.02)):
-        with pytest.raises(TimeoutError):
-            wait()
+    with pytest.raises(TimeoutError):
+        device.session(timeout=0.02)
+    assert (device.pid, rt.stats().devices[0].ready) == (None, False)
     rt.close(0.05)
 
 
@@ -305,7 +304,7 @@ def test_kills_under_load_leave_no_hang_no_wrong_result_and_nothing_behind(watch
         try:
             while len(pids) < kills and not any(load.done() for load in loads):
                 time.sleep(0.005)
-                if (pid := device.pid) not in pids:
+                if (pid := device.pid) not in (None, *pids):
                     time.sleep(choose.choice([0, 0.02, 0.3]) * choose.random())
                     os.kill(pid, signal.SIGKILL)
                     pids.append(pid)

@@ -67,7 +67,7 @@ def test_inherited_handles_raise_and_the_parent_carries_on(python):
                 signal.alarm(30)
                 uses = [x.get, s.sync, pending.result, device.session, rt.spawn, near.sync]
                 uses += [lambda: x + 1, lambda: x.to(near), lambda: s.tensor(np.zeros(1 << 20))]
-                for use in [*uses, lambda: device.pid]:
+                for use in [*uses, lambda: device.watch(print)]:
                     try:
                         use()
                     except ta.RuntimeStateError as error:

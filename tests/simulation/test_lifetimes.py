@@ -70,7 +70,7 @@ def free_for_all(scene):
         lambda: pick(ones).freeze(),
         lambda: pick(ones).cancel(),
         lambda: pick(sessions).sync(),
-        lambda: pick(devices).pid,
+        lambda: pick(devices).watch(lambda _: rt.stats()),
         lambda: rt.selector.configure(None),
         lambda: rt.stats(),
         lambda: close(pick(sessions)),
