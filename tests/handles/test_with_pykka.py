@@ -12,6 +12,15 @@ from held_session import PATIENCE, Held
 import tensact as ta
 
 
+@pytest.fixture(autouse=True)
+def _only_this_tests_actors(monkeypatch):
+    get_all = pykka.ActorRegistry.get_all
+    earlier = get_all()
+    monkeypatch.setattr(
+        pykka.ActorRegistry, "get_all", lambda: [ref for ref in get_all() if ref not in earlier]
+    )
+
+
 @pytest.mark.parametrize("order", ["newest first", "oldest first", "shuffled"])
 @pytest.mark.parametrize("how", ["blocking", "not blocking", "timed out"])
 @pytest.mark.parametrize("where", ["thread", "process"])

@@ -5,6 +5,8 @@ import dataclasses
 import gc
 import os
 import queue
+import subprocess
+import sys
 import threading
 import weakref
 
@@ -171,6 +173,15 @@ def test_a_dropped_runtime_stops_and_says_so_though_the_callback_holds_it():
     assert dropped() is None
     assert events.get(timeout=PATIENCE) == ("stopped", "cpu#0")
     unwatch()
+
+
+def test_the_end_of_the_program_is_a_stop():
+    program = """if True:
+        import time, tensact as ta
+        device = ta.Runtime().spawn()
+        device.watch(lambda event: time.sleep(0.05) or print(event.kind))
+    """
+    assert subprocess.check_output([sys.executable, "-c", program], timeout=60) == b"stopped\n"
 
 
 def test_every_schedule_gives_the_same_events():
