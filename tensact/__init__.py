@@ -92,13 +92,20 @@ if TYPE_CHECKING:
         OutputVariadicTensors,
         VariadicTensors,
     )
+    from tensact.hosting.handle import ActorHandle
+    from tensact.hosting.marks import batched
+    from tensact.hosting.stream import Stream
 else:
 
     def __getattr__(name: str) -> object:
-        """The kernels' names are imported on first need."""
+        """The names of kernels and of hosted actors are imported on first need."""
         if name in __all__:
-            for part in ("specs", "hooks", "slices", "variadics", "foreach", "registry"):
-                module = importlib.import_module(f"tensact.backends.kernels.{part}")
+            kernels = ("specs", "hooks", "slices", "variadics", "foreach", "registry")
+            hosting = {"ActorHandle": "handle", "Stream": "stream", "batched": "marks"}.get(name)
+            for part in (
+                [f"hosting.{hosting}"] if hosting else (f"backends.kernels.{x}" for x in kernels)
+            ):
+                module = importlib.import_module(f"tensact.{part}")
                 if name in vars(module):
                     return globals().setdefault(name, vars(module)[name])
         raise AttributeError(f"module 'tensact' has no attribute {name!r}")
@@ -109,6 +116,7 @@ else:
 
 __all__ = [
     "IO",
+    "ActorHandle",
     "Backend",
     "BackendError",
     "BackendSession",
@@ -157,6 +165,7 @@ __all__ = [
     "SparseMatrix",
     "StaticTensorSpec",
     "StaticTensorSpecList",
+    "Stream",
     "TensactError",
     "Tensor",
     "TensorConfig",
@@ -165,6 +174,7 @@ __all__ = [
     "VariadicTensors",
     "__version__",
     "asave",
+    "batched",
     "collectives",
     "copy",
     "copy_from_blob",

@@ -14,31 +14,30 @@ from tensact.actors.core.caller_context import CallerContext
 from tensact.actors.core.futures import Future
 from tensact.actors.core.replies import seconds, thread_role
 from tensact.actors.core.scheduling import scheduling
-from tensact.actors.session.batcher_actor import BatcherAddress, Clock, Request, Runner, Snapshots
+from tensact.actors.session.batcher_actor import BatcherAddress, Clock, Request, Runner
+from tensact.actors.session.batches import BatchRule
 from tensact.closable import Closable
 from tensact.sender import sender_of
 from tensact.session import Session
-from tensact.tensor import NO_TENSORS, Tensor
+from tensact.tensor import NO_TENSORS
 from tensact.tensors.arguments import at_least
 from tensact.tensors.errors import (
     InvalidArgument,
     Overloaded,
     RuntimeStateError,
     SessionEntryError,
-    ShapeMismatch,
 )
 from tensact.tensors.failure import Failure
 
-Output: TypeAlias = Tensor | list[Tensor]
-BatchFunction: TypeAlias = Callable[[list[Any]], Output | dict[Any, Output]]
+BatchFunction: TypeAlias = Callable[[list[Any]], Any]
 
 
 class Batcher(Closable):
     """Calls `fn(requests)` on its own thread, one batch at a time, and gives each caller its part.
 
-    `fn` sends ops to `session`. It returns a Tensor with one row a request, a list with one Tensor
-    a request, or a dict of those. A batch that fails is run again in halves, so `fn` must be safe
-    to repeat.
+    `fn` sends ops to `session`. It returns a Tensor or an array with one row a request, a list with
+    one value a request, or a dict of those. A batch that fails is run again in halves, so `fn` must
+    be safe to repeat.
 
     A batch starts once it has `max_batch_size` requests, or its oldest has waited `max_delay`
     seconds. At most `max_pending` requests may be unanswered.
@@ -64,14 +63,13 @@ class Batcher(Closable):
         if inspect.iscoroutinefunction(fn):
             raise InvalidArgument("Batcher: fn runs on a thread, so it cannot be `async def`")
         self._max_pending = at_least("Batcher", "max_pending", max_pending, 1)
-        size = min(at_least("Batcher", "max_batch_size", max_batch_size, 1), self._max_pending)
-        if not isinstance(max_delay, int | float | np.integer | np.floating) or not max_delay >= 0:
-            raise InvalidArgument(f"Batcher: max_delay is 0 or more seconds, not {max_delay!r}")
+        rule = BatchRule.checked("Batcher", max_batch_size, max_delay)
+        rule = rule._replace(max_batch_size=min(rule.max_batch_size, self._max_pending))
         mailbox = sender_of(session).mailbox
         mailbox.require_accepting()
         self._session = session
         self._send_batch = partial(_send_batch, session, CallerContext(), fn)
-        self._address = BatcherAddress(mailbox, size, float(max_delay))
+        self._address = BatcherAddress(mailbox, rule)
         self._address.drain_when_dropped(self)
         scheduling.uninterrupted(_start, self._address)
         self._require_open()
@@ -138,35 +136,9 @@ def _start(address: BatcherAddress) -> None:
 
 def _send_batch(
     session: Session, context: CallerContext, fn: BatchFunction, requests: list[Any]
-) -> Snapshots | dict[Any, Snapshots]:
+) -> Any:
     """`session` is unused, but passing it makes each waiting request keep the session open."""
-    count, result = len(requests), context.run(fn, requests)
-    if isinstance(result, dict):
-        return {name: _fetch(output, count) for name, output in result.items()}
-    return _fetch(result, count)
-
-
-def _fetch(output: object, count: int) -> Snapshots:
-    tensors: list[Any] = output if isinstance(output, list) else [output]
-    for tensor in tensors:
-        if not isinstance(tensor, Tensor):
-            raise InvalidArgument(
-                "Batcher: the function must return a Tensor, a list of Tensors or a dict of "
-                f"those, not {type(tensor).__name__}"
-            )
-    if isinstance(output, Tensor):
-        if output.shape[:1] != (count,):
-            raise ShapeMismatch(
-                f"Batcher: the function gave shape {output.shape} for a batch of {count}; "
-                "it needs one row a request"
-            )
-        return output.fetch()
-    if len(tensors) != count:
-        raise ShapeMismatch(
-            f"Batcher: the function gave a list of length {len(tensors)} for a batch of {count}; "
-            "it needs one Tensor a request"
-        )
-    return [tensor.fetch() for tensor in tensors]
+    return context.run(fn, requests)
 
 
 def _captured(request: Any) -> Any:

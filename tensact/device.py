@@ -3,10 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from tensact.actors.core.address import Address
+from tensact.actors.core.futures import wait_for_all
 from tensact.actors.core.replies import Reply, refuse_on_actor_thread, seconds
-from tensact.actors.core.scheduling import scheduling
+from tensact.actors.core.scheduling import Deadline, scheduling
+from tensact.actors.core.stopping import abort, finish
+from tensact.actors.hosting.waits import refuse_endless_wait, wait_for_actor
 from tensact.actors.session.device_actor import OpenSession
 from tensact.actors.session.mailbox import (
     DEFAULT_PENDING_BYTES,
@@ -15,39 +19,44 @@ from tensact.actors.session.mailbox import (
     Mailbox,
     OnFull,
 )
+from tensact.actors.supervision.placement import SessionDefaults
 from tensact.actors.supervision.supervisor import DeviceSlot, Review, Spawn, ToDevice
 from tensact.actors.supervision.watches import DeviceEvent
 from tensact.backends.execution.ledger import SessionMemory
-from tensact.closable import Closable
+from tensact.closable import Closable, Closed
 from tensact.session import Session
 from tensact.session_names import SessionNames
 from tensact.tensors.arguments import at_least
 from tensact.tensors.errors import RuntimeStateError
 from tensact.tensors.failure import Failure
 
+if TYPE_CHECKING:
+    from tensact.hosting.handle import ActorHandle
+    from tensact.hosting.homes import Hosting
+
+DEFAULT_PENDING_CALLS = 1024
 # How long a caller waits for a device to start, or to open a session.
 START_SECONDS = 120.0
 
 
 class Device(Closable):
-    """Made by `Runtime.spawn`. Closing it closes its sessions."""
+    """Made by `Runtime.spawn`. Closing it closes its sessions and hosted actors."""
 
     def __init__(
         self,
         runtime: object,
         supervisor: Address,
         slot: DeviceSlot,
-        threads: int | None,
+        defaults: SessionDefaults,
         on_close: Callable[[], object],
-        debug: bool,
         kept: set[object],
     ) -> None:
         self._runtime = runtime  # A runtime stays open while the app holds one of its devices.
         self._supervisor = supervisor
         self._on_close = on_close
-        self._debug = debug
         self._slot = slot
-        self._threads = threads
+        self._defaults = defaults
+        self._hosting: list[Hosting] = []
         self._kept = kept
         self._session_names = SessionNames(slot.name)
 
@@ -139,11 +148,15 @@ class Device(Closable):
         """Open a session, and end it again if its caller's wait fails or is abandoned."""
         refuse_on_actor_thread("session")
         timeout = seconds("session", timeout)
-        threads = self._threads if threads is None else at_least("session", "threads", threads, 1)
+        threads = (
+            self._defaults.threads
+            if threads is None
+            else at_least("session", "threads", threads, 1)
+        )
         if memory_limit is not None:
             memory_limit = at_least("session", "memory_limit", memory_limit, 0)
         mailbox = self._session_names.claim(name, partial(self._new_mailbox, limits, memory_limit))
-        if self._debug:
+        if self._defaults.debug:
             from tensact.origins import note_origins
 
             note_origins(mailbox)
@@ -159,9 +172,98 @@ class Device(Closable):
                 raise TimeoutError(f"session: {self.name} opened none within {timeout} s") from None
             raise
 
+    def host(
+        self,
+        factory: Callable[[Session], Any],
+        *,
+        name: str | None = None,
+        max_pending: int = DEFAULT_PENDING_CALLS,
+        max_pending_bytes: int = DEFAULT_PENDING_BYTES,
+        timeout: float | None = None,
+    ) -> "ActorHandle":
+        """Build `factory(session)` on an actor of its own beside this device, and wait for it.
+
+        The factory gets that actor's own session, and runs again after each restart. The object's
+        methods then run there one at a time. With a `name`, the object is built only once, and
+        later calls get the same one. Past either bound on unanswered calls, a call is `Overloaded`.
+
+        >>> words = device.host(lambda s: "a few words")
+        >>> words.split().result()
+        ['a', 'few', 'words']
+        """
+        from tensact.hosting.handle import address_of, completed
+
+        refuse_on_actor_thread("host")
+        timeout, limits = seconds("host", timeout), (max_pending, max_pending_bytes)
+        with self._actors().starting(self, factory, name, limits) as handle:
+            address = address_of(handle)
+            if not wait_for_actor(address.name, address.needed, address.built, timeout):
+                raise TimeoutError(f"host: {address.name} was not built within {timeout} s")
+            address.built.result()
+        return completed(handle)
+
+    async def ahost(
+        self,
+        factory: Callable[[Session], Any],
+        *,
+        name: str | None = None,
+        max_pending: int = DEFAULT_PENDING_CALLS,
+        max_pending_bytes: int = DEFAULT_PENDING_BYTES,
+        timeout: float | None = None,
+    ) -> "ActorHandle":
+        """`host`, without blocking the event loop."""
+        import asyncio
+
+        from tensact.hosting.handle import address_of, completed
+
+        with self._actors().starting(
+            self, factory, name, (max_pending, max_pending_bytes)
+        ) as handle:
+            async with asyncio.timeout(seconds("ahost", timeout)):
+                await address_of(handle).built
+        return completed(handle)
+
+    def _actors(self) -> "Hosting":
+        from tensact.hosting.homes import Hosting
+
+        if not self._hosting:  # Of two threads that both add one, the first counts.
+            self._hosting.append(Hosting(self._supervisor, self._slot, self._defaults))
+        return self._hosting[0]
+
     def _new_mailbox(self, limits: Limits, memory_limit: int | None, name: str) -> Mailbox:
         memory = SessionMemory(self._slot.memory, name, memory_limit)
         return self._slot.placed.mailbox(name, limits, memory)
+
+    def _refuse_own_threads(self, what: str) -> None:
+        super()._refuse_own_threads(what)
+        refuse_endless_wait(
+            f"{what}: {self.name}", lambda: [node.thread for node in self._slot.address.tree()]
+        )
+
+    def _close(self, timeout: float | None) -> Closed:
+        """Its hosted actors finish first. Their proxies outlive restarts, so are not under it."""
+        actors, deadline = list(self._slot.hosted), Deadline(timeout)
+        try:
+            if wait_for_all([f for each in actors for f in each.work_so_far()], deadline.left()):
+                for each in reversed(actors):
+                    finish(each, deadline.left(), "close")
+            late = [each.name for each in actors if each.is_busy()]
+        except BaseException:
+            self._abort()
+            raise
+        self._abort_actors("was closed before its work was done")
+        closed = super()._close(deadline.left())
+        lateness = f"{', '.join(late)} still had work after {timeout} s" if late else None
+        return Closed([*actors, *closed.tree], lateness or closed.lateness)
+
+    def _abort(self) -> None:
+        self._abort_actors("was closed by an error in its with block")
+        super()._abort()
+
+    def _abort_actors(self, reason: str) -> None:
+        for each in list(self._slot.hosted):
+            if each.dead is None:
+                abort(each, reason)
 
     def _begin_close(self) -> Address:
         self._slot.retired = Failure(RuntimeStateError(f"{self.name} is closed"))

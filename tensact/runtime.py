@@ -15,8 +15,9 @@ from tensact.actors.core.caller_context import CallerContext
 from tensact.actors.core.futures import Future
 from tensact.actors.core.replies import Waiter, seconds
 from tensact.actors.core.scheduling import scheduling
+from tensact.actors.hosting.waits import hosted_threads
 from tensact.actors.session.device_actor import DeviceAddress
-from tensact.actors.supervision.placement import place
+from tensact.actors.supervision.placement import SessionDefaults, place
 from tensact.actors.supervision.supervisor import (
     MAX_RESTARTS,
     DeviceSlot,
@@ -180,7 +181,8 @@ class Runtime(Closable):
         memory = DeviceMemory(name, memory_limit)
         slot = DeviceSlot(name, placed, DeviceAddress(name), memory, max_restarts)
         on_close = partial(self._hooks.pop, name, None)
-        handle = Device(self, self._supervisor, slot, threads, on_close, self._debug, self._kept)
+        defaults = SessionDefaults(threads, self._fusion, self._debug)
+        handle = Device(self, self._supervisor, slot, defaults, on_close, self._kept)
         if on_restart is not None:
             # Held from here, and weakly by the supervisor, so that a dropped runtime still stops.
             self._hooks[name] = hook = partial(CallerContext().run, on_restart, handle)
@@ -206,8 +208,9 @@ class Runtime(Closable):
 
     def _refuse_own_threads(self, what: str) -> None:
         super()._refuse_own_threads(what)
-        for child in self._supervisor.children:
-            if child.thread is scheduling.current_thread():
+        for child in self._supervisor.tree():
+            is_waited_for = child.thread in hosted_threads or child in self._supervisor.children
+            if is_waited_for and child.thread is scheduling.current_thread():
                 raise SessionEntryError(f"{what}: the runtime would wait for {child.name} to end")
 
     def _begin_close(self) -> Address:

@@ -33,6 +33,18 @@ class ChildEnded(Message):
     child: Address
 
 
+@dataclass
+class Adopt(Message):
+    """Have a Parent start a child. Whoever waits for the child learns the outcome from it."""
+
+    child: Address
+    kind: type["Actor"]
+    arguments: tuple[Any, ...] = ()
+
+    def refuse(self, failure: Failure) -> None:
+        self.child.kill(failure)
+
+
 class _Inbox:
     """What Pykka's own references put to, so that a late `ask` is refused and not lost."""
 
@@ -216,7 +228,11 @@ class Parent(Actor):
             self.address.post(ChildEnded(child))
 
     def on_receive(self, message: Any) -> None:
-        if isinstance(message, ChildEnded):
+        if isinstance(message, Adopt) and self.draining:
+            message.refuse(Failure(RuntimeStateError(f"{self.address.name} is closed")))
+        elif isinstance(message, Adopt):
+            self.adopt(message.child, message.kind, *message.arguments)
+        elif isinstance(message, ChildEnded):
             child = message.child
             if child.thread is not None:
                 child.thread.join()  # Telling us was its last act.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from tensact.actors.core import pickles
 from tensact.actors.core.address import Address
 from tensact.actors.remote import pickling, wire
 from tensact.actors.session.mailbox import Mailbox
@@ -130,7 +131,7 @@ class ResultAnswer(Answer):
         self._name = name
 
     def _describe(self, value: Any, attachments: list[HostArray]) -> Any:
-        return wire.attach(attachments, pickling.dumps(f"submit({self._name}): the result", value))
+        return wire.attach(attachments, pickles.dumps(f"submit({self._name}): the result", value))
 
 
 class ProducedAnswer(Answer):
@@ -145,7 +146,7 @@ class ProducedAnswer(Answer):
 
     def _describe(self, value: tuple[Any, list[Storage]], attachments: list[HostArray]) -> Any:
         slots, storages = value
-        place = wire.attach(attachments, pickling.dumps(f"{self._name}: the result", slots))
+        place = wire.attach(attachments, pickles.dumps(f"{self._name}: the result", slots))
         return place, [
             (self._number(x), x.spec.shape, x.spec.dtype, type(x.spec) is ScalarSpec)
             for x in storages

@@ -51,7 +51,8 @@ DIRECT_MILLISECONDS = 5
 
 # A table entry: its kind, its segment's number and its length in bytes.
 Entry: TypeAlias = tuple[int, int, int]
-
+# Gives an attachment's entry, and adds it to the list if it goes inline.
+Place: TypeAlias = Callable[[Any, list[HostArray]], Entry]
 
 # The job of writing what was posted.
 _WRITE_POSTED = object()
@@ -150,9 +151,13 @@ class Channel:
                 self._write_posted()
             self._write(pieces, file)
 
-    def write_inline(self, body: bytes, attachments: Sequence[HostArray], after: int = 0) -> None:
-        table = [(INLINE, 0, x.nbytes) for x in attachments] if attachments else ()
-        self.write(body, table, attachments, None, after)
+    def write_placed(
+        self, body: bytes, attachments: Sequence[Any], place: Place, after: "Channel | None"
+    ) -> None:
+        """`after` is the link's own channel, if this is one of its lines."""
+        inline: list[HostArray] = []
+        table = [place(each, inline) for each in attachments] if attachments else ()
+        self.write(body, table, inline, None, 0 if after is None else after.count)
 
     def write_framed(self, data: bytes) -> None:
         with self._lock:
@@ -197,7 +202,9 @@ class Channel:
         start = _PREFIX_BYTES + entries * _ENTRY.size
         end, attachments = start + length, []
         body = data[start:end]
-        for _, _, nbytes in _ENTRY.iter_unpack(data[_PREFIX_BYTES:start]):
+        for kind, _, nbytes in _ENTRY.iter_unpack(data[_PREFIX_BYTES:start]):
+            if kind != INLINE:
+                return None
             if end + nbytes <= len(data):
                 attachments.append(np.frombuffer(data, _BYTE, nbytes, end).copy())
             end += nbytes
@@ -277,6 +284,11 @@ class Channel:
         length, entries, after = _PREFIX.unpack(self._take(_PREFIX_BYTES))
         table = list(_ENTRY.iter_unpack(self._take(entries * _ENTRY.size))) if entries else []
         return self._take(length), table, after
+
+    def next_descriptor(self, who: str, purpose: str) -> int:
+        if not self.descriptors:  # The system drops one that finds no room.
+            raise OSError(f"{who} has no descriptor left for {purpose}")
+        return self.descriptors.popleft()
 
     def read_inline(self, nbytes: int) -> HostArray:
         start = self._at

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
+from tensact.actors.core import pickles
 from tensact.actors.core.address import WAKE, Drain, Message
 from tensact.actors.core.caller_context import CallerContext, with_numpy_errors
 from tensact.actors.remote import kernels, pickling, programs, wire
@@ -358,7 +359,7 @@ class Encoder:
 
     def _new_path(self) -> list[str]:
         """`sys.path`, which unpickling needs; or nothing if the worker already has it."""
-        path = [] if self._path == sys.path else [str(folder) for folder in sys.path]
+        path = [] if self._path == sys.path else pickling.search_path()
         self._path = list(sys.path)
         return path
 
@@ -459,9 +460,9 @@ def _described(ref: Ref) -> Any:
 def _pickled(what: str, fn: Callable[..., Any]) -> bytes:
     """A function that cannot be pickled is replaced by one that raises, in the session's order."""
     try:
-        return pickling.dumps(what, fn)
+        return pickles.dumps(what, fn)
     except InvalidArgument as error:
-        return pickling.dumps(what, partial(_refuse, str(error)))
+        return pickles.dumps(what, partial(_refuse, str(error)))
 
 
 def _refuse(reason: str, *_: Any) -> NoReturn:

@@ -212,7 +212,7 @@ class HostedSession:
         return storage.number
 
     def _function(self, name: str, what: str, place: int, path: Sequence[str]) -> Any:
-        sys.path += [folder for folder in path if folder not in sys.path]
+        pickling.extend_search_path(path)
         pickled = [self._attachments[place]]  # In a list, so that `call` can let go of it.
 
         def call(*arguments: Any) -> Any:
@@ -223,7 +223,7 @@ class HostedSession:
         return call
 
     def _kernel(self, number: int, name: str, place: int, path: Sequence[str]) -> None:
-        sys.path += [folder for folder in path if folder not in sys.path]
+        pickling.extend_search_path(path)
         self._kernels[number] = kernels.PickledKernel(name, opened(self._attachments[place]))
 
     def _call(
@@ -234,7 +234,7 @@ class HostedSession:
         self._queue(Call(call, origin), call.cost)
 
     def _program(self, number: int, described: Any, path: Sequence[str]) -> None:
-        sys.path += [folder for folder in path if folder not in sys.path]
+        pickling.extend_search_path(path)
         self._programs[number] = programs.rebuild(
             described, lambda x: kernels.PickledKernel(x[0], opened(self._attachments[x[1]]))
         )

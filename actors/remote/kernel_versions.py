@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import cloudpickle
 
-from tensact.actors.remote import pickling
+from tensact.actors.core import pickles
 from tensact.backends.kernels import capture_kinds as kinds
 from tensact.backends.kernels.captures import Captures
 from tensact.backends.kernels.registry import KernelDefinition
@@ -66,7 +66,7 @@ def remote_version(kernel: KernelDefinition) -> tuple[RemoteVersion, int]:
 
 def _pickle_of(values: list[Any]) -> bytes | None:
     try:
-        return pickling.dumps("a captured value", values) if values else b""
+        return pickles.dumps("a captured value", values) if values else b""
     except InvalidArgument:
         return None
 

@@ -9,7 +9,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensact.actors.remote.channel import POLL_SECONDS, Channel, Entry, Progress, give_way
+from tensact.actors.remote.channel import POLL_SECONDS, Channel, Progress, give_way
+from tensact.actors.remote.lending import Lending
 from tensact.tensors.dtypes import HostArray
 
 Receive = Callable[[bytes, Sequence[HostArray]], None]
@@ -28,10 +29,10 @@ class LineInbox:
         channel: Channel,
         control: Channel,
         handled: Progress,
-        attachments_of: Callable[[Channel, list[Entry]], list[HostArray]],
+        lending: Lending,
     ) -> None:
         self._channel, self._control, self._handled = channel, control, handled
-        self._attachments_of = attachments_of
+        self._lending = lending
         self._messages: deque[Any] = deque()
         self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self._poll = select.poll()
@@ -43,7 +44,7 @@ class LineInbox:
         self._was_brief = False
 
     def send(self, body: bytes, attachments: Sequence[HostArray]) -> None:
-        self._channel.write_inline(body, attachments, self._control.count)
+        self._channel.write_placed(body, attachments, self._lending.place, self._control)
 
     def put(self, message: Any) -> None:
         self._messages.append(message)
@@ -122,7 +123,9 @@ class LineInbox:
             body, table, after = self._channel.read()
             if self._handled.count < after:
                 self._handled.wait_for(after)
-            attachments = self._attachments_of(self._channel, table) if table else []
+            attachments: list[HostArray] = []
+            for entry in table:
+                self._lending.take(self._channel, entry, attachments)
         except (EOFError, ConnectionError):  # The link says why, and ends the actor.
             if not self._has_ended:
                 self._poll.unregister(self._channel)

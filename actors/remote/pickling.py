@@ -4,7 +4,6 @@ Pickles are attachments of their own, and pass only between an app and the worke
 """
 
 import contextlib
-import io
 import os
 import pickle
 import sys
@@ -15,6 +14,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
+from tensact.actors.core import pickles
 from tensact.actors.remote import wire
 from tensact.actors.remote.link import Attachment, opened
 from tensact.tensors import errors
@@ -23,60 +23,23 @@ from tensact.tensors.errors import InvalidArgument, TensactError
 from tensact.tensors.failure import Failure
 
 _MAX_REMEMBERED = 4096
-# A larger pickle is data rather than code, and is read where it lies.
-_MAX_COPIED = 1 << 20
-_SUBIMPORT = ("cloudpickle.cloudpickle", "subimport")
 
 
 class RemoteTraceback(Exception):
     """Where an error was raised in a worker. It is that error's `__cause__`."""
 
 
-def load_pickler() -> Any:
-    """A worker does without it until it has a result or an error to send."""
-    import cloudpickle
-
-    return cloudpickle
-
-
-def dumps(what: str, value: Any) -> bytes:
-    try:
-        data: bytes = load_pickler().dumps(value)
-    except (Exception, SystemExit) as error:
-        raise InvalidArgument(f"{what} cannot be sent between processes: {error!r}") from error
-    return data
-
-
-class _OrderlyUnpickler(pickle.Unpickler):
-    """Imports packages before their modules.
-
-    Python locks a module before its package. So two sessions that ask at once for two modules of a
-    package which imports both can deadlock, and one then gets a half-made module or an error.
-    """
-
-    def find_class(self, module: str, name: str) -> Any:
-        _import_outside_in(module)
-        found = super().find_class(module, name)
-        # That is how cloudpickle names a module which a function uses.
-        return _import_outside_in if (module, name) == _SUBIMPORT else found
-
-
-def _import_outside_in(name: str) -> Any:
-    package = name.rpartition(".")[0]
-    if package and (package in sys.modules or name not in sys.modules):
-        _import_outside_in(package)
-    __import__(name)
-    return sys.modules[name]
-
-
 def loads(what: str, attachment: Attachment) -> Any:
-    data = opened(attachment).data
-    try:
-        if len(data) > _MAX_COPIED:
-            return pickle.loads(data)
-        return _OrderlyUnpickler(io.BytesIO(data)).load()
-    except (Exception, SystemExit) as error:
-        raise InvalidArgument(f"{what} cannot be rebuilt where it was sent: {error!r}") from error
+    return pickles.loads(what, opened(attachment).data)
+
+
+def search_path() -> list[str]:
+    """`sys.path`, which unpickling needs."""
+    return [str(folder) for folder in sys.path]
+
+
+def extend_search_path(path: Sequence[str]) -> None:
+    sys.path += [folder for folder in path if folder not in sys.path]
 
 
 def describe_failure(failure: Failure, attachments: list[Any]) -> tuple[Any, ...]:
@@ -101,12 +64,12 @@ def describe_exception(error: BaseException, attachments: list[Any]) -> tuple[An
 
 def _pickled_exception(error: BaseException) -> bytes:
     """Pickle calls `__init__` with `args`, which fails or garbles many a user's exception."""
-    data = dumps("an exception", error)
+    data = pickles.dumps("an exception", error)
     with contextlib.suppress(Exception):
         copy = pickle.loads(data)
         if type(copy) is type(error) and str(copy) == str(error):
             return data
-    return dumps("an exception", _WithoutInit(error))
+    return pickles.dumps("an exception", _WithoutInit(error))
 
 
 class _WithoutInit:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 from tensact.actors.core.naps import Nap
 from tensact.actors.core.replies import thread_role
-from tensact.actors.remote.channel import INLINE, Channel, Entry, Progress, framed
+from tensact.actors.remote.channel import INLINE, Channel, Progress, framed
+from tensact.actors.remote.lending import Lending
 from tensact.actors.remote.link import Attachment, Line, OnAnswer
 from tensact.tensors.dtypes import HostArray
 
@@ -14,8 +15,6 @@ _TICK_SECONDS = 0.01
 
 
 class ProcessLine(Line):
-    """`place` gives an attachment's table entry, and adds it to the list if it goes inline."""
-
     is_direct = True
 
     def __init__(
@@ -23,12 +22,12 @@ class ProcessLine(Line):
         channel: Channel,
         control: Channel,
         handled: Progress,
-        place: Callable[[Attachment, list[HostArray]], Entry],
+        lending: Lending,
         on_answer: OnAnswer,
         on_end: Callable[["ProcessLine", BaseException | None], None],
     ) -> None:
         self._channel, self._control, self._handled = channel, control, handled
-        self._place, self._on_end = place, on_end
+        self._lending, self._on_end = lending, on_end
         self._nap = Nap(_TICK_SECONDS)
         self._is_closed = False
         self.unfinished = []
@@ -38,14 +37,13 @@ class ProcessLine(Line):
         self._reader.start()
 
     def send(self, body: bytes, attachments: Sequence[Attachment] = ()) -> None:
-        inline: list[HostArray] = []
-        table = [self._place(attachment, inline) for attachment in attachments]
         self.finish()
-        self._channel.write(body, table, inline, after=self._control.count)
+        self._channel.write_placed(body, attachments, self._lending.place, self._control)
 
     def finish(self) -> None:
         if self.unfinished:
-            (packet, *sent), self.unfinished = self.unfinished, []
+            packet, *sent = self.unfinished
+            self.unfinished.clear()
             self._channel.write_framed(packet[sum(sent) :])
         self._nap.end()
 
@@ -60,7 +58,7 @@ class ProcessLine(Line):
         self._channel.send_directly(unfinished)
         if len(unfinished) < 2 or unfinished[1] != len(unfinished[0]):
             return False
-        self.unfinished = []
+        unfinished.clear()
         return True
 
     def read_directly(self, take: OnAnswer) -> None:
@@ -88,8 +86,10 @@ class ProcessLine(Line):
 
     def _read_packet(self, on_answer: OnAnswer) -> bool:
         body, table, after = self._channel.read()
-        attachments = [self._channel.read_inline(nbytes) for _, _, nbytes in table]
         self._handled.wait_for(after)
+        attachments: list[Attachment] = []
+        for entry in table:
+            self._lending.take(self._channel, entry, attachments)
         self._nap.forget_calls()
         return on_answer(body, attachments)
 

@@ -10,19 +10,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
-import numpy as np
-
 from tensact.actors.core.replies import thread_role
 from tensact.actors.remote.channel import (
-    IN_SEGMENT,
-    INLINE,
     LINE,
-    MAP,
-    RELEASE,
-    TO_KEEP,
-    UNMAP,
     Channel,
-    Entry,
     Progress,
 )
 from tensact.actors.remote.descriptors import (
@@ -30,10 +21,11 @@ from tensact.actors.remote.descriptors import (
     descriptors_are_scarce,
     fill_standard_descriptors,
 )
-from tensact.actors.remote.link import Attachment, Line, Link, OnAnswer, OnLost, OnPacket, opened
+from tensact.actors.remote.lending import Lending
+from tensact.actors.remote.link import Attachment, Line, Link, OnAnswer, OnLost, OnPacket
 from tensact.actors.remote.process_line import ProcessLine
 from tensact.actors.remote.process_start import start_worker
-from tensact.actors.remote.segments import Segment, SegmentPool, segment_of
+from tensact.actors.remote.segments import SegmentPool
 from tensact.tensors.dtypes import HostArray
 
 # How long a worker whose socket has closed gets to exit by itself.
@@ -49,9 +41,6 @@ class ProcessLink(Link):
 
     def __init__(self, pool: SegmentPool, on_packet: OnPacket, on_lost: OnLost) -> None:
         self._pool = pool
-        # Attachments that the worker may still be using, by segment.
-        self._lent: dict[int, list[HostArray]] = {}
-        self._lock = threading.Lock()
         self._exited = threading.Event()
         self._handled = Progress()
         self._lines: set[ProcessLine] = set()
@@ -67,6 +56,8 @@ class ProcessLink(Link):
             name = f"tensact-link-{self._process.pid}"
             self._channel = Channel(ours, name)
             undo.callback(self._channel.close)
+            self._lending = Lending(pool, self._channel, "the app")
+            self._channel.on_job = self._lending.release
             self._channel.start_writer()
             read = partial(self._read, on_packet, on_lost)
             self._threads = [
@@ -81,12 +72,7 @@ class ProcessLink(Link):
         return self._pool.lease(nbytes)
 
     def send(self, body: bytes, attachments: Sequence[Attachment] = ()) -> None:
-        if not attachments:
-            self._channel.write(body)
-            return
-        inline: list[HostArray] = []
-        table = [self._place(attachment, inline) for attachment in attachments]
-        self._channel.write(body, table, inline)
+        self._channel.write_placed(body, attachments, self._lending.place, None)
 
     def post(self, body: bytes) -> None:
         self._channel.post(body)
@@ -100,7 +86,7 @@ class ProcessLink(Link):
                 ours, theirs = socket.socketpair()
                 far_end = Descriptor(theirs.detach())
                 channel = Channel(undo.enter_context(ours), f"tensact-line-{name}", polls=True)
-                links = self._channel, self._handled, self._place
+                links = self._channel, self._handled, self._lending
                 line = ProcessLine(channel, *links, on_answer, self._on_line_ended)
                 undo.pop_all()
         except (OSError, RuntimeError):  # The system has no descriptor or no thread to give.
@@ -118,28 +104,6 @@ class ProcessLink(Link):
             self._fault = f"its link failed: {error!r}\n{traceback.format_exc()}"
         self._channel.shut_down()
 
-    def _place(self, attachment: Attachment, inline: list[HostArray]) -> Entry:
-        data = opened(attachment)
-        segment = segment_of(data)
-        if segment is None:
-            staged = self._pool.lease(data.nbytes)
-            if staged is None:
-                inline.append(data)
-                return INLINE, 0, data.nbytes
-            np.copyto(staged, data)
-            return self._place(staged, inline)
-        with self._lock:
-            if not self._exited.is_set():
-                self._lent.setdefault(segment.number, []).append(data)
-                if self not in segment.unmap:
-                    segment.unmap[self] = self._unmap
-                    self._channel.write(b"", [(MAP, segment.number, len(segment))], (), segment)
-        kind = TO_KEEP if self._pool.can_spare(data.nbytes) else IN_SEGMENT
-        return kind, segment.number, data.nbytes
-
-    def _unmap(self, segment: Segment) -> None:
-        self._channel.write(b"", [(UNMAP, segment.number, 0)])
-
     def _read(self, on_packet: OnPacket, on_lost: OnLost) -> None:
         thread_role.is_actor = True
         try:
@@ -155,15 +119,9 @@ class ProcessLink(Link):
 
     def _read_packet(self, on_packet: OnPacket) -> None:
         body, table, _ = self._channel.read()
-        attachments = []
-        for kind, segment, nbytes in table:
-            if kind == INLINE:
-                attachments.append(self._channel.read_inline(nbytes))
-            elif kind == RELEASE:
-                with self._lock:
-                    self._lent[segment].pop()
-                    if not self._lent[segment]:
-                        del self._lent[segment]
+        attachments: list[Attachment] = []
+        for entry in table:
+            self._lending.take(self._channel, entry, attachments)
         if body:
             on_packet(body, attachments)
 
@@ -182,16 +140,13 @@ class ProcessLink(Link):
         for line in list(self._lines):
             line.close()
         self._channel.close()
-        # Only now can nothing write to what was lent.
-        with self._lock:
-            self._lent.clear()
-        self._pool.forget(self)
+        self._lending.end()
 
     def disown(self) -> None:
         self._channel.disown()
         for line in self._lines:
             line.disown()
-        self._lent.clear()
+        self._lending.disown()
         self._process.returncode = 0  # Or Popen would warn that it is still running.
 
 

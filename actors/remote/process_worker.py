@@ -4,55 +4,42 @@ import contextlib
 import ctypes
 import io
 import math
-import mmap
 import os
 import signal
 import socket
 import sys
 import threading
+import time
 import traceback
-import weakref
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import numpy as np
-
 from tensact.actors.remote.channel import (
-    IN_SEGMENT,
-    INLINE,
     LINE,
-    MAP,
-    RELEASE,
-    TO_KEEP,
-    UNMAP,
     Channel,
-    Entry,
     Progress,
 )
+from tensact.actors.remote.lending import Borrowed, Lending
 from tensact.actors.remote.line_inbox import LineInbox
+from tensact.actors.remote.segments import SegmentPool, Trim
 from tensact.actors.remote.worker import Worker
 from tensact.tensors.dtypes import HostArray
 
 _PR_SET_PDEATHSIG = 1
 
 
-class _Borrowed(weakref.ref[Any]):
-    """Queues itself once nothing refers to an attachment in a segment."""
-
-    segment: int
-
-
 class _WorkerEnd:
     def __init__(self, connection: socket.socket) -> None:
-        self._channel = Channel(connection, "tensact-link")
-        self._channel.on_job = self._release
-        self._channel.start_writer()
+        self._channel = channel = Channel(connection, "tensact-link")
+        self._pool = SegmentPool(channel.jobs.put)  # For hosted actors' results.
+        self._trimmer: threading.Timer | None = None
+        self._lending = Lending(self._pool, channel, "the worker")
         self._handled = Progress()
-        self._mapped: dict[int, mmap.mmap] = {}
-        self._borrowed: dict[int, _Borrowed] = {}
-        # The attachments that a tensor may stay in, by id.
-        self._keepable: weakref.WeakValueDictionary[int, HostArray] = weakref.WeakValueDictionary()
-        channel = self._channel
-        self._worker = Worker(channel.write_inline, channel.write_reentrantly, self._keep)
+        channel.on_job = self._do
+        channel.start_writer()
+        self._worker = Worker(
+            self._send, channel.write_reentrantly, self._lending.keep, self._pool.lease
+        )
 
     def serve(self) -> None:
         with contextlib.suppress(EOFError, ConnectionError):
@@ -63,53 +50,37 @@ class _WorkerEnd:
         self._worker.close()
 
     def _read_packet(self) -> None:
-        body, table, _ = self._channel.read()
-        attachments = self._attachments(self._channel, table)
+        channel = self._channel
+        body, table, _ = channel.read()
+        attachments: list[Any] = []
+        for entry in table:
+            if entry[0] != LINE:
+                self._lending.take(channel, entry, attachments)
+                continue
+            end = socket.socket(fileno=channel.next_descriptor("the worker", "a line"))
+            end.set_inheritable(False)
+            line = Channel(end, "tensact-line")
+            attachments.append(LineInbox(line, channel, self._handled, self._lending))
         if body:
             self._worker.receive(body, attachments)
 
-    def _attachments(self, channel: Channel, table: list[Entry]) -> list[Any]:
-        attachments: list[Any] = []
-        for kind, segment, nbytes in table:
-            if kind == INLINE:
-                attachments.append(channel.read_inline(nbytes))
-            elif kind == IN_SEGMENT:
-                attachments.append(self._borrow(segment, nbytes))
-            elif kind == TO_KEEP:
-                attachments.append(data := self._borrow(segment, nbytes))
-                self._keepable[id(data)] = data
-            elif kind == MAP:
-                descriptor = _next_descriptor(channel, "a shared segment")
-                self._mapped[segment] = mmap.mmap(descriptor, nbytes)
-                os.close(descriptor)
-            elif kind == UNMAP:
-                self._mapped.pop(segment, None)
-            elif kind == LINE:
-                end = socket.socket(fileno=_next_descriptor(channel, "a line"))
-                end.set_inheritable(False)
-                line = Channel(end, "tensact-line")
-                attachments.append(LineInbox(line, self._channel, self._handled, self._attachments))
-        return attachments
+    def _send(self, body: bytes, attachments: Sequence[HostArray]) -> None:
+        self._channel.write_placed(body, attachments, self._lending.place, None)
 
-    def _borrow(self, segment: int, nbytes: int) -> HostArray:
-        data = np.frombuffer(self._mapped[segment], np.uint8, nbytes)
-        borrowed = _Borrowed(data, self._channel.jobs.put)
-        borrowed.segment = segment
-        self._borrowed[id(borrowed)] = borrowed
-        return data
-
-    def _release(self, borrowed: _Borrowed) -> None:
-        del self._borrowed[id(borrowed)]
-        self._channel.write(b"", [(RELEASE, borrowed.segment, 0)])
-
-    def _keep(self, data: HostArray) -> HostArray:
-        return data if data.flags.owndata or id(data) in self._keepable else data.copy()
-
-
-def _next_descriptor(channel: Channel, purpose: str) -> int:
-    if not channel.descriptors:  # The system drops one that finds no room.
-        raise OSError(f"the worker has no descriptor left for {purpose}")
-    return channel.descriptors.popleft()
+    def _do(self, job: Borrowed | Trim) -> None:
+        """Runs on the channel's writer thread."""
+        if isinstance(job, Borrowed):
+            self._lending.release(job)
+            return
+        if type(job) is Trim:
+            self._trimmer = None
+        if (due := self._pool.trim()) is not None and self._trimmer is None:
+            self._trimmer = threading.Timer(
+                due - time.monotonic(), self._channel.jobs.put, [Trim()]
+            )
+            self._trimmer.daemon = True
+            with contextlib.suppress(RuntimeError):  # The system has no thread to give.
+                self._trimmer.start()
 
 
 def _outlast_sigterm() -> None:

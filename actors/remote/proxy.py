@@ -218,9 +218,9 @@ class SessionProxy(Actor):
         assert self.mailbox.dead is not None
         self._encoder.close()
         self.mailbox.track_switch.listen(None)
+        self.mailbox.line.close()  # First, or the worker's closing its end would be a loss.
         del self._connection.proxies[self.mailbox.number]
         self._connection.tell_device(wire.CLOSE, self.mailbox.number, str(self.mailbox.dead.error))
-        self.mailbox.line.close()
         self.mailbox.request_directly = lambda _: False
         del self._direct  # It refers back to this.
 

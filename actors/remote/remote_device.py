@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
+from tensact.actors.core import pickles
 from tensact.actors.core.address import Address
 from tensact.actors.remote import pickling, wire
 from tensact.actors.remote.answers import Trouble
@@ -11,8 +12,9 @@ from tensact.actors.remote.connection import Connection, Greeted
 from tensact.actors.remote.link import Attachment, Connect
 from tensact.actors.remote.proxy import SessionProxy
 from tensact.actors.remote.remote_mailbox import RemoteMailbox
+from tensact.actors.remote.remote_route import OpenRoute
 from tensact.actors.session.device_actor import DeviceAddress, DeviceOwner, OpenSession, Ready
-from tensact.tensors.errors import as_tensact_error
+from tensact.tensors.errors import RuntimeStateError, as_tensact_error
 from tensact.tensors.failure import Failure
 from tensact.tensors.policy import PolicyBoard
 from tensact.version import __version__
@@ -58,7 +60,7 @@ class RemoteDeviceActor(DeviceOwner):
             limits = (settings.threads, settings.memory_limit)
             self._connection.logs.send_levels()  # A back end may log as it is unpickled.
             self._connection.tell_device(wire.HELLO, *hello, *limits, attachments=attachments)
-            pickling.load_pickler()  # While the worker starts; later, no descriptor may be free.
+            pickles.load_pickler()  # While the worker starts; later, no descriptor may be free.
             super().run()
         finally:
             self._answer_waiting()
@@ -69,6 +71,8 @@ class RemoteDeviceActor(DeviceOwner):
     def on_receive(self, message: Any) -> None:
         if isinstance(message, Ready) and self.address.pid is None:
             self._waiting.append(message)
+        elif isinstance(message, OpenRoute):
+            self._open_route(message)
         elif not isinstance(message, Greeted):
             super().on_receive(message)
         elif message.trouble is not None:
@@ -77,6 +81,12 @@ class RemoteDeviceActor(DeviceOwner):
         else:
             self.address.pid = message.pid
             self._answer_waiting()
+
+    def _open_route(self, message: OpenRoute) -> None:
+        if self.draining:
+            message.refuse(Failure(RuntimeStateError(f"{self.address.name} is closed")))
+        else:
+            message.route.open(self.address, self._connection, next(self._numbers))
 
     def _answer_waiting(self) -> None:
         while self._waiting:

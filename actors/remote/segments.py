@@ -1,4 +1,4 @@
-"""The app's pool of shared memory, which stays mapped in it and in its workers.
+"""A process's pool of shared memory, which stays mapped in it and at the other ends of its links.
 
 Segments are anonymous files, so nothing outlives the processes that hold them. Where there is no
 `memfd_create`, the pool is always empty, and payloads go through the socket.
@@ -139,6 +139,9 @@ class SegmentPool:
         if other_sizes and room <= 0:
             self._post(Trim())
         return array
+
+    def owns(self, segment: Segment) -> bool:
+        return self._by_number.get(segment.number) is segment
 
     def can_spare(self, nbytes: int) -> bool:
         """Whether a worker may keep a payload's segment. Half are saved for payloads in transit."""

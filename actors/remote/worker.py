@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from tensact.actors.core.actor import Adopt
 from tensact.actors.core.stopping import abort
 from tensact.actors.remote import pickling, wire
 from tensact.actors.remote.answers import Answer, Outbox, SendPacket
@@ -25,6 +26,7 @@ from tensact.version import __version__
 
 if TYPE_CHECKING:
     from tensact.actors.remote.line_inbox import LineInbox
+    from tensact.actors.remote.remote_client import RemoteClient
 
 Attachments: TypeAlias = Sequence[HostArray]
 
@@ -53,17 +55,29 @@ class _WorkerMailbox(Mailbox):
             outbox.answer(wire.UNASKED, None, [], self.dead)
 
 
+def _drain_actor(client: "RemoteClient") -> None:
+    client.actor.drain()
+
+
 class Worker:
     """Its link calls `receive` from one thread, in order. `send` may be called from any.
 
     `send_log` is `send` for log records, which a finalizer may make in the middle of a `send`.
-    Attachments come as writable arrays of bytes. `keep` gives one in memory that a tensor may hold.
+    Attachments come as writable arrays of bytes. `keep` gives one in memory that a tensor may hold,
+    and `stage` gives memory in which a result reaches the app with no copy, if there is any.
     """
 
-    def __init__(self, send: SendPacket, send_log: SendLog, keep: Keep = lambda data: data) -> None:
+    def __init__(
+        self,
+        send: SendPacket,
+        send_log: SendLog,
+        keep: Keep = lambda data: data,
+        stage: Callable[[int], HostArray | None] = lambda _: None,
+    ) -> None:
         process_role.is_worker = True
         self._send = send
-        self._keep = keep
+        self._keep, self._stage = keep, stage
+        self._clients: dict[int, RemoteClient] = {}
         self._board = PolicyBoard(Policy())
         self._sessions: dict[int, HostedSession] = {}
         self._lines: dict[int, LineInbox] = {}
@@ -89,10 +103,14 @@ class Worker:
                     self._hello(attachments, *fields)
                 elif kind == wire.OPEN:
                     self._open(attachments[0] if attachments else None, *fields)
+                elif kind == wire.HOST:
+                    self._host(attachments[0] if attachments else None, *fields)
                 else:
                     self._handlers[kind](*fields)
         elif number in self._sessions:
             self._sessions[number].receive(records, attachments)
+        elif number in self._clients:
+            self._clients[number].receive(records, attachments)
 
     def close(self) -> None:
         """Give sessions a moment to leave their back ends' scopes."""
@@ -149,6 +167,23 @@ class Worker:
             self._lines[number] = line
         self._device.post(OpenSession(mailbox, threads))
 
+    def _host(
+        self, line: "LineInbox | None", number: int, name: str, shared_as: str | None
+    ) -> None:
+        from tensact.actors.hosting.hosted_actor import HostedActor, HostedAddress
+        from tensact.actors.remote.remote_client import RemoteClient, Site
+
+        actor, site = HostedAddress(name), Site(self._device, self._memory)
+        send = self._send if line is None else line.send
+        client = RemoteClient(number, actor, site, send, self._stage, self._keep, _drain_actor)
+        # The actor knows of it at once, so that the app hears even if the actor never starts.
+        self._clients[number], actor.clients[client] = client, None
+        if line is not None:
+            actor.inbox = line  # type: ignore[assignment]
+            line.receive = lambda body, attached: client.receive(wire.unpack(body)[1], attached)
+            self._lines[number] = line
+        self._device.post(Adopt(actor, HostedActor))
+
     def _wind_down(self, number: int) -> None:
         self._sessions[number].mailbox.wind_down()
 
@@ -162,6 +197,7 @@ class Worker:
             session.mailbox.track_switch.set(track)
 
     def _close(self, number: int, reason: str) -> None:
-        self._sessions.pop(number).mailbox.kill(Failure(RuntimeStateError(reason)))
+        ended = self._clients.pop(number).actor if number in self._clients else None
+        (ended or self._sessions.pop(number).mailbox).kill(Failure(RuntimeStateError(reason)))
         if (line := self._lines.pop(number, None)) is not None:
             line.close()

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensact.actors.core import pickles
 from tensact.actors.core.log_relay import LogRelay
 from tensact.actors.remote import pickling, wire
 from tensact.tensors.errors import InvalidArgument
@@ -187,7 +188,7 @@ def _describe_value(value: Any) -> tuple[Any, bytes | None]:
     with suppress(Exception):
         text = str(value)
     with suppress(InvalidArgument):
-        pickled = pickling.dumps("a log record", value)
+        pickled = pickles.dumps("a log record", value)
     return text, pickled
 
 

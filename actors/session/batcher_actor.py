@@ -1,6 +1,5 @@
 """A batcher's two actors: one runs the batches, and one keeps deadlines while that is busy."""
 
-import heapq
 import itertools
 import math
 import queue
@@ -11,21 +10,24 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from tensact.actors.core.actor import Actor
 from tensact.actors.core.address import WAKE, Address
 from tensact.actors.core.futures import Future
-from tensact.actors.core.replies import safe_to_raise, thread_role
+from tensact.actors.core.replies import thread_role
 from tensact.actors.core.scheduling import scheduling
-from tensact.actors.core.unseen_errors import abandon, log_unless_seen
+from tensact.actors.core.unseen_errors import log_unless_seen
+from tensact.actors.session.batches import BatchRule, BatchRunner, Deadlines, split_result
 from tensact.actors.session.mailbox import Mailbox
-from tensact.tensors.dtypes import HostArray
+from tensact.tensors import foreign
 from tensact.tensors.errors import as_tensact_error
 from tensact.tensors.failure import Failure
-from tensact.tensors.tracebacks import release_frames
+from tensact.tensors.host import Handle
+from tensact.tensors.trees import map_leaves
 
-Snapshots: TypeAlias = Future[HostArray] | list[Future[HostArray]]
-# Sends a batch's ops, and asks for their results.
-SendBatch: TypeAlias = Callable[[list[Any]], Snapshots | dict[Any, Snapshots]]
+# Sends a batch's ops, and gives what the user's function returned.
+SendBatch: TypeAlias = Callable[[list[Any]], Any]
 
 # The clock is woken to sort new deadlines, and to drop answered ones, once there are so many.
 _MAX_UNSORTED = 256
@@ -54,11 +56,10 @@ class BatcherAddress(Address):
 
     feeds_parent = True
 
-    def __init__(self, mailbox: Mailbox, max_batch_size: int, max_delay: float) -> None:
+    def __init__(self, mailbox: Mailbox, rule: BatchRule) -> None:
         super().__init__(f"{mailbox.name}/batcher")
         self.mailbox = mailbox
-        self.max_batch_size = max_batch_size
-        self.max_delay = max_delay
+        self.rule = rule
         self.clock = Address(f"{self.name}/clock")
         self.add_child(self.clock)
         # By number, in order of arrival. Any thread may add or remove one.
@@ -132,7 +133,8 @@ class BatcherAddress(Address):
         return f"unanswered requests: {len(self.unanswered)}"
 
     def work_so_far(self) -> list[Future[Any]]:
-        self.max_delay = 0.0  # This is called only on closing, so stop waiting for more requests.
+        # This is called only on closing, so stop waiting for more requests.
+        self.rule = self.rule._replace(max_delay=0.0)
         self.inbox.put(WAKE)
         return [request.future for request in self.oldest()]
 
@@ -167,46 +169,35 @@ class Clock(_Sleeper):
     def __init__(self, batcher: BatcherAddress) -> None:
         super().__init__(batcher.clock, None)
         self._batcher = batcher
-        # A heap of deadlines and request numbers. Those of answered requests are dropped late.
-        self._deadlines: list[tuple[float, int]] = []
+        self._deadlines = Deadlines(batcher.unanswered)
 
     def run(self) -> None:
-        batcher = self._batcher
+        batcher, deadlines = self._batcher, self._deadlines
         while self.address.dead is None:
             batcher.alarm = math.inf
-            self._sort_new_deadlines()
-            batcher.alarm = self._expire_due()
+            for _ in range(len(batcher.new_deadlines)):
+                deadlines.add(*batcher.new_deadlines.popleft())
+            self._expire_due()
+            batcher.alarm = deadlines.next()
             self.sleep(batcher.alarm)
 
-    def _sort_new_deadlines(self) -> None:
-        new, unanswered = self._batcher.new_deadlines, self._batcher.unanswered
-        for _ in range(len(new)):
-            heapq.heappush(self._deadlines, new.popleft())
-        if len(self._deadlines) > 2 * len(unanswered) + _MAX_UNSORTED:
-            self._deadlines = sorted(each for each in self._deadlines if each[1] in unanswered)
-
-    def _expire_due(self) -> float:
-        """Give the next deadline."""
-        while self._deadlines:
-            deadline, number = self._deadlines[0]
+    def _expire_due(self) -> None:
+        for number in self._deadlines.take_passed(scheduling.monotonic()):
             if (request := self._batcher.unanswered.get(number)) is not None:
-                if deadline > scheduling.monotonic():
-                    return deadline
                 self._batcher.expire([request])
-            heapq.heappop(self._deadlines)
-        return math.inf
 
     def on_exit(self) -> None:
         assert self.address.dead is not None
         self._batcher.kill(self.address.dead)
 
 
-class Runner(_Sleeper):
+class Runner(_Sleeper, BatchRunner[Request]):
     """Runs one batch at a time, so between batches every unanswered request is a waiting one."""
 
     def __init__(self, batcher: BatcherAddress) -> None:
         super().__init__(batcher, None)
         self._batcher = batcher
+        self.batch_mailbox = batcher.mailbox
         self._draining = False
 
     def run(self) -> None:
@@ -234,70 +225,50 @@ class Runner(_Sleeper):
         oldest = next(iter(batcher.oldest(1)), None)
         if oldest is None:
             return math.inf
-        batcher.wake_at_count = batcher.max_batch_size
-        if self._draining or len(batcher.unanswered) >= batcher.max_batch_size:
+        batcher.wake_at_count = batcher.rule.max_batch_size
+        if self._draining:
             return oldest.arrival
-        return oldest.arrival + batcher.max_delay
+        return batcher.rule.due(len(batcher.unanswered), oldest.arrival)
 
     def _run_batch(self) -> None:
         # Chosen only once the session is free, so that requests gather or expire until then.
-        self._wait_for_session()
-        self._run_isolating(self._batcher.oldest(self._batcher.max_batch_size))
+        self.wait_for_session()
+        batcher = self._batcher
+        self.run_isolating(batcher.name, batcher.oldest(batcher.rule.max_batch_size))
 
-    def _run_isolating(self, batch: list[Request]) -> None:
-        """Halve a batch that fails, until each request at fault stands alone."""
-        batcher, unseen = self._batcher, self._batcher.mailbox.unseen
-        batcher.expire(batch)
-        batch = [each for each in batch if batcher.begin(each)]
-        if not batch or batcher.dead is not None:
-            return
-        earlier = set(unseen.peek())
-        outcome = self._attempt(batch)
-        if not isinstance(outcome, BaseException):
-            for request, part in zip(batch, outcome, strict=True):
-                batcher.settle(request, part)
-            return
-        # Several of its ops may have failed, and the result names only the first.
-        self._wait_for_session()
-        if batcher.dead is not None or batcher.mailbox.dead is not None:
-            return  # The killer answers every request.
-        # Some may be other callers' errors, so they are logged unless something shows them.
-        abandon([failure for failure in unseen.peek() if failure not in earlier])
-        if len(batch) == 1:
-            failure = Failure(as_tensact_error(batcher.name, outcome))
-            log_unless_seen(failure)
-            batcher.fail(batch[0], failure, safe_to_raise(outcome))
-        else:
-            self._run_isolating(batch[: len(batch) // 2])
-            self._run_isolating(batch[len(batch) // 2 :])
+    def still_wanted(self, batch: list[Request]) -> list[Request]:
+        self._batcher.expire(batch)
+        batch = [each for each in batch if self._batcher.begin(each)]
+        return batch if self._batcher.dead is None else []
 
-    def _attempt(self, batch: list[Request]) -> list[Any] | BaseException:
-        try:
-            return self._compute(batch)
-        except BaseException as error:
-            release_frames(error)
-            return error
-
-    def _compute(self, batch: list[Request]) -> list[Any]:
+    def compute(self, batch: list[Request]) -> list[Any]:
         thread_role.is_actor = False  # The function is a caller: it may wait for room or a value.
         try:
-            snapshots = batch[0].send_batch([request.value for request in batch])
+            result = batch[0].send_batch([request.value for request in batch])
+            parts = split_result("Batcher", result, len(batch), self._value_of)
+            return map_leaves(self._value_of, map_leaves(_private, parts))  # type: ignore[no-any-return]
         finally:
             thread_role.is_actor = True
-        if not isinstance(snapshots, dict):
-            return self._parts(snapshots)
-        parts = {name: self._parts(each) for name, each in snapshots.items()}
-        return [{name: parts[name][index] for name in parts} for index in range(len(batch))]
 
-    def _parts(self, snapshots: Snapshots) -> list[HostArray]:
-        if isinstance(snapshots, list):
-            return [self._wait(snapshot).result(0) for snapshot in snapshots]
-        rows = self._wait(snapshots).result(0)
-        return [rows[index, ...].copy() for index in range(len(rows))]
+    def _value_of(self, leaf: Any) -> Any:
+        if type(leaf) is not Future:
+            return leaf
+        thread_role.is_actor = True  # It handles messages meanwhile.
+        return self._wait(leaf).result(0)
 
-    def _wait_for_session(self) -> None:
-        if self._batcher.mailbox.is_busy():
-            self._wait(*self._batcher.mailbox.work_so_far())
+    def settle(self, request: Request, part: Any) -> None:
+        self._batcher.settle(request, part)
+
+    def reject(self, request: Request, failure: Failure, raised: Exception | None) -> None:
+        log_unless_seen(failure)
+        self._batcher.fail(request, failure, raised)
+
+    def is_killed(self) -> bool:
+        return self._batcher.dead is not None or self.batch_mailbox.dead is not None
+
+    def wait_for_session(self) -> None:
+        if self.batch_mailbox.is_busy():
+            self._wait(*self.batch_mailbox.work_so_far())
 
     def _wait(self, future: Future[Any]) -> Future[Any]:
         """Handle messages until the future is done, or the batcher is killed."""
@@ -307,3 +278,12 @@ class Runner(_Sleeper):
         while not future.done() and self.address.dead is None:
             self.sleep()
         return future
+
+
+def _private(leaf: Any) -> Any:
+    """A copy of an array, which does not keep its batch alive; or a Tensor's coming snapshot."""
+    if isinstance(leaf, Handle) and hasattr(leaf, "fetch"):
+        return leaf.fetch()
+    if foreign.is_torch_tensor(leaf):
+        return leaf.detach().clone()
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf

@@ -5,10 +5,12 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tensact.actors.core import pickles
 from tensact.actors.core.scheduling import scheduling
 from tensact.actors.session.device_actor import DeviceActor, DeviceOwner
 from tensact.actors.session.mailbox import Mailbox
 from tensact.backends.devices import device_kind, resolve_device
+from tensact.backends.fusion.settings import FusionSettings
 from tensact.backends.interface.backend import ProvidesSessions
 from tensact.tensors.errors import InvalidArgument, Unsupported
 
@@ -26,6 +28,16 @@ class Placed(NamedTuple):
     actor: type[DeviceOwner]
     settings: Any
     mailbox: Callable[..., Mailbox]
+    # Whether its worker can map the runtime's segments.
+    shares_memory: bool = False
+
+
+class SessionDefaults(NamedTuple):
+    """What a device gives its sessions. A worker needs them to open one for a hosted actor."""
+
+    threads: int | None
+    fusion: FusionSettings
+    debug: bool
 
 
 def place(
@@ -48,15 +60,14 @@ def place(
             raise Unsupported(f"spawn: a simulation cannot decide when {kind} finishes its work")
         return Placed(kind, DeviceActor, backend, Mailbox)
 
-    from tensact.actors.remote import pickling
     from tensact.actors.remote.remote_device import RemoteDeviceActor, WorkerSettings
     from tensact.actors.remote.remote_mailbox import RemoteMailbox
 
     kind = device_kind(device)  # The worker looks for the GPU; the app need not have one.
-    sent = device if isinstance(device, str) else pickling.dumps("spawn: the back end", device)
+    sent = device if isinstance(device, str) else pickles.dumps("spawn: the back end", device)
     connect = _process(pool) if placement == "process" else _ray(kind, ray_options)
     settings = WorkerSettings(connect, sent, threads, memory_limit)
-    return Placed(kind, RemoteDeviceActor, settings, RemoteMailbox)
+    return Placed(kind, RemoteDeviceActor, settings, RemoteMailbox, placement == "process")
 
 
 def _process(pool: "SegmentPool") -> "Connect":

@@ -33,8 +33,8 @@ def refuse(monkeypatch):
 
 
 def is_needed(name):
-    """A step that gets no thread against Ctrl-C runs on its caller's."""
-    return name.startswith("tensact") and name != "tensact-uninterrupted"
+    """A step that gets no thread against Ctrl-C runs on its caller's, and a line can be shared."""
+    return name.startswith("tensact") and not name.startswith(("tensact-unint", "tensact-line"))
 
 
 def children():

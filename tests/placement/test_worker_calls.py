@@ -229,6 +229,7 @@ def test_an_ended_session_is_not_charged_for_frees_that_it_never_handled(
     rt, worker, far, monkeypatch
 ):
     monkeypatch.setattr("tensact.actors.remote.encoder.Encoder.free", lambda *_: None)
+    monkeypatch.setattr(far._mailbox, "request_directly", lambda _: False)
     far.ones(8).get(20)
     far.sync(20)
     assert rt.stats().devices[0].live_bytes == 64

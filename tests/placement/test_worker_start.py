@@ -65,7 +65,7 @@ def test_a_worker_outlives_the_thread_that_spawned_it(rt, watch, eventually):
     assert rt.stats().devices[0].restarts == 0
 
 
-def test_the_only_sockets_are_one_unnamed_unix_pair(rt, watch):
+def test_the_only_sockets_are_unnamed_unix_pairs(rt, watch):
     before = watch.descriptors()
     worker = rt.spawn("cpu", placement="process")
     assert worker.session().ones(1 << 18).get(20).all()
@@ -73,7 +73,7 @@ def test_the_only_sockets_are_one_unnamed_unix_pair(rt, watch):
     inodes = {target[8:-1] for target in added if target.startswith("socket:")}
     rows = [line.split() for line in Path("/proc/net/unix").read_text().splitlines()]
     unnamed = {row[6] for row in rows if len(row) == 7}
-    assert len(inodes) == 2
+    assert len(inodes) == 4  # The link's own, and the session's line.
     assert inodes <= unnamed
 
 

@@ -25,7 +25,8 @@ _PREEMPTED = frozenset(
     for package, names in {
         "": "batcher closable copies device pending_copies sender session tensor",
         "actors.core.": "actor address futures replies stopping",
-        "actors.session.": "batcher_actor device_actor mailbox messages runs session_actor",
+        "actors.session.": "batcher_actor batches device_actor mailbox messages runs session_actor",
+        "actors.hosting.": "calls hosted_actor proxy routes turns waits",
         "actors.": "session.transfer supervision.supervisor",
         "backends.": "execution.cpu_executor execution.executor fusion.fuser",
     }.items()

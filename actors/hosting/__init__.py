@@ -1,0 +1,1 @@
+"""Users' own objects, each on an actor of its own, and the proxies that call them."""

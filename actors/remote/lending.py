@@ -1,0 +1,118 @@
+"""Payloads in shared segments: one end of a link lends them, and the other borrows them."""
+
+import mmap
+import os
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+
+from tensact.actors.remote.channel import (
+    IN_SEGMENT,
+    INLINE,
+    MAP,
+    RELEASE,
+    TO_KEEP,
+    UNMAP,
+    Channel,
+    Entry,
+)
+from tensact.actors.remote.link import Attachment, opened
+from tensact.actors.remote.segments import Segment, SegmentPool, segment_of
+from tensact.tensors.dtypes import HostArray
+
+
+class Borrowed(weakref.ref[Any]):
+    """Queues itself on the channel once nothing refers to an attachment in a segment."""
+
+    segment: int
+
+
+class Lending:
+    """One end's side of both. `channel` is the link's own, and `who` names this end in errors."""
+
+    def __init__(self, pool: SegmentPool, channel: Channel, who: str) -> None:
+        self._pool, self._channel, self._who = pool, channel, who
+        # Our attachments that the other end may still be using, by segment.
+        self._lent: dict[int, list[HostArray]] = {}
+        self._lock = threading.Lock()
+        self._has_ended = False
+        self._mapped: dict[int, mmap.mmap] = {}
+        self._borrowed: dict[int, Borrowed] = {}
+        # The attachments that a tensor may stay in, by id.
+        self._keepable: weakref.WeakValueDictionary[int, HostArray] = weakref.WeakValueDictionary()
+
+    def place(self, attachment: Attachment, inline: list[HostArray]) -> Entry:
+        """An attachment's table entry. One that has to follow the body is added to `inline`."""
+        data = opened(attachment)
+        segment = segment_of(data)
+        if segment is None or not self._pool.owns(segment):
+            staged = self._pool.lease(data.nbytes)
+            if staged is None:
+                inline.append(data)
+                return INLINE, 0, data.nbytes
+            np.copyto(staged, data)
+            return self.place(staged, inline)
+        with self._lock:
+            if not self._has_ended:
+                self._lent.setdefault(segment.number, []).append(data)
+                if self not in segment.unmap:
+                    segment.unmap[self] = self._unmap
+                    self._channel.write(b"", [(MAP, segment.number, len(segment))], (), segment)
+        kind = TO_KEEP if self._pool.can_spare(data.nbytes) else IN_SEGMENT
+        return kind, segment.number, data.nbytes
+
+    def _unmap(self, segment: Segment) -> None:
+        self._channel.write(b"", [(UNMAP, segment.number, 0)])
+
+    def take(self, channel: Channel, entry: Entry, attachments: list[Any]) -> None:
+        """Act on an entry that `channel` has read. If it is an attachment, add that."""
+        kind, segment, nbytes = entry
+        if kind == INLINE:
+            attachments.append(channel.read_inline(nbytes))
+        elif kind in (IN_SEGMENT, TO_KEEP):
+            attachments.append(data := np.frombuffer(self._mapped[segment], np.uint8, nbytes))
+            borrowed = Borrowed(data, self._channel.jobs.put)
+            borrowed.segment = segment
+            self._borrowed[id(borrowed)] = borrowed
+            if kind == TO_KEEP:
+                self._keepable[id(data)] = data
+        elif kind == MAP:
+            descriptor = channel.next_descriptor(self._who, "a shared segment")
+            try:
+                self._mapped[segment] = mmap.mmap(descriptor, nbytes)
+            finally:
+                os.close(descriptor)
+        elif kind == UNMAP:
+            self._mapped.pop(segment, None)
+        elif kind == RELEASE:
+            with self._lock:
+                self._lent[segment].pop()
+                if not self._lent[segment]:
+                    del self._lent[segment]
+        else:
+            raise ValueError(f"a packet has a table entry of the unknown kind {kind}")
+
+    def release(self, borrowed: Borrowed) -> None:
+        """Runs on the channel's writer thread."""
+        if self._borrowed.pop(id(borrowed), None) is not None:
+            self._channel.write(b"", [(RELEASE, borrowed.segment, 0)])
+
+    def keep(self, data: HostArray) -> HostArray:
+        """An attachment in memory that may be held for long."""
+        return data if data.flags.owndata or id(data) in self._keepable else data.copy()
+
+    def end(self) -> None:
+        """Call it only once the other end can no longer write to what it was lent."""
+        with self._lock:
+            self._has_ended = True
+            self._lent.clear()
+        self._mapped.clear()
+        self._borrowed.clear()
+        self._pool.forget(self)
+
+    def disown(self) -> None:
+        """In a forked child."""
+        for held in (self._lent, self._mapped, self._borrowed):
+            held.clear()

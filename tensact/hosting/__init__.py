@@ -1,0 +1,1 @@
+"""The handles to hosted actors, and how their objects are built."""
