@@ -169,9 +169,10 @@ class Pipeline:
         self.image, self.saved = image, frames
 
 
-def kill(stage: Stage, placement: str) -> int:
-    """Kill a stage's worker, and give its pid."""
-    pid = stage.device.pid
+def kill(stage: Stage, placement: str) -> int | None:
+    """Kill a stage's worker, and give its pid, or None if the stage is down already."""
+    if (pid := stage.device.pid) is None:
+        return None
     if placement == "process":
         os.kill(pid, signal.SIGKILL)
     else:  # On Ray the pid may be another machine's, so the signal is sent from there.
@@ -237,8 +238,10 @@ def stream(args: argparse.Namespace, detector: Detector, pipeline: Pipeline) -> 
     def frames() -> Iterator[np.ndarray]:
         for number, frame in enumerate(detector.frames(args.frames)):
             if args.kill and number == args.frames // 2:
-                pid = kill(pipeline.stages[args.kill], args.placement)
-                print(f"killed the {args.kill} stage (pid {pid}) before frame {number}")
+                if (pid := kill(pipeline.stages[args.kill], args.placement)) is None:
+                    print(f"the {args.kill} stage was down already before frame {number}")
+                else:
+                    print(f"killed the {args.kill} stage (pid {pid}) before frame {number}")
             yield frame
 
     results, start = [], time.perf_counter()
