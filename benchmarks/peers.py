@@ -17,8 +17,9 @@ from typing import NamedTuple
 from contenders.hosted import Failed, Hosted, hosted
 from harness import Figure, duration, listing, report, take_turns
 
-ROWS = ("round_trip", "chain", "upload", "download", "spawn", "two_devices", "ray_placement")
-SHARED_ROWS = ("round_trip", "chain", "upload", "download")
+SHARED_ROWS = ("round_trip", "call", "large_call", "chain", "upload", "download")
+ROWS = (*SHARED_ROWS, "awaited_call", "spawn", "two_devices", "ray_placement")
+AWAITED_ROWS = (*SHARED_ROWS, "awaited_call", "spawn")
 TENSACT = ("Tensact", "on_tensact:Tensact")
 MIB = 2**20
 
@@ -34,8 +35,8 @@ PEERS = {
     "ray": Peer("Ray", "on_ray:Ray", "ray", (*SHARED_ROWS, "spawn", "ray_placement")),
     "ray_graph": Peer("Ray's compiled graph", "on_ray:RayGraph", "ray", ("round_trip",)),
     "dask": Peer("Dask", "on_dask:Dask", "distributed"),
-    "xoscar": Peer("xoscar", "on_xoscar:Xoscar", "xoscar"),
-    "monarch": Peer("Monarch", "on_monarch:Monarch", "monarch"),
+    "xoscar": Peer("xoscar", "on_xoscar:Xoscar", "xoscar", AWAITED_ROWS),
+    "monarch": Peer("Monarch", "on_monarch:Monarch", "monarch", AWAITED_ROWS),
 }
 
 
@@ -44,6 +45,9 @@ class Sizes:
     """The amount of work in one sample of each row, and the number of samples."""
 
     round_trip: int = 300
+    call: int = 300
+    awaited_call: int = 300
+    large_call: int = 64 * MIB
     chain: int = 4000
     upload: int = 64 * MIB
     download: int = 64 * MIB
@@ -54,10 +58,12 @@ class Sizes:
     payload_warm_ups: int = 12
 
     def warm_ups(self, row: str) -> int:
-        return self.payload_warm_ups if row in ("upload", "download") else 1
+        return self.payload_warm_ups if row in ("large_call", "upload", "download") else 1
 
 
-QUICK = Sizes(20, 200, 4 * MIB, 4 * MIB, 200_000, rounds=1, starts=1, payload_warm_ups=1)
+QUICK = Sizes(
+    20, 20, 20, 4 * MIB, 200, 4 * MIB, 4 * MIB, 200_000, rounds=1, starts=1, payload_warm_ups=1
+)
 
 
 class Pair(NamedTuple):
@@ -99,6 +105,9 @@ def measure(tensact: Hosted, peer: Peer, rows: Sequence[str], sizes: Sizes) -> d
                 if row in SHARED_ROWS:
                     ours = partial(tensact.sample, row, getattr(sizes, row))
                     theirs = partial(other.sample, row, getattr(sizes, row))
+                elif row == "awaited_call":
+                    ours = partial(tensact.sample, row, sizes.awaited_call)
+                    theirs = partial(other.sample, "call", sizes.awaited_call)
                 elif row == "ray_placement":
                     ours = partial(other.sample, "placed_chain", sizes.chain)
                     theirs = partial(other.sample, "chain", sizes.chain)
@@ -132,6 +141,9 @@ def against(work: str, outcomes: Mapping[str, Outcome], target: float | None) ->
 def titles(sizes: Sizes) -> dict[str, str]:
     return {
         "round_trip": "Add two resident small tensors and get the result",
+        "call": "A hosted method, 4 KiB each way",
+        "awaited_call": "A hosted method, 4 KiB each way, awaited",
+        "large_call": f"A hosted method, {sizes.large_call // MIB} MiB each way",
         "chain": f"{sizes.chain:,} dependent small ops, each",
         "upload": f"{sizes.upload // MIB} MiB in, warm",
         "download": f"{sizes.download // MIB} MiB out, private and writable",
@@ -141,9 +153,20 @@ def titles(sizes: Sizes) -> dict[str, str]:
     }
 
 
-# The least speed-up over Ray's actors, and over the best peer. None is shown but not judged.
-OVER_RAY = {"round_trip": 10, "chain": 25, "download": 2, "spawn": 10, "ray_placement": 10}
-OVER_BEST = {"round_trip": 3, "chain": 10, "upload": None, "download": None, "spawn": None}
+BEST = "the best peer"
+# The least speed-up over a peer, or over the best of them. None is shown but not judged.
+TARGETS: dict[str, dict[str, float | None]] = {
+    "round_trip": {"Ray": 12, BEST: 3},
+    "call": {"Ray": 6, "xoscar": 2, "Monarch": 2, "Dask": None},
+    "awaited_call": {"xoscar": None, "Monarch": None},
+    "large_call": {"Ray": 2, BEST: None},
+    "chain": {"Ray": 25, BEST: 10},
+    "upload": {BEST: None},
+    "download": {"Ray": 2, BEST: None},
+    "spawn": {"Ray": 10, BEST: None},
+    "two_devices": {},
+    "ray_placement": {"Ray": 10},
+}
 
 
 def own_figures(tensact: Hosted, row: str, sizes: Sizes, *, alone: bool) -> Iterator[Figure]:
@@ -179,12 +202,9 @@ def figures(rows: Sequence[str], peers: Sequence[Peer], sizes: Sizes) -> list[Fi
             title, found = titles(sizes)[row], outcomes[row]
             alone = not any(isinstance(outcome, Pair) for outcome in found.values())
             table += own_figures(tensact, row, sizes, alone=alone)
-            if row in OVER_RAY and "Ray" in found:
-                ray = {"Ray": found["Ray"]}
-                table.append(against(f"{title}: speed against Ray", ray, OVER_RAY[row]))
-            if row in OVER_BEST and found:
-                work = f"{title}: speed against the best peer"
-                table.append(against(work, found, OVER_BEST[row]))
+            for rival, target in TARGETS[row].items():
+                if rivals := {name: found[name] for name in found if rival in (name, BEST)}:
+                    table.append(against(f"{title}: speed against {rival}", rivals, target))
     return table
 
 

@@ -2,13 +2,14 @@
 
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from harness import require
 
 SMALL = 16
+CALL_BYTES = 4096
 
 
 def operands() -> tuple[np.ndarray, np.ndarray]:
@@ -30,6 +31,16 @@ def timed(run: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
+def time_echoes(echoes: Callable[..., list[np.ndarray]], arrays: list[np.ndarray]) -> float:
+    seconds, results = timed(echoes, arrays)
+    sent = list(map(checksum, arrays))
+    for array, result in zip(arrays, results, strict=True):
+        require(np.array_equal(result, array), "an array came back changed")
+        result.fill(-1)
+    require(list(map(checksum, arrays)) == sent, "a result is not private")
+    return seconds / len(arrays)
+
+
 class Resident:
     """The body of every peer's actor. Its operands stay with it, as tensors do with a session."""
 
@@ -40,6 +51,9 @@ class Resident:
 
     def add(self) -> np.ndarray:
         return self.x + self.y
+
+    def echo(self, array: np.ndarray) -> np.ndarray:
+        return array
 
     def step(self) -> None:
         self.total = self.total + self.y
@@ -76,6 +90,10 @@ class Contender:
     def round_trips(self, count: int) -> list[np.ndarray]:
         return [self.call("add") for _ in range(count)]
 
+    def echoes(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Send each array to the actor and back, once the last one has returned."""
+        return [writable(self.call("echo", array)) for array in arrays]
+
     def chain(self, count: int) -> np.ndarray:
         raise NotImplementedError
 
@@ -93,6 +111,12 @@ class Contender:
         x, y = operands()
         require(np.array_equal(results, np.tile(x + y, (count, 1))), "a sum is wrong")
         return seconds / count
+
+    def time_call(self, count: int) -> float:
+        return time_echoes(self.echoes, self._new_rows(count))
+
+    def time_large_call(self, size: int) -> float:
+        return time_echoes(self.echoes, [self._new_payload(size)])
 
     def time_chain(self, count: int) -> float:
         seconds, result = timed(self.chain, count)
@@ -116,6 +140,9 @@ class Contender:
         require(self.held_checksum() == checksum(payload), "the download is not private")
         self.store(None)
         return seconds
+
+    def _new_rows(self, count: int) -> list[np.ndarray]:
+        return [row.copy() for row in self._new_payload(count * CALL_BYTES).reshape(count, -1)]
 
     def _new_payload(self, size: int) -> np.ndarray:
         """The same warm memory with new values, so that a stale buffer cannot pass the check."""

@@ -1,11 +1,12 @@
 """Monarch's actors, on its default transport, Unix sockets."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from monarch.actor import Actor, endpoint, shutdown_context, this_host
 
-from contenders.base import Contender, Resident
+from contenders.base import Contender, Resident, writable
 
 
 class ResidentActor(Actor):
@@ -15,6 +16,10 @@ class ResidentActor(Actor):
     @endpoint
     def add(self) -> np.ndarray:
         return self.resident.add()
+
+    @endpoint
+    def echo(self, array: np.ndarray) -> np.ndarray:
+        return self.resident.echo(array)
 
     @endpoint
     def step(self) -> None:
@@ -39,6 +44,10 @@ class Monarch(Contender):
     def round_trips(self, count: int) -> list[np.ndarray]:
         add = self.actor.add
         return [add.call_one().get() for _ in range(count)]
+
+    def echoes(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        echo = self.actor.echo
+        return [writable(echo.call_one(array).get()) for array in arrays]
 
     def chain(self, count: int) -> np.ndarray:
         step = self.actor.step

@@ -1,18 +1,20 @@
 """Tensact, and the plain memory copy that its uploads are held against."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 from harness import require
 
 import tensact as ta
-from contenders.base import Contender, checksum, operands, timed
+from contenders.base import Contender, Resident, checksum, operands, time_echoes, timed
 
 
 class Tensact(Contender):
     def __init__(self, placement: str = "process") -> None:
         self.runtime = ta.Runtime()
-        self.session = self.runtime.spawn("cpu", placement=placement).session()
+        self.device = self.runtime.spawn("cpu", placement=placement)
+        self.session = self.device.session()
         self.x, self.y = map(self.session.tensor, operands())
         self.held: ta.Tensor | None = None
         self.target = np.empty(0)
@@ -23,6 +25,20 @@ class Tensact(Contender):
     def round_trips(self, count: int) -> list[np.ndarray]:
         x, y = self.x, self.y
         return [(x + y).get() for _ in range(count)]
+
+    def echoes(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        echo = self._actor.echo
+        return [echo(array).result() for array in arrays]
+
+    def time_awaited_call(self, count: int) -> float:
+        import asyncio  # Not part of Tensact's start.
+
+        async def echoes(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+            echo = self._actor.echo
+            return [await echo(array) for array in arrays]
+
+        with asyncio.Runner() as runner:
+            return time_echoes(lambda arrays: runner.run(echoes(arrays)), self._new_rows(count))
 
     def chain(self, count: int) -> np.ndarray:
         total, y = self.x, self.y
@@ -53,6 +69,10 @@ class Tensact(Contender):
 
     def time_two_devices(self, count: int) -> float:
         return _time_python_loops(self._sessions[1:], count)
+
+    @cached_property
+    def _actor(self) -> "ta.ActorHandle":
+        return self.device.host(lambda _: Resident())
 
     @cached_property
     def _sessions(self) -> list[ta.Session]:

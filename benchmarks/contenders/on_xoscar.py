@@ -1,6 +1,7 @@
 """xoscar's actors, driven from uvloop, which it installs and uses for its own workers."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import uvloop
 import xoscar
 from xoscar.backends.allocate_strategy import ProcessIndex
 
-from contenders.base import Contender, Resident
+from contenders.base import Contender, Resident, writable
 
 
 class ResidentActor(xoscar.Actor, Resident):
@@ -42,6 +43,13 @@ class Xoscar(Contender):
             return [await add() for _ in range(count)]
 
         return self.run(round_trips())
+
+    def echoes(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        async def echoes() -> list[np.ndarray]:
+            echo = self.actor.echo
+            return [writable(await echo(array)) for array in arrays]
+
+        return self.run(echoes())
 
     def chain(self, count: int) -> np.ndarray:
         async def chain() -> np.ndarray:
