@@ -1,6 +1,5 @@
-"""The embedding example on MiniLM: its forward pass beside NumPy and PyTorch, and its batching."""
+"""The embedding example on MiniLM: its forward pass beside NumPy and PyTorch."""
 
-import asyncio
 import importlib
 import sys
 import time
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import Figure, duration, listing, medians, require
+from harness import Figure, listing, medians
 from safetensors.numpy import load_file
 from scipy.special import erf
 
@@ -18,13 +17,10 @@ import tensact as ta
 from tensact.backends.system.threads import available_cores
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
-example = importlib.import_module("embedding_service")
+example = importlib.import_module("embedding_model")
 
 SENTENCES = TOKENS = 32
-CLIENTS = 64
-TICK = 0.001
 FORWARD = f"MiniLM, {SENTENCES} sentences of {TOKENS} tokens"
-SERVICE = f"{CLIENTS} clients sending short sentences"
 
 
 def numpy_model(folder: Path) -> Callable[[np.ndarray], np.ndarray]:
@@ -123,58 +119,10 @@ def forward_figures(folder: Path) -> Iterator[Figure]:
     yield Figure(f"{FORWARD}: time against PyTorch's", detail, ratio, "≤", 1.2)
 
 
-async def under_load(service: Any, texts: list[str], lags: list[float]) -> tuple[Any, float]:
-    """The vectors, and the seconds for each. `lags` gets how late a 1 ms timer fired meanwhile."""
-    start = time.perf_counter()
-    work = asyncio.create_task(service.embed_all(texts, CLIENTS))
-    while not work.done():
-        due = time.perf_counter() + TICK
-        await asyncio.sleep(TICK)
-        lags.append(time.perf_counter() - due)
-    return await work, (time.perf_counter() - start) / len(texts)
-
-
-async def service_figures(folder: Path) -> list[Figure]:
-    """Both services have the same sessions, threads and clients; one never batches."""
-    tokenize, plain = example.load_tokenizer(folder), numpy_model(folder)
-    sentences = example.DOCUMENTS + example.QUERIES
-    expected = np.concatenate([plain(np.array([ids])) for ids in tokenize(sentences)])
-    chosen = np.random.default_rng(0).integers(len(sentences), size=8 * CLIENTS)
-    texts, sessions = [sentences[n] for n in chosen], min(2, available_cores())
-    threads = available_cores() // sessions
-    samples: dict[str, list[float]] = {"batched": [], "one at a time": []}
-    lags: list[float] = []
-    async with ta.Runtime(blas_threads=threads) as rt:
-        device = await rt.aspawn("cpu", threads=threads)
-        async with (
-            example.serve(device, folder, tokenize, sessions) as batched,
-            example.serve(device, folder, tokenize, sessions, max_batch_size=1) as single,
-        ):
-            for service in (batched, single):
-                await service.embed_all(texts[: 2 * CLIENTS], CLIENTS)
-            for _ in range(3):
-                for name, service in zip(samples, (batched, single), strict=True):
-                    vectors, each = await under_load(
-                        service, texts, lags if service is batched else []
-                    )
-                    require(agrees(vectors, expected[chosen]), f"{name} gave wrong vectors")
-                    samples[name].append(each)
-    times = {name: float(np.median(each)) for name, each in samples.items()}
-    gain, p99 = times["one at a time"] / times["batched"], float(np.percentile(lags, 99))
-    spread = f"median {duration(float(np.median(lags)))}, worst {duration(max(lags))}"
-    return [
-        Figure(f"{SERVICE}: throughput of batching", f"{listing(times)} a sentence", gain, "≥", 2),
-        Figure(f"{SERVICE}: event-loop lag, p99", spread, p99 * 1e3, "≤", 10, " ms"),
-    ]
-
-
 def figures() -> Iterator[Figure]:
     try:
         folder = example.find_model(example.MODEL)
-        example.require("tokenizers")
     except example.ModelError as error:
         yield Figure(FORWARD, str(error), None, "≥", 1.3)
-        yield Figure(SERVICE, str(error), None, "≥", 2)
         return
     yield from forward_figures(folder)
-    yield from asyncio.run(service_figures(folder))

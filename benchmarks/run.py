@@ -27,6 +27,7 @@ GROUPS = (
     "solver",
     "checkpoints",
     "embedding",
+    "shared_devices",
 )
 
 

@@ -1,4 +1,4 @@
-"""A BERT sentence encoder in Tensact ops, for embedding_service.py."""
+"""A BERT sentence encoder in Tensact ops, for embedding_model.py."""
 
 import json
 import math
@@ -85,11 +85,6 @@ class Encoder:
         except KeyError as error:
             raise ModelError(f"{folder}: the checkpoint has no {error}") from None
         return cls(session, config, {name: tensor.freeze() for name, tensor in weights.items()})
-
-    def shared_with(self, session: ta.Session) -> "Encoder":
-        """The weights are frozen, so within a device this copies nothing."""
-        weights = {name: tensor.to(session) for name, tensor in self.weights.items()}
-        return Encoder(session, self.config, weights)
 
     def __call__(self, sentences: Sequence[Sequence[int]]) -> ta.Tensor:
         """One row for each list of token ids. It only sends ops, and waits for none."""
