@@ -27,6 +27,8 @@ CLASSES = {
     "rt": ta.Runtime,
     "device": ta.Device,
     "event": ta.DeviceEvent,
+    "actor": ta.ActorHandle,
+    "stream": ta.Stream,
     "s": ta.Session,
     "op": Operations,
     "t": ta.Tensor,

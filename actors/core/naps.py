@@ -16,7 +16,8 @@ class Nap:
     def __init__(self, tick: float) -> None:
         """Every `tick` seconds, the thread looks whether callers are still doing its job."""
         self._tick = tick
-        self.is_on = self._is_lent = self._is_wanted = False
+        self.is_on = self._is_wanted = False
+        self._loan: object = None
         self._loans = 0
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
 
@@ -29,7 +30,7 @@ class Nap:
         self.is_on = True
         is_over, quiet, loans = has_work(), 0, self._loans
         while True:
-            if (is_over or self._is_wanted) and not self._is_lent: self.is_on = False; return  # noqa: E701, E702  # fmt: skip
+            if (is_over or self._is_wanted) and self._loan is None: self.is_on = False; return  # noqa: E701, E702  # fmt: skip
             try:
                 self._bell.get(True, self._tick)
             except queue.Empty:
@@ -44,13 +45,19 @@ class Nap:
 
     def borrow(self, job: Callable[[Any], bool], argument: Any) -> bool:
         """Call `job` if the thread is napping. Unless that gives True, the thread is woken."""
-        is_ours = is_done = False
+        loan, is_done = object(), False
         try:
-            if self.is_on and not self._is_lent and not self._is_wanted: self._is_lent = is_ours = True; self._loans += 1  # noqa: E501, E701, E702  # fmt: skip
-            is_done = is_ours and job(argument)
+            try:
+                if self.is_on and self._loan is None and not self._is_wanted: self._loan = loan; self._loans += 1  # noqa: E501, E701, E702  # fmt: skip
+                is_done = self._loan is loan and job(argument)
+            finally:
+                if self._loan is loan:
+                    self._loan = None
+        except BaseException:
+            if self._loan is loan:  # Under a debugger, Ctrl-C can strike even there.
+                self._loan = None
+            raise
         finally:
-            if is_ours:
-                self._is_lent = False
             if self._is_wanted or not is_done:
                 self.end()
         return is_done

@@ -140,7 +140,9 @@ class ProxyAddress(Address):
         # The route and its client while the object is ready, and the route also while it is built.
         self.ready: tuple[Route, Any] | None = None
         self.route: Route | None = None
-        self.is_lent = self.is_sending = False
+        # The call for which a caller has borrowed the route, and whether the proxy is using it.
+        self.lent_for: Pending | None = None
+        self.is_sending = False
         # The proxies whose objects are built again before this one's.
         self.elders: Callable[[], list[ProxyAddress]] = list
         self.completed_calls = self.failed_calls = self.restarts = 0
@@ -198,31 +200,37 @@ class ProxyAddress(Address):
 
     def _send_directly(self, pending: Pending) -> bool:
         """While no call is unanswered, the caller borrows the route, to save waking the proxy."""
-        is_ours = is_pushed = False
-        number, future, arguments = pending.number, pending.future, pending.arguments
-        assert arguments is not None
         try:
-            if not (self.unanswered or self.is_lent or self.is_sending): self.is_lent = is_ours = True  # noqa: E501, E701  # fmt: skip
-            if not is_ours or (ready := self.ready) is None:
-                return False
-            route, client = ready
-            call = Call(client, number, pending.name, pending.kind, pending.has_keywords, arguments)
-            if (prepared := route.prepare(call)) is None:
-                return False
-            commit, packet = prepared
-            if not pending.can_be_withdrawn:
-                future.begin()
-            seconds, future.route = self.expected_seconds(pending), route
-            if not self.is_closing: self._arrivals += 1; self.unanswered[number] = pending; self.handed_over[number] = seconds; commit(packet)  # noqa: E501, E701, E702  # fmt: skip
-            else:
-                return False
-            is_pushed = route.push()
-            return True
-        finally:
-            if is_ours:
-                self.is_lent = False
-                if not is_pushed:
-                    self.inbox.put(WAKE)
+            try:
+                if not (self.unanswered or self.lent_for or self.is_sending): self.lent_for = pending  # noqa: E501, E701  # fmt: skip
+                return self.lent_for is pending and self._commit(pending)
+            finally:
+                if self.lent_for is pending:
+                    self.lent_for = None
+        except BaseException:
+            if self.lent_for is pending:  # Under a debugger, Ctrl-C can strike even there.
+                self.lent_for = None
+            self.inbox.put(WAKE)  # The proxy finishes a call that was committed.
+            raise
+
+    def _commit(self, pending: Pending) -> bool:
+        number, future, arguments = pending.number, pending.future, pending.arguments
+        if (ready := self.ready) is None or arguments is None:
+            return False
+        route, client = ready
+        call = Call(client, number, pending.name, pending.kind, pending.has_keywords, arguments)
+        if (prepared := route.prepare(call)) is None:
+            return False
+        commit, packet = prepared
+        if not pending.can_be_withdrawn:
+            future.begin()
+        seconds, future.route = self.expected_seconds(pending), route
+        if not self.is_closing: self._arrivals += 1; self.unanswered[number] = pending; self.handed_over[number] = seconds; commit(packet)  # noqa: E501, E701, E702  # fmt: skip
+        else:
+            return False
+        if not route.push():
+            self.inbox.put(WAKE)
+        return True
 
     def expected_seconds(self, pending: Pending) -> float:
         return 0.0 if pending.can_be_withdrawn else self.durations.get(pending.name, math.inf)

@@ -61,7 +61,7 @@ class Taken(Message):
 class StreamDropped(weakref.ref[Any], Message):
     """Posts itself once the app has let go of a stream."""
 
-    number: int
+    number = NO_CALL  # Until it is set, which Ctrl-C may prevent.
 
 
 @dataclass(slots=True)
@@ -179,7 +179,7 @@ class ActorProxy(Actor):
         """A caller's loan of the route is brief, and not even Ctrl-C can leave it open."""
         address = self.address
         while True:
-            if not address.is_lent: address.is_sending = True; break  # noqa: E701, E702  # fmt: skip
+            if address.lent_for is None: address.is_sending = True; break  # noqa: E701, E702  # fmt: skip
             scheduling.sleep(_LOAN_SECONDS)
         try:
             work()

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -65,13 +66,15 @@ def write(stream: BinaryIO, recording: Recording) -> None:
 
 def _drawings(recording: Recording) -> list[_Drawing]:
     drawings: dict[str, _Drawing] = {}
+    ends: dict[Track, int] = {}
     shifts = {track: track.clock.offset - recording.start for track in recording.running}
     for track in recording.running:
         whole = _Drawing(track.device, track.name, recording.end - recording.start)
         drawing = drawings.setdefault(track.name, whole)
         drawing.is_on_gpu |= track.is_on_gpu
-        if track.ended_at is not None and track.name != track.device:
-            drawing.end = track.ended_at - recording.start
+        ended_at = None if track.name == track.device else track.ended_at
+        # A later session may have the name of one that has ended, and then shares its drawing.
+        drawing.end = ends[track] = (ended_at or recording.end) - recording.start
     running = dict(recording.running)
     for track, start, end, what, transfer in recording.events:
         drawing, shift = drawings[track.name], shifts[track]
@@ -86,15 +89,18 @@ def _drawings(recording: Recording) -> list[_Drawing]:
         if open_span is not None:
             drawing, start = drawings[track.name], open_span[0] + shifts[track]
             name, category, arguments = open_span[1]
-            end = max([drawing.end, start, *(each.end for each in drawing.spans)])
+            inside = (each.end for each in drawing.spans if each.start <= ends[track])
+            end = max([ends[track], start, *inside])
             what = name, category, (*arguments, ("unfinished", "true"))
             drawing.spans.append(_Span(start, end + _MARGIN, what, None))
     return sorted(drawings.values(), key=_order)
 
 
-def _order(drawing: _Drawing) -> tuple[int, int, str]:
-    """By the number that ends a device's name, and then by that of its sessions."""
-    return int(drawing.device.rpartition("#")[2]), len(drawing.name), drawing.name
+def _order(drawing: _Drawing) -> tuple[float, str, int, str]:
+    """By the number that ends a device's name, or else by that name; and then by its sessions'."""
+    number = drawing.device.rpartition("#")[2]
+    place = int(number) if number.isdecimal() else math.inf
+    return place, drawing.device, len(drawing.name), drawing.name
 
 
 def _parked(drawing: _Drawing) -> list[_Span]:

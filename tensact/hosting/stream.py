@@ -96,6 +96,7 @@ class Stream:
         self._end.cancel()
 
     async def aclose(self) -> None:
+        """`close`, by the name that `contextlib.aclosing` calls."""
         self.close()
 
     def __enter__(self) -> Self:

@@ -78,7 +78,7 @@ def test_a_result_that_cannot_be_split_is_explained(local):
     for result, kind, text in [
         (None, ta.InvalidArgument, "not NoneType"),
         ((local.ones(1),), ta.InvalidArgument, "not tuple"),
-        ({"x": [np.ones(1)]}, ta.InvalidArgument, "not ndarray"),
+        ({"x": "text"}, ta.InvalidArgument, "not str"),
         (local.ones(()), ta.ShapeMismatch, r"shape \(\) for a batch of 1"),
         (local.ones((2, 1)), ta.ShapeMismatch, r"shape \(2, 1\) for a batch of 1"),
         ([], ta.ShapeMismatch, "a list of length 0 for a batch of 1"),

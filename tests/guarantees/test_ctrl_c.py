@@ -68,13 +68,20 @@ class App:
         self.narrow = self.device.session(max_pending_ops=1)
         self.x, self.large = self.s.ones(4), np.ones(1 << 15)
         self.batcher = ta.Batcher(self.t, lambda batch: self.t.tensor(batch), max_delay=0)
+        self.actor = self.device.host(lambda _: lambda x: x)
+        self.counter = self.device.host(lambda _: lambda n: (yield from range(n)))
+        self.results = []
+        self.step = self.s.record(lambda x: x + 1, self.x)
 
     def require_working(self):
+        for added, result in enumerate(self.results):
+            assert result.get(PATIENCE).tolist() == [2 + added] * 4
         for session in (self.s, self.t, self.narrow):
             y = session.tensor(self.large).sum() + 1
             assert y.get(PATIENCE) == self.large.size + 1
             assert y.done()
         assert self.batcher.submit(2).result(PATIENCE) == 2
+        assert self.actor(3).result(PATIENCE) == 3
 
     def late_future(self):
         """One that is pending for a moment, so that its caller does wait."""
@@ -87,7 +94,18 @@ def failing_sync(app):
         app.s.sync()
 
 
+def in_quick_succession(app):
+    """After the first wait, the caller writes and reads a worker's line itself."""
+    app.x.get()
+    app.results = [app.s.tensor([1.0]) + app.x]
+    app.results.append(app.step(app.results[0]))
+    app.x.get()
+
+
 CALLS = {
+    "quick succession": in_quick_succession,
+    "hosted": lambda app: [app.actor(1).result() for _ in range(2)],
+    "stream": lambda app: next(app.counter(2)),
     "op": lambda app: app.x + app.x,
     "in place": lambda app: app.s.add(app.x, 0, out=app.x),
     "upload": lambda app: app.s.tensor(app.large),
