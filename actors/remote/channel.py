@@ -15,7 +15,7 @@ import struct
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from itertools import starmap
 from typing import Any, Protocol, TypeAlias
 
@@ -46,6 +46,7 @@ POLL_SECONDS = 300e-6 if available_cores() > 1 else 0.0
 # Before Python 3.12, os.sched_yield keeps the GIL from the very threads that it gives way to.
 give_way = ctypes.CDLL(None).sched_yield
 
+_TRIES_A_TURN = 4
 # How long a caller waits for an answer itself, before it leaves that to the line's reader.
 DIRECT_MILLISECONDS = 5
 
@@ -177,20 +178,30 @@ class Channel:
         except OSError:
             pass
 
+    def spin(self, until: float, unless: Sized = ()) -> bool:
+        """Try to receive into `peeked`: once, and then until that time or until `unless` has items.
+
+        That keeps the core awake, since waking one can take longer than an op.
+        """
+        receive, tries = self._socket.recv, 0
+        while True:
+            try:  # One C call, so that Ctrl-C cannot lose the bytes.
+                self.peeked.extend(map(receive, _READ_SIZE, _RECEIVE_FLAGS))
+                return True
+            except BlockingIOError:
+                if unless or time.perf_counter() >= until:
+                    return False
+            except OSError:  # Whoever reads next will find the same.
+                return False
+            if not (tries := tries + 1) % _TRIES_A_TURN:
+                give_way()
+
     def peek_directly(self) -> tuple[bytes, list[HostArray], int] | None:
         """Wait briefly for bytes. If they are one whole packet, its body, attachments and count."""
         if self.peeked:
             return None
-        ready, until = self._readable.poll, time.perf_counter() + self._poll_seconds
-        try:
-            while not ready(0):
-                if time.perf_counter() < until:
-                    give_way()
-                elif not ready(DIRECT_MILLISECONDS):
-                    return None
-            # One C call, so that Ctrl-C cannot lose the bytes.
-            self.peeked.extend(map(self._socket.recv, _READ_SIZE, _RECEIVE_FLAGS))
-        except OSError:
+        has_come = self.spin(time.perf_counter() + self._poll_seconds)
+        if not has_come and not (self._readable.poll(DIRECT_MILLISECONDS) and self.spin(0)):
             return None
         data = self.peeked[0]
         if len(data) < _PREFIX_BYTES:
