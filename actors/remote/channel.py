@@ -15,7 +15,7 @@ import struct
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sequence
 from itertools import starmap
 from typing import Any, Protocol, TypeAlias
 
@@ -178,8 +178,8 @@ class Channel:
         except OSError:
             pass
 
-    def spin(self, until: float, unless: Sized = ()) -> bool:
-        """Try to receive into `peeked`: once, and then until that time or until `unless` has items.
+    def _spin(self, until: float) -> bool:
+        """Try to receive into `peeked`: once, and then until that time.
 
         That keeps the core awake, since waking one can take longer than an op.
         """
@@ -189,7 +189,7 @@ class Channel:
                 self.peeked.extend(map(receive, _READ_SIZE, _RECEIVE_FLAGS))
                 return True
             except BlockingIOError:
-                if unless or time.perf_counter() >= until:
+                if time.perf_counter() >= until:
                     return False
             except OSError:  # Whoever reads next will find the same.
                 return False
@@ -200,8 +200,8 @@ class Channel:
         """Wait briefly for bytes. If they are one whole packet, its body, attachments and count."""
         if self.peeked:
             return None
-        has_come = self.spin(time.perf_counter() + self._poll_seconds)
-        if not has_come and not (self._readable.poll(DIRECT_MILLISECONDS) and self.spin(0)):
+        has_come = self._spin(time.perf_counter() + self._poll_seconds)
+        if not has_come and not (self._readable.poll(DIRECT_MILLISECONDS) and self._spin(0)):
             return None
         data = self.peeked[0]
         if len(data) < _PREFIX_BYTES:
