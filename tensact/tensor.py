@@ -221,7 +221,10 @@ class Tensor(ArrayMethods, PlainIndexing):
         """Whether every op sent so far that writes it is complete, or has failed."""
         storage, mailbox = storage_of(self._ref), self._sender.mailbox
         settled = storage.cancelled and not storage.rewritten
-        return settled or mailbox.done_ops >= storage.ticket or mailbox.dead is not None
+        if settled or mailbox.done_ops >= storage.ticket or mailbox.dead is not None:
+            return True
+        mailbox.rouse()  # Whoever asks is not going to send a request for the op to go with.
+        return False
 
     def cancel(self) -> bool:
         """Cancel the op that made this handle, if it has not started. Never blocks."""
