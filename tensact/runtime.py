@@ -5,7 +5,8 @@ import itertools
 import os
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +14,11 @@ from tensact import process_hooks
 from tensact.actors.core.address import Address
 from tensact.actors.core.caller_context import CallerContext
 from tensact.actors.core.futures import Future
-from tensact.actors.core.replies import Waiter, seconds
+from tensact.actors.core.replies import Reply, Waiter, seconds
 from tensact.actors.core.scheduling import scheduling
 from tensact.actors.hosting.waits import hosted_threads
 from tensact.actors.session.device_actor import DeviceAddress
-from tensact.actors.supervision.placement import SessionDefaults, place
+from tensact.actors.supervision.placement import DEFAULT_DEVICE, SessionDefaults, place
 from tensact.actors.supervision.supervisor import (
     MAX_RESTARTS,
     DeviceSlot,
@@ -29,7 +30,7 @@ from tensact.backends.fusion.settings import FUSION_OFF, FUSION_ON, FusionSettin
 from tensact.backends.interface.backend import ProvidesSessions
 from tensact.backends.system.blas import BlasLimit
 from tensact.closable import Closable
-from tensact.device import START_SECONDS, Device, starting
+from tensact.device import START_SECONDS, Device, slot_of, starting
 from tensact.selector import Selector, check_config
 from tensact.tensors.arguments import at_least, flag
 from tensact.tensors.errors import (
@@ -80,9 +81,11 @@ class Runtime(Closable):
             self._blas_limit = BlasLimit(at_least("Runtime", "blas_threads", blas_threads, 1))
         board, selector_address = PolicyBoard(Policy(selector)), Address("selector")
         self._selector = Selector(selector_address, board)
-        self._hooks: dict[str, Callable[[], object]] = {}
+        self._hooks: dict[DeviceSlot, Callable[[], object]] = {}
         # Watches' callbacks. The actors hold them weakly, so that a dropped runtime still stops.
         self._kept: set[object] = set()
+        # The devices that are starting, which the supervisor may not know of yet.
+        self._names: dict[str, DeviceSlot] = {}
         self._device_numbers = itertools.count()
         self._trace: Trace | None = None
         self._supervisor = SupervisorAddress("runtime")
@@ -103,9 +106,10 @@ class Runtime(Closable):
 
     def spawn(
         self,
-        device: str | ProvidesSessions = "cpu",
+        device: str | ProvidesSessions = DEFAULT_DEVICE,
         *,
         placement: str = "thread",
+        name: str | None = None,
         threads: int | None = None,
         memory_limit: int | None = None,
         max_restarts: int = MAX_RESTARTS,
@@ -119,21 +123,25 @@ class Runtime(Closable):
         `memory_limit` bounds the bytes of all their tensors. If it dies it is started again, up to
         `max_restarts` times a minute, and `on_restart(device)` then runs on a thread of its own.
 
+        `name` is its name in errors and statistics. Apps that give the same one share one worker:
+        the first starts it, the others attach, and it stops when the last has left.
+
         >>> device = rt.spawn("cpu", threads=2, memory_limit=1 << 30)
         """
         waiter: Waiter[int] = Waiter("spawn", timeout)
         handle = self._prepare(
-            device, placement, threads, memory_limit, max_restarts, on_restart, ray_options
+            device, placement, name, threads, memory_limit, max_restarts, on_restart, ray_options
         )
-        with starting(handle, waiter):
+        with self._starting(handle, waiter):
             waiter.wait()
         return handle
 
     async def aspawn(
         self,
-        device: str | ProvidesSessions = "cpu",
+        device: str | ProvidesSessions = DEFAULT_DEVICE,
         *,
         placement: str = "thread",
+        name: str | None = None,
         threads: int | None = None,
         memory_limit: int | None = None,
         max_restarts: int = MAX_RESTARTS,
@@ -147,11 +155,11 @@ class Runtime(Closable):
         future: Future[int] = Future()
         async with asyncio.timeout(seconds("aspawn", timeout)):
             options = (threads, memory_limit, max_restarts, on_restart, ray_options)
-            prepare = partial(self._prepare, device, placement, *options)
+            prepare = partial(self._prepare, device, placement, name, *options)
             # Looking for a GPU or for Ray imports a library, which can take seconds.
             quick = placement == "thread" and (device == "cpu" or not isinstance(device, str))
             handle = prepare() if quick else await asyncio.to_thread(prepare)
-            with starting(handle, future):
+            with self._starting(handle, future):
                 await future
         return handle
 
@@ -159,6 +167,7 @@ class Runtime(Closable):
         self,
         device: str | ProvidesSessions,
         placement: str,
+        name: str | None,
         threads: int | None,
         memory_limit: int | None,
         max_restarts: int,
@@ -174,20 +183,38 @@ class Runtime(Closable):
             raise InvalidArgument(f"spawn: on_restart must be callable, not {on_restart!r}")
         if inspect.iscoroutinefunction(on_restart):
             raise InvalidArgument("spawn: on_restart runs on a thread, so it cannot be `async def`")
-        placed = place(device, placement, threads, memory_limit, ray_options, self._supervisor.pool)
+        placed = place(
+            device, placement, threads, memory_limit, ray_options, self._supervisor.pool, name
+        )
         # Each session's mailbox carries the setting, so it reaches workers and outlives restarts.
         placed = placed._replace(mailbox=partial(placed.mailbox, fusion=self._fusion))
-        name = f"{placed.kind}#{next(self._device_numbers)}"
+        name = name or f"{placed.kind}#{next(self._device_numbers)}"
         memory = DeviceMemory(name, memory_limit)
         slot = DeviceSlot(name, placed, DeviceAddress(name), memory, max_restarts)
-        on_close = partial(self._hooks.pop, name, None)
+        on_close = partial(self._hooks.pop, slot, None)
         defaults = SessionDefaults(threads, self._fusion, self._debug)
         handle = Device(self, self._supervisor, slot, defaults, on_close, self._kept)
         if on_restart is not None:
             # Held from here, and weakly by the supervisor, so that a dropped runtime still stops.
-            self._hooks[name] = hook = partial(CallerContext().run, on_restart, handle)
+            self._hooks[slot] = hook = partial(CallerContext().run, on_restart, handle)
             slot.on_restart = weakref.ref(hook)
         return handle
+
+    @contextmanager
+    def _starting(self, handle: Device, reply: Reply) -> Iterator[None]:
+        """Two devices of one name could not be told apart in statistics."""
+        slot = slot_of(handle)
+        name = slot.name
+        try:
+            taken = self._names.setdefault(name, slot) is not slot
+            if taken or any(x.name == name and not x.retired for x in self._supervisor.slots):
+                self._hooks.pop(slot, None)
+                raise InvalidArgument(f"spawn: this runtime already has a device named {name!r}")
+            with starting(handle, reply):
+                yield
+        finally:
+            if self._names.get(name) is slot:
+                del self._names[name]
 
     def stats(self) -> "RuntimeStats":
         """A snapshot of every open device and session, which prints as a table. It never waits."""

@@ -20,7 +20,8 @@ from tensact.tensors.policy import Policy, PolicyBoard
 class Greeted(Message):
     """The worker's answer to HELLO."""
 
-    pid: int
+    # Its process id, and if apps share it, the options and the pickled back end that it runs with.
+    value: Any
     trouble: Any
     attachments: Sequence[Attachment]
 

@@ -30,9 +30,10 @@ class LineInbox:
         control: Channel,
         handled: Progress,
         lending: Lending,
+        on_fault: Callable[[BaseException], None],
     ) -> None:
         self._channel, self._control, self._handled = channel, control, handled
-        self._lending = lending
+        self._lending, self._on_fault = lending, on_fault
         self._messages: deque[Any] = deque()
         self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self._poll = select.poll()
@@ -132,6 +133,35 @@ class LineInbox:
             self._has_ended = True
         else:
             self.receive(body, attachments)
+
+    def read_on_own_thread(self, wait_for_room: Callable[[], None]) -> None:
+        """In place of `get`, for an actor that has several lines. `on_fault` gets any error."""
+
+        def read() -> None:
+            try:
+                while not (self._has_ended or self._is_closed):
+                    self._read_packet()
+                    wait_for_room()
+            except BaseException as error:
+                self._on_fault(error)
+            finally:
+                self._is_reading = False
+                if self._is_closed:
+                    self._release()
+
+        self._is_reading = True
+        try:
+            threading.Thread(target=read, name=self._channel.name, daemon=True).start()
+        except RuntimeError:
+            self._is_reading = False
+            raise
+
+    @property
+    def is_closed(self) -> bool:
+        return self._is_closed
+
+    def shut_down(self) -> None:
+        self._channel.shut_down()
 
     def close(self) -> None:
         """Call it once the actor has been killed."""

@@ -60,7 +60,9 @@ class _WorkerEnd:
             end = socket.socket(fileno=channel.next_descriptor("the worker", "a line"))
             end.set_inheritable(False)
             line = Channel(end, "tensact-line")
-            attachments.append(LineInbox(line, channel, self._handled, self._lending))
+            attachments.append(
+                LineInbox(line, channel, self._handled, self._lending, traceback.print_exception)
+            )
         if body:
             self._worker.receive(body, attachments)
 

@@ -1,6 +1,7 @@
 """The actor that stands for a device in a worker. It owns the link, and so the worker's life."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from tensact.actors.core.address import Address
 from tensact.actors.remote import pickling, wire
 from tensact.actors.remote.answers import Trouble
 from tensact.actors.remote.connection import Connection, Greeted
+from tensact.actors.remote.device_options import DeviceOptions
 from tensact.actors.remote.link import Attachment, Connect
 from tensact.actors.remote.proxy import SessionProxy
 from tensact.actors.remote.remote_mailbox import RemoteMailbox
@@ -20,13 +22,14 @@ from tensact.tensors.policy import PolicyBoard
 from tensact.version import __version__
 
 
-@dataclass(frozen=True)
+@dataclass
 class WorkerSettings:
-    connect: Connect
-    # A device's name, or a pickled back end.
-    device: str | bytes
-    threads: int | None
-    memory_limit: int | None
+    # Gives the way to a worker. If it has to wait for one, it stops once its argument gives False.
+    find: Callable[[Callable[[], bool]], Connect]
+    asked: DeviceOptions
+    # What a new worker starts with: at first what was asked, and then what the last one ran with.
+    start: DeviceOptions
+    pickled_backend: bytes | None
 
 
 class RemoteDeviceActor(DeviceOwner):
@@ -46,20 +49,20 @@ class RemoteDeviceActor(DeviceOwner):
     def run(self) -> None:
         settings, address = self._settings, self.address
         try:
-            self._connection = Connection(address, self._board, settings.connect)
+            connect = settings.find(lambda: address.dead is None and not address.is_closing)
+            self._connection = Connection(address, self._board, connect)
         except Exception as error:
             address.kill(Failure(as_tensact_error("spawn", error)))
             return
         link = self._connection.link
         address.on_fork = link.disown
         try:
-            device, attachments = settings.device, list[Attachment]()
-            if isinstance(device, bytes):
-                wire.attach(attachments, device)
-            hello = (__version__, address.name, None if attachments else device)
-            limits = (settings.threads, settings.memory_limit)
+            attachments = list[Attachment]()
+            if settings.pickled_backend is not None:
+                wire.attach(attachments, settings.pickled_backend)
+            hello = __version__, address.name, tuple(settings.asked), tuple(settings.start)
             self._connection.logs.send_levels()  # A back end may log as it is unpickled.
-            self._connection.tell_device(wire.HELLO, *hello, *limits, attachments=attachments)
+            self._connection.tell_device(wire.HELLO, *hello, attachments=attachments)
             pickles.load_pickler()  # While the worker starts; later, no descriptor may be free.
             super().run()
         finally:
@@ -79,7 +82,11 @@ class RemoteDeviceActor(DeviceOwner):
             failure = Trouble(*message.trouble).failure
             self.address.kill(pickling.rebuild_failure(failure, message.attachments))
         else:
-            self.address.pid = message.pid
+            pid, running = message.value
+            if running is not None:
+                options, self._settings.pickled_backend = running
+                self._settings.start = DeviceOptions(*options)
+            self.address.pid = pid
             self._answer_waiting()
 
     def _open_route(self, message: OpenRoute) -> None:

@@ -1,23 +1,24 @@
-"""What a worker hosts, on any placement: a device actor, and the sessions that the app opens."""
+"""What a worker hosts for one app, on any placement: the sessions and actors that it opens."""
 
 import os
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensact.actors.core.actor import Adopt
 from tensact.actors.core.stopping import abort
-from tensact.actors.remote import pickling, wire
+from tensact.actors.remote import wire
 from tensact.actors.remote.answers import Answer, Outbox, SendPacket
+from tensact.actors.remote.device_options import DeviceOptions
 from tensact.actors.remote.hosted_session import HostedSession, Keep
+from tensact.actors.remote.shared_device import SharedDevice, actor_status, session_statuses
 from tensact.actors.remote.trace_feeds import WorkerTrack
 from tensact.actors.remote.worker_logs import LogSender, SendLog
-from tensact.actors.session.device_actor import DeviceActor, DeviceAddress, OpenSession
+from tensact.actors.session.device_actor import DeviceAddress, OpenSession
 from tensact.actors.session.mailbox import Limits, Mailbox
-from tensact.backends.devices import resolve_device
-from tensact.backends.execution.ledger import DeviceMemory, SessionMemory
+from tensact.backends.execution.ledger import SessionMemory
 from tensact.backends.fusion.settings import FusionSettings
-from tensact.backends.system import process_role
-from tensact.backends.system.blas import BlasLimit
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import RuntimeStateError, as_tensact_error
 from tensact.tensors.failure import Failure
@@ -55,8 +56,8 @@ class _WorkerMailbox(Mailbox):
             outbox.answer(wire.UNASKED, None, [], self.dead)
 
 
-def _drain_actor(client: "RemoteClient") -> None:
-    client.actor.drain()
+def _unpack_for(client: "RemoteClient", body: bytes, attachments: Attachments) -> None:
+    client.receive(wire.unpack(body)[1], attachments)
 
 
 class Worker:
@@ -65,6 +66,9 @@ class Worker:
     `send_log` is `send` for log records, which a finalizer may make in the middle of a `send`.
     Attachments come as writable arrays of bytes. `keep` gives one in memory that a tensor may hold,
     and `stage` gives memory in which a result reaches the app with no copy, if there is any.
+
+    A process that serves several apps has a `Worker` for each, which all get the same `shared`.
+    `about` is then what `tensact ps` says of this one: its "pid" and "command".
     """
 
     def __init__(
@@ -73,18 +77,23 @@ class Worker:
         send_log: SendLog,
         keep: Keep = lambda data: data,
         stage: Callable[[int], HostArray | None] = lambda _: None,
+        shared: SharedDevice | None = None,
+        about: Mapping[str, Any] | None = None,
     ) -> None:
-        process_role.is_worker = True
+        self._shared = shared or SharedDevice(None)
+        self._about = dict(about or {})
         self._send = send
         self._keep, self._stage = keep, stage
         self._clients: dict[int, RemoteClient] = {}
-        self._board = PolicyBoard(Policy())
+        self.board = PolicyBoard(Policy())
         self._sessions: dict[int, HostedSession] = {}
         self._lines: dict[int, LineInbox] = {}
         self._device = DeviceAddress("worker")
-        self._memory = DeviceMemory("worker")
-        logs = LogSender(send_log)
-        logs.install()
+        # Keeps `close` from missing a session or an actor that is just being opened.
+        self._lock = threading.Lock()
+        self._is_closed = False
+        self._logs = logs = LogSender(send_log)
+        self._shared.logs.add(logs, self._owns_this_thread)
         self._handlers: dict[int, Callable[..., None]] = {
             wire.POLICY: self._policy,
             wire.WIND_DOWN: self._wind_down,
@@ -101,49 +110,85 @@ class Worker:
             for kind, *fields in records:
                 if kind == wire.HELLO:
                     self._hello(attachments, *fields)
-                elif kind == wire.OPEN:
-                    self._open(attachments[0] if attachments else None, *fields)
-                elif kind == wire.HOST:
-                    self._host(attachments[0] if attachments else None, *fields)
-                else:
-                    self._handlers[kind](*fields)
-        elif number in self._sessions:
-            self._sessions[number].receive(records, attachments)
-        elif number in self._clients:
-            self._clients[number].receive(records, attachments)
+                    continue
+                with self._lock:
+                    if self._is_closed:
+                        return
+                    if kind in (wire.OPEN, wire.HOST):
+                        start = self._open if kind == wire.OPEN else self._host
+                        start(attachments[0] if attachments else None, *fields)
+                    else:
+                        self._handlers[kind](*fields)
+        elif (receiver := self._sessions.get(number) or self._clients.get(number)) is not None:
+            receiver.receive(records, attachments)
 
     def close(self) -> None:
-        """Give sessions a moment to leave their back ends' scopes."""
+        """End all that is this app's, from any thread. It waits a second at most for stuck code."""
+        with self._lock:
+            if self._is_closed:
+                return
+            self._is_closed = True
+        for client in self._clients.values():
+            if client.is_shared:
+                client.leave(is_listening=False)
+        for line in self._lines.values():
+            line.shut_down()  # An actor may be waiting for the rest of a packet.
         abort(self._device, "is closed")
+        for line in self._lines.values():
+            line.close()
+        for held in (self._clients, self._sessions, self._lines, self._handlers):
+            held.clear()
+        self._shared.logs.remove(self._logs)
+        self._shared.detach(self)
+
+    def status(self) -> dict[str, Any]:
+        actors = [each.actor for each in list(self._clients.values()) if not each.is_shared]
+        sessions = session_statuses(self._device)
+        return self._about | {"sessions": sessions, "actors": list(map(actor_status, actors))}
+
+    def _owns_this_thread(self) -> bool:
+        thread = threading.current_thread()
+        return any(each.thread is thread for each in self._device.children)
 
     def _hello(
         self,
         attachments: Attachments,
         version: str,
         name: str,
-        device: str | None,
-        threads: int | None,
-        memory_limit: int | None,
+        asked: Sequence[Any],
+        start: Sequence[Any],
     ) -> None:
-        answer = Answer(Outbox(self._send, wire.DEVICE, None, self._device), 0)
+        answer, shared = (
+            Answer(Outbox(self._send, wire.DEVICE, None, self._device), 0),
+            self._shared,
+        )
         try:
             if version != __version__:
                 raise RuntimeStateError(
                     f"spawn: the app has Tensact {version}, the worker {__version__}"
                 )
-            given: Any = device or pickling.loads("spawn: the back end", attachments[0])
-            _, backend = resolve_device(given)
-            if threads is not None:
-                BlasLimit(threads)  # For as long as this process lives.
-            self._device, self._memory = DeviceAddress(name), DeviceMemory(name, memory_limit)
-            DeviceActor.start(self._device, None, backend, self._board)
+            shared.configure(name, DeviceOptions(*asked), DeviceOptions(*start), attachments)
+            with self._lock:
+                if self._is_closed or self._device.pid is not None:
+                    raise RuntimeStateError(f"spawn: the link to {name} has been used already")
+                self._device = shared.new_device(name, self.board)
+                shared.attach(self)
         except Exception as error:
             answer.fail(Failure(as_tensact_error("spawn", error)))
         else:
-            answer.settle(os.getpid())
+            running = (tuple(shared.options), shared.pickled_backend) if shared.is_named else None
+            answer.settle((os.getpid(), running))
 
     def _policy(self, *described: Any) -> None:
-        self._board.policy = wire.rebuild_policy(*described)
+        self.board.policy = wire.rebuild_policy(*described)
+        self._shared.update_policy()
+
+    def _require_new(self, number: int, name: str) -> None:
+        is_new = (
+            type(number) is int and number not in self._sessions and number not in self._clients
+        )
+        if not is_new or type(name) is not str or self._device.pid is None:
+            raise ValueError(f"{name!r} cannot be opened with the number {number!r}")
 
     def _open(
         self,
@@ -154,7 +199,8 @@ class Worker:
         limit: int | None,
         fusion: Sequence[Any],
     ) -> None:
-        memory = SessionMemory(self._memory, name, limit)
+        self._require_new(number, name)
+        memory = SessionMemory(self._shared.memory, name, limit)
         settings = FusionSettings(*fusion)._replace(hold_seconds=_HOLD_SECONDS)
         mailbox = _WorkerMailbox(name, memory, settings, line)
         outbox = Outbox(self._send if line is None else line.send, number, mailbox, self._device)
@@ -171,17 +217,29 @@ class Worker:
         self, line: "LineInbox | None", number: int, name: str, shared_as: str | None
     ) -> None:
         from tensact.actors.hosting.hosted_actor import HostedActor, HostedAddress
-        from tensact.actors.remote.remote_client import RemoteClient, Site
+        from tensact.actors.remote.remote_client import RemoteClient, SharedClient, Site
 
-        actor, site = HostedAddress(name), Site(self._device, self._memory)
-        send = self._send if line is None else line.send
-        client = RemoteClient(number, actor, site, send, self._stage, self._keep, _drain_actor)
+        self._require_new(number, name)
+        shared = self._shared
+        link = self._send if line is None else line.send, self._stage, self._keep
+        client: RemoteClient
+        if shared_as is not None and shared.is_named:
+            actors, site = shared.actors, Site(shared.device, shared.memory)
+            with actors.lock:
+                actor, users = actors.find(shared_as, name)
+                client = SharedClient(number, actor, site, *link, actors, shared_as)
+                self._clients[number], users[client] = client, self._about.get("pid")
+            if line is not None:  # An app that freezes within a packet must not stall the actor.
+                line.receive, self._lines[number] = partial(_unpack_for, client), line
+                line.read_on_own_thread(client.wait_for_room)
+            return
+        actor = HostedAddress(name)
+        client = RemoteClient(number, actor, Site(self._device, shared.memory), *link)
         # The actor knows of it at once, so that the app hears even if the actor never starts.
         self._clients[number], actor.clients[client] = client, None
         if line is not None:
             actor.inbox = line  # type: ignore[assignment]
-            line.receive = lambda body, attached: client.receive(wire.unpack(body)[1], attached)
-            self._lines[number] = line
+            line.receive, self._lines[number] = partial(_unpack_for, client), line
         self._device.post(Adopt(actor, HostedActor))
 
     def _wind_down(self, number: int) -> None:
@@ -197,7 +255,12 @@ class Worker:
             session.mailbox.track_switch.set(track)
 
     def _close(self, number: int, reason: str) -> None:
-        ended = self._clients.pop(number).actor if number in self._clients else None
-        (ended or self._sessions.pop(number).mailbox).kill(Failure(RuntimeStateError(reason)))
+        failure = Failure(RuntimeStateError(reason))
+        if (client := self._clients.pop(number, None)) is None:
+            self._sessions.pop(number).mailbox.kill(failure)
+        elif client.is_shared:
+            client.leave(is_listening=False)
+        else:
+            client.actor.kill(failure)
         if (line := self._lines.pop(number, None)) is not None:
             line.close()

@@ -1,6 +1,7 @@
 """Brings a worker's log records to the app's loggers, and the app's levels to the worker."""
 
 import logging
+import operator
 import os
 import sys
 import threading
@@ -77,12 +78,53 @@ class LogReceiver:
             logger.handle(record)
 
 
-class LogSender:
-    """The worker's end.
+class LogRouter:
+    """Gives each of a worker's records to one of its apps.
 
     A handler on the root would not do. Modules set levels, add console handlers and stop
     propagation as they are imported, which the worker does later than the app, and over again.
     """
+
+    def __init__(self) -> None:
+        # Oldest first, each with the test for whether this thread works for that app alone.
+        self._senders: dict[LogSender, Callable[[], bool]] = {}
+
+    def add(self, sender: "LogSender", owns_this_thread: Callable[[], bool]) -> None:
+        self._senders[sender] = owns_this_thread
+
+    def remove(self, sender: "LogSender") -> None:
+        self._senders.pop(sender, None)
+
+    def install(self) -> None:
+        """Take over this process's loggers. A process that is forked from it gets them back."""
+        own_level, own_call = logging.Logger.getEffectiveLevel, logging.Logger.callHandlers
+
+        def level(logger: logging.Logger) -> int:
+            senders = [] if _is_rays(logger) else list(self._senders)
+            return min([own_level(logger), *(each.level_in_app(logger.name) for each in senders)])
+
+        def call(logger: logging.Logger, record: logging.LogRecord) -> None:
+            if _is_rays(logger) or not self._senders:
+                own_call(logger, record)
+                return
+            self._route(logger.name, record)
+            if record.levelno >= own_level(logger):
+                _call_all_but_consoles(logger, record)
+
+        _replace_logger_methods(level, call)
+        os.register_at_fork(after_in_child=partial(_replace_logger_methods, own_level, own_call))
+
+    def _route(self, name: str, record: logging.LogRecord) -> None:
+        """To the app whose work logged it, or else to the oldest that wants it and keeps up."""
+        senders = self._senders.copy()
+        owners = [each for each, owns in senders.items() if len(senders) > 1 and owns()]
+        willing = [each for each in owners or senders if record.levelno >= each.level_in_app(name)]
+        if willing:
+            next(filter(LogSender.has_room, willing), willing[0]).forward(record)
+
+
+class LogSender:
+    """The worker's end, for one app."""
 
     def __init__(self, send: SendLog) -> None:
         self._send = send
@@ -91,29 +133,11 @@ class LogSender:
         self._room = threading.Condition()
         self._unhandled_bytes = self._dropped = 0
 
-    def install(self) -> None:
-        """Take over this process's loggers. A process that is forked from it gets them back."""
-        own_level, own_call = logging.Logger.getEffectiveLevel, logging.Logger.callHandlers
-
-        def level(logger: logging.Logger) -> int:
-            if _is_rays(logger):
-                return own_level(logger)
-            return min(own_level(logger), self._level_in_app(logger.name))
-
-        def call(logger: logging.Logger, record: logging.LogRecord) -> None:
-            if _is_rays(logger):
-                own_call(logger, record)
-                return
-            if record.levelno >= self._level_in_app(logger.name):
-                self._forward(record)
-            if record.levelno >= own_level(logger):
-                _call_all_but_consoles(logger, record)
-
-        _replace_logger_methods(level, call)
-        os.register_at_fork(after_in_child=partial(_replace_logger_methods, own_level, own_call))
-
     def set_levels(self, levels: dict[str, int], disabled_to: int) -> None:
-        self._levels, self._disabled_to = levels, disabled_to
+        # Every app's threads read these, so a bad one must raise here.
+        checked = {name: operator.index(level) for name, level in levels.items()}
+        self._levels = {"": logging.WARNING} | checked
+        self._disabled_to = operator.index(disabled_to)
         logging.root.setLevel(logging.root.level)  # Which empties every logger's cache.
 
     def make_room(self, handled_bytes: int) -> None:
@@ -125,15 +149,15 @@ class LogSender:
             text = "process %d dropped %d log records, because the app's handlers did not keep up"
             counts = os.getpid(), dropped
             record = logging.LogRecord("tensact", logging.WARNING, __file__, 0, text, counts, None)
-            self._forward(record, needs_room=False)
+            self.forward(record, needs_room=False)
 
-    def _level_in_app(self, name: str) -> int:
+    def level_in_app(self, name: str) -> int:
         levels = self._levels
         while name not in levels:
             name = name.rpartition(".")[0]
         return max(levels[name], self._disabled_to + 1)
 
-    def _forward(self, record: logging.LogRecord, needs_room: bool = True) -> None:
+    def forward(self, record: logging.LogRecord, needs_room: bool = True) -> None:
         try:
             body = wire.pack_reentrantly((wire.LOGS, 0, _describe(record), None, None))
         except Exception:  # Such as arguments that do not fit the message.
@@ -141,13 +165,13 @@ class LogSender:
             return
         with self._room:
             patience = 0 if self._dropped else _ROOM_SECONDS
-            if needs_room and not self._room.wait_for(self._has_room, patience):
+            if needs_room and not self._room.wait_for(self.has_room, patience):
                 self._dropped += 1
                 return
             self._unhandled_bytes += _weight(body)
         self._send(body)
 
-    def _has_room(self) -> bool:
+    def has_room(self) -> bool:
         return self._unhandled_bytes < _WINDOW_BYTES
 
 

@@ -1,5 +1,6 @@
 """From the arguments of `spawn` to the actor that will run the device."""
 
+import re
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -19,6 +20,15 @@ if TYPE_CHECKING:
     from tensact.actors.remote.segments import SegmentPool
 
 PLACEMENTS = ("thread", "process", "ray")
+# A name becomes a file's, and must fit in the address of a socket.
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
+
+
+class _DefaultDevice(str):
+    """Tells an app that takes a named device as it finds it from one that asks for the CPU."""
+
+
+DEFAULT_DEVICE: str = _DefaultDevice("cpu")
 
 
 class Placed(NamedTuple):
@@ -47,7 +57,15 @@ def place(
     memory_limit: int | None,
     ray_options: Mapping[str, Any] | None,
     pool: "SegmentPool",
+    name: str | None = None,
 ) -> Placed:
+    if name is not None and not (isinstance(name, str) and _NAME.fullmatch(name)):
+        raise InvalidArgument(
+            "spawn: name must be 1 to 64 ASCII letters, digits, '_', '-' or '.', and start with "
+            f"neither of the last two, not {name!r:.100}"
+        )
+    is_default = device is DEFAULT_DEVICE
+    device = "cpu" if is_default else device
     if placement not in PLACEMENTS:
         raise InvalidArgument(f"spawn: placement is one of {PLACEMENTS}, not {placement!r}")
     if ray_options is not None and placement != "ray":
@@ -60,13 +78,15 @@ def place(
             raise Unsupported(f"spawn: a simulation cannot decide when {kind} finishes its work")
         return Placed(kind, DeviceActor, backend, Mailbox)
 
+    from tensact.actors.remote.device_options import DeviceOptions
     from tensact.actors.remote.remote_device import RemoteDeviceActor, WorkerSettings
     from tensact.actors.remote.remote_mailbox import RemoteMailbox
 
     kind = device_kind(device)  # The worker looks for the GPU; the app need not have one.
-    sent = device if isinstance(device, str) else pickles.dumps("spawn: the back end", device)
-    connect = _process(pool) if placement == "process" else _ray(kind, ray_options)
-    settings = WorkerSettings(connect, sent, threads, memory_limit)
+    pickled = None if isinstance(device, str) else pickles.dumps("spawn: the back end", device)
+    connect = _process(pool) if placement == "process" else _ray(kind, ray_options, name)
+    options = DeviceOptions(None if is_default else kind, threads, memory_limit)
+    settings = WorkerSettings(lambda _: connect, options, options, pickled)
     return Placed(kind, RemoteDeviceActor, settings, RemoteMailbox, placement == "process")
 
 
@@ -85,7 +105,7 @@ def _process(pool: "SegmentPool") -> "Connect":
     return partial(ProcessLink, pool)
 
 
-def _ray(kind: str, options: Mapping[str, Any] | None) -> "Connect":
+def _ray(kind: str, options: Mapping[str, Any] | None, name: str | None) -> "Connect":
     from tensact.actors.remote.ray_link import ray_connector
 
-    return ray_connector(kind, options)
+    return ray_connector(kind, options, *([] if name is None else [name]))
