@@ -77,6 +77,12 @@ def test_the_command_gives_the_same_bits_after_a_kill(capsys, placement):
     assert out.split()[-1] == digest
 
 
+def test_a_stage_that_is_down_is_not_killed(rt):
+    stage = example.Stage(rt, "cpu", "process")
+    stage.device.close()
+    assert example.kill(stage, "process") is None
+
+
 def test_the_check_notices_a_frame_that_is_lost_or_out_of_order():
     def check(counts, image):
         return example.matches_numpy(DETECTOR, len(FRAMES), list(counts), image)
