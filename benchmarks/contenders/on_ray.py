@@ -1,11 +1,15 @@
 """Ray's actors, its compiled graph, and Tensact placed on the same cluster."""
 
+import time
 from typing import Any
 
 import numpy as np
 import ray
 
 from contenders.base import Contender, Resident
+
+# Compiling a graph starts a helper process, whose imports take a core from whoever is being timed.
+GRAPH_WARM_UP_SECONDS = 1.5
 
 
 class GraphResident(Resident):
@@ -64,7 +68,9 @@ class RayGraph(Ray):
             node = self.actor.add_on_signal.bind(signal)
         self.graph = node.experimental_compile()
         try:
-            super().time_round_trip(count)  # Warms the new graph.
+            warm = time.monotonic() + GRAPH_WARM_UP_SECONDS
+            while time.monotonic() < warm:
+                super().time_round_trip(count)
             return super().time_round_trip(count)
         finally:
             self.graph.teardown()
