@@ -40,7 +40,7 @@ class Service:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=os.environ | {"TENSACT_SOCKET_DIR": str(sockets)},
+                env=os.environ | {"TENSACT_RUNTIME_DIR": str(sockets)},
                 start_new_session=True,
             )
         # A connection for each request, so that requests reach both workers.
@@ -244,7 +244,7 @@ def test_a_bad_model_is_explained_in_one_line(tmp_path, model, text):
     with tempfile.TemporaryDirectory() as sockets:
         run = subprocess.run(
             [sys.executable, SERVICE, "--model", tmp_path / model],
-            env=os.environ | {"TENSACT_SOCKET_DIR": sockets},
+            env=os.environ | {"TENSACT_RUNTIME_DIR": sockets},
             capture_output=True,
             text=True,
         )
