@@ -4,6 +4,7 @@ import mmap
 import os
 import threading
 import weakref
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,10 @@ class Borrowed(weakref.ref[Any]):
     """Queues itself on the channel once nothing refers to an attachment in a segment."""
 
     segment: int
+
+
+def _end_lease(key: object, leased: HostArray, segment: Segment) -> None:
+    segment.unmap.pop(key, None)
 
 
 class Lending:
@@ -96,21 +101,37 @@ class Lending:
 
     def release(self, borrowed: Borrowed) -> None:
         """Runs on the channel's writer thread."""
-        if self._borrowed.pop(id(borrowed), None) is not None:
+        if id(borrowed) in self._borrowed:
             self._channel.write(b"", [(RELEASE, borrowed.segment, 0)])
+            self._borrowed.pop(id(borrowed), None)
 
     def keep(self, data: HostArray) -> HostArray:
         """An attachment in memory that may be held for long."""
         return data if data.flags.owndata or id(data) in self._keepable else data.copy()
 
-    def end(self) -> None:
-        """Call it only once the other end can no longer write to what it was lent."""
+    @property
+    def is_borrowing(self) -> bool:
+        """Whether the other end has yet to be given something back."""
+        return bool(self._borrowed)
+
+    def end(self, is_borrower_alive: bool = False) -> None:
+        """A borrower that lives on may still use what it has not given back, so nobody else may."""
         with self._lock:
             self._has_ended = True
-            self._lent.clear()
+            lent, self._lent = self._lent, {}
+        for arrays in lent.values() if is_borrower_alive else ():
+            self._withhold(arrays[0])
         self._mapped.clear()
         self._borrowed.clear()
         self._pool.forget(self)
+
+    def _withhold(self, leased: HostArray) -> None:
+        """Keep a lease for as long as its pool keeps the segment."""
+        segment, key = segment_of(leased), object()
+        assert segment is not None
+        segment.unmap[key] = partial(_end_lease, key, leased)
+        if not self._pool.owns(segment):
+            segment.unmap.pop(key, None)
 
     def disown(self) -> None:
         """In a forked child."""

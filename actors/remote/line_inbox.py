@@ -157,8 +157,9 @@ class LineInbox:
             raise
 
     @property
-    def is_closed(self) -> bool:
-        return self._is_closed
+    def is_taken(self) -> bool:
+        """Whether it has been given to an actor, whose owner will close it."""
+        return "receive" in vars(self)
 
     def shut_down(self) -> None:
         self._channel.shut_down()

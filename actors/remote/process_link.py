@@ -1,5 +1,6 @@
 """The app's end of a link to a worker process on this machine."""
 
+import abc
 import math
 import os
 import signal
@@ -24,7 +25,7 @@ from tensact.actors.remote.descriptors import (
 from tensact.actors.remote.lending import Lending
 from tensact.actors.remote.link import Attachment, Line, Link, OnAnswer, OnLost, OnPacket
 from tensact.actors.remote.process_line import ProcessLine
-from tensact.actors.remote.process_start import start_worker
+from tensact.actors.remote.process_start import describe_fate, start_worker
 from tensact.actors.remote.segments import SegmentPool
 from tensact.tensors.dtypes import HostArray
 
@@ -36,37 +37,47 @@ _FATE_SECONDS = 0.75
 MAX_LINES = 32
 
 
-class ProcessLink(Link):
-    """On Linux the worker dies with the thread that makes this, so that thread must live on."""
+class SocketLink(Link):
+    """A subclass says how the worker is reached, and how its life is followed and ended."""
+
+    _channel_type = Channel
 
     def __init__(self, pool: SegmentPool, on_packet: OnPacket, on_lost: OnLost) -> None:
         self._pool = pool
-        self._exited = threading.Event()
         self._handled = Progress()
         self._lines: set[ProcessLine] = set()
         self._fault: str | None = None
         with ExitStack() as undo:  # The system may refuse a process, or any of the threads.
             fill_standard_descriptors()
-            ours, theirs = socket.socketpair()
-            undo.enter_context(ours)
-            with theirs:
-                self._process = start_worker(theirs.fileno())
-            undo.callback(self._process.wait)
-            undo.callback(self._process.kill)
-            name = f"tensact-link-{self._process.pid}"
-            self._channel = Channel(ours, name)
+            ours, self._pid = self._connect(undo)
+            name = f"tensact-link-{self._pid}"
+            self._channel = self._channel_type(ours, name)
             undo.callback(self._channel.close)
             self._lending = Lending(pool, self._channel, "the app")
             self._channel.on_job = self._lending.release
             self._channel.start_writer()
             read = partial(self._read, on_packet, on_lost)
-            self._threads = [
-                threading.Thread(target=self._reap, name=f"{name}-reaper", daemon=True),
-                threading.Thread(target=read, name=name, daemon=True),
-            ]
-            for thread in self._threads:
-                thread.start()
+            self._watcher = threading.Thread(target=self._watch, name=f"{name}-reaper", daemon=True)
+            self._reader = threading.Thread(target=read, name=name, daemon=True)
+            self._watcher.start()
+            self._reader.start()
             undo.pop_all()
+
+    @abc.abstractmethod
+    def _connect(self, undo: ExitStack) -> tuple[socket.socket, int]:
+        """The socket and the worker's process id. `undo` runs if the link cannot be made."""
+
+    @abc.abstractmethod
+    def _watch(self) -> None:
+        """Shut the channel down when the worker dies. A process that it forked may keep it open."""
+
+    @abc.abstractmethod
+    def _fate(self, patience: float) -> str:
+        """What has become of the worker, now that the channel has ended."""
+
+    @abc.abstractmethod
+    def _end_worker(self) -> bool:
+        """Have the channel end, and give whether the worker has too."""
 
     def stage(self, nbytes: int) -> HostArray | None:
         return self._pool.lease(nbytes)
@@ -111,10 +122,11 @@ class ProcessLink(Link):
                 self._read_packet(on_packet)
                 self._handled.advance()
         except (EOFError, OSError):
-            self._exited.wait(0 if self._fault else _FATE_SECONDS)
+            pass
         except BaseException as error:  # The supervisor logs the reason.
             self._fault = f"its link failed: {error!r}\n{traceback.format_exc()}"
-        on_lost(self._fault or f"process {self._process.pid} {_fate(self._process.returncode)}")
+        fate = self._fate(0 if self._fault else _FATE_SECONDS)
+        on_lost(self._fault or f"process {self._pid} {fate}")
         self._handled.advance(math.inf)
 
     def _read_packet(self, on_packet: OnPacket) -> None:
@@ -125,35 +137,50 @@ class ProcessLink(Link):
         if body:
             on_packet(body, attachments)
 
-    def _reap(self) -> None:
-        """The socket alone would stay open in any process that the worker has forked."""
-        self._process.wait()
-        self._exited.set()
-        self._channel.shut_down()
-
     def close(self) -> None:
         self._channel.stop_writing()  # What the worker logs as it ends is still read.
-        if not self._exited.wait(_EXIT_SECONDS):
-            self._process.send_signal(signal.SIGKILL)
-        for thread in self._threads:
-            thread.join()
+        has_exited = self._end_worker()
+        self._watcher.join()
+        self._reader.join()
         for line in list(self._lines):
             line.close()
         self._channel.close()
-        self._lending.end()
+        self._lending.end(is_borrower_alive=not has_exited)
 
     def disown(self) -> None:
         self._channel.disown()
         for line in self._lines:
             line.disown()
         self._lending.disown()
+
+
+class ProcessLink(SocketLink):
+    """To a worker of its own. On Linux that dies with the thread that makes this."""
+
+    def _connect(self, undo: ExitStack) -> tuple[socket.socket, int]:
+        self._exited = threading.Event()
+        ours, theirs = socket.socketpair()
+        undo.enter_context(ours)
+        with theirs:
+            self._process = start_worker(theirs.fileno())
+        undo.callback(self._process.wait)
+        undo.callback(self._process.kill)
+        return ours, self._process.pid
+
+    def _watch(self) -> None:
+        self._process.wait()
+        self._exited.set()
+        self._channel.shut_down()
+
+    def _fate(self, patience: float) -> str:
+        self._exited.wait(patience)
+        return describe_fate(self._process.returncode)
+
+    def _end_worker(self) -> bool:
+        if not self._exited.wait(_EXIT_SECONDS):
+            self._process.send_signal(signal.SIGKILL)
+        return True
+
+    def disown(self) -> None:
+        super().disown()
         self._process.returncode = 0  # Or Popen would warn that it is still running.
-
-
-def _fate(code: int | None) -> str:
-    if code is None:
-        return "closed its link"
-    if code >= 0:
-        return f"exited with code {code}"
-    names = {int(known): known.name for known in signal.Signals}
-    return f"was killed by {names.get(-code, 'a signal')} (signal {-code})"

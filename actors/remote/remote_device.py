@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensact.actors.core import pickles
 from tensact.actors.core.address import Address
@@ -21,11 +21,13 @@ from tensact.tensors.failure import Failure
 from tensact.tensors.policy import PolicyBoard
 from tensact.version import __version__
 
+# Gives the way to a worker. If it has to wait for one, it stops once its argument gives False.
+Find: TypeAlias = Callable[[Callable[[], bool]], Connect]
+
 
 @dataclass
 class WorkerSettings:
-    # Gives the way to a worker. If it has to wait for one, it stops once its argument gives False.
-    find: Callable[[Callable[[], bool]], Connect]
+    find: Find
     asked: DeviceOptions
     # What a new worker starts with: at first what was asked, and then what the last one ran with.
     start: DeviceOptions

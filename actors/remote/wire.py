@@ -131,7 +131,7 @@ def describe_policy(policy: Policy) -> tuple[Any, ...]:
 
 
 def rebuild_policy(config: Any, prices: Sequence[Any]) -> Policy:
-    costs = CostTable({row: Price(*price) for row, price in prices})
+    costs = CostTable({row: Price(*map(float, price)) for row, price in prices})
     return Policy(None if config is None else TensorConfig(*config), costs)
 
 

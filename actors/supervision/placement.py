@@ -17,6 +17,7 @@ from tensact.tensors.errors import InvalidArgument, Unsupported
 
 if TYPE_CHECKING:
     from tensact.actors.remote.link import Connect
+    from tensact.actors.remote.remote_device import Find
     from tensact.actors.remote.segments import SegmentPool
 
 PLACEMENTS = ("thread", "process", "ray")
@@ -84,13 +85,19 @@ def place(
 
     kind = device_kind(device)  # The worker looks for the GPU; the app need not have one.
     pickled = None if isinstance(device, str) else pickles.dumps("spawn: the back end", device)
-    connect = _process(pool) if placement == "process" else _ray(kind, ray_options, name)
+    find = (
+        _process(pool, name) if placement == "process" else _at_once(_ray(kind, ray_options, name))
+    )
     options = DeviceOptions(None if is_default else kind, threads, memory_limit)
-    settings = WorkerSettings(lambda _: connect, options, options, pickled)
+    settings = WorkerSettings(find, options, options, pickled)
     return Placed(kind, RemoteDeviceActor, settings, RemoteMailbox, placement == "process")
 
 
-def _process(pool: "SegmentPool") -> "Connect":
+def _at_once(connect: "Connect") -> "Find":
+    return lambda is_wanted: connect
+
+
+def _process(pool: "SegmentPool", name: str | None) -> "Find":
     import socket
 
     if not hasattr(socket, "AF_UNIX"):  # The link's modules would not even import.
@@ -100,9 +107,16 @@ def _process(pool: "SegmentPool") -> "Connect":
             "spawn: process placement needs a Python interpreter to start, and a frozen or "
             "embedded app has none; use placement='thread'"
         )
-    from tensact.actors.remote.process_link import ProcessLink
+    if name is None:
+        from tensact.actors.remote.process_link import ProcessLink
 
-    return partial(ProcessLink, pool)
+        return _at_once(partial(ProcessLink, pool))
+    if sys.platform != "linux":
+        raise Unsupported("spawn: named worker processes need Linux")
+    from tensact.actors.sharing.attaching import attach
+    from tensact.actors.sharing.folder import folder_path
+
+    return partial(attach, folder_path(), name, pool)
 
 
 def _ray(kind: str, options: Mapping[str, Any] | None, name: str | None) -> "Connect":

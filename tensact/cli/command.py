@@ -1,4 +1,4 @@
-"""Parses the command line, and runs `info` or `stress`."""
+"""Parses the command line, and runs `info`, `ps` or `stress`."""
 
 import argparse
 import json
@@ -16,7 +16,7 @@ from tensact.actors.core.unseen_errors import NEVER_SEEN, forget_all_unseen
 from tensact.actors.supervision.placement import PLACEMENTS
 from tensact.backends.cuda.probe import gpus
 from tensact.backends.system.threads import default_threads
-from tensact.cli import simulation
+from tensact.cli import ps, simulation
 from tensact.cli.output import note, progress, show
 from tensact.cli.report_file import writable, write_report
 from tensact.tensors.errors import TensactError
@@ -35,6 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if args.command == "info":
             return 0 if show("\n".join(_info())) else 2
+        if args.command == "ps":
+            return 0 if show(ps.report(args.json)) else 2
         with _planted_errors_unlogged() if args.faults else nullcontext():
             return _simulate(args) if _is_simulation(parser, args) else _stress(args)
     except TensactError as error:  # Faults under load are in the summary: this is from the start.
@@ -47,6 +49,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"tensact {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="list devices and versions")
+    listing = commands.add_parser("ps", help="list named devices, with their apps and actors")
+    listing.add_argument("--json", action="store_true", help="print the list as JSON")
     add = commands.add_parser("stress", help="check random programs against NumPy").add_argument
     duration = _number(float, 0.001, 10**7)
     for flag, kind, default, text in (
