@@ -45,7 +45,8 @@ def open_model(rt: ta.Runtime, settings: Settings) -> tuple[ta.Device, ta.ActorH
     if settings.placement == "ray":
         import ray
 
-        ray.init(address="auto")  # The cluster at RAY_ADDRESS, or on this machine.
+        if not ray.is_initialized():  # A single uvicorn worker runs in the parent process.
+            ray.init(address="auto")  # The cluster at RAY_ADDRESS, or on this machine.
     folder = find_model(settings.model).resolve()
     # Whoever gives the same name gets the same object, so another model needs another name.
     name = "embeddings-" + hashlib.sha256(f"{folder} {settings.device}".encode()).hexdigest()[:8]
