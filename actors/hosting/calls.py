@@ -15,7 +15,7 @@ from tensact.actors.core.futures import Future
 from tensact.actors.core.replies import thread_role
 from tensact.actors.core.unseen_errors import log_unless_seen
 from tensact.actors.hosting import waits
-from tensact.actors.hosting.members import BATCHED, STREAM, Members
+from tensact.actors.hosting.members import BATCHED, STREAM, UNKNOWN, Members
 from tensact.actors.hosting.messages import Call
 from tensact.actors.hosting.routes import Route
 from tensact.actors.hosting.values import Packed, Stage
@@ -257,12 +257,13 @@ class ProxyAddress(Address):
 
     def fail(self, number: int, failure: Failure, raised: BaseException | None = None) -> None:
         if (pending := self.forget(number)) is not None:
-            self.failed_calls += 1
+            is_lookup = pending.kind == UNKNOWN  # It fails, unread, before each call of a method.
+            self.failed_calls += not is_lookup
             failure.withdraw()
             if pending.future.cancelled():
                 return
             is_stopped_stream = pending.feed is not None and failure is self.dead
-            if not is_stopped_stream and not isinstance(raised, TimeoutError):
+            if not (is_stopped_stream or is_lookup or isinstance(raised, TimeoutError)):
                 log_unless_seen(failure)
             pending.future.fail(failure, raised)
 

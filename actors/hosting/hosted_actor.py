@@ -1,7 +1,6 @@
 """The actor that holds a user's object, and runs its methods one at a time."""
 
 import contextvars
-import inspect
 import math
 import queue
 import threading
@@ -20,10 +19,15 @@ from tensact.actors.hosting import values
 from tensact.actors.hosting.members import (
     ATTRIBUTE,
     BATCHED,
+    METHOD,
     SETTER,
     STREAM,
-    batch_rule,
+    UNKNOWN,
+    closer_of,
+    member,
     members_of,
+    outline_of,
+    rule_of,
 )
 from tensact.actors.hosting.messages import (
     NO_CALL,
@@ -39,7 +43,7 @@ from tensact.actors.hosting.messages import (
 from tensact.actors.hosting.turns import Flow, Turns
 from tensact.actors.hosting.waits import hosted_threads
 from tensact.actors.session.batches import BatchRule, BatchRunner, split_result
-from tensact.tensors.errors import RuntimeStateError, as_tensact_error
+from tensact.tensors.errors import InvalidArgument, RuntimeStateError, as_tensact_error
 from tensact.tensors.failure import Failure
 from tensact.tensors.tracebacks import release_frames
 
@@ -78,7 +82,9 @@ class HostedActor(Actor, BatchRunner[Call]):
         address.queued_calls = self._turns.calls.__len__
         self._object: Any = _UNBUILT
         self._session: Any = None
-        self._attribute_count = -1
+        self._outline: object = None
+        # The members of unknown kind that have turned out to be methods.
+        self._found_methods: set[str] = set()
         self._event_loop: Any = None
         self._is_draining = False
         # What the user's code has just given, until it is sent.
@@ -176,11 +182,23 @@ class HostedActor(Actor, BatchRunner[Call]):
         self._object, self.address.is_built = built, True
 
     def _describe(self, built: Any) -> None:
-        self._attribute_count = len(getattr(built, "__dict__", ()))
-        self._members = members_of(built)
+        self._members, self._outline = members_of(built), outline_of(built)
+        for name in self._found_methods:
+            if self._members.get(name, UNKNOWN) == UNKNOWN:
+                self._members[name] = METHOD
         for name, kind in self._members.items():
-            if kind == BATCHED and (rule := batch_rule(_member(built, name))) is not None:
+            if kind == BATCHED and (rule := rule_of(built, name)) is not None:
                 self._turns.rules[name] = rule
+
+    def _describe_again(self) -> None:
+        self._describe(self._object)
+        for each in list(self.address.clients):
+            each.describe(self._members)
+
+    def _note_changes(self) -> None:
+        """Clients hear of new attributes before they hear that the call has ended."""
+        if outline_of(self._object) != self._outline:
+            self._describe_again()
 
     def _guarded(
         self,
@@ -244,26 +262,36 @@ class HostedActor(Actor, BatchRunner[Call]):
 
     def _call(self, call: Call) -> None:
         hosted, arguments = self._object, self._arguments(call)
-        if call.kind == ATTRIBUTE:
-            result = getattr(hosted, call.name)
-        elif call.kind == SETTER:
-            result = setattr(hosted, call.name, arguments[0])  # type: ignore[func-returns-value]
-        elif call.has_keywords:
-            result = _member(hosted, call.name)(*arguments[:-1], **arguments[-1])
-        else:
-            result = _member(hosted, call.name)(*arguments)
+        try:
+            if call.kind == ATTRIBUTE:
+                result = getattr(hosted, call.name)
+            elif call.kind == UNKNOWN:
+                result = self._look_up(call.name)
+            elif call.kind == SETTER:
+                result = setattr(hosted, call.name, arguments[0])  # type: ignore[func-returns-value]
+            elif call.has_keywords:
+                result = member(hosted, call.name)(*arguments[:-1], **arguments[-1])
+            else:
+                result = member(hosted, call.name)(*arguments)
+            result = self._awaited(result)
+        finally:
+            self._note_changes()
         if call.kind == STREAM:
             generator = result if hasattr(result, "__anext__") else iter(result)
             flow = Flow(call.client, call.number, call.name, generator)
             self._turns.flows[call.client, call.number] = flow
         else:
-            self._result = self._packed(call.name, call.client, self._awaited(result))
+            self._result = self._packed(call.name, call.client, result)
+
+    def _look_up(self, name: str) -> Any:
+        if not callable(value := getattr(self._object, name)):
+            return value
+        if self._members.get(name, UNKNOWN) == UNKNOWN:
+            self._found_methods.add(name)
+            self._describe_again()
+        raise InvalidArgument(f"{name} is a method, so call it")
 
     def _packed(self, name: str, client: Client, result: Any) -> values.Packed:
-        if len(getattr(self._object, "__dict__", ())) != self._attribute_count:
-            self._describe(self._object)
-            for each in list(self.address.clients):
-                each.describe(self._members)
         packed = values.pack(f"the result of {name}", (result,), client.stage)
         return _with_snapshots(packed) if packed.parts else packed
 
@@ -282,10 +310,13 @@ class HostedActor(Actor, BatchRunner[Call]):
         client.stream(number, item)
 
     def _next(self, flow: Flow) -> None:
-        if hasattr(flow.generator, "__anext__"):
-            item = self._on_event_loop(anext(flow.generator, _END))
-        else:
-            item = next(flow.generator, _END)
+        try:
+            if hasattr(flow.generator, "__anext__"):
+                item = self._on_event_loop(anext(flow.generator, _END))
+            else:
+                item = next(flow.generator, _END)
+        finally:
+            self._note_changes()
         if item is not _END:
             self._result = self._packed(flow.name, flow.client, item)
 
@@ -295,8 +326,7 @@ class HostedActor(Actor, BatchRunner[Call]):
             self._guarded(flow.client, NO_CALL, what, self._close_object, flow.generator)
 
     def _close_object(self, closable: Any) -> None:
-        close = getattr(closable, "close", None) or getattr(closable, "aclose", None)
-        if callable(close) and isinstance(closing := close(), Awaitable):
+        if (close := closer_of(closable)) is not None and isinstance(closing := close(), Awaitable):
             self._on_event_loop(closing)
 
     def still_wanted(self, batch: list[Call]) -> list[Call]:
@@ -307,7 +337,10 @@ class HostedActor(Actor, BatchRunner[Call]):
         try:
             # Unpacked anew for each attempt, so that one cannot change the next one's requests.
             requests = [self._arguments(call)[0] for call in batch]
-            result = self._awaited(_member(self._object, name)(requests))
+            try:
+                result = self._awaited(member(self._object, name)(requests))
+            finally:
+                self._note_changes()
             parts = split_result(f"{self.address.name}.{name}", result, len(batch), Future.result)
             packed = [
                 values.pack(f"the result of {name}", (part,), call.client.stage)
@@ -351,10 +384,6 @@ class HostedActor(Actor, BatchRunner[Call]):
         self.address.queued_calls = lambda: 0
         if self._event_loop is not None:
             self._event_loop.close()
-
-
-def _member(hosted: Any, name: str) -> Any:
-    return hosted if name == "__call__" and inspect.isroutine(hosted) else getattr(hosted, name)
 
 
 def _with_snapshots(packed: values.Packed) -> values.Packed:

@@ -8,7 +8,15 @@ from tensact.actors.core.address import Address
 from tensact.actors.core.replies import seconds
 from tensact.actors.hosting import values, waits
 from tensact.actors.hosting.calls import CallFuture, Feed, Pending, ProxyAddress
-from tensact.actors.hosting.members import ATTRIBUTE, BATCHED, SETTER, STREAM
+from tensact.actors.hosting.members import (
+    ANY_NAME,
+    ATTRIBUTE,
+    BATCHED,
+    METHOD,
+    SETTER,
+    STREAM,
+    UNKNOWN,
+)
 from tensact.closable import Closable
 from tensact.hosting.stream import Stream
 from tensact.tensors.errors import InvalidArgument
@@ -35,17 +43,25 @@ class ActorHandle(Closable):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(f"ActorHandle has no attribute {name!r}; it offers public ones")
-        kind = self._address.members.get(name)
-        if kind is None:
-            raise AttributeError(f"the object of {self._address.name} has no attribute {name!r}")
-        return self._send(name, kind) if kind == ATTRIBUTE else partial(self._send, name, kind)
+        address = self._address
+        # An unanswered call may add it. Read first, since the list grows before that answer.
+        is_busy = bool(address.unanswered)
+        if (kind := address.members.get(name)) is None:
+            if address.is_closing or not (is_busy or ANY_NAME in address.members):
+                raise AttributeError(f"the object of {address.name} has no attribute {name!r}")
+            kind = UNKNOWN
+        if kind in (ATTRIBUTE, UNKNOWN):
+            return self._send(name, kind)
+        return partial(self._send, name, kind)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name.startswith("_"):
             super().__setattr__(name, value)
         else:  # In order with the calls. If it fails, the error is logged.
             self._send(name, SETTER, value)
-            self._address.members = {name: ATTRIBUTE} | self._address.members
+            members = self._address.members
+            if members.get(name, ATTRIBUTE) == ATTRIBUTE:
+                self._address.members = members | {name: UNKNOWN if callable(value) else ATTRIBUTE}
 
     def __copy__(self) -> Self:
         return self
@@ -66,7 +82,10 @@ class ActorHandle(Closable):
         given = (*args, keywords) if keywords else args
         arguments = values.pack(f"{name}: an argument", given, address.stage, as_tensors=True)
         number = next(address.numbers)
-        future = CallFuture(address, number)
+        if kind == UNKNOWN:
+            future: CallFuture = _Lookup(self, name, address, number)
+        else:
+            future = CallFuture(address, number)
         pending = Pending(number, name, kind, bool(keywords), arguments, future)
         pending.timeout = math.inf if timeout is None else timeout
         if kind != STREAM:
@@ -85,6 +104,17 @@ class ActorHandle(Closable):
     def _begin_close(self) -> Address:
         self._address.stop_accepting()
         return self._address
+
+
+class _Lookup(CallFuture):
+    """The future of a member's value, which may instead be called if that member is a method."""
+
+    def __init__(self, handle: ActorHandle, name: str, address: ProxyAddress, number: int) -> None:
+        super().__init__(address, number)
+        self._handle, self._name = handle, name
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        return self._handle._send(self._name, METHOD, *args, **keywords)
 
 
 class _CallableHandle(ActorHandle):
