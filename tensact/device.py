@@ -10,7 +10,7 @@ from tensact.actors.core.futures import wait_for_all
 from tensact.actors.core.replies import Reply, refuse_on_actor_thread, seconds
 from tensact.actors.core.scheduling import Deadline, scheduling
 from tensact.actors.core.stopping import abort, finish
-from tensact.actors.hosting.waits import refuse_endless_wait, wait_for_actor
+from tensact.actors.hosting.waits import await_actor, refuse_endless_wait, wait_for_actor
 from tensact.actors.session.device_actor import OpenSession
 from tensact.actors.session.mailbox import (
     DEFAULT_PENDING_BYTES,
@@ -219,8 +219,9 @@ class Device(Closable):
         with self._actors().starting(
             self, factory, name, (max_pending, max_pending_bytes)
         ) as handle:
+            address = address_of(handle)
             async with asyncio.timeout(seconds("ahost", timeout)):
-                await address_of(handle).built
+                await await_actor(address.name, address.needed, address.built)
         return completed(handle)
 
     def _actors(self) -> "Hosting":

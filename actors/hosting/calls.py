@@ -42,6 +42,7 @@ class CallFuture(Future[Any]):
         return bool(self._sleepers)
 
     def cancel(self) -> bool:
+        waits.end_wait(self)  # That is how a wait through `asyncio.wrap_future` gives up.
         if is_cancelled := super().cancel():
             self._address.abandon(self._number)
         return is_cancelled
@@ -66,9 +67,18 @@ class CallFuture(Future[Any]):
         return self.done() or waits.wait_for_actor(address.name, address.needed, self, timeout)
 
     def call_when_done(self, key: object, callback: Callable[[Any], object]) -> None:
-        if waits.hosted_threads and _is_a_wait(callback) and not self.done():
-            waits.refuse_endless_wait(self._address.name, self._address.needed)
+        if _is_a_wait(callback):
+            waits.begin_wait(self._address.name, self._address.needed, self)
         super().call_when_done(key, callback)
+
+    def forget_callback(self, key: object) -> bool:
+        waits.end_wait(self)
+        return super().forget_callback(key)
+
+    def add_done_callback(self, fn: Callable[[Any], object]) -> None:
+        if getattr(fn, "__module__", None) == "asyncio.futures":  # `asyncio.wrap_future`
+            waits.begin_wait(self._address.name, self._address.needed, self)
+        super().add_done_callback(fn)
 
 
 def _is_a_wait(callback: object) -> bool:

@@ -91,7 +91,7 @@ class HostedActor(Actor, BatchRunner[Call]):
         self._result: values.Packed | None = None
 
     def run(self) -> None:
-        hosted_threads[scheduling.current_thread()] = None
+        waits = hosted_threads[scheduling.current_thread()] = {}
         turns = self._turns
         try:
             while self.address.dead is None:
@@ -101,8 +101,10 @@ class HostedActor(Actor, BatchRunner[Call]):
                     self._finish()
                 if turns.calls and (self._is_draining or self._are_calls_due()):
                     self._run_calls()
+                    waits.clear()  # A task that a method leaves behind holds up no other call.
                 if turns.flowing and not self._is_draining:
                     self._advance(turns.flowing.popleft())
+                    waits.clear()
         finally:
             del hosted_threads[scheduling.current_thread()]
 
@@ -143,6 +145,7 @@ class HostedActor(Actor, BatchRunner[Call]):
             turns.hurried.add(message.client)
         elif kind is Attach:
             self._attach(message)
+            hosted_threads[scheduling.current_thread()].clear()
         elif kind is Detach:
             for key in turns.keys_of(message.client):
                 self._withdraw(key)

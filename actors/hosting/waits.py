@@ -11,8 +11,8 @@ from tensact.tensors.errors import SessionEntryError
 # Gives the threads of the hosted actors that have to go on before a wait can end.
 Needed: TypeAlias = Callable[[], Iterable[threading.Thread | None]]
 
-# The threads of the hosted actors, each with what it is waiting for, if anything.
-hosted_threads: dict[Any, tuple[Future[Any], Needed] | None] = {}
+# The threads of the hosted actors, each with what it waits for. Coroutines may wait for several.
+hosted_threads: dict[Any, dict[Future[Any], Needed]] = {}
 
 
 def refuse_endless_wait(name: str, needed: Needed) -> None:
@@ -23,25 +23,47 @@ def refuse_endless_wait(name: str, needed: Needed) -> None:
                 f"{name}: this wait could never end, because that actor is the one waiting, or "
                 "is itself waiting for it"
             )
-        wait = None if thread in seen else hosted_threads.get(thread)
-        seen.add(thread)
-        if wait is not None and not Future.done(wait[0]):
-            pending += wait[1]()
+        if thread not in seen:
+            seen.add(thread)
+            for future, further in hosted_threads.get(thread, {}).copy().items():
+                if not Future.done(future):
+                    pending += further()
+
+
+def begin_wait(name: str, needed: Needed, future: Future[Any]) -> None:
+    """Note that this thread waits for `future`, if it is a hosted actor's. Raises if in vain."""
+    if not hosted_threads or (mine := hosted_threads.get(scheduling.current_thread())) is None:
+        return
+    # Noted before the search, so that of two who close a circle at once, one at least sees it.
+    mine[future] = needed
+    try:
+        if not Future.done(future):
+            refuse_endless_wait(name, needed)
+    except SessionEntryError:
+        del mine[future]
+        raise
+
+
+def end_wait(future: Future[Any]) -> None:
+    if hosted_threads and (mine := hosted_threads.get(scheduling.current_thread())):
+        mine.pop(future, None)
 
 
 def wait_for_actor(name: str, needed: Needed, future: Future[Any], timeout: float | None) -> bool:
     """`future.wait`, for one that a hosted actor settles."""
-    if (
-        timeout == 0
-        or not hosted_threads
-        or (me := scheduling.current_thread()) not in hosted_threads
-    ):
+    if timeout == 0 or not hosted_threads or scheduling.current_thread() not in hosted_threads:
         return Future.wait(future, timeout)
+    begin_wait(name, needed, future)
     try:
-        # Noted before the search, so that of two who close a circle at once, one at least sees it.
-        hosted_threads[me] = future, needed
-        if not Future.done(future):
-            refuse_endless_wait(name, needed)
         return Future.wait(future, timeout)
     finally:
-        hosted_threads[me] = None
+        end_wait(future)
+
+
+async def await_actor(name: str, needed: Needed, future: Future[Any]) -> None:
+    """`wait_for_actor`, for a coroutine."""
+    begin_wait(name, needed, future)
+    try:
+        await future
+    finally:
+        end_wait(future)

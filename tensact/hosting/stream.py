@@ -57,8 +57,7 @@ class Stream:
 
     async def __anext__(self) -> Any:
         while (item := self._take()) is _NOTHING_YET:
-            waits.refuse_endless_wait(self._address.name, self._address.needed)
-            await self._signal
+            await waits.await_actor(self._address.name, self._address.needed, self._signal)
         if item is _ENDED:
             raise StopAsyncIteration
         return item
