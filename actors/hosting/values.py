@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -181,7 +182,9 @@ def _pickler() -> Any:
         def reducer_override(self, value: Any) -> Any:
             kind = type(value)
             if kind is _ARRAY:
-                return self._frame(_array, value)
+                if _header(value.shape, value.dtype) or value.flags.carray:
+                    return self._frame(_array, value)
+                return value.copy().__reduce_ex__(5)  # Pickling would keep its flags.
             if kind in foreign.torch_types():
                 return self._frame(_torch_tensor, _torch_values(value))
             if isinstance(value, Handle) and hasattr(kind, "fetch"):
@@ -189,6 +192,10 @@ def _pickler() -> Any:
                 header, part = _header(tensor.shape, tensor.dtype), tensor.fetch()
                 rebuild = _tensor if self._as_tensors else _array
                 return rebuild, (header, self._part(part, tensor.nbytes))
+            if isinstance(value, Future):  # Nothing would ever settle the copy.
+                raise InvalidArgument("it holds a future; wait for that, and give its result")
+            if kind is GeneratorType or kind is AsyncGeneratorType:
+                raise InvalidArgument("it holds a generator; only a method that yields can stream")
             return super().reducer_override(value)
 
     return Pickler

@@ -312,3 +312,29 @@ def test_statistics_show_each_actor(rt, device, notebook):
     assert (stats.name, stats.ready) == (f"{device.name}/diary", True)
     assert (stats.pending_calls, stats.completed_calls, stats.failed_calls) == (0, 1, 1)
     assert stats.latency["note"].samples == 1
+
+
+def test_an_array_that_no_frame_holds_is_writable_and_compact_too(device, notebook):
+    words = np.array([["a", "b"], ["c", "d"]]).T
+    words.flags.writeable = False
+    echoed = device.host(notebook).echo(words).result(PATIENCE)
+    assert echoed.flags.carray
+    assert echoed.tolist() == [["a", "c"], ["b", "d"]]
+
+
+def test_a_future_or_a_generator_as_a_result_is_refused_by_name(device):
+    class Hasty:
+        def __init__(self, s):
+            self.s = s
+
+        def future(self):
+            return self.s.ones(3).fetch()
+
+        def generator(self):
+            return (n for n in range(3))
+
+    hasty = device.host(Hasty)
+    with pytest.raises(ta.InvalidArgument, match="holds a future; wait"):
+        hasty.future().result(PATIENCE)
+    with pytest.raises(ta.InvalidArgument, match="only a method that yields"):
+        hasty.generator().result(PATIENCE)
