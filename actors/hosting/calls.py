@@ -142,6 +142,8 @@ class ProxyAddress(Address):
         self.unanswered: dict[int, Pending] = {}
         # The bytes of each unanswered call's arguments, where there are enough to count.
         self._sizes: dict[int, int] = {}
+        # Their sum is at most the difference of these, so it seldom has to be worked out.
+        self._admitted_bytes = self._known_freed = 0
         self._arrivals = 0
         # The calls that the actor has, each with the seconds that it is expected to take.
         self.handed_over: dict[int, float] = {}
@@ -184,11 +186,12 @@ class ProxyAddress(Address):
             raise Overloaded(
                 f"{self.name} is full: max_pending={self._max_calls} calls are unanswered"
             )
-        if (
-            nbytes
-            and self._sizes
-            and (held := sum(self._sizes.values())) + nbytes > self._max_bytes
-        ):
+        admitted = self._admitted_bytes
+        if not nbytes or admitted - self._known_freed + nbytes <= self._max_bytes:
+            return
+        held = sum(self._sizes.values())
+        self._known_freed = admitted - held
+        if held and held + nbytes > self._max_bytes:
             raise Overloaded(
                 f"{self.name} is full: its unanswered calls hold {held} of max_pending_bytes="
                 f"{self._max_bytes}, and this one needs {nbytes}"
@@ -203,7 +206,7 @@ class ProxyAddress(Address):
             while True:
                 arrivals = self._arrivals
                 self.require_room(nbytes)
-                if self._arrivals == arrivals and not self.is_closing: self._arrivals += 1; self.unanswered[number] = pending; self._sizes[number] = nbytes; put(pending); break  # noqa: E501, E701, E702  # fmt: skip
+                if self._arrivals == arrivals and not self.is_closing: self._arrivals += 1; self.unanswered[number] = pending; self._sizes[number] = nbytes; self._admitted_bytes += nbytes; put(pending); break  # noqa: E501, E701, E702  # fmt: skip
         # If it has died meanwhile, either its own sweep fails the call or this does.
         if self.dead is not None:
             self.sweep()

@@ -89,3 +89,11 @@ def test_closing_stops_a_stream_that_would_never_end(device, notebook):
     book.close(PATIENCE)
     with pytest.raises(ta.RuntimeStateError, match="is closed"):
         list(stream)
+
+
+def test_a_stream_that_holds_no_bytes_keeps_no_large_call_out(device, notebook):
+    book = device.host(notebook, max_pending_bytes=1000)
+    with book.count() as stream:
+        assert stream.next(PATIENCE) == 0
+        for _ in range(3):
+            assert book.echo(bytes(2000)).result(PATIENCE) == bytes(2000)
