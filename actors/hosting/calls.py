@@ -15,7 +15,7 @@ from tensact.actors.core.futures import Future
 from tensact.actors.core.replies import thread_role
 from tensact.actors.core.unseen_errors import log_unless_seen
 from tensact.actors.hosting import waits
-from tensact.actors.hosting.members import BATCHED, STREAM, Members
+from tensact.actors.hosting.members import BATCHED, STREAM, UNKNOWN, Members
 from tensact.actors.hosting.messages import Call
 from tensact.actors.hosting.routes import Route
 from tensact.actors.hosting.values import Packed, Stage
@@ -42,6 +42,7 @@ class CallFuture(Future[Any]):
         return bool(self._sleepers)
 
     def cancel(self) -> bool:
+        waits.end_wait(self)  # That is how a wait through `asyncio.wrap_future` gives up.
         if is_cancelled := super().cancel():
             self._address.abandon(self._number)
         return is_cancelled
@@ -66,9 +67,18 @@ class CallFuture(Future[Any]):
         return self.done() or waits.wait_for_actor(address.name, address.needed, self, timeout)
 
     def call_when_done(self, key: object, callback: Callable[[Any], object]) -> None:
-        if waits.hosted_threads and _is_a_wait(callback) and not self.done():
-            waits.refuse_endless_wait(self._address.name, self._address.needed)
+        if _is_a_wait(callback):
+            waits.begin_wait(self._address.name, self._address.needed, self)
         super().call_when_done(key, callback)
+
+    def forget_callback(self, key: object) -> bool:
+        waits.end_wait(self)
+        return super().forget_callback(key)
+
+    def add_done_callback(self, fn: Callable[[Any], object]) -> None:
+        if getattr(fn, "__module__", None) == "asyncio.futures":  # `asyncio.wrap_future`
+            waits.begin_wait(self._address.name, self._address.needed, self)
+        super().add_done_callback(fn)
 
 
 def _is_a_wait(callback: object) -> bool:
@@ -132,6 +142,8 @@ class ProxyAddress(Address):
         self.unanswered: dict[int, Pending] = {}
         # The bytes of each unanswered call's arguments, where there are enough to count.
         self._sizes: dict[int, int] = {}
+        # Their sum is at most the difference of these, so it seldom has to be worked out.
+        self._admitted_bytes = self._known_freed = 0
         self._arrivals = 0
         # The calls that the actor has, each with the seconds that it is expected to take.
         self.handed_over: dict[int, float] = {}
@@ -174,11 +186,12 @@ class ProxyAddress(Address):
             raise Overloaded(
                 f"{self.name} is full: max_pending={self._max_calls} calls are unanswered"
             )
-        if (
-            nbytes
-            and self._sizes
-            and (held := sum(self._sizes.values())) + nbytes > self._max_bytes
-        ):
+        admitted = self._admitted_bytes
+        if not nbytes or admitted - self._known_freed + nbytes <= self._max_bytes:
+            return
+        held = sum(self._sizes.values())
+        self._known_freed = admitted - held
+        if held and held + nbytes > self._max_bytes:
             raise Overloaded(
                 f"{self.name} is full: its unanswered calls hold {held} of max_pending_bytes="
                 f"{self._max_bytes}, and this one needs {nbytes}"
@@ -193,7 +206,7 @@ class ProxyAddress(Address):
             while True:
                 arrivals = self._arrivals
                 self.require_room(nbytes)
-                if self._arrivals == arrivals and not self.is_closing: self._arrivals += 1; self.unanswered[number] = pending; self._sizes[number] = nbytes; put(pending); break  # noqa: E501, E701, E702  # fmt: skip
+                if self._arrivals == arrivals and not self.is_closing: self._arrivals += 1; self.unanswered[number] = pending; self._sizes[number] = nbytes; self._admitted_bytes += nbytes; put(pending); break  # noqa: E501, E701, E702  # fmt: skip
         # If it has died meanwhile, either its own sweep fails the call or this does.
         if self.dead is not None:
             self.sweep()
@@ -257,12 +270,13 @@ class ProxyAddress(Address):
 
     def fail(self, number: int, failure: Failure, raised: BaseException | None = None) -> None:
         if (pending := self.forget(number)) is not None:
-            self.failed_calls += 1
+            is_lookup = pending.kind == UNKNOWN  # It fails, unread, before each call of a method.
+            self.failed_calls += not is_lookup
             failure.withdraw()
             if pending.future.cancelled():
                 return
             is_stopped_stream = pending.feed is not None and failure is self.dead
-            if not is_stopped_stream and not isinstance(raised, TimeoutError):
+            if not (is_stopped_stream or is_lookup or isinstance(raised, TimeoutError)):
                 log_unless_seen(failure)
             pending.future.fail(failure, raised)
 
