@@ -155,7 +155,7 @@ def _torch_values(tensor: Any) -> HostArray | None:
 
 @cache
 def _pickler() -> Any:
-    class Pickler(pickles.load_pickler().Pickler):  # type: ignore[misc]
+    class Pickler(pickles.pickler_class()):  # type: ignore[misc]
         def __init__(self, file: io.BytesIO, stage: Stage, as_tensors: bool) -> None:
             # A part stands in the pickle as an empty buffer that is left out of it.
             marks: set[int] = set()

@@ -144,3 +144,26 @@ def test_a_pytorch_module_is_called_as_its_forward_is():
         assert model.scale.result(PATIENCE) == 2
         assert not hasattr(model, "generate")
         assert list(device.host(lambda s: Streaming())(2)) == [0, 1]
+
+
+def test_a_scripts_class_may_use_the_decorators_of_functools(device):
+    class Model:
+        @functools.cached_property
+        def table(self):
+            return [1]
+
+        @functools.lru_cache(maxsize=2)  # noqa: B019
+        def double(self, x):
+            return 2 * x
+
+        @functools.singledispatchmethod
+        def describe(self, x):
+            return "anything"
+
+        @describe.register
+        def _(self, x: int):
+            return "a number"
+
+    model = device.host(lambda s: Model())
+    futures = [model.table, model.double(2), model.describe(1), model.describe("")]
+    assert [each.result(PATIENCE) for each in futures] == [[1], 4, "a number", "anything"]
