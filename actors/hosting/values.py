@@ -17,7 +17,9 @@ import numpy as np
 
 from tensact.actors.core import pickles
 from tensact.actors.core.futures import Future
+from tensact.actors.core.scheduling import scheduling
 from tensact.backends.cpu.conversion import convert_into
+from tensact.backends.system.threads import ThreadPolicy, default_threads, end_threads
 from tensact.tensors import dtypes, foreign, frames
 from tensact.tensors.conversion import as_bytes
 from tensact.tensors.dtypes import DType, HostArray
@@ -30,6 +32,9 @@ Stage: TypeAlias = Callable[[int], HostArray | None]
 
 # A payload or a pickle of up to so many bytes is part of the form.
 _MAX_IN_FORM = 32 << 10
+# One core cannot saturate memory, so from this size a copy is worth starting threads for.
+_SPLIT_FROM_BYTES = 16 << 20
+_MAX_COPYING_THREADS = 4
 _PLAIN = frozenset({type(None), bool, int, float})
 _TEXT = frozenset({str, bytes})
 _ARRAY = np.ndarray
@@ -71,7 +76,16 @@ def _spec(header: bytes) -> Spec:
 def _copy(array: HostArray, stage: Stage) -> HostArray:
     data = stage(array.nbytes)
     data = np.empty(array.nbytes, np.uint8) if data is None else data
-    convert_into(array, data.view(array.dtype).reshape(array.shape))
+    if array.nbytes < _SPLIT_FROM_BYTES or not array.flags.c_contiguous or scheduling.is_simulated:
+        convert_into(array, data.view(array.dtype).reshape(array.shape))
+        return data
+    source, threads = as_bytes(array), ThreadPolicy(min(_MAX_COPYING_THREADS, default_threads()))
+    try:
+        threads.split(
+            data.size, lambda start, stop: np.copyto(data[start:stop], source[start:stop])
+        )
+    finally:
+        end_threads(threads)
     return data
 
 

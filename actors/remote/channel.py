@@ -25,10 +25,10 @@ from tensact.backends.system.threads import available_cores
 from tensact.tensors.dtypes import HostArray
 
 # The kinds of table entry. Three are attachments: INLINE follows the body, IN_SEGMENT lies in a
-# shared segment, and TO_KEEP in a segment that a tensor may stay in. MAP and UNMAP tell the worker
-# to map or unmap a segment, and RELEASE tells the app that it has finished with an attachment.
+# shared segment, and TO_KEEP in a segment that a value may stay in. MAP and UNMAP tell the other
+# end to map or unmap a segment. RELEASE gives an attachment back, and RETIRE does so for good.
 # LINE comes with the worker's end of a new line.
-INLINE, IN_SEGMENT, TO_KEEP, MAP, UNMAP, RELEASE, LINE = range(7)
+INLINE, IN_SEGMENT, TO_KEEP, MAP, UNMAP, RELEASE, LINE, RETIRE = range(8)
 
 _PREFIX = struct.Struct("<QIQ")
 _PREFIX_BYTES = _PREFIX.size

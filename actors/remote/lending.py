@@ -1,6 +1,5 @@
 """Payloads in shared segments: one end of a link lends them, and the other borrows them."""
 
-import mmap
 import os
 import threading
 import weakref
@@ -14,12 +13,15 @@ from tensact.actors.remote.channel import (
     INLINE,
     MAP,
     RELEASE,
+    RETIRE,
     TO_KEEP,
     UNMAP,
     Channel,
     Entry,
 )
+from tensact.actors.remote.descriptors import Descriptor
 from tensact.actors.remote.link import Attachment, opened
+from tensact.actors.remote.mappings import Mapping, kept_results
 from tensact.actors.remote.segments import Segment, SegmentPool, segment_of
 from tensact.tensors.dtypes import HostArray
 
@@ -28,6 +30,7 @@ class Borrowed(weakref.ref[Any]):
     """Queues itself on the channel once nothing refers to an attachment in a segment."""
 
     segment: int
+    mapping: Mapping
 
 
 def _end_lease(key: object, leased: HostArray, segment: Segment) -> None:
@@ -35,15 +38,21 @@ def _end_lease(key: object, leased: HostArray, segment: Segment) -> None:
 
 
 class Lending:
-    """One end's side of both. `channel` is the link's own, and `who` names this end in errors."""
+    """One end's side of both. `channel` is the link's own, and `who` names this end in errors.
 
-    def __init__(self, pool: SegmentPool, channel: Channel, who: str) -> None:
+    The app's end `has_users`, to whom it may give what it borrows.
+    """
+
+    def __init__(
+        self, pool: SegmentPool, channel: Channel, who: str, *, has_users: bool = False
+    ) -> None:
+        self._has_users = has_users
         self._pool, self._channel, self._who = pool, channel, who
         # Our attachments that the other end may still be using, by segment.
         self._lent: dict[int, list[HostArray]] = {}
         self._lock = threading.Lock()
         self._has_ended = False
-        self._mapped: dict[int, mmap.mmap] = {}
+        self._mapped: dict[int, Mapping] = {}
         self._borrowed: dict[int, Borrowed] = {}
         # The attachments that a tensor may stay in, by id.
         self._keepable: weakref.WeakValueDictionary[int, HostArray] = weakref.WeakValueDictionary()
@@ -79,19 +88,20 @@ class Lending:
         elif kind in (IN_SEGMENT, TO_KEEP):
             attachments.append(data := np.frombuffer(self._mapped[segment], np.uint8, nbytes))
             borrowed = Borrowed(data, self._channel.jobs.put)
-            borrowed.segment = segment
+            borrowed.segment, borrowed.mapping = segment, self._mapped[segment]
             self._borrowed[id(borrowed)] = borrowed
             if kind == TO_KEEP:
                 self._keepable[id(data)] = data
         elif kind == MAP:
-            descriptor = channel.next_descriptor(self._who, "a shared segment")
-            try:
-                self._mapped[segment] = mmap.mmap(descriptor, nbytes)
-            finally:
-                os.close(descriptor)
+            file = Descriptor(channel.next_descriptor(self._who, "a shared segment"))
+            os.set_inheritable(file.fileno(), False)
+            self._mapped[segment] = mapping = Mapping(file.fileno(), nbytes)
+            mapping.file = file if self._has_users else None
         elif kind == UNMAP:
             self._mapped.pop(segment, None)
-        elif kind == RELEASE:
+        elif kind in (RELEASE, RETIRE):
+            if kind == RETIRE:
+                self._pool.retire(segment)
             with self._lock:
                 self._lent[segment].pop()
                 if not self._lent[segment]:
@@ -102,12 +112,17 @@ class Lending:
     def release(self, borrowed: Borrowed) -> None:
         """Runs on the channel's writer thread."""
         if id(borrowed) in self._borrowed:
-            self._channel.write(b"", [(RELEASE, borrowed.segment, 0)])
+            kind = RETIRE if borrowed.mapping.is_private else RELEASE
+            self._channel.write(b"", [(kind, borrowed.segment, 0)])
             self._borrowed.pop(id(borrowed), None)
 
     def keep(self, data: HostArray) -> HostArray:
         """An attachment in memory that may be held for long."""
         return data if data.flags.owndata or id(data) in self._keepable else data.copy()
+
+    def give_to_user(self, data: HostArray) -> bool:
+        """Whether an attachment in a segment can be the user's own, with no copy."""
+        return id(data) in self._keepable and kept_results.add(data)
 
     @property
     def is_borrowing(self) -> bool:

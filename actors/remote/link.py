@@ -103,6 +103,10 @@ class Link(abc.ABC):
         """Memory that the worker sees, and can write, when it is attached; if there is any."""
         return None
 
+    def give_to_user(self, data: HostArray) -> bool:
+        """Whether an attachment that lies in the worker's memory can be the user's, uncopied."""
+        return False
+
     def disown(self) -> None:  # noqa: B027
         """In a forked child: let go of the worker, without disturbing it."""
 

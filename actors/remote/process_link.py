@@ -53,7 +53,7 @@ class SocketLink(Link):
             name = f"tensact-link-{self._pid}"
             self._channel = self._channel_type(ours, name)
             undo.callback(self._channel.close)
-            self._lending = Lending(pool, self._channel, "the app")
+            self._lending = Lending(pool, self._channel, "the app", has_users=True)
             self._channel.on_job = self._lending.release
             self._channel.start_writer()
             read = partial(self._read, on_packet, on_lost)
@@ -81,6 +81,9 @@ class SocketLink(Link):
 
     def stage(self, nbytes: int) -> HostArray | None:
         return self._pool.lease(nbytes)
+
+    def give_to_user(self, data: HostArray) -> bool:
+        return self._lending.give_to_user(data)
 
     def send(self, body: bytes, attachments: Sequence[Attachment] = ()) -> None:
         self._channel.write_placed(body, attachments, self._lending.place, None)

@@ -76,8 +76,8 @@ class WorkerEnd:
         self._channel.close()
         if self._trimmer is not None:
             self._trimmer.cancel()
+        self._pool.close()  # First, so that no result which the app still holds is overwritten.
         self._lending.end()
-        self._pool.close()
 
     def _read_packet(self) -> None:
         channel = self._channel

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tensact.actors.core.address import Address
-from tensact.actors.hosting.members import ATTRIBUTE, SETTER, Members
+from tensact.actors.hosting.members import ATTRIBUTE, UNKNOWN, Members
 from tensact.actors.hosting.messages import (
     STREAM_WINDOW,
     Attach,
@@ -198,7 +198,7 @@ def _is_well_formed(record: Sequence[Any]) -> bool:
     """A call's form may be anything, because unpacking it can fail only that call."""
     match record:
         case (records.CALL, int(), str(), int(member), bool(), _, int(nbytes)):
-            return ATTRIBUTE <= member <= SETTER and nbytes >= 0
+            return ATTRIBUTE <= member <= UNKNOWN and nbytes >= 0
         case (records.CONSUMED, int(), int(weight)):
             return 0 < weight <= 2 * STREAM_WINDOW
         case (records.ATTACH, tuple(path)):

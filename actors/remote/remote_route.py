@@ -179,4 +179,5 @@ class RemoteRoute:
 
     def _private(self, attachment: link.Attachment) -> HostArray:
         data = link.opened(attachment)
-        return data if data.flags.owndata else self._connection.snapshots.copy(data)
+        is_private = data.flags.owndata or self._connection.link.give_to_user(data)
+        return data if is_private else self._connection.snapshots.copy(data)

@@ -163,6 +163,11 @@ class SegmentPool:
             self._destroy_if_idle(idle.pop(0))
         return None
 
+    def retire(self, number: int) -> None:
+        """Never lease it again. Call this while its lease lasts."""
+        if (segment := self._by_number.get(number)) is not None:
+            self._destroy(segment)
+
     def forget(self, link: object) -> None:
         for segment in self.segments:
             segment.unmap.pop(link, None)

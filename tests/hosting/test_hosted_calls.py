@@ -338,3 +338,24 @@ def test_a_future_or_a_generator_as_a_result_is_refused_by_name(device):
         hasty.future().result(PATIENCE)
     with pytest.raises(ta.InvalidArgument, match="only a method that yields"):
         hasty.generator().result(PATIENCE)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_large_result_is_private_across_later_calls_forks_and_closing(rt):
+    size = 3 << 20
+    device = rt.spawn(placement="process")
+    filled = device.host(lambda s: lambda value: np.full(size, value))
+    held, dropped = filled(1.0).result(PATIENCE), filled(2.0).result(PATIENCE)
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        held[:] = -1
+        os.read(reader, 1)
+        os._exit(0 if (dropped == 2).all() else 1)
+    del dropped
+    for value in range(3, 9):
+        assert (filled(float(value)).result(PATIENCE) == value).all()
+    os.write(writer, b"!")
+    os.close(reader), os.close(writer)
+    assert os.waitpid(child, 0)[1] == 0
+    device.close()
+    assert (held == 1).all()
