@@ -6,7 +6,6 @@ import math
 import queue
 import threading
 from collections.abc import Awaitable, Callable
-from time import perf_counter
 from types import CoroutineType
 from typing import Any
 
@@ -231,11 +230,11 @@ class HostedActor(Actor, BatchRunner[Call]):
         if call.kind == BATCHED:
             self.run_isolating(what, batch)
             return
-        start = perf_counter()
+        start = scheduling.monotonic()
         if self._guarded(call.client, call.number, what, self._call, call):
             result, self._result = self._result, None
             if result is not None:
-                call.client.answer(call.number, result, perf_counter() - start)
+                call.client.answer(call.number, result, scheduling.monotonic() - start)
             else:
                 self._advance(self._turns.flows[call.client, call.number])
 
