@@ -7,8 +7,8 @@ arguments need no pickle at all.
 import io
 import pickle
 import sys
-import threading
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import cache, lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -108,18 +108,15 @@ def unpack(what: str, packed: Packed, upload: Callable[[HostArray], Any] | None 
             else _array(value[0], parts[value[1]] if type(value[1]) is int else value[1])
             for value in form
         ]
-    outer, _loading.upload = _loading.upload, upload
+    outer = _upload.set(upload)
     try:
         return pickles.loads(what, parts[form].data if type(form) is int else form, parts)
     finally:
-        _loading.upload = outer
+        _upload.reset(outer)
 
 
-class _Loading(threading.local):
-    upload: Any = None
-
-
-_loading = _Loading()
+# No thread-local, because the actors of a simulation share one thread.
+_upload: ContextVar[Any] = ContextVar("upload", default=None)
 
 
 def _array(header: bytes, payload: Any) -> HostArray:
@@ -131,7 +128,7 @@ def _array(header: bytes, payload: Any) -> HostArray:
 
 
 def _tensor(header: bytes, payload: Any) -> Any:
-    return _loading.upload(_array(header, payload))
+    return _upload.get()(_array(header, payload))
 
 
 def _torch_tensor(header: bytes, payload: Any) -> Any:

@@ -230,3 +230,20 @@ def test_a_real_runtime_is_left_alone():
             simulate(lambda scene: x.get())
         assert x.item() == 1
     assert set(counts) == {3}
+
+
+def test_hosted_actors_get_their_tensors_on_their_own_sessions():
+    class Owner:
+        def __init__(self, session):
+            self._session = session
+
+        def owns(self, *tensors):
+            return [tensor.session is self._session for tensor in tensors]
+
+    def two_at_once(scene):
+        x = scene.devices[0].session().ones(2)
+        owners = [device.host(Owner) for device in scene.devices]
+        for call in [owner.owns(x, x + 1) for owner in owners for _ in range(3)]:
+            assert call.result() == [True, True]
+
+    assert simulate(two_at_once, schedules=30) == simulate(two_at_once, schedules=30)
