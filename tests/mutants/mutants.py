@@ -132,4 +132,35 @@ MUTANTS = (
         "type(ref) is Storage and others[id(ref)] <= 1}",
         WRONG,
     ),
+    Mutant(
+        "cancelled-call-runs",
+        "actors/hosting/proxy.py",
+        "cancelled() if pending.can_be_withdrawn else not pending.future.begin():",
+        "cancelled():",
+        WRONG,
+        faults=True,
+    ),
+    Mutant(
+        "request-overtakes-call",
+        "actors/hosting/turns.py",
+        " and call.client not in held_back:",
+        ":",
+        WRONG,
+    ),
+    Mutant(
+        "dropped-stream-stays-open",
+        "actors/hosting/proxy.py",
+        "kind is Abandoned or kind is StreamDropped:",
+        "kind is Abandoned:",
+        LEAK,
+    ),
+    Mutant(
+        "lost-call-not-failed",
+        "actors/hosting/proxy.py",
+        "                address.fail(number, failure)\n            address.handed_over.clear()\n",
+        "                if number not in address.handed_over:\n"
+        "                    address.fail(number, failure)\n",
+        HANG,
+        faults=True,
+    ),
 )

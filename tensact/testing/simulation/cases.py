@@ -24,7 +24,7 @@ from tensact.testing.simulation.schedule import (
 from tensact.testing.simulation.scheduler import Scheduler
 from tensact.testing.simulation.watchdog import Watchdog
 from tensact.testing.stress import leaks
-from tensact.testing.stress.actions import ACTIONS, FAULT_ACTIONS, Action, send_actions
+from tensact.testing.stress.actions import ACTIONS, FAULT_ACTIONS, Action, hosted, send_actions
 from tensact.testing.stress.faults import CONFIGS, FAULTS
 from tensact.testing.stress.program import Program
 from tensact.testing.stress.rig import Rig, is_planted
@@ -40,6 +40,7 @@ FUSIONS = (
     *[FusionSettings(1, eager=True)] * 2,
     FusionSettings(eager=True, replays_from=1),
 )
+_HOSTED = (*hosted.ACTIONS, *hosted.FAULT_ACTIONS)
 _INJECTOR = -1
 _MAX_TURNS_TO_FAULT = 150
 
@@ -129,9 +130,15 @@ class Trial:
         set_fusion(rt, fusion)
         devices = spawn_devices(rt, Cpu() if self._device == "cpu" else self._device, count)
         rig = Rig(rt, devices, queues)
+        if any(action in table for table in self._tables for action in _HOSTED):
+            rig.add_hosts(rng.choice([devices, devices[-1:]]))
         scheduler.preempts = True
         self._run_clients(rig)
         scheduler.preempts = thorough
+        if rig.hosts:
+            settle()
+            rig.repair()
+            findings += [Finding("leaks", message) for message in leaks.held_calls(rig.hosts)]
         findings += held_memory(rt)
         stats = rt.stats().sessions
         self.ops = sum(each.completed_ops for each in stats)
@@ -157,7 +164,7 @@ class Trial:
             thread.join()
 
     def _run_program(self, name: str, rig: Rig, seeds: list[int]) -> None:
-        p = Program(rig.sessions, rig.damage, large_share=0)
+        p = Program(rig.sessions, rig.damage, large_share=0, hosts=rig.hosts)
         self._listings[name] = p.lines
         for _ in send_actions(p, seeds, self._tables):
             pass
@@ -182,8 +189,10 @@ class Trial:
 
 def _action_tables(rng: Random) -> list[dict[Action, int]]:
     """Most cases keep to a few kinds of action, which then meet each other far more often."""
-    if rng.random() < 0.3:
+    if (draw := rng.random()) < 0.3:
         return [ACTIONS, FAULT_ACTIONS]
+    if draw < 0.4:
+        return [hosted.ACTIONS, hosted.FAULT_ACTIONS]
     return [
         dict.fromkeys(rng.choices(list(table), list(table.values()), k=rng.randint(1, most)), 1)
         for table, most in ((ACTIONS, 6), (FAULT_ACTIONS, 2))

@@ -16,6 +16,7 @@ from tensact.actors.core.address import Address
 from tensact.actors.core.futures import Future
 from tensact.actors.core.replies import Waiter
 from tensact.actors.core.scheduling import scheduling
+from tensact.actors.hosting.calls import ProxyAddress
 from tensact.actors.session.mailbox import Mailbox
 from tensact.backends.devices import device_kind
 from tensact.backends.interface.backend import ProvidesSessions
@@ -29,6 +30,7 @@ from tensact.testing.simulation import primitives
 from tensact.testing.simulation.scheduler import Scheduler, Task
 from tensact.testing.simulation.watchdog import Abandoned, Watchdog
 from tensact.testing.stress import leaks
+from tensact.testing.stress.hangs import call_facts
 from tensact.testing.stress.rig import MAX_RESTARTS
 
 # Virtual seconds that are enough for every actor to run out of work.
@@ -193,6 +195,8 @@ def _wait(frame: FrameType) -> str | None:
 
 
 def _state(address: Address) -> str:
+    if isinstance(address, ProxyAddress):
+        return "; ".join(call_facts(address)) or _IDLE
     if not isinstance(address, Mailbox):
         return _IDLE
     pending = address.sent_ops - address.done_ops

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tensact.device import Device
 from tensact.session import Session
 from tensact.tensors.errors import Cancelled, DeviceLost, OutOfMemory, Overloaded, RuntimeStateError
 
@@ -20,6 +21,18 @@ class Cause(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.kind.__name__}({self.text!r})" if self.text else self.kind.__name__
+
+
+class PlantedError(Exception):
+    """Raised on purpose by the stress tester."""
+
+
+def planted_text(action: int) -> str:
+    return f"planted by action {action}."
+
+
+def loss_of(device: Device) -> Cause:
+    return Cause(DeviceLost, f"{device.name} was lost")
 
 
 CANCELLED = Cause(Cancelled)

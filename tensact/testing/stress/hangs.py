@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tensact.actors.core.address import WAKE, Address
+from tensact.actors.hosting.calls import ProxyAddress
+from tensact.actors.hosting.hosted_actor import HostedAddress
 from tensact.actors.session.mailbox import Mailbox
 from tensact.actors.session.messages import Receive
 from tensact.runtime import Runtime, supervisor_of
@@ -16,7 +18,14 @@ from tensact.testing.counts import counted
 
 _STACK_DEPTH = 3
 # Where an actor waits for its next message.
-_IDLE = ("Actor.run", "Supervisor.run", "SessionActor._handle_messages", "SessionProxy.run")
+_IDLE = (
+    "Actor.run",
+    "Supervisor.run",
+    "SessionActor._handle_messages",
+    "SessionProxy.run",
+    "ActorProxy.run",
+    "HostedActor._take_messages",
+)
 
 
 def describe_waits(rt: Runtime) -> list[str]:
@@ -38,8 +47,27 @@ def _facts(address: Address, everyone: list[Address]) -> Iterator[str]:
         yield "waits for its worker to start"
     if isinstance(address, Mailbox):
         yield from _session_facts(address, everyone)
+    elif isinstance(address, ProxyAddress):
+        yield from call_facts(address)
+    elif isinstance(address, HostedAddress):
+        if _whereabouts(address):
+            yield "running a method" if address.is_built else "running its factory"
+        if calls := address.queued_calls():
+            yield f"{counted(calls, 'call')} queued"
     if queued := address.inbox.qsize():
         yield f"{queued} unread in its inbox"
+
+
+def call_facts(proxy: ProxyAddress) -> Iterator[str]:
+    if proxy.ready is None:
+        yield "waits for its object to be built"
+    calls = list(proxy.unanswered.values())
+    if sent := [call.name for call in calls if call.number in proxy.handed_over]:
+        yield f"awaits answers to {_tally(sent)}"
+    if kept := [call.name for call in calls if call.number not in proxy.handed_over]:
+        yield f"holds back {_tally(kept)}"
+    if proxy.is_lent:
+        yield "a caller is writing to its line"
 
 
 def _session_facts(mailbox: Mailbox, everyone: list[Address]) -> Iterator[str]:
@@ -55,6 +83,10 @@ def _session_facts(mailbox: Mailbox, everyone: list[Address]) -> Iterator[str]:
     if awaited := [each.message for each in list(getattr(mailbox, "awaited", {}).values())]:
         pid = next((getattr(a, "pid", None) for a in everyone if mailbox in a.children), None)
         yield f"awaits answers to {_tally(awaited)} from its worker, process {pid}"
+    if getattr(getattr(mailbox, "line", None), "unfinished", None):
+        yield "a caller's packet is not yet wholly on its line"
+    if taken := list(getattr(mailbox, "taken", ())):
+        yield f"a caller has taken {_tally(taken)} for its line"
     if mailbox.owed:
         yield f"{counted(len(mailbox.owed), 'answer')} waiting for its GPU stream"
     ops, nbytes = mailbox.sent_ops - mailbox.done_ops, mailbox.sent_bytes - mailbox.done_bytes
@@ -94,6 +126,8 @@ def _whereabouts(address: Address) -> list[str]:
 
 
 def _named(message: Any) -> str:
+    if isinstance(message, str):
+        return message
     if message is None or message is WAKE:
         return "ops"
     if hasattr(message, "plan"):

@@ -1,4 +1,4 @@
-"""Looks for tensors, threads, descriptors, segments and workers that outlive their use."""
+"""Looks for tensors, calls, threads, descriptors, segments and workers that outlive their use."""
 
 import contextlib
 import ctypes
@@ -15,12 +15,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tensact.actors.remote.descriptors import fill_standard_descriptors
 from tensact.device import Device
+from tensact.hosting.handle import address_of
 from tensact.runtime import Runtime, supervisor_of
 from tensact.sender import sender_of
 from tensact.session import Session
 from tensact.tensors.errors import DeviceLost
 from tensact.tensors.storage import Storage
 from tensact.testing.counts import counted
+from tensact.testing.stress.journal import Host
 
 if TYPE_CHECKING:
     from tensact.stats import SessionStats
@@ -49,8 +51,20 @@ def held_room(sessions: Iterable["SessionStats"]) -> list[str]:
     ]
 
 
-def open_sessions(rt: Runtime, expected: Iterable[Session]) -> list[str]:
+def held_calls(hosts: Iterable[Host]) -> list[str]:
+    found = []
+    for host in hosts:
+        address = address_of(host.handle)
+        if calls := len({*address.unanswered.copy(), *address.handed_over.copy()}):
+            found.append(f"{host.name} still counts {counted(calls, 'call')} as pending")
+        found += host.held()
+    return found
+
+
+def open_sessions(rt: Runtime, expected: Iterable[Session], hosts: Iterable[Host]) -> list[str]:
     strays = {each.name for each in rt.stats().sessions} - {each.name for each in expected}
+    for host in hosts:  # Each has one session of its own.
+        strays -= set([name for name in strays if name.startswith(f"{host.name}/")][:1])
     return [f"{name} is still open" for name in sorted(strays)]
 
 

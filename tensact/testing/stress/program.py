@@ -15,6 +15,8 @@ from tensact.tensor import Tensor
 from tensact.tensors.errors import Overloaded, TensactError
 from tensact.testing.stress.causes import ENDINGS, Cause, Damage, Origin, resolve
 from tensact.testing.stress.checks import Array, Check, is_tame
+from tensact.testing.stress.journal import Host
+from tensact.testing.stress.visits import Visit
 
 T = TypeVar("T")
 
@@ -68,8 +70,11 @@ class Program:
         sessions: Sequence[Session],
         damage: Damage | None = None,
         large_share: float = LARGE_SHARE,
+        hosts: Sequence[Host] = (),
     ) -> None:
         self.sessions = list(sessions)
+        self.hosts = hosts
+        self.visits: dict[Host, Visit] = {}
         self.large_share = large_share
         self.variables: list[Variable] = []
         self.lines: list[str] = []
@@ -214,6 +219,8 @@ class Program:
             if error is not None and type(error) not in ENDINGS:
                 # Its op failed, so all that read it must have, whether or not it had to.
                 check.origin.must_fail = True
+        for visit in self.visits.values():
+            visit.allow_losses()
         resolve(self._origins, self._damage)
         with np.errstate(all="ignore"):
             found = [*self._complaints, *filter(None, map(Check.complaint, self.checks))]

@@ -1,4 +1,4 @@
-"""The devices and shared sessions that programs run on, and that faults strike."""
+"""The devices, shared sessions and hosted actors that programs run on, and that faults strike."""
 
 import weakref
 from collections.abc import Sequence
@@ -18,7 +18,8 @@ from tensact.tensors.errors import (
     Overloaded,
     TensactError,
 )
-from tensact.testing.stress.causes import ENDINGS, Cause, Damage
+from tensact.testing.stress.causes import ENDINGS, Cause, Damage, loss_of
+from tensact.testing.stress.journal import Host
 
 # Each device's sessions, as (pending ops, pending bytes): small, so that senders meet full queues.
 QUEUES = ((4, 1 << 16), (32, 1 << 22))
@@ -52,6 +53,15 @@ class Rig:
         self._doomed: list[Address] = []
         self._places = [(device, *queue) for device in devices for queue in queues]
         self.sessions = [self._open(index) for index in range(len(self._places))]
+        self.hosts: list[Host] = []
+
+    def add_session(self, device: Device) -> None:
+        self._places.append((device, *QUEUES[-1]))
+        self.sessions.append(self._open(len(self.sessions)))
+
+    def add_hosts(self, devices: Sequence[Device]) -> None:
+        for device in devices:
+            self.hosts.append(Host(device, f"journal-{len(self.hosts)}"))
 
     def _open(self, index: int, **options: Any) -> Session:
         device, ops, nbytes = self._places[index]
@@ -64,7 +74,7 @@ class Rig:
                 raise
             return self._open(index, **options)
         if doomed:
-            self.damage.note(session, _loss(device))
+            self.damage.note(session, loss_of(device))
         self._opened = [*(each for each in self._opened if each()), weakref.ref(session)]
         if options.get("memory_limit") is not None:
             self.damage.note(session, Cause(OutOfMemory, f"{session.name} already holds"))
@@ -80,10 +90,12 @@ class Rig:
         """That covers the sessions that open on it before it is down."""
         self._doomed = [*(each for each in self._doomed if not each.dead), slot_of(device).address]
         self.losses += 1
+        for host in self.hosts:
+            host.losses += host.device is device
         expect_losses(device)
         for reference in self._opened:
             if (session := reference()) is not None and session.device is device:
-                self.damage.note(session, _loss(device))
+                self.damage.note(session, loss_of(device))
 
     def is_losing_a_device(self) -> bool:
         return any(address.dead is None for address in self._doomed)
@@ -97,10 +109,9 @@ class Rig:
         for index, session in enumerate(self.sessions):
             if sender_of(session).mailbox.dead is not None:
                 self.replace(index)
-
-
-def _loss(device: Device) -> Cause:
-    return Cause(DeviceLost, f"{device.name} was lost")
+        if not self.is_losing_a_device():
+            for host in self.hosts:
+                host.await_fresh_object()
 
 
 def is_planted(error: TensactError) -> bool:

@@ -12,10 +12,10 @@ from typing import Any
 from tensact.actors.core.stopping import abort
 from tensact.backends.fusion.settings import FUSION_ON, FusionSettings
 from tensact.backends.interface.backend import ProvidesSessions
+from tensact.closable import Closable
 from tensact.device import Device, slot_of
 from tensact.runtime import Runtime, set_fusion, supervisor_of
 from tensact.sender import sender_of
-from tensact.session import Session
 from tensact.tensors.errors import TensactError, Unsupported
 from tensact.testing.stress import leaks
 from tensact.testing.stress.hangs import describe_waits
@@ -31,6 +31,7 @@ OnProgress = Callable[[dict[str, Any]], None]
 # recording, and replays the series that it does not hold.
 FUSIONS = (FUSION_ON, FusionSettings(1), FusionSettings(128, eager=True, replays_from=1))
 _TRIM_SECONDS = 1.0
+_WAITING_WORKERS = 2
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,9 @@ class Run:
                 devices = self._spawn(rt, options.devices)
                 watches = [] if in_app else self._watch_workers(devices)
                 rig = Rig(rt, devices)
+                if options.threads:
+                    rig.add_session(devices[-1])
+                    rig.add_hosts([*devices, devices[-1]])
                 try:
                     self._load(rig, watches)
                 finally:
@@ -206,7 +210,10 @@ class Run:
         options, shared = self._options, (rig, self._report, self._stop)
         count = options.threads
         workers = [Worker(*shared, number, options.faults) for number in range(2 * count)]
-        others: list[Player | Injector] = []
+        others: list[Worker | Player | Injector] = [
+            Worker(*shared, 2 * count + number, options.faults, waits=True)
+            for number in range(_WAITING_WORKERS if count else 0)
+        ]
         if self._scenario is not None:
             rig.mortal = rig.devices  # It may use only the first.
             others.append(Player(*shared, self._scenario))
@@ -224,7 +231,7 @@ class Run:
             self._report.count(ops=ops - ops_before, fused_ops=fused - fused_before)
         self._counted = now
 
-    def _close(self, handle: Runtime | Session) -> None:
+    def _close(self, handle: Closable) -> None:
         self._begin("closing")
         try:
             handle.close(None)
@@ -239,12 +246,13 @@ class Run:
         self._find_leaks(
             partial(leaks.held_memory, rig.rt),
             lambda: leaks.held_room(rig.rt.stats().sessions),
-            partial(leaks.open_sessions, rig.rt, ours),
+            partial(leaks.open_sessions, rig.rt, ours, rig.hosts),
+            partial(leaks.held_calls, rig.hosts),
             *(watch.held_tensors for watch in watches),
         )
         if watches:
-            for session in rig.sessions:
-                self._close(session)
+            for handle in (*rig.sessions, *(host.handle for host in rig.hosts)):
+                self._close(handle)
             self._find_leaks(*(watch.growth for watch in watches))
 
     def _find_leaks(self, *finders: Callable[[], list[str]]) -> None:

@@ -10,7 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensact.tensors.errors import DeviceLost, RuntimeStateError
-from tensact.testing.stress.actions import action_seeds, send_actions
+from tensact.testing.stress.actions import (
+    FAULT_ACTIONS,
+    WAITING_ACTIONS,
+    action_seeds,
+    send_actions,
+)
 from tensact.testing.stress.program import Program
 from tensact.testing.stress.report import Report
 from tensact.testing.stress.rig import Rig
@@ -38,16 +43,22 @@ class Job:
 
 @dataclass(eq=False)
 class Worker(Job):
-    """Sends random programs, from a thread or from a coroutine."""
+    """Sends random programs, from a thread or from a coroutine.
+
+    The rig's last session and last host are kept for the workers that `wait`, because a caller
+    uses a line itself only when that is idle.
+    """
 
     number: int
     faults: bool
+    waits: bool = False
     _programs: int = 0
 
     def run(self) -> None:
+        tables = (WAITING_ACTIONS, FAULT_ACTIONS) if self.waits else ()
         while not self.stop.is_set():
             with self._program() as (p, seeds):
-                for _ in send_actions(p, seeds):
+                for _ in send_actions(p, seeds, tables):
                     pass
                 for check in p.checks:
                     check.future.exception()
@@ -68,7 +79,8 @@ class Worker(Job):
     def _program(self) -> Iterator[tuple[Program, list[int]]]:
         self._programs += 1
         seed = [self.report.seed, self.number, self._programs]
-        p = Program(self.rig.sessions, self.rig.damage)
+        rig, ours = self.rig, slice(-1, None) if self.waits else slice(-1)
+        p = Program(rig.sessions[ours], rig.damage, hosts=rig.hosts[ours])
         self.current = activity = Activity("a program", seed=seed, program=p.lines)
         try:
             yield p, action_seeds(seed, self.faults)

@@ -18,6 +18,7 @@ from tensact.testing.stress.actions import (
     creation,
     elementwise,
     failing,
+    hosted,
     in_place,
     kernels,
     moving,
@@ -47,11 +48,21 @@ _FAMILIES = (
     windows,
     routines,
     recordings,
+    hosted,
 )
 ACTIONS: dict[Action, int] = {
     action: weight for family in _FAMILIES for action, weight in family.ACTIONS.items()
 }
-FAULT_ACTIONS: dict[Action, int] = {**failing.ACTIONS, **recordings.FAULT_ACTIONS}
+FAULT_ACTIONS: dict[Action, int] = {
+    **failing.ACTIONS,
+    **recordings.FAULT_ACTIONS,
+    **hosted.FAULT_ACTIONS,
+}
+# For programs that mostly wait for one answer after another.
+WAITING_ACTIONS: dict[Action, int] = {
+    **ACTIONS,
+    **dict.fromkeys((moving.add_and_wait, hosted.call_and_wait), sum(ACTIONS.values())),
+}
 
 
 def action_seeds(
@@ -86,3 +97,5 @@ def send_actions(
                 p.attempt(action, x)
     for x in p.variables:
         moving.snapshot(p, x)
+    if p.visits:
+        hosted.leave(p)

@@ -9,12 +9,8 @@ from tensact.backends.kernels.foreach import foreach
 from tensact.backends.kernels.slices import InputTensor, MutableInputTensor, OutputTensor
 from tensact.tensors.errors import BackendError, IndexOutOfRange
 from tensact.testing.stress.actions.in_place import negate
-from tensact.testing.stress.causes import CANCELLED, Cause
+from tensact.testing.stress.causes import CANCELLED, Cause, PlantedError, planted_text
 from tensact.testing.stress.program import Program, Variable
-
-
-class PlantedError(Exception):
-    """Raised on purpose by the stress tester."""
 
 
 def cancel(p: Program, x: Variable) -> None:
@@ -60,7 +56,7 @@ def cancel_fetch(p: Program, x: Variable) -> None:
 
 
 def failing_submit(p: Program, x: Variable) -> None:
-    text, writes = _planted_text(p.action_seed), x.twin.flags.writeable and p.rng.random() < 0.8
+    text, writes = planted_text(p.action_seed), x.twin.flags.writeable and p.rng.random() < 0.8
     future = x.session.submit(partial(_fail, text), x.tensor, writes=[x.tensor] if writes else [])
     # Its own caller gets the exception itself, and whatever it wrote a BackendError.
     p.expect(
@@ -84,7 +80,7 @@ def failing_op(p: Program, x: Variable) -> None:
 
 
 def failing_kernel(p: Program, x: Variable) -> None:
-    cause = Cause(BackendError, _planted_text(p.action_seed))
+    cause = Cause(BackendError, planted_text(p.action_seed))
     if x.twin.flags.writeable and p.rng.random() < 0.5:
         x.session.call(_fail_halfway, x.tensor, action=p.action_seed)
         p.write(f"call(fail_halfway, {x})", x, p.origin(x.session, planted=cause))
@@ -95,16 +91,12 @@ def failing_kernel(p: Program, x: Variable) -> None:
 
 
 def _fail_at_once(out: OutputTensor, x: InputTensor, *, action: int) -> None:
-    raise PlantedError(_planted_text(action))
+    raise PlantedError(planted_text(action))
 
 
 def _fail_halfway(x: MutableInputTensor, *, action: int) -> None:
     foreach(lambda i: x[i] + x[i], x)
-    raise PlantedError(_planted_text(action))
-
-
-def _planted_text(action: int) -> str:
-    return f"planted by action {action}."
+    raise PlantedError(planted_text(action))
 
 
 def _fail(text: str, *_: Any) -> NoReturn:

@@ -64,6 +64,15 @@ def to_host(p: Program, x: Variable) -> None:
     p.expect(f"to_host({x}, float64)", outcome, x.cell.last, x.twin.astype("float64"))
 
 
+def add_and_wait(p: Program, x: Variable) -> None:
+    """While its session is idle, the caller writes each op and reads its answer itself."""
+    x = p.tame(x)
+    for _ in range(p.rng.randint(2, 8)):
+        y = p.tame(p.partner(x))
+        outcome = _outcome((x.tensor + y.tensor).get)
+        p.expect(f"({x} + {y}).get()", outcome, p.origin(x.session, x, y), x.twin + y.twin)
+
+
 def _destination(p: Program, x: Variable) -> Variable:
     y = p.partner(x, same_dtype=True)
     if y.twin.flags.writeable and p.rng.random() < 0.3:
@@ -85,5 +94,5 @@ def _outcome(call: Callable[[], Any]) -> Future[Any]:
 
 ACTIONS = {
     transfer: 12, snapshot: 2, drop: 3, copy_in_context: 2, copy_and_wait: 1, copy_from_host: 1,
-    to_host: 1,
+    to_host: 1, add_and_wait: 1,
 }  # fmt: skip
