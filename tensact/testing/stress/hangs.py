@@ -66,7 +66,7 @@ def call_facts(proxy: ProxyAddress) -> Iterator[str]:
         yield f"awaits answers to {_tally(sent)}"
     if kept := [call.name for call in calls if call.number not in proxy.handed_over]:
         yield f"holds back {_tally(kept)}"
-    if proxy.is_lent:
+    if proxy.lent_for is not None:
         yield "a caller is writing to its line"
 
 
