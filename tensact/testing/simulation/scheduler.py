@@ -11,6 +11,7 @@ from typing import Any
 
 from tensact.actors.core.replies import thread_role
 from tensact.backends.interface.backend import caller
+from tensact.tensors import tracebacks
 from tensact.tensors.errors import Unsupported
 from tensact.testing.simulation.strategies import choose_strategy
 
@@ -258,6 +259,8 @@ class Scheduler:
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> None:
         if event in ("call", "c_return") and frame.f_globals.get("__name__") in _PREEMPTED:
+            if frame.f_back is not None and frame.f_back.f_globals is vars(tracebacks):
+                return  # A stand-in for a traceback's frame, which is made only the first time.
             if self._calls_left > 1:
                 self._calls_left -= 1
             else:
