@@ -45,7 +45,7 @@ class Ending:
 
 
 class Kept:
-    """An object reference, held where a shutdown can find it. Make it while `calling`."""
+    """An object reference or a handle, held where a shutdown finds it. Make it while `calling`."""
 
     def __init__(self, access: "RayAccess", ref: Any) -> None:
         self.access = access

@@ -29,12 +29,23 @@ _disowned: list["RayLink"] = []
 def ray_connector(kind: str, options: Mapping[str, Any] | None) -> Connect:
     checked = actor_options(kind, options)
     ray = initialised_ray()
-    with _blaming_the_options():  # This only describes the actor, so a shutdown cannot harm it.
-        return partial(RayLink, ray.remote(TensactWorker).options(**checked))
+    with blaming_the_options():  # This only describes the actor, so a shutdown cannot harm it.
+        return partial(_start, ray.remote(TensactWorker).options(**checked))
+
+
+def _start(actor_class: Any, on_packet: OnPacket, on_lost: OnLost) -> "RayLink":
+    access = RayAccess.current
+    with access.calling(), blaming_the_options():
+        actor = Kept(access, actor_class.remote(search_path()))
+    return RayLink(actor, (), on_packet, on_lost)
+
+
+def search_path() -> list[str]:
+    return [str(folder) for folder in sys.path]
 
 
 @contextlib.contextmanager
-def _blaming_the_options() -> Iterator[None]:
+def blaming_the_options() -> Iterator[None]:
     try:
         yield
     except TensactError:
@@ -44,14 +55,17 @@ def _blaming_the_options() -> Iterator[None]:
 
 
 class RayLink(Link):
-    """One thread makes every Ray call. Packets sent during a call go together in the next."""
+    """One thread makes every Ray call. Packets sent during a call go together in the next.
+
+    `key` comes before the other arguments of each call.
+    """
 
     carries_parcels = True
 
-    def __init__(self, actor_class: Any, on_packet: OnPacket, on_lost: OnLost) -> None:
-        self._access = RayAccess.current
-        with self._access.calling(), _blaming_the_options():
-            self._actor = actor_class.remote([str(folder) for folder in sys.path])
+    def __init__(
+        self, actor: Kept, key: tuple[str, ...], on_packet: OnPacket, on_lost: OnLost
+    ) -> None:
+        self._access, self._actor, self._key = actor.access, actor, key
         self._outgoing: deque[tuple[bytes, Sequence[Attachment]]] = deque()
         self._wakes: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._newest_calls: dict[str, Kept] = {}
@@ -83,10 +97,9 @@ class RayLink(Link):
 
     def _run(self, on_packet: OnPacket, on_lost: OnLost) -> None:
         thread_role.is_actor = True
-        reason = "its link was closed"
         try:
             with self._access.ending.waking(self._wakes):
-                self._exchange(on_packet)
+                reason = self._exchange(on_packet)
         except RuntimeStateError as error:
             reason = str(error)
         except BaseException as error:
@@ -94,17 +107,30 @@ class RayLink(Link):
         on_lost(reason)
         self._ended.announce()
         self._outgoing.clear()
-        # If Ray is out of reach, the actor goes with the app's job.
-        with contextlib.suppress(Exception), self._access.calling() as ray:
-            ray.kill(self._actor)
-            del self._actor
-            self._newest_calls.clear()
+        # If Ray is out of reach, the actor does without this app once that has ended.
+        with contextlib.suppress(Exception):
+            self._end()
+            with self._access.calling():
+                self._actor.ref = None
+                self._newest_calls.clear()
 
-    def _exchange(self, on_packet: OnPacket) -> None:
+    def _begin(self) -> Future[str]:
+        """Gives the reason for which the actor drops this app. A private one never does."""
+        return Future()
+
+    def _end(self) -> None:
+        with self._access.calling() as ray:
+            ray.kill(self._actor.ref)
+
+    def _exchange(self, on_packet: OnPacket) -> str:
+        """Gives the reason for which it has ended."""
         delivered: Future[Any] | None = None
+        dropped = self._begin()
         collected, payload = self._collect()
         while not self._closing:
             self._access.require_open()
+            if dropped.done():
+                return dropped.result()
             if collected.done():
                 self._hand_over(collected.result(), payload, on_packet)
                 collected, payload = self._collect()
@@ -114,11 +140,12 @@ class RayLink(Link):
             if delivered is None and self._outgoing:
                 delivered = self._deliver()
             self._wakes.get()
+        return "its link was closed"
 
     def _collect(self) -> tuple[Future[Any], Kept]:
         with self._access.calling():
-            collect = self._actor.collect.options(num_returns=2)
-            packets, payload = [Kept(self._access, ref) for ref in collect.remote()]
+            collect = self._actor.ref.collect.options(num_returns=2)
+            packets, payload = [Kept(self._access, ref) for ref in collect.remote(*self._key)]
             return self._watch("collect", packets), payload
 
     def _hand_over(self, packets: Sequence[Packet], payload: Kept, on_packet: OnPacket) -> None:
@@ -128,8 +155,8 @@ class RayLink(Link):
 
     def _deliver(self) -> Future[Any]:
         with self._access.calling():
-            call = Kept(self._access, self._actor.deliver.remote(self._next_batch()))
-            return self._watch("deliver", call)
+            call = self._actor.ref.deliver.remote(*self._key, self._next_batch())
+            return self._watch("deliver", Kept(self._access, call))
 
     def _next_batch(self) -> list[Packet]:
         packets: list[Packet] = []

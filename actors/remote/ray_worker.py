@@ -1,14 +1,16 @@
 """The Ray actor that hosts a worker."""
 
+import gc
 import queue
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tensact.actors.remote.ray_access import Kept, RayAccess
 from tensact.actors.remote.ray_parcel import PARCEL_FROM_BYTES, RayParcel
+from tensact.actors.remote.shared_device import SharedDevice
 from tensact.actors.remote.worker import Worker
 from tensact.tensors.dtypes import HostArray
 
@@ -17,15 +19,35 @@ Packet: TypeAlias = tuple[bytes, list[Any]]
 
 
 class TensactWorker:
-    """The app keeps at most one `deliver` and one `collect` in flight, which keeps the order."""
+    """The app keeps at most one `deliver` and one `collect` in flight, which keeps the order.
 
-    def __init__(self, path: Sequence[str]) -> None:
+    A named device has one of these for each app, as a plain object.
+    """
+
+    def __init__(
+        self,
+        path: Sequence[str],
+        shared: SharedDevice | None = None,
+        about: Mapping[str, Any] | None = None,
+        on_answer: Callable[[], object] = lambda: None,
+    ) -> None:
         sys.path += [folder for folder in path if folder not in sys.path]
         self._answers: queue.SimpleQueue[Packet] = queue.SimpleQueue()
-        self._worker = Worker(self._send, self._send)
+        self._on_answer = on_answer
+        self._worker = Worker(self._send, self._send, shared=shared, about=about)
 
     def _send(self, body: bytes, attachments: Sequence[HostArray] = ()) -> None:
         self._answers.put((body, list(attachments)))
+        self._on_answer()
+
+    def has_answers(self) -> bool:
+        return not self._answers.empty()
+
+    def close(self) -> None:
+        self._worker.close()
+        self._answers = queue.SimpleQueue()
+        del self._worker  # It refers back to this.
+        gc.collect()  # Users' objects often have cycles, and an idle worker never collects.
 
     def deliver(self, packets: Sequence[Packet]) -> None:
         for body, attachments in packets:
