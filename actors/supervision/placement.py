@@ -84,9 +84,10 @@ def place(
 
     kind = device_kind(device)  # The worker looks for the GPU; the app need not have one.
     pickled = None if isinstance(device, str) else pickles.dumps("spawn: the back end", device)
-    connect = _process(pool) if placement == "process" else _ray(kind, ray_options, name)
+    connect = _process(pool) if placement == "process" else None
+    find = (lambda _: connect) if connect else _ray(kind, ray_options, name)
     options = DeviceOptions(None if is_default else kind, threads, memory_limit)
-    settings = WorkerSettings(lambda _: connect, options, options, pickled)
+    settings = WorkerSettings(find, options, options, pickled)
     return Placed(kind, RemoteDeviceActor, settings, RemoteMailbox, placement == "process")
 
 
@@ -105,7 +106,12 @@ def _process(pool: "SegmentPool") -> "Connect":
     return partial(ProcessLink, pool)
 
 
-def _ray(kind: str, options: Mapping[str, Any] | None, name: str | None) -> "Connect":
+def _ray(kind: str, options: Mapping[str, Any] | None, name: str | None) -> Any:
     from tensact.actors.remote.ray_link import ray_connector
 
-    return ray_connector(kind, options, *([] if name is None else [name]))
+    if name is None:
+        connect = ray_connector(kind, options)
+        return lambda _: connect
+    from tensact.actors.remote.ray_named_link import NamedRayDevice
+
+    return NamedRayDevice(kind, options, name).find

@@ -5,6 +5,7 @@ import ctypes
 import gc
 import mmap
 import os
+import signal
 import sys
 import threading
 import time
@@ -76,10 +77,33 @@ class Process(NamedTuple):
 
     @classmethod
     def this(cls) -> "Process":
-        return cls(os.getpid(), _identity(os.getpid()))
+        return cls.of(os.getpid())
+
+    @classmethod
+    def of(cls, pid: int) -> "Process":
+        return cls(pid, _identity(pid))
 
     def is_here(self) -> bool:
         return self.identity is not None and _identity(self.pid) == self.identity
+
+    def is_running(self) -> bool:
+        """One that has ended, and that its parent has yet to reap, is still here."""
+        return self.is_here() and _stat(self.pid)[:1] not in ([], ["Z"])
+
+    def kill(self) -> None:
+        if self.is_here():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+
+
+def processes_in(folder: str) -> list[int]:
+    """Those whose working folder it is."""
+    found = []
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/{name}/cwd") == folder:
+                found.append(int(name))
+    return found
 
 
 def worker_of(device: Device) -> Process:
@@ -204,8 +228,12 @@ def _count_storages(_: object) -> int:
 
 def _identity(pid: int) -> tuple[str, str] | None:
     """The machine's boot and the process's start time, since pids are reused."""
-    fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    fields = _stat(pid)
     return (_read("/proc/sys/kernel/random/boot_id"), fields[19]) if fields else None
+
+
+def _stat(pid: int) -> list[str]:
+    return _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
 
 
 def _read(path: str) -> str:

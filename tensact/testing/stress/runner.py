@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -16,13 +17,14 @@ from tensact.closable import Closable
 from tensact.device import Device, slot_of
 from tensact.runtime import Runtime, set_fusion, supervisor_of
 from tensact.sender import sender_of
-from tensact.tensors.errors import TensactError, Unsupported
+from tensact.tensors.errors import InvalidArgument, TensactError, Unsupported
 from tensact.testing.stress import leaks
 from tensact.testing.stress.hangs import describe_waits
 from tensact.testing.stress.injector import PAUSE_SECONDS, Injector, faults_for
 from tensact.testing.stress.report import Report
 from tensact.testing.stress.rig import MAX_RESTARTS, Rig, is_planted
 from tensact.testing.stress.scenario import Scenario
+from tensact.testing.stress.sharing import Sharing
 from tensact.testing.stress.workers import Job, Player, Worker, run_coroutines
 
 OnProgress = Callable[[dict[str, Any]], None]
@@ -47,6 +49,8 @@ class Options:
     devices: int = 3
     # Caches of plans and compiled loops are still filling in a run of fewer ops.
     memory_ops: int = 500_000
+    # The shared device and its apps are killed at least so many times, however long that takes.
+    kills: int = 0
 
 
 def warm_up(devices: list[Device]) -> None:
@@ -68,6 +72,11 @@ class Run:
     def __init__(self, options: Options, scenario: Scenario | None = None) -> None:
         self._options = options
         self._scenario = scenario
+        can_share = sys.platform == "linux" and isinstance(options.device, str) and not scenario
+        self._shares = can_share and options.faults and options.placement == "process"
+        if options.kills and not self._shares:
+            raise InvalidArgument("--kills needs --faults and --placement process, on Linux")
+        self._sharing: Sharing | None = None
         self._report = Report(options.seed)
         self._stop = threading.Event()
         self._finished = threading.Event()
@@ -101,6 +110,8 @@ class Run:
         if not self._finished.is_set() and self._rt is not None:
             time.sleep(PAUSE_SECONDS * self._options.faults)  # No worker is left frozen.
             abort(supervisor_of(self._rt), "was abandoned by the stress tester")
+            if self._sharing is not None:
+                self._sharing.clean_up()
         return summary
 
     def _begin(self, phase: str, allowance: float = 0.0) -> None:
@@ -193,7 +204,9 @@ class Run:
             report.advance(time.monotonic() - start, _memory(measured))
             if report.seconds >= options.seconds:
                 self._stop.set()
-            if self._stop.is_set() and any(each.current for each in self._busy):
+            if self._sharing is not None and not self._sharing.is_over:  # It times its own waits.
+                self._begin("running")
+            elif self._stop.is_set() and any(each.current for each in self._busy):
                 self._begin("stopping")
         if report.summary()["ops"] >= options.memory_ops:
             report.judge_memory(_memory([each for each in measured if not slot_of(each).restarts]))
@@ -220,7 +233,11 @@ class Run:
         if options.faults:
             others.append(Injector(*shared, faults_for(rig.devices, options.placement)))
         self._busy = [*workers, *others]
-        on_threads = [*workers[:count], *others]
+        on_threads: list[Worker | Player | Injector | Sharing] = [*workers[:count], *others]
+        if self._shares:
+            limits = options.kills, options.hang_seconds, options.leak_seconds
+            self._sharing = Sharing(self._report, self._stop, str(options.device), *limits)
+            on_threads.append(self._sharing)
         return [*(each.run for each in on_threads), partial(run_coroutines, workers[count:])]
 
     def _count_ops(self, rt: Runtime) -> None:
