@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import signal
+import sys
 import threading
 
 import numpy as np
@@ -41,6 +42,7 @@ def test_a_run_with_every_fault_is_clean(placement, monkeypatch, caplog):
     summary = stress(Options(120, threads=2, placement=placement, faults=True, devices=2))
     assert summary["faults"] == []
     assert set(summary["injected"]) >= wanted
+    assert ("kill_app" in summary["injected"]) == (placement == "process" and sys.platform == "linux")
     assert 0 < summary["errors"] < summary["checks"]
     assert "restart" not in caplog.text
 
@@ -179,6 +181,21 @@ def test_a_hang_names_who_waits_for_whom(rt, eventually):
     finally:
         release.set()
         sender.join()
+
+
+def test_a_hang_names_a_hosted_actors_calls(rt, eventually):
+    release = threading.Event()
+    stuck = rt.spawn("cpu").host(lambda s: release, name="stuck")
+    calls = [stuck.wait(30), stuck.is_set(), stuck.is_set()]
+    expected = (
+        r"cpu#0/stuck: awaits answers to wait; holds back 2 x is_set",
+        r"cpu#0/stuck: running a method; its thread is in wait",
+    )
+    try:
+        eventually(lambda: all(re.search(x, "\n".join(describe_waits(rt))) for x in expected))
+    finally:
+        release.set()
+    assert [call.result(20) for call in calls] == [True] * 3
 
 
 def test_a_hang_names_the_answers_that_a_frozen_worker_owes(rt, eventually):

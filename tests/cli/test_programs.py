@@ -7,6 +7,8 @@ from collections import Counter
 import pytest
 
 import tensact as ta
+from tensact.actors.hosting.calls import ProxyAddress
+from tensact.actors.hosting.hosted_actor import HostedActor
 from tensact.actors.session import session_actor
 from tensact.actors.session.mailbox import Mailbox
 from tensact.backends.execution.executor import Executor
@@ -22,7 +24,9 @@ from tensact.testing.stress.rig import Rig, is_planted
 @pytest.fixture
 def rig():
     rt = ta.Runtime()
-    yield Rig(rt, [rt.spawn("cpu"), rt.spawn("cpu")])
+    made = Rig(rt, [rt.spawn("cpu"), rt.spawn("cpu")])
+    made.add_hosts(made.devices)
+    yield made
     try:
         rt.close()
     except ta.TensactError as error:
@@ -31,7 +35,7 @@ def rig():
 
 
 def run(rig, seeds):
-    p = Program(rig.sessions, rig.damage, large_share=0)
+    p = Program(rig.sessions, rig.damage, large_share=0, hosts=rig.hosts)
     for _ in send_actions(p, seeds):
         pass
     for check in p.checks:
@@ -76,6 +80,7 @@ def test_any_sublist_of_a_program_with_faults_is_right(rig):
         assert p.verdict() is None, "\n".join(p.lines)
         planted += p.faults
     assert {"failing_op", "failing_kernel", "failing_submit"} <= set(planted)
+    assert {"failing_call", "failing_stream", "bad_request"} <= set(planted)
 
 
 def test_the_same_seeds_give_the_same_program(rig):
@@ -104,6 +109,26 @@ def test_an_error_that_is_not_the_first_cause_is_caught(rig, monkeypatch):
 
     monkeypatch.setattr(session_actor.SessionActor, "_failure", forget_the_cause)
     assert "BackendError: wrong cause; but only" in first_complaint(rig)
+
+
+def test_a_hosted_call_that_runs_twice_is_caught(rig, monkeypatch):
+    call = HostedActor._call
+
+    def repeat_writes(actor, message):
+        for _ in range(1 + (message.name == "write")):
+            call(actor, message)
+
+    monkeypatch.setattr(HostedActor, "_call", repeat_writes)
+    assert "the page holds" in first_complaint(rig)
+
+
+def test_a_hosted_call_may_not_be_lost_while_its_device_lives(rig, monkeypatch):
+    def lose(address, pending):
+        lost = ta.DeviceLost(f"{address.name.partition('/')[0]} was lost")
+        pending.future.fail(Failure(lost))
+
+    monkeypatch.setattr(ProxyAddress, "admit", lose)
+    assert "DeviceLost" in first_complaint(rig)
 
 
 @pytest.mark.parametrize("noted", [True, False])

@@ -1,4 +1,4 @@
-"""The stress tester's kills of a named device and its apps, and what it finds when they go wrong."""
+"""The stress tester's kills of a named device and its apps, and the faults that it finds."""
 
 import os
 import re
@@ -61,8 +61,9 @@ def test_what_a_worker_keeps_of_dead_apps_is_found(monkeypatch):
 
 def test_results_that_go_to_the_wrong_request_are_found(monkeypatch):
     in_worker = (
-        "from tensact.actors.hosting.hosted_actor import HostedActor; compute = HostedActor.compute;"
-        " HostedActor.compute = lambda actor, batch: compute(actor, batch)[::-1]"
+        "from tensact.actors.hosting.hosted_actor import HostedActor; "
+        "compute = HostedActor.compute; "
+        "HostedActor.compute = lambda actor, batch: compute(actor, batch)[::-1]"
     )
     assert re.search("wrong_results .*negate gave", findings_with(monkeypatch, in_worker))
 

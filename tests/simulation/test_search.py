@@ -19,6 +19,7 @@ def test_schedules_with_faults_are_clean_and_the_same_in_another_process():
     summary = search(Search(300, seed=1000, faults=True))
     assert (summary["faults"], summary["schedules"]) == ([], 300)
     assert set(summary["injected"]) >= {*FAULTS, "cancelled_op", "failing_submit"}
+    assert set(summary["injected"]) >= {"cancelled_call", "bad_request", "late_request"}
     assert set(summary["strategies"]) == {"random", "priority"}
     assert summary["fused_ops"] > 0
 
