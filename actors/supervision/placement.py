@@ -85,9 +85,7 @@ def place(
 
     kind = device_kind(device)  # The worker looks for the GPU; the app need not have one.
     pickled = None if isinstance(device, str) else pickles.dumps("spawn: the back end", device)
-    find = (
-        _process(pool, name) if placement == "process" else _at_once(_ray(kind, ray_options, name))
-    )
+    find = _process(pool, name) if placement == "process" else _ray(kind, ray_options, name)
     options = DeviceOptions(None if is_default else kind, threads, memory_limit)
     settings = WorkerSettings(find, options, options, pickled)
     return Placed(kind, RemoteDeviceActor, settings, RemoteMailbox, placement == "process")
@@ -119,7 +117,11 @@ def _process(pool: "SegmentPool", name: str | None) -> "Find":
     return partial(attach, folder_path(), name, pool)
 
 
-def _ray(kind: str, options: Mapping[str, Any] | None, name: str | None) -> "Connect":
-    from tensact.actors.remote.ray_link import ray_connector
+def _ray(kind: str, options: Mapping[str, Any] | None, name: str | None) -> "Find":
+    if name is None:
+        from tensact.actors.remote.ray_link import ray_connector
 
-    return ray_connector(kind, options, *([] if name is None else [name]))
+        return _at_once(ray_connector(kind, options))
+    from tensact.actors.remote.ray_named_link import NamedRayDevice
+
+    return NamedRayDevice(kind, options, name).find
