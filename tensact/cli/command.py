@@ -26,7 +26,7 @@ from tensact.testing.stress.runner import Options, stress
 from tensact.version import __version__
 
 LIBRARIES = ("numpy", "pykka", "llvmlite", "ml_dtypes", "msgpack", "threadpoolctl")
-RUN_FLAGS = ("faults", "seconds", "seed", "threads", "device", "placement", "hang_seconds")
+RUN_FLAGS = ("faults", "seconds", "seed", "threads", "device", "placement", "hang_seconds", "kills")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -58,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
         ("--seed", _number(int, 0, 2**64 - 1), Options.seed, "seed of the programs and faults"),
         ("--threads", _number(int, 1, 256), Options.threads, "threads, and as many coroutines"),
         ("--hang-seconds", duration, Options.hang_seconds, "a program this slow is a hang"),
+        ("--kills", _number(int, 0, 10**9), Options.kills, "kills of a shared device and its apps"),
     ):
         add(flag, type=kind, default=default, metavar="N", help=f"{text} (default {default:g})")
     add("--device", default=Options.device, help="cpu (default), cuda:N or auto")
