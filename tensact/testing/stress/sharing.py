@@ -110,6 +110,8 @@ class Sharing:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _start_app(self, commands: str = "attach load") -> _App:
+        from tensact.actors.sharing.folder import VARIABLE  # It needs Linux.
+
         self._started += 1
         settings = self._device, self._rng.getrandbits(32), self._leak_seconds
         process = subprocess.Popen(
@@ -119,7 +121,7 @@ class Sharing:
             stderr=subprocess.STDOUT,
             text=True,
             cwd=self._folder,
-            env={**os.environ, "TENSACT_RUNTIME_DIR": self._folder},
+            env={**os.environ, VARIABLE: self._folder},
             start_new_session=True,  # Ctrl-C is for the tester alone.
         )
         app = _App(f"app {self._started}", process, opening=commands)
