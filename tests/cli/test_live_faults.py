@@ -42,9 +42,8 @@ def test_a_run_with_every_fault_is_clean(placement, monkeypatch, caplog):
     summary = stress(Options(120, threads=2, placement=placement, faults=True, devices=2))
     assert summary["faults"] == []
     assert set(summary["injected"]) >= wanted
-    assert ("kill_app" in summary["injected"]) == (
-        placement == "process" and sys.platform == "linux"
-    )
+    shares = placement == "process" and sys.platform == "linux"
+    assert ("kill_app" in summary["injected"]) == shares
     assert 0 < summary["errors"] < summary["checks"]
     assert "restart" not in caplog.text
 
