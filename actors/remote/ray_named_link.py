@@ -90,7 +90,9 @@ class Membership:
     def withdraw(self) -> None:
         """An actor that no node can take would hold the name for ever. Others ask for it anew."""
         with self.access.calling() as ray:
-            if ray._private.state.actors(self.actor_id).get("State") in _NOT_STARTED:
+            from ray._private import state  # Its public twin needs the dashboard.
+
+            if state.actors(self.actor_id).get("State") in _NOT_STARTED:
                 ray.kill(self.actor.ref)
                 return
         self.leave()

@@ -161,16 +161,16 @@ class TensactDevice:
                 closer.join()
             self._shared.close()
         finally:
-            self._exit()
+            self._kill_itself()
 
     def _on_death(self, reason: str) -> None:
         self._loop.call_soon_threadsafe(self._fail, reason)
 
     def _fail(self, reason: str) -> None:
         self._is_stopping = True
-        self._loop.call_later(_LAST_WORDS_SECONDS, self._exit)
+        self._loop.call_later(_LAST_WORDS_SECONDS, self._kill_itself)
         for key in list(self._apps):
             self._drop(key, reason)
 
-    def _exit(self) -> None:
+    def _kill_itself(self) -> None:
         initialised_ray().kill(self._itself)  # Which also frees its name.

@@ -11,6 +11,7 @@ from tensact.testing.stress.timeline import Latencies, Timeline
 MAX_DETAILS = 20
 COUNTS = ("ops", "fused_ops", "programs", "checks", "errors", "rounds")
 FAULTS = ("wrong_results", "hangs", "leaks")
+KILLS = ("kill_shared_device", "kill_app")
 
 
 class Report:
@@ -90,7 +91,10 @@ def verdict(summary: Mapping[str, Any]) -> str:
 
 
 def tally(summary: Mapping[str, Any]) -> str:
-    return ", ".join(count_of(summary, name) for name in ("ops", *FAULTS))
+    counts = [count_of(summary, name) for name in ("ops", *FAULTS)]
+    if kills := sum(summary["injected"].get(kind, 0) for kind in KILLS):
+        counts.insert(1, counted(kills, "kill"))
+    return ", ".join(counts)
 
 
 def count_of(summary: Mapping[str, Any], name: str) -> str:
