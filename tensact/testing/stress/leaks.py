@@ -1,10 +1,11 @@
-"""Looks for tensors, threads, descriptors, segments and workers that outlive their use."""
+"""Looks for tensors, calls, threads, descriptors, segments and workers that outlive their use."""
 
 import contextlib
 import ctypes
 import gc
 import mmap
 import os
+import signal
 import sys
 import threading
 import time
@@ -15,12 +16,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tensact.actors.remote.descriptors import fill_standard_descriptors
 from tensact.device import Device
+from tensact.hosting.handle import address_of
 from tensact.runtime import Runtime, supervisor_of
 from tensact.sender import sender_of
 from tensact.session import Session
 from tensact.tensors.errors import DeviceLost
 from tensact.tensors.storage import Storage
 from tensact.testing.counts import counted
+from tensact.testing.stress.journal import Host
 
 if TYPE_CHECKING:
     from tensact.stats import SessionStats
@@ -49,8 +52,20 @@ def held_room(sessions: Iterable["SessionStats"]) -> list[str]:
     ]
 
 
-def open_sessions(rt: Runtime, expected: Iterable[Session]) -> list[str]:
+def held_calls(hosts: Iterable[Host]) -> list[str]:
+    found = []
+    for host in hosts:
+        address = address_of(host.handle)
+        if calls := len({*address.unanswered.copy(), *address.handed_over.copy()}):
+            found.append(f"{host.name} still counts {counted(calls, 'call')} as pending")
+        found += host.held()
+    return found
+
+
+def open_sessions(rt: Runtime, expected: Iterable[Session], hosts: Iterable[Host]) -> list[str]:
     strays = {each.name for each in rt.stats().sessions} - {each.name for each in expected}
+    for host in hosts:  # Each has one session of its own.
+        strays -= set([name for name in strays if name.startswith(f"{host.name}/")][:1])
     return [f"{name} is still open" for name in sorted(strays)]
 
 
@@ -62,10 +77,33 @@ class Process(NamedTuple):
 
     @classmethod
     def this(cls) -> "Process":
-        return cls(os.getpid(), _identity(os.getpid()))
+        return cls.of(os.getpid())
+
+    @classmethod
+    def of(cls, pid: int) -> "Process":
+        return cls(pid, _identity(pid))
 
     def is_here(self) -> bool:
         return self.identity is not None and _identity(self.pid) == self.identity
+
+    def is_running(self) -> bool:
+        """One that has ended, and that its parent has yet to reap, is still here."""
+        return self.is_here() and _stat(self.pid)[:1] not in ([], ["Z"])
+
+    def kill(self) -> None:
+        if self.is_here():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+
+
+def processes_in(folder: str) -> list[int]:
+    """Those whose working folder it is."""
+    found = []
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/{name}/cwd") == folder:
+                found.append(int(name))
+    return found
 
 
 def worker_of(device: Device) -> Process:
@@ -190,8 +228,12 @@ def _count_storages(_: object) -> int:
 
 def _identity(pid: int) -> tuple[str, str] | None:
     """The machine's boot and the process's start time, since pids are reused."""
-    fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    fields = _stat(pid)
     return (_read("/proc/sys/kernel/random/boot_id"), fields[19]) if fields else None
+
+
+def _stat(pid: int) -> list[str]:
+    return _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
 
 
 def _read(path: str) -> str:

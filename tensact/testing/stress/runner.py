@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -12,17 +13,18 @@ from typing import Any
 from tensact.actors.core.stopping import abort
 from tensact.backends.fusion.settings import FUSION_ON, FusionSettings
 from tensact.backends.interface.backend import ProvidesSessions
+from tensact.closable import Closable
 from tensact.device import Device, slot_of
 from tensact.runtime import Runtime, set_fusion, supervisor_of
 from tensact.sender import sender_of
-from tensact.session import Session
-from tensact.tensors.errors import TensactError, Unsupported
+from tensact.tensors.errors import InvalidArgument, TensactError, Unsupported
 from tensact.testing.stress import leaks
 from tensact.testing.stress.hangs import describe_waits
 from tensact.testing.stress.injector import PAUSE_SECONDS, Injector, faults_for
 from tensact.testing.stress.report import Report
 from tensact.testing.stress.rig import MAX_RESTARTS, Rig, is_planted
 from tensact.testing.stress.scenario import Scenario
+from tensact.testing.stress.sharing import Sharing
 from tensact.testing.stress.workers import Job, Player, Worker, run_coroutines
 
 OnProgress = Callable[[dict[str, Any]], None]
@@ -31,6 +33,7 @@ OnProgress = Callable[[dict[str, Any]], None]
 # recording, and replays the series that it does not hold.
 FUSIONS = (FUSION_ON, FusionSettings(1), FusionSettings(128, eager=True, replays_from=1))
 _TRIM_SECONDS = 1.0
+_WAITING_WORKERS = 2
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class Options:
     devices: int = 3
     # Caches of plans and compiled loops are still filling in a run of fewer ops.
     memory_ops: int = 500_000
+    # The shared device and its apps are killed at least so many times, however long that takes.
+    kills: int = 0
 
 
 def warm_up(devices: list[Device]) -> None:
@@ -67,6 +72,11 @@ class Run:
     def __init__(self, options: Options, scenario: Scenario | None = None) -> None:
         self._options = options
         self._scenario = scenario
+        can_share = sys.platform == "linux" and isinstance(options.device, str) and not scenario
+        self._shares = can_share and options.faults and options.placement == "process"
+        if options.kills and not self._shares:
+            raise InvalidArgument("--kills needs --faults and --placement process, on Linux")
+        self._sharing: Sharing | None = None
         self._report = Report(options.seed)
         self._stop = threading.Event()
         self._finished = threading.Event()
@@ -100,6 +110,8 @@ class Run:
         if not self._finished.is_set() and self._rt is not None:
             time.sleep(PAUSE_SECONDS * self._options.faults)  # No worker is left frozen.
             abort(supervisor_of(self._rt), "was abandoned by the stress tester")
+            if self._sharing is not None:
+                self._sharing.clean_up()
         return summary
 
     def _begin(self, phase: str, allowance: float = 0.0) -> None:
@@ -134,6 +146,9 @@ class Run:
                 devices = self._spawn(rt, options.devices)
                 watches = [] if in_app else self._watch_workers(devices)
                 rig = Rig(rt, devices)
+                if options.threads:
+                    rig.add_session(devices[-1])
+                    rig.add_hosts([*devices, devices[-1]])
                 try:
                     self._load(rig, watches)
                 finally:
@@ -189,7 +204,9 @@ class Run:
             report.advance(time.monotonic() - start, _memory(measured))
             if report.seconds >= options.seconds:
                 self._stop.set()
-            if self._stop.is_set() and any(each.current for each in self._busy):
+            if self._sharing is not None and not self._sharing.is_over:  # It times its own waits.
+                self._begin("running")
+            elif self._stop.is_set() and any(each.current for each in self._busy):
                 self._begin("stopping")
         if report.summary()["ops"] >= options.memory_ops:
             report.judge_memory(_memory([each for each in measured if not slot_of(each).restarts]))
@@ -206,14 +223,21 @@ class Run:
         options, shared = self._options, (rig, self._report, self._stop)
         count = options.threads
         workers = [Worker(*shared, number, options.faults) for number in range(2 * count)]
-        others: list[Player | Injector] = []
+        others: list[Worker | Player | Injector] = [
+            Worker(*shared, 2 * count + number, options.faults, waits=True)
+            for number in range(_WAITING_WORKERS if count else 0)
+        ]
         if self._scenario is not None:
             rig.mortal = rig.devices  # It may use only the first.
             others.append(Player(*shared, self._scenario))
         if options.faults:
             others.append(Injector(*shared, faults_for(rig.devices, options.placement)))
         self._busy = [*workers, *others]
-        on_threads = [*workers[:count], *others]
+        on_threads: list[Worker | Player | Injector | Sharing] = [*workers[:count], *others]
+        if self._shares:
+            limits = options.kills, options.hang_seconds, options.leak_seconds
+            self._sharing = Sharing(self._report, self._stop, str(options.device), *limits)
+            on_threads.append(self._sharing)
         return [*(each.run for each in on_threads), partial(run_coroutines, workers[count:])]
 
     def _count_ops(self, rt: Runtime) -> None:
@@ -224,7 +248,7 @@ class Run:
             self._report.count(ops=ops - ops_before, fused_ops=fused - fused_before)
         self._counted = now
 
-    def _close(self, handle: Runtime | Session) -> None:
+    def _close(self, handle: Closable) -> None:
         self._begin("closing")
         try:
             handle.close(None)
@@ -239,12 +263,13 @@ class Run:
         self._find_leaks(
             partial(leaks.held_memory, rig.rt),
             lambda: leaks.held_room(rig.rt.stats().sessions),
-            partial(leaks.open_sessions, rig.rt, ours),
+            partial(leaks.open_sessions, rig.rt, ours, rig.hosts),
+            partial(leaks.held_calls, rig.hosts),
             *(watch.held_tensors for watch in watches),
         )
         if watches:
-            for session in rig.sessions:
-                self._close(session)
+            for handle in (*rig.sessions, *(host.handle for host in rig.hosts)):
+                self._close(handle)
             self._find_leaks(*(watch.growth for watch in watches))
 
     def _find_leaks(self, *finders: Callable[[], list[str]]) -> None:
