@@ -55,7 +55,10 @@ class _Attempt:
             undo.enter_context(connection)
             peer = undo.enter_context(closing(Peer(pid_of_peer(connection))))
             if peer.pid == os.getpid():  # It would never stop, being its own user.
-                raise InvalidArgument(f"spawn: code that runs on {name!r} cannot attach to it")
+                raise InvalidArgument(
+                    f"spawn: code that runs on {name!r} cannot attach to it. The worker imports "
+                    "your factory's module, so that must not call spawn as it is imported"
+                )
             if not peer.has_exited():  # A process that it forked may have kept the socket.
                 return self._greet(connection, peer, undo.enter_context(folder.open_lock(name)))
         lock = undo.enter_context(folder.open_lock(name))

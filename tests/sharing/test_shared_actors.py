@@ -4,6 +4,9 @@ import json
 import logging
 import os
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from sharing_rig import NAME, WAIT, Model, attach, frozen, has_ended, host
@@ -99,4 +102,13 @@ def test_ps_lists_a_device_without_joining_it(rt, new_app, journal, folder, caps
         app.kill()
         os.kill(worker, signal.SIGKILL)
     eventually(lambda: has_ended(worker) and ps("--json").strip() == "[]")
+    assert os.listdir(folder) == []
+
+
+def test_the_example_in_the_docs_runs(folder):
+    """It is run here, and not with the other pages', because it needs a folder of its own."""
+    page = (Path(__file__).parents[2] / "docs/sharing.md").read_text("utf-8")
+    example = page.split("```py\n")[1].split("```")[0]
+    run = subprocess.run([sys.executable, "-c", example], capture_output=True, timeout=WAIT)
+    assert (run.returncode, run.stderr) == (0, b"")
     assert os.listdir(folder) == []
