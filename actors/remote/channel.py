@@ -201,7 +201,10 @@ class Channel:
         if self.peeked:
             return None
         has_come = self._spin(time.perf_counter() + self._poll_seconds)
-        if not has_come and not (self._readable.poll(DIRECT_MILLISECONDS) and self._spin(0)):
+        try:
+            if not has_come and not (self._readable.poll(DIRECT_MILLISECONDS) and self._spin(0)):
+                return None
+        except OSError:  # `poll` is refused under a limit of no descriptors.
             return None
         data = self.peeked[0]
         if len(data) < _PREFIX_BYTES:

@@ -3,7 +3,6 @@
 import os
 import threading
 import weakref
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,10 +30,6 @@ class Borrowed(weakref.ref[Any]):
 
     segment: int
     mapping: Mapping
-
-
-def _end_lease(key: object, leased: HostArray, segment: Segment) -> None:
-    segment.unmap.pop(key, None)
 
 
 class Lending:
@@ -134,19 +129,11 @@ class Lending:
         with self._lock:
             self._has_ended = True
             lent, self._lent = self._lent, {}
-        for arrays in lent.values() if is_borrower_alive else ():
-            self._withhold(arrays[0])
+        for segment in lent if is_borrower_alive else ():
+            self._pool.retire(segment)
         self._mapped.clear()
         self._borrowed.clear()
         self._pool.forget(self)
-
-    def _withhold(self, leased: HostArray) -> None:
-        """Keep a lease for as long as its pool keeps the segment."""
-        segment, key = segment_of(leased), object()
-        assert segment is not None
-        segment.unmap[key] = partial(_end_lease, key, leased)
-        if not self._pool.owns(segment):
-            segment.unmap.pop(key, None)
 
     def disown(self) -> None:
         """In a forked child."""

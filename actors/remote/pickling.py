@@ -34,8 +34,8 @@ def loads(what: str, attachment: Attachment) -> Any:
 
 
 def search_path() -> list[str]:
-    """`sys.path`, which unpickling needs."""
-    return [str(folder) for folder in sys.path]
+    """`sys.path`, which unpickling needs. A shared worker may have another working folder."""
+    return [os.path.abspath(folder) for folder in sys.path]
 
 
 def extend_search_path(path: Sequence[str]) -> None:

@@ -97,7 +97,7 @@ def test_an_app_that_is_out_of_descriptors_can_still_submit(python):
 def test_a_worker_that_has_no_descriptor_for_a_segment_says_so(rt, capfd):
     device = rt.spawn("cpu", placement="process")
     session = device.session()
-    resource.prlimit(device.pid, resource.RLIMIT_NOFILE, (0, 0))
+    resource.prlimit(device.pid, resource.RLIMIT_NOFILE, (3, 3))
     with pytest.raises(ta.DeviceLost):
         session.tensor(np.ones(1 << 18)).get(20)
     assert "no descriptor left for a shared segment" in capfd.readouterr().err
