@@ -18,8 +18,8 @@ from tensact.actors.remote.channel import (
     Channel,
     Entry,
 )
-from tensact.actors.remote.descriptors import Descriptor
-from tensact.actors.remote.link import Attachment, opened
+from tensact.actors.remote.descriptors import Descriptor, descriptors_are_scarce
+from tensact.actors.remote.link import Attachment, Parcel, opened
 from tensact.actors.remote.mappings import Mapping, kept_results
 from tensact.actors.remote.segments import Segment, SegmentPool, segment_of
 from tensact.tensors.dtypes import HostArray
@@ -30,6 +30,14 @@ class Borrowed(weakref.ref[Any]):
 
     segment: int
     mapping: Mapping
+
+
+class _Unmapped(Parcel):
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def open(self) -> HostArray:
+        raise OSError(self._reason)
 
 
 class Lending:
@@ -48,6 +56,7 @@ class Lending:
         self._lock = threading.Lock()
         self._has_ended = False
         self._mapped: dict[int, Mapping] = {}
+        self._unmappable: dict[int, str] = {}
         self._borrowed: dict[int, Borrowed] = {}
         # The attachments that a tensor may stay in, by id.
         self._keepable: weakref.WeakValueDictionary[int, HostArray] = weakref.WeakValueDictionary()
@@ -57,7 +66,8 @@ class Lending:
         data = opened(attachment)
         segment = segment_of(data)
         if segment is None or not self._pool.owns(segment):
-            staged = self._pool.lease(data.nbytes)
+            # A worker gets here with a snapshot for which the app had no segment to spare.
+            staged = self._pool.lease(data.nbytes) if self._has_users else None
             if staged is None:
                 inline.append(data)
                 return INLINE, 0, data.nbytes
@@ -80,6 +90,9 @@ class Lending:
         kind, segment, nbytes = entry
         if kind == INLINE:
             attachments.append(channel.read_inline(nbytes))
+        elif kind in (IN_SEGMENT, TO_KEEP) and segment in self._unmappable:
+            attachments.append(_Unmapped(self._unmappable.pop(segment)))
+            self._channel.write(b"", [(RETIRE, segment, 0)])
         elif kind in (IN_SEGMENT, TO_KEEP):
             attachments.append(data := np.frombuffer(self._mapped[segment], np.uint8, nbytes))
             borrowed = Borrowed(data, self._channel.jobs.put)
@@ -88,10 +101,7 @@ class Lending:
             if kind == TO_KEEP:
                 self._keepable[id(data)] = data
         elif kind == MAP:
-            file = Descriptor(channel.next_descriptor(self._who, "a shared segment"))
-            os.set_inheritable(file.fileno(), False)
-            self._mapped[segment] = mapping = Mapping(file.fileno(), nbytes)
-            mapping.file = file if self._has_users else None
+            self._map(channel, segment, nbytes)
         elif kind == UNMAP:
             self._mapped.pop(segment, None)
         elif kind in (RELEASE, RETIRE):
@@ -103,6 +113,17 @@ class Lending:
                     del self._lent[segment]
         else:
             raise ValueError(f"a packet has a table entry of the unknown kind {kind}")
+
+    def _map(self, channel: Channel, segment: int, nbytes: int) -> None:
+        try:
+            file = Descriptor(channel.next_descriptor(self._who, "a shared segment"))
+            os.set_inheritable(file.fileno(), False)
+            self._mapped[segment] = mapping = Mapping(file.fileno(), nbytes)
+            mapping.file = file if self._has_users else None
+        except OSError as error:
+            if not self._has_users:
+                raise
+            self._unmappable[segment] = str(error)  # That costs one call, and not the device.
 
     def release(self, borrowed: Borrowed) -> None:
         """Runs on the channel's writer thread."""
@@ -117,7 +138,9 @@ class Lending:
 
     def give_to_user(self, data: HostArray) -> bool:
         """Whether an attachment in a segment can be the user's own, with no copy."""
-        return id(data) in self._keepable and kept_results.add(data)
+        return (
+            id(data) in self._keepable and not descriptors_are_scarce() and kept_results.add(data)
+        )
 
     @property
     def is_borrowing(self) -> bool:

@@ -94,6 +94,20 @@ def test_an_app_that_is_out_of_descriptors_can_still_submit(python):
     assert printed == ["3.0"]
 
 
+def test_an_app_that_is_out_of_descriptors_loses_only_a_large_result(python):
+    printed = python("""
+        import resource
+        with ta.Runtime() as rt:
+            ones = rt.spawn("cpu", placement="process").host(lambda s: lambda n: np.ones(n))
+            limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+            print("no descriptor left" in str(ones(1 << 18).exception(20)), ones(1).result(20))
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+            print(ones(1 << 18).result(20).sum())
+    """)
+    assert printed == ["True [1.]", "262144.0"]
+
+
 def test_a_worker_that_has_no_descriptor_for_a_segment_says_so(rt, capfd):
     device = rt.spawn("cpu", placement="process")
     session = device.session()
