@@ -23,7 +23,7 @@ test-quick: $(VENV)/extra-test
 	$(BIN)/pytest -q -n $(JOBS) --dist loadgroup --quick $(ARGS)
 
 # Python 3.14 delivers Ctrl-C at more points than 3.11. If it is not installed, micromamba fetches it.
-CONCURRENCY_TESTS := tests/guarantees tests/handles tests/batching tests/simulation tests/placement \
+CONCURRENCY_TESTS := tests/guarantees tests/handles tests/batching tests/hosting tests/simulation tests/placement \
 	tests/checkpoints/test_save_is_one_state.py tests/backends/test_interrupted_calls.py tests/backends/test_forks.py
 PY314 := $(VENV)-3.14
 

@@ -35,15 +35,17 @@ class PlainIndexing(BaseTensor):
         ref: Any = self._ref
         spec = ref.spec
         if type(ref) is View:
-            part, ref = plainly_indexed(spec.shape, ref.strides, ref.offset, key), ref.storage
+            part, storage = plainly_indexed(spec.shape, ref.strides, ref.offset, key), ref.storage
         else:
-            part = plainly_indexed(spec.shape, spec.strides, 0, key)
+            part, storage = plainly_indexed(spec.shape, spec.strides, 0, key), ref
         if type(part) is not tuple:
             return self._read_any(key) if part is None else sender.binary(_GET_ELEMENT, self, part)
         if sender.mailbox.dead is not None:
             sender.mailbox.require_open()
         tensor = tensor_type()
-        tensor._session, tensor._sender, tensor._ref = self._session, sender, new_view(ref, part)
+        tensor._session, tensor._sender = self._session, sender
+        tensor._ref = view = new_view(storage, part)
+        view.pin = ref.pin
         return tensor
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -74,6 +76,7 @@ class PlainIndexing(BaseTensor):
                 return None
             is_whole = part[0] == shape and part == (shape, strides, offset)
             destination = ref if is_whole else new_view(storage, part)
+            destination.pin = ref.pin
             plan = plan_for(_ASSIGN, (), False, destination.spec, spec)
             values = [destination, source]
         elif part is None or spec.shape:

@@ -258,9 +258,11 @@ class Sender(Generic[T]):
         if not layout[0] and op.rank_zero.gives_scalar(ref.spec):
             return self.apply(ops.GET_ELEMENT, (x, 0))
         if type(ref.spec) is ScalarSpec:  # As in NumPy, a scalar has no views.
-            storage = storage_of(self.session().copy(x)._ref)
+            storage = ref = storage_of(self.session().copy(x)._ref)
         tensor = tensor_type()
-        tensor._session, tensor._sender, tensor._ref = x._session, self, new_view(storage, layout)
+        tensor._session, tensor._sender = x._session, self
+        tensor._ref = view = new_view(storage, layout)
+        view.pin = ref.pin
         return tensor
 
     def _reshape_of_stand_in(self, x: T, layout: LayoutFields | None, shape: Shape) -> T:

@@ -163,4 +163,8 @@ def placed_in(ref: Ref, layout: Layout | None) -> Ref | None:
     if isinstance(ref, Storage):
         return new_view(ref, layout)
     within = composed(ref.layout, layout)
-    return None if within is None else new_view(ref.storage, within)
+    if within is None:
+        return None
+    view = new_view(ref.storage, within)
+    view.pin = ref.pin
+    return view

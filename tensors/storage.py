@@ -116,7 +116,7 @@ class View:
     spec: Spec
     strides: tuple[int, ...]
     offset: int
-    pin: object
+    pin: object  # Its storage's. A view of a view passes it on, so a recording can follow them.
 
     @property
     def layout(self) -> Layout:

@@ -1,5 +1,6 @@
 """Turns one session's records back into the messages that its actor takes."""
 
+import contextvars
 import itertools
 import sys
 import threading
@@ -7,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from tensact.actors.core.address import Message
+from tensact.actors.core.caller_context import CallerContext
 from tensact.actors.remote import kernels, pickling, programs, wire
 from tensact.actors.remote.answers import (
     Answer,
@@ -47,6 +49,9 @@ from tensact.tensors.plan import Plan
 from tensact.tensors.program import Program
 from tensact.tensors.spec import MAX_BYTES, Role, Spec, spec_of
 from tensact.tensors.storage import Ref, Storage, View, new_storage, new_view
+
+# Records are read on the session's thread, whose own context must not pass for a caller's.
+_NO_CALLER = contextvars.Context().run(CallerContext)
 
 Keep: TypeAlias = Callable[[HostArray], HostArray]
 
@@ -195,7 +200,8 @@ class HostedSession:
     ) -> None:
         call = self._function(name, f"submit({name}): the function", place, path)
         answer = ResultAnswer(self._outbox, request, name)
-        self._queue(Submit(answer, call, [self._ref(ref) for ref in described], writable), 0)
+        refs = [self._ref(ref) for ref in described]
+        self._queue(Submit(answer, call, refs, writable, _NO_CALLER), 0)
 
     def _produce(
         self, request: int, name: str, place: int, path: Sequence[str], described: Sequence[Any]
@@ -203,7 +209,7 @@ class HostedSession:
         call = self._function(name, f"{name}: an argument", place, path)
         refs = [self._ref(ref) for ref in described]
         answer = ProducedAnswer(self._outbox, request, name, self._number)
-        self._queue(Produce(answer, call, refs, [False] * len(refs)), 0)
+        self._queue(Produce(answer, call, refs, [False] * len(refs), _NO_CALLER), 0)
 
     def _number(self, storage: Storage) -> int:
         """Hold a storage that the session has made. The app's own numbers are all positive."""

@@ -42,6 +42,11 @@ def _placed(x: T, placed: Layout) -> T:
     return sender_of(x).view(_PLACED, x, placed)
 
 
+def flat_view(x: T) -> T:
+    """Of a compact tensor. Unlike `reshape`, it stays a view in a recording, for any strides."""
+    return _placed(x, Layout((x.size,), (1,), layout_of(ref_of(x)).offset))
+
+
 def _view_like(x: T, phantom: HostArray) -> T:
     address = phantom.__array_interface__["data"][0]
     return _placed(x, Layout(phantom.shape, phantom.strides, address - 1))

@@ -8,6 +8,7 @@ import numpy as np
 
 from tensact.numpy_api import routines, subscripts
 from tensact.numpy_api.creation import as_tensor, holds_tensors
+from tensact.numpy_api.views import flat_view
 from tensact.sender import BaseSession, BaseTensor, T, check_writable, ref_of, sender_of
 from tensact.tensors import arguments, dtypes, ops
 from tensact.tensors.dtypes import KINDS
@@ -130,7 +131,7 @@ def write_repeating(s: Any, x: Any, key: Any, value: Any) -> None:
 
 def write_flat(x: Any, key: Any, value: Any) -> None:
     if layout_of(ref_of(x)).is_compact and x.ndim:
-        x.reshape(-1)[key] = value
+        flat_view(x)[key] = value
         return
     flat = x.flatten()
     flat[key] = value

@@ -4,13 +4,14 @@ A stand-in is compact. Most ops mean the same for any strides, but a few look at
 does to choose between a view and a copy. A call is checked against each such choice.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from tensact.tensors.layout import Layout
-from tensact.tensors.program import Nested, Place, Program, placed_in
+from tensact.tensors.plan import Plan
+from tensact.tensors.program import Nested, Place, Program, Sent, placed_in
 from tensact.tensors.storage import Ref, Storage, View, layout_of, storage_of
 
 
@@ -21,6 +22,8 @@ class Assumption(NamedTuple):
     # The view or copy that was chosen. The choice then shows only if this or `source` is written.
     # None if it shows in any case.
     result: Storage | None
+    # The pin that the chosen view, and each view of that, holds. None if they were not followed.
+    pin: object = None
 
     def source_in(self, argument: Ref) -> Ref | None:
         """`source`, with `argument` in place of the stand-in. None if the answer then differs."""
@@ -46,12 +49,51 @@ def collected() -> Iterator[list[Assumption]]:
 
 
 def assume(
-    what: str, source: Ref, question: Callable[[Layout], object], result: Ref | None = None
+    what: str,
+    source: Ref,
+    question: Callable[[Layout], object],
+    result: Ref | None = None,
+    *,
+    is_new: bool = True,
 ) -> None:
-    """Tell any open recording that `what` depends on this question about `source`."""
-    for found in _open.get():
-        chosen = None if result is None else storage_of(result)
-        found.append(Assumption(what, source, question, chosen))
+    """Tell any open recording that `what` depends on this question about `source`.
+
+    `is_new` says that no view of `result` exists yet.
+    """
+    if not (recordings := _open.get()):
+        return
+    pin = None
+    if is_new and isinstance(result, View) and result.storage is storage_of(source):
+        pin = result.pin = [result.pin]
+    chosen = None if result is None else storage_of(result)
+    for found in recordings:
+        found.append(Assumption(what, source, question, chosen, pin))
+
+
+def pins_after_a_write(
+    program: Program, sent: Sequence[Sent], returned: Iterable[Ref]
+) -> set[int] | None:
+    """The ids of the pins of the views that are written, or used once an input has been.
+
+    None if a nested program hides some of those uses.
+    """
+    refs, has_written = list(returned), False
+    for step, (_, operands, _) in zip(program.steps, sent, strict=True):
+        writes = any(buffer < program.inputs for buffer, _ in step.written)
+        if (has_written or writes) and not isinstance(step.action, Plan):
+            return None
+        if has_written:
+            refs += operands
+        elif writes:
+            refs.append(operands[cast(Plan, step.action).destination or 0])
+        has_written = has_written or writes
+    pins = set()
+    for ref in refs:
+        pin: Any = ref.pin if isinstance(ref, View) else None
+        while pin is not None:
+            pins.add(id(pin))
+            pin = pin[0]
+    return pins
 
 
 def used_after_a_write(program: Program, returned: Iterable[Place]) -> set[int]:

@@ -1,6 +1,6 @@
 """Recording: the handle to a recorded function, which sends all its ops as one message."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -23,7 +23,7 @@ from tensact.tensors.failure import stand_in_failure
 from tensact.tensors.host import host_array
 from tensact.tensors.input_numbers import NUMBER_TYPES, Formulas, InputNumber, applied, example_of
 from tensact.tensors.layout import Layout
-from tensact.tensors.program import placed_in, program_of
+from tensact.tensors.program import Sent, placed_in, program_of
 from tensact.tensors.spec import Spec, spec_of
 from tensact.tensors.storage import Ref, Storage, View, new_storage, storage_of
 
@@ -86,7 +86,9 @@ class Recording:
         self._frozen = [
             at for at, x in enumerate(dict.fromkeys(x for x in kept if x in made)) if x.frozen
         ]
-        self._assumed = self._binding(assumed, len(arguments), buffers, refs.values())
+        self._assumed = self._binding(
+            assumed, len(arguments), buffers, recorder.sent, [*refs.values()]
+        )
         self._number_count = len(numbers)
         self._results: list[Any] = []
         for at, x in enumerate(results):
@@ -110,19 +112,22 @@ class Recording:
         assumed: list[Assumption],
         arguments: int,
         buffers: dict[Storage, int],
-        returned: Iterable[Ref],
+        sent: Sequence[Sent],
+        returned: Sequence[Ref],
     ) -> list[tuple[int, Assumption, bool]]:
         """Each assumption on an argument, with its position and whether writing that shows it."""
         program, binding = self._program, []
         written = {buffer for step in program.steps for buffer, _ in step.written}
         places = [(buffers[storage_of(x)], getattr(x, "layout", None)) for x in returned]
         later = assumptions.used_after_a_write(program, places) if assumed else set()
+        pins = assumptions.pins_after_a_write(program, sent, returned) if assumed else None
         for each in assumed:
             if (at := buffers.get(storage_of(each.source), arguments)) < arguments:
                 result = None if each.result is None else buffers.get(each.result)
                 is_written_copy = result != at and result in written
                 shown = each._replace(result=None) if is_written_copy else each
-                binding.append((at, shown, result in later))
+                is_over = pins is not None and each.pin is not None and id(each.pin) not in pins
+                binding.append((at, shown, result in later and not is_over))
         return binding
 
     def __repr__(self) -> str:
@@ -228,7 +233,9 @@ class Recording:
             if (source := assumption.source_in(ref)) is not None:
                 # The recording that this call is part of assumes the same.
                 result = None if shows else source
-                assumptions.assume(assumption.what, source, assumption.question, result)
+                assumptions.assume(
+                    assumption.what, source, assumption.question, result, is_new=False
+                )
             elif shows:
                 raise InvalidArgument(
                     f"recording {self._name!r}: its {assumption.what} was recorded for a compact "

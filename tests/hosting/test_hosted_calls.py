@@ -340,7 +340,7 @@ def test_a_future_or_a_generator_as_a_result_is_refused_by_name(device):
         hasty.generator().result(PATIENCE)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning", "ignore:os.fork:RuntimeWarning")
 def test_a_large_result_is_private_across_later_calls_forks_and_closing(rt):
     size = 3 << 20
     device = rt.spawn(placement="process")

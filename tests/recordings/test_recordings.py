@@ -171,6 +171,8 @@ def _write_in_another_recording(s, x):
         _write_in_a_loop,
         _write_through_the_transpose,
         _write_through_ravel,
+        lambda s, x: (part := x.reshape(-1)[1:][:2], x.__iadd__(1), part * 1)[2],
+        lambda s, x: (part := x.reshape(-1)[:2], x.__iadd__(1), part[0] * x)[2],
         lambda s, x: x.reshape(3, 3, 1).ravel().reshape(3, 3).__setitem__(..., 5) or x * 1,
         _write_in_another_recording,
         lambda s, x: x.ravel("K") * 1,
@@ -206,6 +208,8 @@ def test_a_reshape_that_is_only_read_takes_any_strides(either):
 def test_a_reshape_that_is_read_before_the_write_takes_any_strides(either):
     def step(x):
         x += x.reshape(-1)[4] + x.T.ravel()[1]
+        x[1:] *= 2
+        x.flat[2:7] = x[0, 0]
 
     due = np.arange(18.0).reshape(3, 6)
     x = either.tensor(due)
