@@ -4,6 +4,9 @@ import queue
 from collections.abc import Callable
 from typing import Any
 
+# A caller with a shorter timeout could overrun it, since reading an answer directly takes none.
+DIRECT_FROM_SECONDS = 0.1
+
 
 class Nap:
     """While its thread naps, one caller at a time may borrow that thread's state.

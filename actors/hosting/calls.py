@@ -12,6 +12,7 @@ from typing import Any
 
 from tensact.actors.core.address import WAKE, Address, Message
 from tensact.actors.core.futures import Future
+from tensact.actors.core.naps import DIRECT_FROM_SECONDS
 from tensact.actors.core.replies import thread_role
 from tensact.actors.core.unseen_errors import log_unless_seen
 from tensact.actors.hosting import waits
@@ -22,9 +23,6 @@ from tensact.actors.hosting.values import Packed, Stage
 from tensact.actors.observing.latency import WINDOW
 from tensact.tensors.errors import Overloaded, RuntimeStateError
 from tensact.tensors.failure import Failure
-
-# A caller with a shorter timeout could overrun it, since reading an answer directly takes none.
-_DIRECT_FROM_SECONDS = 0.1
 
 
 class CallFuture(Future[Any]):
@@ -55,7 +53,7 @@ class CallFuture(Future[Any]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         is_patient = timeout is None or (
-            type(timeout) in (int, float) and timeout >= _DIRECT_FROM_SECONDS
+            type(timeout) in (int, float) and timeout >= DIRECT_FROM_SECONDS
         )
         if (route := self.route) is not None and is_patient and not thread_role.is_actor:
             self.route = None

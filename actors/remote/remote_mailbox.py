@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensact.actors.core.address import WAKE, Message, refuse
-from tensact.actors.core.naps import Nap
+from tensact.actors.core.naps import DIRECT_FROM_SECONDS, Nap
 from tensact.actors.core.replies import Waiter
 from tensact.actors.remote import wire
 from tensact.actors.remote.link import Line, Link
@@ -22,8 +22,6 @@ _BRIEF_ELEMENTS = 1 << 13
 _MAX_DEFERRED = 32
 _TICK_SECONDS = 0.002
 _DIRECT = (Fetch, Sync)
-# A caller with a shorter timeout could overrun it, since reading directly takes none.
-_DIRECT_FROM_SECONDS = 0.1
 
 
 @dataclass(slots=True)
@@ -83,7 +81,7 @@ class RemoteMailbox(Mailbox):
     def post(self, message: Any) -> None:
         if self.nap.is_on and type(message) in _DIRECT and self.dead is None:
             reply = message.reply
-            can_wait = type(reply) is Waiter and reply.waits_at_least(_DIRECT_FROM_SECONDS)
+            can_wait = type(reply) is Waiter and reply.waits_at_least(DIRECT_FROM_SECONDS)
             if can_wait and self.request_directly(message):
                 return
         super().post(message)
