@@ -44,12 +44,16 @@ def compose_plan(s: Any, plan: Plan, *operands: Any) -> Any:
     ]
     outcome = op.composite(s, *values, *plan.attributes)
     results = [
-        x if working == plan.dtype else s.astype(x, dtype=spec.dtype)
+        x if working == plan.dtype and not _is_half(spec) else s.astype(x, dtype=spec.dtype)
         for x, spec in zip(outcome if plan.has_several else [outcome], plan.results, strict=True)
     ]
     if plan.has_out:
         return s.assign(operands[-1], results[0])
     return results if plan.has_several else results[0]
+
+
+def _is_half(spec: Spec) -> bool:
+    return dtypes.NAMES[spec.dtype] in dtypes.HALVES
 
 
 def _described(what: str, x: Any) -> Spec | None:

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from tensact.tensors.ops.attention import Attention
 from tensact.tensors.ops.bitwise import Bitwise
 from tensact.tensors.ops.convolution import Convolution
 from tensact.tensors.ops.creation import Creation
@@ -18,6 +19,7 @@ from tensact.tensors.ops.elementwise import Elementwise
 from tensact.tensors.ops.float_parts import FloatParts
 from tensact.tensors.ops.gather import Gather
 from tensact.tensors.ops.linalg import LinearAlgebra
+from tensact.tensors.ops.linear import Linear
 from tensact.tensors.ops.lookup import SLICE, Lookup
 from tensact.tensors.ops.neural import Neural
 from tensact.tensors.ops.pooling import Pooling
@@ -40,6 +42,8 @@ class Operations(
     Gather[T],
     LinearAlgebra[T],
     Neural[T],
+    Linear[T],
+    Attention[T],
     Convolution[T],
     Pooling[T],
     Ranking[T],

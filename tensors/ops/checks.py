@@ -79,6 +79,14 @@ def require_real(op: str, dtype: DType) -> None:
         raise Unsupported(f"{op}: {dtype} is not supported; take its real, imag or abs first")
 
 
+def require_real_floats(op: str, *specs: Spec) -> None:
+    require_tensors(op, *specs)
+    for spec in specs:
+        require_arithmetic(op, spec.dtype)
+        if KINDS[spec.dtype] != "f":
+            raise Unsupported(f"{op}: takes real float dtypes, not {spec.dtype}")
+
+
 def require_indices(op: str, *specs: Spec) -> None:
     for spec in specs:
         if KINDS[spec.dtype] not in "iu":

@@ -1,23 +1,21 @@
-"""The composite ops of neural networks. Each keeps the shape and dtype of x."""
+"""The activations and norms of neural networks. Each keeps the shape of x."""
 
 import math
 from typing import Any, Literal
 
 from tensact.tensors import arguments
 from tensact.tensors.arguments import normalize_axes
-from tensact.tensors.dtypes import KINDS
 from tensact.tensors.errors import (
     DTypeMismatch,
     InvalidArgument,
     ShapeMismatch,
-    Unsupported,
 )
 from tensact.tensors.ops.checks import (
     Outcome,
     Specs,
-    require_arithmetic,
+    promoted,
     require_fitting_scalar,
-    require_tensors,
+    require_real_floats,
 )
 from tensact.tensors.ops.definition import (
     OPS,
@@ -33,13 +31,11 @@ GELU_LINEAR = -2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
 # From here down gelu is -0.0 in every dtype. Stopping here keeps -inf from giving NaN.
 GELU_FLOOR = -40.0
+SILU_FLOOR = -1000.0  # The same, for silu.
 
 
 def _floats(op: str, x: Spec) -> Outcome:
-    require_tensors(op, x)
-    require_arithmetic(op, x.dtype)
-    if KINDS[x.dtype] != "f":
-        raise Unsupported(f"{op}: takes real float dtypes, not {x.dtype}")
+    require_real_floats(op, x)
     return Outcome(x.shape, x.dtype)
 
 
@@ -48,13 +44,29 @@ def _softmax(op: str, specs: Specs, axis: int) -> Outcome:
     return _floats(op, specs[0])
 
 
-def _layer_norm(op: str, specs: Specs, eps: float) -> Outcome:
-    x, *terms = specs
-    outcome = _floats(op, x)
+def _check_norm(op: str, x: Spec, eps: float) -> None:
+    require_real_floats(op, x)
     if not x.shape:
         raise ShapeMismatch(f"{op}: shape () has no last axis")
     if not eps >= 0:
         raise InvalidArgument(f"{op}: eps must not be negative, but is {eps}")
+
+
+def _rms_norm(op: str, specs: Specs, eps: float) -> Outcome:
+    x, weight = specs
+    _check_norm(op, x, eps)
+    if weight.is_number:
+        require_fitting_scalar(op, "weight", weight, x.dtype)
+    elif weight.shape != x.shape[-1:]:
+        raise ShapeMismatch(f"{op}: weight has shape {weight.shape}, but x has {x.shape}")
+    else:
+        require_real_floats(op, weight)
+    return Outcome(x.shape, promoted(op, specs))
+
+
+def _layer_norm(op: str, specs: Specs, eps: float) -> Outcome:
+    x, *terms = specs
+    _check_norm(op, x, eps)
     for name, term in zip(("weight", "bias"), terms, strict=True):
         if term.is_number:
             require_fitting_scalar(op, name, term, x.dtype)
@@ -62,7 +74,7 @@ def _layer_norm(op: str, specs: Specs, eps: float) -> Outcome:
             raise ShapeMismatch(f"{op}: {name} has shape {term.shape}, but x has {x.shape}")
         elif term.dtype != x.dtype:
             raise DTypeMismatch(f"{op}: {name} is {term.dtype}, but x is {x.dtype}")
-    return outcome
+    return Outcome(x.shape, x.dtype)
 
 
 def _gelu(op: str, specs: Specs, approximate: str) -> Outcome:
@@ -81,6 +93,16 @@ def _composed_layer_norm(s: Any, x: Any, weight: Any, bias: Any, eps: float) -> 
         x = s.subtract(x, s.mean(x, axis=-1, keepdims=True))
     variance = s.mean(s.multiply(x, x), axis=-1, keepdims=True)
     return s.add(s.multiply(s.divide(x, s.sqrt(s.add(variance, eps))), weight), bias)
+
+
+def _composed_rms_norm(s: Any, x: Any, weight: Any, eps: float) -> Any:
+    square = s.mean(s.multiply(x, x), axis=-1, keepdims=True)
+    return s.multiply(s.divide(x, s.sqrt(s.add(square, eps))), weight)
+
+
+def _composed_silu(s: Any, x: Any) -> Any:
+    x = s.maximum(x, SILU_FLOOR)
+    return s.divide(x, s.add(s.exp(s.negative(x)), 1))
 
 
 def _composed_gelu(s: Any, x: Any, approximate: str) -> Any:
@@ -110,6 +132,17 @@ class Neural(Dispatch[T]):
         """(x - mean) / sqrt(variance + eps) * weight + bias, along the last axis."""
         operands = (x, 1 if weight is None else weight, 0 if bias is None else bias)
         return self._apply(OPS["layer_norm"], operands, (arguments.real("layer_norm", "eps", eps),))
+
+    @Op(_rms_norm, attributes=("eps",), composite=_composed_rms_norm)
+    def rms_norm(self, x: T, /, weight: T | Value | None = None, *, eps: float = 1e-5) -> T:
+        """x / sqrt(mean(x**2) + eps) * weight, along the last axis."""
+        operands = (x, 1 if weight is None else weight)
+        return self._apply(OPS["rms_norm"], operands, (arguments.real("rms_norm", "eps", eps),))
+
+    @Op(lambda op, specs: _floats(op, specs[0]), composite=_composed_silu)
+    def silu(self, x: T, /) -> T:
+        """x / (1 + exp(-x))."""
+        return self._apply(OPS["silu"], (x,))
 
     @Op(_gelu, attributes=("approximate",), composite=_composed_gelu)
     def gelu(self, x: T, /, *, approximate: Literal["none", "tanh"] = "none") -> T:
