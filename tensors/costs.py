@@ -62,9 +62,11 @@ def dtype_group(dtype: DType) -> str:
 
 
 def work_of(plan: Plan) -> int:
-    """The units that a `Price` counts: multiply-adds for matmul, or else elements visited."""
-    if plan.op is ops.MATMUL:
+    """The units that a `Price` counts: multiply-adds for a product, or else elements visited."""
+    if plan.op is ops.MATMUL or plan.op is ops.LINEAR:
         return plan.result.size * plan.operands[0].shape[-1]
+    if plan.op is ops.ATTENTION:
+        return (plan.operands[0].size + plan.result.size) * plan.operands[1].shape[-2]
     return 0 if plan.op.position is not None else max(plan.size, plan.result.size)
 
 

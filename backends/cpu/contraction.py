@@ -1,10 +1,11 @@
 """matmul and dot_general, as batched matrix products that BLAS reads in place where it can."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
 
+from tensact.backends.cpu import weights
 from tensact.backends.cpu.conversion import convert, convert_into
 from tensact.backends.system.blas import call_blas
 from tensact.backends.system.threads import ThreadPolicy
@@ -13,6 +14,7 @@ from tensact.tensors.contraction import ContractionCache, Matrices, suits_blas
 from tensact.tensors.dtypes import KINDS, HostArray
 from tensact.tensors.ops.contraction import terms_of
 from tensact.tensors.plan import OpFunction, Plan
+from tensact.tensors.spec import Shape
 
 # np.matmul keeps the GIL for an output of up to this many elements, however large its inputs.
 _MATMUL_KEEPS_GIL_UP_TO = 500
@@ -65,6 +67,55 @@ def _product(plan: Plan, threads: ThreadPolicy, cache: ContractionCache) -> OpFu
     return product
 
 
+def weight_side(plan: Plan) -> int | None:
+    """The operand that is a large 16-bit one, and so is read where it lies. None if neither is."""
+    if dtypes.working_dtype(plan.dtype) != dtypes.FLOAT32 or not plan.result.size:
+        return None
+    x, y = (spec.size if dtypes.NAMES[spec.dtype] in dtypes.HALVES else 0 for spec in plan.inputs)
+    return int(y >= x) if max(x, y) >= weights.COMPILED_FROM else None
+
+
+def _product_with_weights(
+    plan: Plan, side: int, threads: ThreadPolicy, cache: ContractionCache
+) -> OpFunction:
+    """As `_product`, for operands in their own dtypes. It ignores `out`."""
+    numbers = plan.attributes[0] if plan.op is ops.DOT_GENERAL else None
+
+    def product(x: HostArray, y: HostArray, out: HostArray | None = None) -> HostArray:
+        own, other = (tuple(stride // a.itemsize for stride in a.strides) for a in (x, y))
+        left, right, merged, _ = cache.product(numbers, x.shape, own, y.shape, other)
+        out = np.empty(plan.result.shape, dtypes.FLOAT32)
+        a, b, c = _arranged(x, left, threads), _arranged(y, right, threads).mT, out.reshape(merged)
+        for matrices in _stacks(merged[:-2], *((a, b, c) if side else (b, a, c.mT))):
+            weights.multiply_into(*matrices, 0, 1, threads)
+        return out
+
+    return product
+
+
+def _stacks(
+    batch: Shape, x: HostArray, w: HostArray, out: HostArray
+) -> Iterator[tuple[HostArray, HostArray, HostArray]]:
+    """The three with one batch axis, the longest, for each index of the others."""
+    if not batch:
+        yield x[None], w[None], out[None]
+        return
+    x, w = (np.broadcast_to(a, batch + a.shape[-2:]) for a in (x, w))
+    x, w, out = (np.moveaxis(a, batch.index(max(batch)), -3) for a in (x, w, out))
+    for index in np.ndindex(out.shape[:-3]):
+        yield x[index], w[index], out[index]
+
+
+def _loading_product(plan: Plan, threads: ThreadPolicy, cache: ContractionCache) -> OpFunction:
+    """As `_product`, for operands in their own dtypes."""
+    if (side := weight_side(plan)) is not None:
+        return _product_with_weights(plan, side, threads, cache)
+    product, load = _product(plan, threads, cache), _loader(plan, threads)
+    if all(spec.dtype == dtypes.working_dtype(plan.dtype) for spec in plan.inputs):
+        return product
+    return lambda x, y, out=None: product(load(x), load(y), out)
+
+
 def _takes_product(out: HostArray, shape: tuple[int, ...]) -> bool:
     strides = tuple(stride // out.itemsize for stride in out.strides)
     return out.flags.c_contiguous or (out.shape == shape and suits_blas(shape, strides))
@@ -104,18 +155,15 @@ def _bind_short(plan: Plan) -> OpFunction | None:
 def _matmul(plan: Plan, threads: ThreadPolicy, cache: ContractionCache) -> OpFunction:
     if short := _bind_short(plan):
         return short
-    product, load, dtype = _product(plan, threads, cache), _loader(plan, threads), plan.dtype
-    working = dtypes.working_dtype(dtype)
-    if all(spec.dtype == working for spec in plan.inputs):
+    product, dtype = _loading_product(plan, threads, cache), plan.dtype
+    if dtype == dtypes.working_dtype(dtype):
         return product
-    if dtype == working:
-        return lambda x, y: product(load(x), load(y))
-    return lambda x, y: convert(product(load(x), load(y)), dtype, threads)
+    return lambda x, y: convert(product(x, y), dtype, threads)
 
 
 def _dot_general(plan: Plan, threads: ThreadPolicy, cache: ContractionCache) -> OpFunction:
-    product, load, dtype = _product(plan, threads, cache), _loader(plan, threads), plan.dtype
-    working = dtypes.working_dtype(dtype)
+    product, load = _loading_product(plan, threads, cache), _loader(plan, threads)
+    dtype, working = plan.dtype, dtypes.working_dtype(plan.dtype)
     _, conj_x, conj_y, alpha, beta = plan.attributes
     conj_x = conj_x and KINDS[plan.inputs[0].dtype] == "c"
     conj_y = conj_y and KINDS[plan.inputs[1].dtype] == "c"
@@ -124,8 +172,8 @@ def _dot_general(plan: Plan, threads: ThreadPolicy, cache: ContractionCache) -> 
     may_write_out = dtype == working and not accumulates
 
     def dot_general(x: HostArray, y: HostArray, out: HostArray | None = None) -> HostArray:
-        x = load(np.conjugate(x, np.empty_like(x)) if conj_x else x)
-        y = load(np.conjugate(y, np.empty_like(y)) if conj_y else y)
+        x = np.conjugate(x, np.empty_like(x)) if conj_x else x
+        y = np.conjugate(y, np.empty_like(y)) if conj_y else y
         direct = may_write_out and out is not None and not _shares_memory(out, x, y)
         result: HostArray = product(x, y, out if direct else None)
         if scales:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tensact.backends.cpu import (
+    attention,
     contraction,
     elementwise,
     neural,
@@ -19,6 +20,7 @@ from tensact.backends.cpu import (
     single_loops,
     sparse,
     vectors,
+    weights,
 )
 from tensact.backends.cpu.conversion import WARM_FROM, convert, convert_into
 from tensact.backends.cpu.library import NumpyLibrary
@@ -137,7 +139,7 @@ _BINDERS: dict[ops.Op, Callable[[Plan], OpFunction]] = {
     ops.GET_ELEMENT: _get_element,
     ops.SET_ELEMENT: _set_element,
 }
-_THREADED_BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], OpFunction]] = {
+_THREADED_BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], OpFunction | None]] = {
     ops.ASTYPE: _converted,
     ops.ASSIGN: _assign,
     ops.VDOT: vectors.bind_vdot,
@@ -146,6 +148,8 @@ _THREADED_BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], OpFunction]] = {
     ops.COPY: _converted,
     ops.CONCAT: _joined,
     ops.STACK: _joined,
+    ops.LINEAR: weights.bind_linear,
+    ops.ATTENTION: attention.bind_attention,
     **sparse.BINDERS,
     **reduction.BINDERS,
     **neural.BINDERS,

@@ -1,4 +1,4 @@
-"""softmax, layer_norm, gelu and erf on the CPU: NumPy when small, one compiled pass when large."""
+"""softmax, norms, activations and erf on the CPU: NumPy when small, a compiled pass when large."""
 
 import math
 import struct
@@ -10,13 +10,13 @@ import numpy as np
 
 from tensact.backends.cpu import neural_numpy
 from tensact.backends.cpu.conversion import convert, convert_into
-from tensact.backends.cpu.generator.code_cache import RowForm, address_of, code_for
+from tensact.backends.cpu.generator.code_cache import RowForm, address_of, code_for, double_bits
 from tensact.backends.cpu.generator.generated import run_loop
 from tensact.backends.cpu.generator.loop_rules import GELU_BY_TANH
 from tensact.backends.loops.expression import Apply, Load, Loop, LoopCall, Store
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
-from tensact.tensors.dtypes import HostArray
+from tensact.tensors.dtypes import DType, HostArray
 from tensact.tensors.plan import OpFunction, Plan
 
 # Smaller tensors never wait for a compiler. It is lower than for other ops, since NumPy needs so
@@ -33,7 +33,7 @@ def _in_working_dtype(kernel: OpFunction, plan: Plan, threads: ThreadPolicy) -> 
     dtype, working = plan.dtype, dtypes.working_dtype(plan.dtype)
     if not plan.result.size:
         return lambda *operands: np.empty(plan.result.shape, dtype)
-    if plan.inputs[0].dtype == working:
+    if plan.inputs[0].dtype == working and all(x.dtype == working for x in plan.inputs if x.shape):
         return kernel
 
     def widened(*operands: Any) -> HostArray:
@@ -54,12 +54,16 @@ def _run(form: RowForm, arrays: list[HostArray], *numbers: int) -> None:
     code.function(struct.pack(f"={len(words)}q", *words))
 
 
+def row_form(name: str, dtype: DType, length: int, weight: DType | None = None) -> RowForm:
+    return RowForm(name, dtype, 16 if length >= 128 else 8 if length >= 8 else 1, weight)
+
+
 def _over_rows(
     name: str, threads: ThreadPolicy, x: HostArray, terms: list[HostArray], *numbers: int
 ) -> HostArray:
     length, out = x.shape[-1], np.empty(x.shape, x.dtype)
     source, target = _compact(x, threads).reshape(-1), out.reshape(-1)
-    form = RowForm(name, x.dtype, 16 if length >= 128 else 8 if length >= 8 else 1)
+    form = row_form(name, x.dtype, length, x.dtype if name == "rms_norm" else None)
 
     def part(start: int, stop: int) -> None:
         start, stop = start - start % length, stop - stop % length
@@ -88,12 +92,14 @@ def _large_softmax(threads: ThreadPolicy, x: HostArray, axis: int) -> HostArray:
     return out
 
 
-def _large_layer_norm(threads: ThreadPolicy, x: HostArray, *terms: Any, eps: float) -> HostArray:
+def _large_norm(
+    name: str, threads: ThreadPolicy, x: HostArray, *terms: Any, eps: float
+) -> HostArray:
     rows = [
         _compact(term, threads) if type(term) is np.ndarray else np.full(x.shape[-1], term, x.dtype)
         for term in terms
     ]
-    return _over_rows("layer_norm", threads, x, rows, int(np.float64(eps).view(np.int64)))
+    return _over_rows(name, threads, x, rows, double_bits(eps))
 
 
 def _softmax(plan: Plan, threads: ThreadPolicy) -> OpFunction:
@@ -103,9 +109,9 @@ def _softmax(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     return _in_working_dtype(partial(kernel, axis=axis), plan, threads)
 
 
-def _layer_norm(plan: Plan, threads: ThreadPolicy) -> OpFunction:
-    large = plan.result.size >= COMPILED_FROM
-    kernel: OpFunction = partial(_large_layer_norm, threads) if large else neural_numpy.layer_norm
+def _norm(plan: Plan, threads: ThreadPolicy) -> OpFunction:
+    name, large = plan.op.name, plan.result.size >= COMPILED_FROM
+    kernel = partial(_large_norm, name, threads) if large else getattr(neural_numpy, name)
     return _in_working_dtype(partial(kernel, eps=plan.attributes[0]), plan, threads)
 
 
@@ -134,7 +140,9 @@ def _gelu(plan: Plan, threads: ThreadPolicy) -> OpFunction:
 
 BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], OpFunction]] = {
     ops.SOFTMAX: _softmax,
-    ops.LAYER_NORM: _layer_norm,
+    ops.LAYER_NORM: _norm,
+    ops.RMS_NORM: _norm,
+    ops.SILU: partial(_each, ops.SILU),
     ops.GELU: _gelu,
     ops.ERF: partial(_each, ops.ERF),
 }

@@ -1,4 +1,4 @@
-"""softmax, layer_norm, gelu and erf in NumPy, for small float32 and float64 arrays."""
+"""softmax, the norms, the activations and erf in NumPy, for small float32 and float64 arrays."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -36,6 +36,14 @@ def layer_norm(x: HostArray, weight: Any, bias: Any, eps: float) -> HostArray:
     return result
 
 
+def rms_norm(x: HostArray, weight: Any, eps: float) -> HostArray:
+    wide = x.astype(np.float64, copy=False)
+    square = np.vecdot(wide, wide)[..., None] / x.shape[-1]
+    result: HostArray = np.multiply(x, (1 / np.sqrt(square + eps)).astype(x.dtype), order="C")
+    result *= weight
+    return result
+
+
 def _one_by_one(function: Callable[[float], float], x: HostArray) -> HostArray:
     return np.array(list(map(function, x.tolist())), x.dtype)
 
@@ -59,7 +67,7 @@ def _tail_ratio(a: HostArray) -> HostArray:
 
 
 def erf(x: HostArray) -> HostArray:
-    """For flat `x`, like the two below."""
+    """For flat `x`, like those below."""
     if x.size <= _ONE_BY_ONE_UP_TO:
         return _one_by_one(math.erf, x)
     a = np.minimum(np.abs(x), 6)
@@ -88,6 +96,14 @@ def gelu(x: HostArray) -> HostArray:
 def gelu_tanh(x: HostArray) -> HostArray:
     x = np.maximum(x, neural.GELU_FLOOR)
     divisor = np.exp((x * x * neural.GELU_CUBIC + neural.GELU_LINEAR) * x)
+    divisor += 1
+    x /= divisor
+    return x
+
+
+def silu(x: HostArray) -> HostArray:
+    x = np.maximum(x, neural.SILU_FLOOR)
+    divisor = np.exp(-x)
     divisor += 1
     x /= divisor
     return x

@@ -1,36 +1,24 @@
-"""The steps that native code can make without a loop of ours: NumPy's inner loops, and CSR."""
+"""Finds the native call for a step that is no loop. NumPy's inner loops and CSR are here."""
 
 import ctypes
 import math
 from functools import cache
-from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.linalg import _umath_linalg
 
 from tensact.backends.cpu import sparse
 from tensact.backends.cpu.generator.code_cache import TapeForm, code_for
+from tensact.backends.programs import neural_calls
+from tensact.backends.programs.call_words import MAX_WORK, NativeCall, Word
+from tensact.backends.programs.pick_calls import is_pick, pick_call
 from tensact.backends.programs.pieces import Source, Window
 from tensact.tensors import dtypes, ops
 from tensact.tensors.layout import Layout, broadcast_strides
 from tensact.tensors.plan import Plan
 from tensact.tensors.routines.definition import function_named
 
-# A constant, or the address at which a window starts.
-Word: TypeAlias = int | Window
-
-# Larger work gains nothing from a native call, and the op's own kernel may use threads for it.
-_MAX_WORK = 1 << 18
 _BLAS_DTYPES = (dtypes.FLOAT32, dtypes.FLOAT64, dtypes.COMPLEX64, dtypes.COMPLEX128)
-
-
-class NativeCall(NamedTuple):
-    """It returns 0, or else the step must be run again by its library, to get the error."""
-
-    code: Any
-    words: list[Word]
-    # Whether the result must start as zeros.
-    accumulates: bool = False
 
 
 class _Ufunc(ctypes.Structure):
@@ -83,7 +71,7 @@ def _matmul(plan: Plan, arrays: list[Window]) -> NativeCall | None:
         y = Layout((*y.shape, 1), (*y.strides, 0), 0)
     x_shape, y_shape = ((1,) * (3 - len(each.shape)) + each.shape for each in (x, y))
     (_, rows, inner), columns, batch = x_shape, y_shape[2], max(x_shape[0], y_shape[0])
-    if batch * rows * inner * columns > _MAX_WORK:
+    if batch * rows * inner * columns > MAX_WORK:
         return None
     left, right = (broadcast_strides(each.shape, each.strides, 3) for each in (x, y))
     strides = [left[0], right[0], rows * columns, *left[1:], *right[1:], columns, 1]
@@ -93,7 +81,7 @@ def _matmul(plan: Plan, arrays: list[Window]) -> NativeCall | None:
 def _linear_algebra(name: str, plan: Plan, arrays: list[Window]) -> NativeCall | None:
     """A failure fills the result with NaN, which the guard finds."""
     matrix, *others = (array.layout for array in arrays)
-    if len(matrix.shape) != 2 or matrix.size * matrix.shape[0] > _MAX_WORK:
+    if len(matrix.shape) != 2 or matrix.size * matrix.shape[0] > MAX_WORK:
         return None
     if plan.result.dtype not in (dtypes.FLOAT64, dtypes.COMPLEX128) or len(others[0].shape) > 2:
         return None
@@ -107,7 +95,7 @@ def _linear_algebra(name: str, plan: Plan, arrays: list[Window]) -> NativeCall |
 
 def _elementwise(ufunc: np.ufunc, plan: Plan, arrays: list[Window]) -> NativeCall | None:
     size, runs = plan.result.size, [array.layout.runs() or [(1, 0)] for array in arrays]
-    if size > _MAX_WORK or plan.result.dtype not in _BLAS_DTYPES:
+    if size > MAX_WORK or plan.result.dtype not in _BLAS_DTYPES:
         return None
     if any(len(each) > 1 or each[0][0] not in (1, size) for each in runs):
         return None
@@ -120,7 +108,7 @@ def _csr_product(plan: Plan, arrays: list[Window], has_threads: bool) -> NativeC
     if wanted != tuple(spec.dtype for spec in (*plan.inputs, plan.result)):
         return None
     rows, width = indptr.size - 1, math.prod(plan.result.shape[1:])
-    is_split = has_threads and (data.size + rows) * width > _MAX_WORK
+    is_split = has_threads and (data.size + rows) * width > MAX_WORK
     if is_split or not all(array.layout.is_compact for array in arrays):
         return None
     words: list[Word] = [*arrays, data.size, plan.attributes[0], width, 0, rows]
@@ -138,11 +126,19 @@ def _running_sums(plan: Plan, arrays: list[Window]) -> NativeCall | None:
 
 
 def native_call(
-    plan: Plan, sources: list[Source], result: Window, has_threads: bool
+    plan: Plan, sources: list[Source], result: Window | None, has_threads: bool
 ) -> NativeCall | None:
-    """For a plan that makes one new result. It compiles what the call needs."""
+    """For a plan that makes one new result, or none. It compiles what the call needs."""
+    if is_pick(plan):
+        return pick_call(plan, sources, result)
+    if result is None:
+        return None
     op, arrays = plan.op, [*(x for x in sources if isinstance(x, Window)), result]
-    if len(arrays) <= len(sources) or not all(array.layout.size for array in arrays):
+    if not all(array.layout.size for array in arrays):
+        return None
+    if op in neural_calls.CALLS and (call := neural_calls.CALLS[op](plan, sources, result)):
+        return call
+    if len(arrays) <= len(sources):
         return None
     if op is ops.DOT_GENERAL:
         numbers, *options = plan.attributes

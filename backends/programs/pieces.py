@@ -91,7 +91,7 @@ class Cutter:
 
     def _cut(self, plan: Plan, sources: tuple[Source, ...], target: Window) -> list[Piece] | None:
         op, shape = plan.op, target.layout.shape
-        if is_step(op):
+        if is_step(op) or op is ops.SILU:
             return [Piece(plan, sources, target, shape)]
         if op in (ops.COPY, ops.ASSIGN, ops.FULL):
             return [Piece(None, sources[-1:], target, shape)]

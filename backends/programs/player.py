@@ -9,13 +9,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensact.backends.cpu.crew import crew_for
 from tensact.backends.cpu.generator.code_cache import address_of
 from tensact.backends.execution.cpu_executor import CpuExecutor
 from tensact.backends.loops.expression import LoopCall
 from tensact.backends.programs.pieces import Constant
 from tensact.backends.programs.schedule import LoopStage
-from tensact.backends.programs.tape import SCRATCH, InPython, Segment, Tape
+from tensact.backends.programs.tape import CREW, SCRATCH, InPython, Segment, Tape
 from tensact.backends.system.blas import call_blas
+from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.layout import Layout
 from tensact.tensors.plan import OpFunction, Plan
@@ -72,9 +74,11 @@ _empty = np.empty  # Each use of `np.` is slow.
 class Player:
     new_frame = Frame
 
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: Tape, threads: ThreadPolicy) -> None:
         self.tape = tape
         self._table = array("q", bytes(8 * tape.table_size))
+        self._crew = crew_for(threads, tape.helpers)
+        self._table[CREW] = self._crew.address if self._crew else 0
         self._holding_gil = ctypes.cast(tape.player, _HOLDING_GIL)
         self._kernels: dict[Plan, OpFunction] = {}
         self._constants: dict[Plan, Any] = {}
@@ -167,7 +171,9 @@ class Player:
         while declined:
             index, following = self.tape.fallbacks[segment.start + declined - 1]
             step = frame.program.steps[index]
-            self._array(frame, step.made[0], None)[...] = self._computed(step, frame)
+            outcome = self._computed(step, frame)
+            for buffer in step.made:
+                self._array(frame, buffer, None)[...] = outcome
             segment = Segment(following, segment.stop)
             declined = self._play(self._call(segment))
 

@@ -88,15 +88,15 @@ class Runner:
         """None until its tape is ready. The first call asks for that."""
         prepared: Prepared = program.prepared or self._prepare(program)
         if prepared.player is None and self._compiling is not Compiling.NEVER:
+            assert self._cpu is not None
             if prepared.order is None:
-                assert self._cpu is not None
                 prepared.order = order_for(program.outline(), self._cpu.threads.threads > 1)
                 prepared.order.place(program, self._compiling is Compiling.AT_ONCE)
             if prepared.order.tape is not None:
                 from tensact.backends.programs.player import Player, Scratch
 
                 self._scratch = self._scratch or Scratch()
-                prepared.player = Player(prepared.order.tape)
+                prepared.player = Player(prepared.order.tape, self._cpu.threads)
         return prepared.player
 
     def _prepare(self, program: Program) -> Prepared:

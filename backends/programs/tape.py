@@ -5,7 +5,6 @@ which is filled at each run with the addresses of the buffers and the bits of th
 sessions share tapes, and a long program compiles nothing but its distinct loops.
 """
 
-import ctypes
 import struct
 from array import array
 from functools import lru_cache
@@ -16,6 +15,7 @@ from tensact.backends.cpu.generator.generated import Launch, launch_of
 from tensact.backends.cpu.generator.loop_rules import require_supported
 from tensact.backends.cpu.generator.tape_code import MAX_WORDS
 from tensact.backends.loops.builder import LoopBuilder
+from tensact.backends.programs.call_words import Address, Number
 from tensact.backends.programs.native_calls import native_call
 from tensact.backends.programs.pieces import Constant, Cutter, Piece, Window
 from tensact.backends.programs.schedule import (
@@ -35,8 +35,8 @@ from tensact.tensors.plan import Plan
 from tensact.tensors.program import Program
 from tensact.tensors.spec import Spec
 
-# The table starts with a zero, for constants, and with the address of the scratch memory.
-ZERO, SCRATCH = 0, 1
+# The table starts with a zero, for constants, and the addresses of the crew and the scratch memory.
+ZERO, CREW, SCRATCH = 0, 1, 2
 _ALIGNMENT = 64
 _PAGE = 4096
 _MAX_CONSTANT_BYTES = 64 << 10
@@ -83,6 +83,8 @@ class Tape(NamedTuple):
     player: Any
     # Holds the machine code, which the cache may drop.
     code: list[Any]
+    # The most that any of its jobs can use.
+    helpers: int
 
 
 @lru_cache(maxsize=1024)
@@ -125,12 +127,6 @@ def _with_a_kept_axis(stage: LoopStage) -> LoopStage:
     return LoopStage(loop, (1, *stage.shape), tuple(arrays), stage.scalars)
 
 
-class _Number(NamedTuple):
-    slot: int
-    format: str
-    part: str | None
-
-
 class _Instruction(NamedTuple):
     code: Any
     words: list[Any]
@@ -144,6 +140,8 @@ class _Writer:
         self._stages, self._specs = schedule(program, _supports)
         self._last_stages = last_stages(self._stages)
         self._cutter = Cutter(program, _supports)
+        self._jobs: set[Any] = set()
+        self._helpers = 0
 
     def _loop(self, stage: LoopStage) -> list[_Instruction] | Launch:
         if self._has_threads and (launch := _launch(stage, self._specs)).is_split:
@@ -162,20 +160,23 @@ class _Writer:
             bits = struct.unpack("q", struct.pack(_PACKED_AS[kind], source.value))[0]
             return [bits, 0] if kind == "c" else [bits]
         parts = ("real", "imag") if kind == "c" else (None,)
-        return [_Number(source, _PACKED_AS[kind], part) for part in parts]
+        return [Number(source, _PACKED_AS[kind], part) for part in parts]
 
     def _step(self, stage: StepStage) -> list[_Instruction] | None:
         plan, operands, made = self._program.steps[stage.index_]
-        if not isinstance(plan, Plan) or len(made) != 1:
+        if not isinstance(plan, Plan) or len(made) > 1:
             return None
-        result = self._cutter.whole(made[0])
+        result = self._cutter.whole(made[0]) if made else None
         call = native_call(
             plan, list(map(self._cutter.source, operands)), result, self._has_threads
         )
         if call is None:
             return None
+        if call.job is not None:
+            self._jobs.add(call.job)
+            self._helpers = max(self._helpers, call.helpers)
         first: Any = []
-        if call.accumulates:
+        if call.accumulates and result:
             zeros = Piece(None, (Constant(0),), result, result.layout.shape)
             first = self._loop(loop_of(zeros, self._specs))
         instruction = _Instruction(call.code, call.words, stage.index_)
@@ -200,7 +201,7 @@ class _Writer:
         addressed = {word.buffer for word in used if isinstance(word, Window)}
         starting = [*range(program.inputs), *outputs]
         given = [x for x in starting if x in addressed]
-        numbers = list(dict.fromkeys(word for word in used if isinstance(word, _Number)))
+        numbers = list(dict.fromkeys(word for word in used if isinstance(word, Number)))
         later = [buffer for buffer in made_in_python if buffer in addressed]
         table = {each: SCRATCH + 1 + at for at, each in enumerate([*given, *numbers, *later])}
         words, parts, fallbacks = self._assemble(forms, table, offsets, in_python)
@@ -222,7 +223,8 @@ class _Writer:
             ).pack_into,
             outputs=outputs,
             player=player.function,
-            code=[player, *{each.code for each in instructions}],
+            code=[player, *self._jobs, *{each.code for each in instructions}],
+            helpers=self._helpers,
         )
 
     def _plan_scratch(self, elsewhere: set[int]) -> tuple[dict[int, int], int]:
@@ -263,9 +265,7 @@ class _Writer:
                 dying = []
             for code, arguments, step in form if isinstance(form, list) else ():
                 start = len(words)
-                words.extend(
-                    [ctypes.cast(code.function, ctypes.c_void_p).value or 0, len(arguments)]
-                )
+                words.extend([code.address, len(arguments)])
                 for word in arguments:
                     words.extend(self._entry(word, table, offsets))
                 if step is not None:
@@ -285,8 +285,10 @@ class _Writer:
         return plan.cost <= _MAX_CONSTANT_BYTES and changing.isdisjoint(made)
 
     def _entry(self, word: Any, table: dict[Any, int], offsets: dict[int, int]) -> tuple[int, int]:
-        if isinstance(word, _Number):
+        if isinstance(word, Number):
             return table[word], 0
+        if word is Address.CREW:
+            return CREW, 0
         if not isinstance(word, Window):
             return ZERO, word
         start = word.layout.offset * self._specs[word.buffer].dtype.itemsize

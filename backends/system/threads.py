@@ -84,6 +84,7 @@ class ThreadPolicy:
     def __init__(self, threads: int | None = None) -> None:
         self._threads = threads
         self._pool = _Pool()
+        self._crew: list[Any] = []
         self._is_closed = False
 
     def __repr__(self) -> str:
@@ -135,9 +136,16 @@ class ThreadPolicy:
         """Returns once the parts that Ctrl-C left running have ended. It may be repeated."""
         self._is_closed = True
         self._pool.tasks.put(None)
+        for crew in self._crew:
+            crew.close()
         if not sys.is_finalizing():
             for thread in self._pool.threads:
                 thread.join()
+
+
+def crew_slot(policy: ThreadPolicy) -> list[Any] | None:
+    """Where the policy's native threads are kept, to be closed with it. None once it is closed."""
+    return None if policy._is_closed else policy._crew
 
 
 def end_threads(policy: ThreadPolicy) -> None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import struct
 import threading
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -23,6 +24,8 @@ class RowForm(NamedTuple):
     name: str
     dtype: DType
     lanes: int
+    # That of rms_norm's weight, unless it is a number.
+    weight: DType | None = None
 
 
 class SparseForm(NamedTuple):
@@ -41,7 +44,49 @@ class TapeForm(NamedTuple):
     dtype: DType | None = None
 
 
-AnyForm: TypeAlias = Form | RowForm | SparseForm | TapeForm
+class CrewForm(NamedTuple):
+    """A function of crew_code.py."""
+
+    name: str
+
+
+class ProductForm(NamedTuple):
+    """A function of product_code.py. A bias or a scale with no dtype is a number."""
+
+    x: DType
+    weight: DType
+    out: DType
+    bias: DType | None
+    scale: DType | None
+    is_column_major: bool
+
+
+class AttentionForm(NamedTuple):
+    """A function of attention_code.py. Lengths with no dtype are a number."""
+
+    q: DType
+    k: DType
+    v: DType
+    out: DType
+    lengths: DType | None
+    features: int
+    value_features: int
+    # The queries in one item.
+    rows: int
+    looks_ahead: bool
+
+
+class PickForm(NamedTuple):
+    """A function of pick_code.py."""
+
+    indices: tuple[DType, ...]
+    loops: int
+    writes: bool
+
+
+AnyForm: TypeAlias = (
+    Form | RowForm | SparseForm | TapeForm | CrewForm | ProductForm | AttentionForm | PickForm
+)
 
 # `compiled` is read without a lock. Changes take one, on a thread that Ctrl-C cannot reach.
 compiled: dict[AnyForm, "MachineCode"] = {}
@@ -54,6 +99,11 @@ _PAST_HEADERS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64)
 def address_of(array: HostArray) -> int:
     """`array.ctypes.data`, in a tenth of the time. NumPy's C ABI puts it first in the object."""
     return _PAST_HEADERS[id(array) >> 3]  # type: ignore[no-any-return]
+
+
+def double_bits(number: float) -> int:
+    """The word that passes a number to compiled code."""
+    return int(struct.unpack("q", struct.pack("d", number))[0])
 
 
 def code_for(form: AnyForm, known: "MachineCode | None" = None) -> "MachineCode":
@@ -78,7 +128,16 @@ def _compile(form: AnyForm) -> "MachineCode":
 
 
 def _written(form: AnyForm) -> Any:
-    from tensact.backends.cpu.generator import loop_code, row_code, sparse_code, tape_code
+    from tensact.backends.cpu.generator import (
+        attention_code,
+        crew_code,
+        loop_code,
+        pick_code,
+        product_code,
+        row_code,
+        sparse_code,
+        tape_code,
+    )
 
     if isinstance(form, Form):
         return loop_code.write_loop(form)
@@ -86,4 +145,12 @@ def _written(form: AnyForm) -> Any:
         return row_code.write_rows(form)
     if isinstance(form, SparseForm):
         return sparse_code.write_sparse(*form)
+    if isinstance(form, CrewForm):
+        return crew_code.write_crew_function(form.name)
+    if isinstance(form, ProductForm):
+        return product_code.write_product(form)
+    if isinstance(form, AttentionForm):
+        return attention_code.write_attention(form)
+    if isinstance(form, PickForm):
+        return pick_code.write_pick(form)
     return tape_code.write_tape_function(*form)

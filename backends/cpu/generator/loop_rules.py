@@ -17,7 +17,8 @@ GELU_BY_TANH = replace(ops.GELU, name="gelu_tanh")
 _LONG_STEP = 16
 _LONG_OPS = {
     *(ops.EXP, ops.EXPM1, ops.LOG, ops.LOG1P, ops.SIN, ops.COS, ops.TANH, ops.ERF),
-    *(ops.LOG2, ops.LOG10, ops.POW, ops.FLOOR_DIVIDE, ops.REMAINDER, ops.GELU, GELU_BY_TANH),
+    *(ops.LOG2, ops.LOG10, ops.POW, ops.FLOOR_DIVIDE, ops.REMAINDER),
+    *(ops.GELU, GELU_BY_TANH, ops.SILU),
 }
 
 # NumPy's many special cases for the other complex functions are not reproduced.

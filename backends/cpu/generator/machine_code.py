@@ -6,6 +6,7 @@ because an engine frees its code only as a whole.
 
 import ctypes
 import itertools
+import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +24,10 @@ llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 
 _FEATURES: str = llvm.get_host_cpu_features().flatten()
-CONVERTS_FLOAT16 = "+f16c" in _FEATURES.split(",")
+CONVERTS_FLOAT16 = "+f16c" in _FEATURES.split(",") or platform.machine() in ("aarch64", "arm64")
+# The float32 vectors of products, and how many of them can stay in registers as running totals.
+# On Arm each takes two of its 32 registers.
+FLOAT_LANES, FLOAT_TOTALS = (16, 16) if "+avx512bw" in _FEATURES.split(",") else (8, 8)
 
 
 def _target_machine() -> Any:
@@ -49,13 +53,18 @@ def new_function() -> tuple[Any, Callable[[], Lanes]]:
     kind = ir.FunctionType(ir.IntType(32), [ir.IntType(64).as_pointer()])
     function = ir.Function(module, kind, "tensact_loop")
     function.attributes.add("nounwind")
-    builder, places = ir.IRBuilder(function.append_basic_block()), itertools.count()
+    builder = ir.IRBuilder(function.append_basic_block())
+    return builder, word_reader(builder, function.args[0])
+
+
+def word_reader(builder: Any, words: Any) -> Callable[[], Lanes]:
+    places = itertools.count()
 
     def next_word() -> Lanes:
-        place = builder.gep(function.args[0], [ir.IntType(64)(next(places))])
+        place = builder.gep(words, [ir.IntType(64)(next(places))])
         return Lanes(builder, builder.load(place, align=1))
 
-    return builder, next_word
+    return next_word
 
 
 class MachineCode:
@@ -74,4 +83,5 @@ class MachineCode:
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
-        self.function = _SIGNATURE(self._engine.get_function_address(function.name))
+        self.address: int = self._engine.get_function_address(function.name)
+        self.function = _SIGNATURE(self.address)

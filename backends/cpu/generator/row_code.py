@@ -1,4 +1,4 @@
-"""Writes softmax and layer_norm as LLVM instructions. A `Loop` cannot pass over a row twice.
+"""Writes softmax and the norms as LLVM instructions. A `Loop` cannot pass over a row twice.
 
 They take compact float32 or float64 arrays, and the result overlaps no input. Sums are float64, and
 their order depends only on the row's length.
@@ -13,7 +13,7 @@ from llvmlite import ir
 from tensact.backends.cpu.generator import lane_memory as memory
 from tensact.backends.cpu.generator.code_cache import RowForm
 from tensact.backends.cpu.generator.lane_flow import Carried
-from tensact.backends.cpu.generator.lane_values import DOUBLE, INT32, INT64
+from tensact.backends.cpu.generator.lane_values import DOUBLE, INT32, INT64, converted
 from tensact.backends.cpu.generator.lanes import Lanes
 from tensact.backends.cpu.generator.machine_code import VECTOR_BYTES, new_function
 from tensact.backends.cpu.generator.vector_math import lifted_exp
@@ -41,7 +41,7 @@ class _Writer:
     """Each public method writes one function. It takes the addresses of x and the result first."""
 
     def __init__(self, form: RowForm) -> None:
-        self._dtype, self._lanes = form.dtype, form.lanes
+        self._dtype, self._lanes, self._weight_dtype = form.dtype, form.lanes, form.weight
         self.builder, self._word = new_function()
         self._state, self._zero = Carried(self.builder), Lanes(self.builder, INT64(0))
         self._x, self._out = self._row(form.dtype), self._row(form.dtype)
@@ -89,6 +89,22 @@ class _Writer:
             for at, _ in self._sweep(length):
                 value = (x.load(at, lanes) - mean - rest) * factor
                 out.store(at, value.multiply_add(weight.load(at, lanes), bias.load(at, lanes)))
+
+    def rms_norm(self) -> None:
+        """Its weight is an address, or else a double."""
+        weight, size, length, eps = (self._word() for _ in range(4))
+        itemsize, lanes, stored = self._dtype.itemsize, self._lanes, self._weight_dtype
+        with self._state.count(0, size, length) as start:
+            x, out = self._x.after(start), self._out.after(start)
+            square = self._moments(x, length, self._double(0))[1]
+            factor = (self._double(1) / (square + eps.from_bits()).call("sqrt")).resized(itemsize)
+            for at, _ in self._sweep(length):
+                if stored is None:
+                    gain = weight.from_bits().resized(itemsize)
+                else:
+                    loaded = _Row(memory.pointer(weight), stored).load(at, lanes)
+                    (gain,) = converted((loaded,), stored, self._dtype)
+                out.store(at, x.load(at, lanes) * factor * gain)
 
     def _band(
         self, x: _Row, out: _Row, scratch: tuple[_Row, _Row], extent: tuple[Lanes, Lanes, Lanes]

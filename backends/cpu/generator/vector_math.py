@@ -205,6 +205,11 @@ def _gelu_tanh(x: Lanes) -> Lanes:
     return x / (_exp(exponent) + 1)
 
 
+def _silu(x: Lanes) -> Lanes:
+    x = x.at_least(neural.SILU_FLOOR)
+    return x / (_exp(-x) + 1)
+
+
 def _single_sine(x: Lanes, quarter_turns: int) -> Lanes:
     """sin(|x| + quarter_turns * pi / 2) for a float32 of any size, worked out in float64."""
     wide, rest, parts = abs(x).resized(8), _TURNS_A_RADIAN, []
@@ -237,6 +242,6 @@ FORMULAS = {
     formula.__name__.lstrip("_"): formula
     for formula in (
         *(_exp, _expm1, _log, _log1p, _log2, _log10, _tanh, _erf, _sin, _cos),
-        *(_gelu, _gelu_tanh),
+        *(_gelu, _gelu_tanh, _silu),
     )
 }
