@@ -3,7 +3,7 @@
 import enum
 from typing import Any, NamedTuple, TypeAlias
 
-from tensact.backends.programs.pieces import Window
+from tensact.backends.programs.pieces import Constant, Source, Window
 
 # Larger work gains nothing from a native call, and the op's own kernel may use threads for it.
 MAX_WORK = 1 << 18
@@ -23,6 +23,12 @@ class Address(enum.Enum):
 
 # A constant, the address at which a window starts, or what else is known only when it is played.
 Word: TypeAlias = int | Window | Number | Address
+
+
+def word_of(source: Source, number_format: str = "d") -> Word:
+    """For a step's operand."""
+    assert not isinstance(source, Constant)
+    return source if isinstance(source, Window) else Number(source, number_format)
 
 
 class NativeCall(NamedTuple):

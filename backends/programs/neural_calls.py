@@ -6,7 +6,7 @@ from tensact.backends.cpu import attention, contraction, neural, weights
 from tensact.backends.cpu.crew import Job
 from tensact.backends.cpu.generator.code_cache import CrewForm, code_for, double_bits
 from tensact.backends.loops.array_checks import ArrayLayout
-from tensact.backends.programs.call_words import MAX_WORK, Address, NativeCall, Number, Word
+from tensact.backends.programs.call_words import MAX_WORK, Address, NativeCall, Word, word_of
 from tensact.backends.programs.pieces import Source, Window
 from tensact.tensors import dtypes, ops
 from tensact.tensors.contraction import product_of
@@ -14,10 +14,6 @@ from tensact.tensors.dtypes import DType
 from tensact.tensors.layout import Layout, reshaped, row_major
 from tensact.tensors.plan import Plan
 from tensact.tensors.spec import Shape
-
-
-def _word(source: Source) -> Word:
-    return Number(source, "d") if isinstance(source, int) else source  # type: ignore[return-value]
 
 
 def _in_bytes(layout: Layout, dtype: DType) -> ArrayLayout:
@@ -47,7 +43,7 @@ def _linear(plan: Plan, sources: list[Source], result: Window) -> NativeCall | N
     if x is None or w is None:
         return None
     operands = [*sources[:2], result, *sources[2:]]
-    return _shared(weights.product_job(x, w, out, bias, scale), list(map(_word, operands)))
+    return _shared(weights.product_job(x, w, out, bias, scale), list(map(word_of, operands)))
 
 
 def _contraction(plan: Plan, sources: list[Source], result: Window) -> NativeCall | None:
@@ -68,7 +64,7 @@ def _contraction(plan: Plan, sources: list[Source], result: Window) -> NativeCal
         matrices.append(_in_bytes(stack, spec.dtype))
     a, b, out = matrices
     arrays = (a, _turned(b), out) if side else (_turned(b), a, _turned(out))
-    operands = [_word(sources[1 - side]), _word(sources[side]), result]
+    operands = [word_of(sources[1 - side]), word_of(sources[side]), result]
     return _shared(weights.product_job(*arrays, None, None), [*operands, *weights.NO_TERMS])
 
 
@@ -92,7 +88,7 @@ def _attention(plan: Plan, sources: list[Source], result: Window) -> NativeCall 
     if lengths is None and not spec.is_number:
         return None
     job = attention.attention_job(plan, *arrays, lengths)
-    return _shared(job, list(map(_word, (*operands, sources[3]))))
+    return _shared(job, list(map(word_of, (*operands, sources[3]))))
 
 
 def _over_rows(plan: Plan, sources: list[Source], result: Window) -> NativeCall | None:
@@ -111,7 +107,7 @@ def _over_rows(plan: Plan, sources: list[Source], result: Window) -> NativeCall 
         name, dtype, x.shape[-1], terms[0].dtype if is_rms and terms[0].shape else None
     )
     eps = [double_bits(plan.attributes[0])] if terms else []
-    words = [*map(_word, (sources[0], result, *sources[1:])), size, x.shape[-1], *eps]
+    words = [*map(word_of, (sources[0], result, *sources[1:])), size, x.shape[-1], *eps]
     return NativeCall(code_for(form), words)
 
 

@@ -77,9 +77,9 @@ class AttentionForm(NamedTuple):
 
 
 class PickForm(NamedTuple):
-    """A function of pick_code.py."""
+    """A function of pick_code.py. An index with no dtype is a number."""
 
-    indices: tuple[DType, ...]
+    indices: tuple[DType | None, ...]
     loops: int
     writes: bool
 

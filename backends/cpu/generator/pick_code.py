@@ -1,7 +1,7 @@
 """Writes reading and writing at integer indices, as LLVM instructions.
 
 The function copies blocks of bytes between a table, at the places that the indices pick, and
-another array. Its words are the addresses of the table, the other array and each index array; the
+another array. Its words are the addresses of the table, the other array and each index; the
 bytes in a block; the length and stride of each picked axis; and for each loop its length and its
 stride in each of those arrays. It returns 1, with nothing written, if an index is out of range.
 """
@@ -18,7 +18,7 @@ from tensact.backends.cpu.generator.lane_flow import Carried
 from tensact.backends.cpu.generator.lane_values import BIT, INT32, compare, converted
 from tensact.backends.cpu.generator.lanes import Lanes
 from tensact.backends.cpu.generator.machine_code import new_function
-from tensact.tensors.dtypes import INT64, KINDS
+from tensact.tensors.dtypes import INT64, KINDS, DType
 
 
 def _copy(target: Lanes, source: Lanes, count: Lanes) -> None:
@@ -26,6 +26,14 @@ def _copy(target: Lanes, source: Lanes, count: Lanes) -> None:
     kind = ir.FunctionType(ir.VoidType(), [x.type for x in arguments])
     builder = target.builder
     builder.call(builder.module.declare_intrinsic("llvm.memcpy.p0.p0.i64", (), kind), arguments)
+
+
+def _index(word: Lanes, dtype: DType | None, length: Lanes) -> Lanes:
+    """A negative one counts from the end."""
+    if dtype is not None:
+        (word,) = converted(memory.load(memory.pointer(word), dtype, 1), dtype, INT64)
+    is_unsigned = dtype is not None and KINDS[dtype] == "u"
+    return word if is_unsigned else word.unless(word < 0, word + length)
 
 
 def write_pick(form: PickForm) -> Any:
@@ -42,13 +50,7 @@ def write_pick(form: PickForm) -> Any:
                 at = nest.enter_context(state.count(0, length))
                 cursors = [x + at * stride for x, stride in zip(cursors, strides, strict=True)]
             table, other, *sources = cursors
-            indices = []
-            for source, dtype, (length, _) in zip(sources, form.indices, axes, strict=True):
-                (index,) = converted(memory.load(memory.pointer(source), dtype, 1), dtype, INT64)
-                indices.append(
-                    index.unless(index < 0, index + length) if KINDS[dtype] == "i" else index
-                )
-            yield table, other, indices
+            yield table, other, list(map(_index, sources, form.indices, (n for n, _ in axes)))
 
     for _, _, indices in places():
         for index, (length, _) in zip(indices, axes, strict=True):
