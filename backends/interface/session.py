@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from tensact.backends.library.composites import compose
+from tensact.backends.library.composites import REARRANGEMENTS, compose, rearranged
 from tensact.backends.loops.expression import LoopCall
 from tensact.tensors import ops
-from tensact.tensors.dtypes import KINDS, HostArray
+from tensact.tensors.dtypes import KINDS, HostArray, working_dtype
 from tensact.tensors.errors import Unsupported
 from tensact.tensors.ops import Operations
 from tensact.tensors.ops.bitwise import logical_if_bool
@@ -22,11 +22,12 @@ class BackendSession(Operations[Any]):
     """Subclass this and override the ops that you provide. The rest raise `Unsupported`.
 
     Given a `delegate`, the ops that you do not override go to it instead, which makes a wrapper.
-    softmax, layer_norm and gelu do neither: by default they are composed from your other ops.
+    softmax, layer_norm, rms_norm, gelu, silu, linear and attention do neither: by default they
+    are composed from your other ops.
     So are floor, ceil, trunc, rint, isnan, isinf and isfinite, where there is no delegate.
     Operands are positional; every other argument is passed by its keyword. The exceptions are
-    full's `shape`, which is positional, and pad's `value` and the `start_indices` of the dynamic
-    slices, which are keywords.
+    full's `shape`, which is positional, and pad's `value`, linear's `scale`, attention's `lengths`
+    and the `start_indices` of the dynamic slices, which are keywords.
     """
 
     _delegate: "BackendSession | None" = None
@@ -91,6 +92,8 @@ class BackendSession(Operations[Any]):
         return call_op(self._fallback(op.name), op, operands, attributes, out)
 
     def _view(self, op: ops.ViewOp, x: Any, argument: Any) -> Any:
+        if self._delegate is None and op in REARRANGEMENTS:
+            return rearranged(self, op, x, argument)
         if op is ops.SLICE:  # It has no method of its own.
             return self._fallback(op.name)._view(op, x, argument)
         return getattr(self._fallback(op.name), op.name)(x, argument)
@@ -112,12 +115,19 @@ def call_plan(session: BackendSession, plan: Plan, values: list[Any]) -> Any:
     """Run a plan through the session's own method. Scalars among `values` are converted already."""
     for index, _ in plan.scalars:
         # The method plans the op again, so each scalar must promote as the original did.
+        if plan.operands[index].role is Role.SCALAR and _computes_wider(plan):
+            continue  # As a float32 it would widen the result, and in 16 bits it would be rounded.
         if plan.operands[index].role is Role.SCALAR or _makes_floats_of_integers(plan):
             values[index] = plan.dtype.type(values[index])
         elif plan.operands[index] is WEAK_SPECS[bool]:
             values[index] = bool(values[index])  # As 1, it would promote differently.
     inputs, out = (values[:-1], values[-1]) if plan.has_out else (values, None)
     return call_op(session, logical_if_bool(plan.op, plan.dtype), inputs, plan.attributes, out)
+
+
+def _computes_wider(plan: Plan) -> bool:
+    """Whether its operands are converted to float32 for a 16-bit result."""
+    return plan.dtype != plan.result.dtype and plan.dtype == working_dtype(plan.result.dtype)
 
 
 def _makes_floats_of_integers(plan: Plan) -> bool:

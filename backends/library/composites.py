@@ -7,9 +7,16 @@ import numpy as np
 
 from tensact.tensors import arguments, dtypes, ops
 from tensact.tensors.errors import Unsupported
+from tensact.tensors.layout import row_major
+from tensact.tensors.ops.backend_values import shape_of
 from tensact.tensors.ops.definition import Attributes
 from tensact.tensors.plan import Plan, plan_for
 from tensact.tensors.spec import Spec, spec_of
+
+# Without their operands' dtypes, these would give the wrong dtype or compute in 16 bits.
+_NEED_SPECS = (ops.LINEAR, ops.ATTENTION, ops.RMS_NORM, ops.SILU)
+# The views that composites take.
+REARRANGEMENTS = (ops.VIEW_OPS["reshape"], ops.VIEW_OPS["permute_dims"])
 
 
 def compose(s: Any, op: ops.Op, operands: Sequence[Any], attributes: Attributes, out: Any) -> Any:
@@ -17,6 +24,9 @@ def compose(s: Any, op: ops.Op, operands: Sequence[Any], attributes: Attributes,
     assert op.composite is not None
     specs = [_described(op.name, x) for x in operands]
     try:
+        if op in _NEED_SPECS:
+            pairs = zip(specs, operands, strict=True)
+            specs = [spec or _described(op.name, s.download(x)) for spec, x in pairs]
         if None in specs:
             result = op.composite(s, *operands, *attributes)
         else:
@@ -50,6 +60,15 @@ def compose_plan(s: Any, plan: Plan, *operands: Any) -> Any:
     if plan.has_out:
         return s.assign(operands[-1], results[0])
     return results if plan.has_several else results[0]
+
+
+def rearranged(s: Any, op: ops.ViewOp, x: Any, argument: Any) -> Any:
+    """One of `REARRANGEMENTS`. A user's back end lacks them, since a Tensor's arrive as `view`."""
+    if isinstance(x, np.ndarray):
+        return getattr(np, op.name)(x, argument)
+    layout = op.rule(row_major(shape_of(s, x)), argument)
+    assert layout is not None
+    return s.view(s.copy(x), *layout)  # `view` needs compact storage, which x may not be.
 
 
 def _is_half(spec: Spec) -> bool:

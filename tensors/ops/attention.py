@@ -8,14 +8,9 @@ import numpy as np
 
 from tensact.tensors import arguments, dtypes
 from tensact.tensors.dtypes import HostArray
-from tensact.tensors.errors import InvalidArgument, ShapeMismatch, Unsupported
-from tensact.tensors.ops.checks import (
-    Outcome,
-    Specs,
-    promoted,
-    require_indices,
-    require_real_floats,
-)
+from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch
+from tensact.tensors.ops.backend_values import shape_of
+from tensact.tensors.ops.checks import Outcome, Specs, promoted, require_real_floats
 from tensact.tensors.ops.definition import OPS, Dispatch, Op, T
 from tensact.tensors.spec import MAX_BYTES
 
@@ -23,7 +18,8 @@ from tensact.tensors.spec import MAX_BYTES
 def _attention(op: str, specs: Specs, causal: bool, scale: float | None) -> Outcome:
     q, k, v, lengths = specs
     require_real_floats(op, q, k, v)
-    require_indices(op, lengths)
+    if dtypes.KINDS[lengths.dtype] not in "iu":
+        raise DTypeMismatch(f"{op}: lengths must be integers, not {lengths.dtype}")
     shapes = f"q, k and v have shapes {q.shape}, {k.shape} and {v.shape}"
     if len(q.shape) < 3 or len(k.shape) != len(q.shape):
         raise ShapeMismatch(f"{op}: {shapes}, but each must be (..., heads, positions, features)")
@@ -32,8 +28,8 @@ def _attention(op: str, specs: Specs, causal: bool, scale: float | None) -> Outc
             f"{op}: {shapes}. All must share the batch axes, q and k the features, "
             "and k and v the heads and positions"
         )
-    if not all(k.shape[-3:]):
-        raise ShapeMismatch(f"{op}: {shapes}, but k needs a head, a position and a feature")
+    if not (k.shape[-3] and k.shape[-1]):
+        raise ShapeMismatch(f"{op}: {shapes}, but k needs a head and a feature")
     if q.shape[-3] % k.shape[-3]:
         raise ShapeMismatch(f"{op}: {shapes}, but q's heads must be a multiple of k's")
     if lengths.shape not in ((), q.shape[:-3]):
@@ -53,29 +49,28 @@ def scale_of(scale: float | None, features: int) -> float:
 def _composed_attention(
     s: Any, q: Any, k: Any, v: Any, lengths: Any, causal: bool, scale: float | None
 ) -> Any:
-    if not hasattr(q, "shape"):
-        raise Unsupported("attention: its default needs values that have a `shape`")
-    *batch, heads, queries, features = q.shape
-    groups, keys = k.shape[-3:-1]
+    *batch, heads, queries, features = shape_of(s, q)
+    groups, keys, value_features = shape_of(s, v)[-3:]
     if isinstance(lengths, Number):
         filled = s.upload(np.array(min(max(lengths, 0), keys), np.float64))  # type: ignore[call-overload]
     else:
         # No integer dtype holds both a uint64 length and a negative difference.
         filled = s.minimum(s.astype(lengths, dtype=dtypes.FLOAT64), keys)
-        filled = s.reshape(filled, (*lengths.shape, 1, 1, 1))
+        filled = s.reshape(filled, (*shape_of(s, lengths), 1, 1, 1))
     # The queries of a group's heads are taken as one longer list.
     rows = heads // groups * queries
     later = np.tile(np.arange(queries)[::-1] * causal, heads // groups)
     limits = s.subtract(filled, s.upload(later.astype(np.float64).reshape(rows, 1)))
     places = s.upload(np.arange(keys, dtype=np.float64))
     grouped = s.reshape(s.multiply(q, scale_of(scale, features)), (*batch, groups, rows, features))
-    rank = len(q.shape)
+    rank = len(batch) + 3
     scores = s.matmul(grouped, s.permute_dims(k, (*range(rank - 2), rank - 1, rank - 2)))
-    weights = s.softmax(s.where(s.less(places, limits), scores, -math.inf), axis=-1)
+    masked = s.where(s.less(places, limits), scores, -math.inf)
+    weights = s.softmax(masked, axis=-1) if keys else masked
     # What lies past a length may be NaN, which a weight of zero would not remove.
     values = s.where(s.less(s.reshape(places, (keys, 1)), filled), v, 0.0)
     mixed = s.where(s.greater(limits, 0), s.matmul(weights, values), 0.0)
-    return s.reshape(mixed, (*batch, heads, queries, v.shape[-1]))
+    return s.reshape(mixed, (*batch, heads, queries, value_features))
 
 
 class Attention(Dispatch[T]):

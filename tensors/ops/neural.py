@@ -15,6 +15,7 @@ from tensact.tensors.ops.checks import (
     Specs,
     promoted,
     require_fitting_scalar,
+    require_real,
     require_real_floats,
 )
 from tensact.tensors.ops.definition import (
@@ -56,7 +57,7 @@ def _rms_norm(op: str, specs: Specs, eps: float) -> Outcome:
     x, weight = specs
     _check_norm(op, x, eps)
     if weight.is_number:
-        require_fitting_scalar(op, "weight", weight, x.dtype)
+        require_real(op, weight.dtype)
     elif weight.shape != x.shape[-1:]:
         raise ShapeMismatch(f"{op}: weight has shape {weight.shape}, but x has {x.shape}")
     else:
