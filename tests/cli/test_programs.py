@@ -15,7 +15,13 @@ from tensact.backends.execution.executor import Executor
 from tensact.sender import Sender
 from tensact.tensors import ops
 from tensact.tensors.failure import Failure
-from tensact.testing.stress.actions import action_seeds, elementwise, moving, send_actions
+from tensact.testing.stress.actions import (
+    action_seeds,
+    elementwise,
+    moving,
+    send_actions,
+    transformer,
+)
 from tensact.testing.stress.causes import CANCELLED, Cause
 from tensact.testing.stress.program import Program
 from tensact.testing.stress.rig import Rig, is_planted
@@ -34,9 +40,9 @@ def rig():
             raise
 
 
-def run(rig, seeds):
+def run(rig, seeds, tables=()):
     p = Program(rig.sessions, rig.damage, large_share=0, hosts=rig.hosts)
-    for _ in send_actions(p, seeds):
+    for _ in send_actions(p, seeds, tables):
         pass
     for check in p.checks:
         check.future.exception(20)
@@ -63,13 +69,21 @@ def test_every_op_in_the_table_is_reached_and_right(request, monkeypatch):
     monkeypatch.setattr(Sender, "view", noting_view)
     rig = request.getfixturevalue("rig")  # Only now, because a session binds `view` as it opens.
     views = [ops.SLICE, *ops.VIEW_OPS.values()]
-    wanted = {*ops.OPS.values(), *views, "Submit", "Call"}
+    wanted = {*ops.OPS.values(), *views, "Submit", "Call", "RunProgram"}
     for seed in range(1000):
         p = run(rig, action_seeds(seed))
         assert p.verdict() is None, "\n".join(p.lines)
         if wanted <= reached:
             break
     assert [getattr(op, "name", op) for op in wanted - reached] == []
+
+
+def test_a_transformers_ops_are_checked_plainly_and_in_recordings(rig):
+    programs = [run(rig, action_seeds(seed), [transformer.ACTIONS]) for seed in range(12)]
+    assert [p.verdict() for p in programs] == [None] * 12
+    sent = {check.label.rpartition("(v")[0] for p in programs for check in p.checks}
+    for name in "linear", "attention", "rms_norm", "silu":
+        assert {name, f"recorded({name})"} <= sent
 
 
 def test_any_sublist_of_a_program_with_faults_is_right(rig):

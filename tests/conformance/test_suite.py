@@ -50,11 +50,11 @@ def test_every_op_meets_every_kind_of_operand_that_it_takes():
         check_backend(watched, *ops.OPS, dtypes=["float32", "int8"])
     cannot = {
         "rank 0": "diagonal embed_diagonal tril triu concat matmul softmax layer_norm gather "
-        "scatter_add qr top_k conv max_pool avg_pool csr_matmul csr_to_dense",
+        "scatter_add qr top_k conv max_pool avg_pool csr_matmul csr_to_dense rms_norm",
         "nan": " ".join(["qr", *BITWISE]),
         "empty": "get_element set_element",
         "broadcast": "set_element",
-        "integer edge": "softmax layer_norm gelu vdot norm_squared axpby",
+        "integer edge": "softmax layer_norm gelu vdot norm_squared axpby linear rms_norm silu",
     }
     for name in set(ops.OPS) - {"upload", "zeros", "ones", "full", "arange"}:
         kinds = {"view", "broadcast", "rank 0", "empty", "nan", "integer edge"}
@@ -72,7 +72,7 @@ def test_the_cpu_and_list_back_ends_pass():
 
 
 def test_the_default_composites_pass():
-    cases = ["softmax", "layer_norm", "gelu"]
+    cases = ["softmax", "layer_norm", "gelu", "linear", "attention", "rms_norm", "silu"]
     with ta.CpuBackend().scope() as cpu:
         assert_complete(check_backend(ta.BackendSession(cpu), *cases), cases)
 

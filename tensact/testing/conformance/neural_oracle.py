@@ -11,7 +11,7 @@ from tensact.testing.conformance.expected import Expected
 from tensact.testing.conformance.samples import epsilon
 
 
-def _extended(x: Any) -> Any:
+def extended(x: Any) -> Any:
     return np.asarray(x).astype(np.float64).astype(np.longdouble)
 
 
@@ -22,22 +22,22 @@ def near(exact: Any, dtype: DType) -> Expected:
 
 
 def true_softmax(x: HostArray, axis: int = -1) -> Any:
-    wide = _extended(x)
+    wide = extended(x)
     powers = np.exp(wide - wide.max(axis, keepdims=True, initial=-np.inf))
     return powers / powers.sum(axis, keepdims=True)
 
 
 def true_layer_norm(x: HostArray, weight: Any = 1.0, bias: Any = 0.0, eps: float = 1e-5) -> Any:
-    wide = _extended(x)
+    wide = extended(x)
     wide = wide - wide[..., :1]
     centred = wide - wide.mean(-1, keepdims=True)
     spread = np.sqrt(wide.var(-1, keepdims=True) + eps)
-    return centred / spread * _extended(weight) + _extended(bias)
+    return centred / spread * extended(weight) + extended(bias)
 
 
 def plain_gelu(x: HostArray, approximate: str = "none") -> Any:
     """By its definition, so the error down the negative tail is small only beside x."""
-    wide = np.maximum(_extended(x), -100)
+    wide = np.maximum(extended(x), -100)
     if approximate == "tanh":
         return wide * (1 + np.tanh(np.sqrt(2 / np.pi) * (wide + 0.044715 * wide**3))) / 2
     return wide * (1 + erf(wide / np.sqrt(np.longdouble(2)))) / 2

@@ -19,6 +19,7 @@ from tensact.testing.conformance import (
     reduction_trials,
     sparse_trials,
     structure_trials,
+    transformer_trials,
     window_trials,
 )
 from tensact.testing.conformance.contract import SCOPE_CHECKS, STORAGE_CHECKS
@@ -33,6 +34,7 @@ _TRIALS: dict[str, Trials] = {
     **lookup_trials.TRIALS,
     **contraction_trials.TRIALS,
     **window_trials.TRIALS,
+    **transformer_trials.TRIALS,
     **sparse_trials.TRIALS,
 }
 BACKEND_CASES: tuple[str, ...] = ("scope", *STORAGE_CHECKS, "any_op", *_TRIALS)

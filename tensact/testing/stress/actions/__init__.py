@@ -27,6 +27,7 @@ from tensact.testing.stress.actions import (
     routines,
     sparse,
     structure,
+    transformer,
     views,
     windows,
 )
@@ -46,6 +47,7 @@ _FAMILIES = (
     kernels,
     sparse,
     windows,
+    transformer,
     routines,
     recordings,
     hosted,
