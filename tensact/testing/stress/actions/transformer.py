@@ -84,7 +84,7 @@ def attention(p: Program, x: Variable) -> None:
     groups = p.choose([1, heads])
     k, v = (_operand(p, x, (*batch, groups, positions, n), "float16") for n in (features, 3))
     counts = np.abs(p.noise(tuple(batch), "int32")) % (positions + 3) - 1
-    lengths = p.choose([None, p.rng.randint(-1, positions + 1), np.array(counts)])
+    lengths: Any = p.choose([None, p.rng.randint(-1, positions + 1), np.array(counts)])
     if isinstance(lengths, np.ndarray) and p.rng.random() < 0.5:
         lengths = p.constant(x.session, lengths)
     _send(p, "attention", x, {"k": k, "v": v, "lengths": lengths}, causal=p.rng.random() < 0.5)
