@@ -14,6 +14,7 @@ GELU_FORMS = {
     "tanh": replace(ops.GELU, name="gelu_by_tanh"),
 }
 ACCUMULATE = replace(ops.AXPBY, name="accumulate")
+OVER_ROOT = replace(ops.AXPBY, name="over_root")
 VDOT_TERM = replace(ops.MULTIPLY, name="vdot")
 _BEST = replace(ops.ARGMAX, name="best")
 
@@ -72,10 +73,11 @@ ELEMENTWISE: dict[ops.Op, str] = {
     ops.COS: "cosine",
     ops.TANH: "hyperbolic_tangent",
     ops.ERF: "error_function",
+    ops.SILU: "silu",
     ops.POW: "power",
     ops.AXPBY: "axpby",
     VDOT_TERM: "conjugate_times",
-    **{op: op.name for op in (*GELU_FORMS.values(), ACCUMULATE)},
+    **{op: op.name for op in (*GELU_FORMS.values(), ACCUMULATE, OVER_ROOT)},
 }
 
 

@@ -7,16 +7,17 @@ waits for the stream, and only if the host has not seen its indices.
 from collections.abc import Callable
 from functools import partial
 
-from tensact.backends.cuda import formulas, sparse
+from tensact.backends.cuda import formulas, linear, matmul, sparse
 from tensact.backends.cuda.array import DeviceArray
+from tensact.backends.cuda.attention import bind_attention
 from tensact.backends.cuda.library import CupyLibrary
 from tensact.backends.cuda.lookup import bind_take
-from tensact.backends.cuda.matmul import bind_contraction, suits_cublas
+from tensact.backends.cuda.norms import bind_rms_norm
 from tensact.backends.cuda.scatter import add_in_order
 from tensact.backends.cuda.single_ops import SingleOp, converted, copier
 from tensact.tensors import dtypes, ops
 from tensact.tensors.contraction import ContractionCache
-from tensact.tensors.dtypes import KINDS
+from tensact.tensors.dtypes import KINDS, DType
 from tensact.tensors.layout import element_of
 from tensact.tensors.ops.creation import spaced
 from tensact.tensors.ops.gather import scattered
@@ -114,6 +115,9 @@ _BINDERS: dict[ops.Op, Callable[[Plan], OpFunction]] = {
     ops.SET_ELEMENT: _set_element,
     ops.VDOT: _vdot,
     ops.NORM_SQUARED: _reduction,
+    ops.LINEAR: linear.bind_linear,
+    ops.RMS_NORM: bind_rms_norm,
+    ops.ATTENTION: bind_attention,
     **sparse.BINDERS,
     # These go to CuPy, with a correction.
     ops.ARANGE: _arange,
@@ -131,18 +135,27 @@ def only_launches(plan: Plan, is_compact: bool) -> bool:
     """
     op = plan.op
     if op in (ops.MATMUL, ops.DOT_GENERAL):
-        return not suits_cublas(plan)
+        return matmul.only_launches(plan)
+    if op is ops.LINEAR:
+        return linear.only_launches(plan)
     if op is ops.CSR_MATMUL:
         return is_compact and sparse.only_launches(plan)
     if _BINDERS.get(op) is _elementwise:
         return not formulas.is_left_to_cupy(op, plan.dtype)
-    return _BINDERS.get(op) in (_reduction, _vdot, _copy, _assign)
+    return _BINDERS.get(op) in (_reduction, _vdot, _copy, _assign, bind_rms_norm, bind_attention)
+
+
+def number_dtype(plan: Plan) -> DType | None:
+    """If the op takes an array of rank 0 in place of each number, that array's dtype."""
+    if plan.op is ops.ATTENTION:
+        return dtypes.INT64
+    return dtypes.working_dtype(plan.dtype) if plan.op in (ops.LINEAR, ops.RMS_NORM) else None
 
 
 def bind(plan: Plan, contractions: ContractionCache | None = None) -> OpFunction | None:
     """A function of DeviceArrays and numbers. None if the op has only a composite here."""
     if plan.op in (ops.MATMUL, ops.DOT_GENERAL):
-        return bind_contraction(plan, contractions or ContractionCache())
+        return matmul.bind_contraction(plan, contractions or ContractionCache())
     if plan.op in _BINDERS:
         return _BINDERS[plan.op](plan)
     return None if plan.op.has_only_composite else CupyLibrary().bind(plan)

@@ -8,9 +8,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensact.backends.cuda.allocation import allocate, made_room
+from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.prelude import BLOCK, PRELUDE
 from tensact.backends.cuda.provider import cupy
-from tensact.tensors.dtypes import HostArray
+from tensact.tensors.dtypes import NAMES, DType, HostArray, Number
 
 OPTIONS = ("--std=c++17",)
 # Kernels loop over the work that a grid of this many blocks leaves.
@@ -90,6 +91,22 @@ class Program:
 
 def kernel_program(name: str, parameters: str, body: str, helper: str = "") -> Program:
     return Program(name, f'{helper}\nextern "C" __global__ void {name}({parameters}) {{{body}}}\n')
+
+
+def type_names(**dtypes: DType) -> str:
+    """C++ that gives each dtype its keyword as a name."""
+    return "".join(f"typedef {NAMES[dtype]} {name};\n" for name, dtype in dtypes.items())
+
+
+def array_or_number(operand: DeviceArray | Number, dtype: DType) -> tuple[DType, Any, Any]:
+    """Its dtype and two arguments: an array's address, or else null and the number as `dtype`."""
+    if isinstance(operand, DeviceArray):
+        return operand.dtype, np.uint64(operand.address), dtype.type(0)
+    return dtype, np.uint64(0), dtype.type(operand)
+
+
+def power_of_two_from(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
 
 
 def ceil_div(count: int, each: int) -> int:

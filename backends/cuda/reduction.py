@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensact.backends.cuda import launch
-from tensact.backends.cuda.launch import Axis, ceil_div
+from tensact.backends.cuda.launch import Axis, ceil_div, power_of_two_from
 from tensact.backends.cuda.prelude import BLOCK
 
 # Several times what a large GPU runs at once, so that the last wave's idle share is small.
@@ -20,21 +20,17 @@ _TERMS_A_THREAD = 4
 _LOADS_A_SPLIT = 16
 
 
-def _power_of_two_from(count: int) -> int:
-    return 1 << max(count - 1, 0).bit_length()
-
-
 def _size(axes: Sequence[Axis]) -> int:
     return math.prod(length for length, _ in axes)
 
 
 def _team_and_gap(kept: Sequence[Axis], reduced: Sequence[Axis]) -> tuple[int, int]:
     """How many threads of a block share an output, and how far apart they lie."""
-    outputs, team = _size(kept), min(BLOCK, _power_of_two_from(_size(reduced) // _TERMS_A_THREAD))
+    outputs, team = _size(kept), min(BLOCK, power_of_two_from(_size(reduced) // _TERMS_A_THREAD))
     if outputs == 1 or max(map(abs, kept[-1][1])) >= max(map(abs, reduced[-1][1])):
         return team, 1
     # Outputs lie closer together than terms do, so neighbouring threads take outputs.
-    width = BLOCK if outputs >= _MANY_OUTPUTS else min(_WARP, _power_of_two_from(outputs))
+    width = BLOCK if outputs >= _MANY_OUTPUTS else min(_WARP, power_of_two_from(outputs))
     team = min(team, BLOCK // width)
     return team, BLOCK // team
 

@@ -11,10 +11,15 @@ from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.graphs import Graph
 from tensact.backends.cuda.single_ops import assign, converted
 from tensact.backends.execution.cuda_executor import CudaExecutor
-from tensact.backends.programs.cuda_stages import NumberTable, Stages, numbers_read_by
+from tensact.backends.programs.cuda_stages import (
+    NumberTable,
+    Stages,
+    numbers_given_to,
+    numbers_read_by,
+)
 from tensact.backends.programs.interpreter import Interpreter
 from tensact.backends.programs.schedule import LoopStage, Schedule, StepStage
-from tensact.tensors.dtypes import DType
+from tensact.tensors.dtypes import INT64, DType
 from tensact.tensors.plan import Plan
 from tensact.tensors.program import Program, Step
 from tensact.tensors.spec import spec_of
@@ -27,8 +32,9 @@ def can_capture(program: Program, schedule: Schedule) -> bool:
 
 
 def _only_launches(step: Step) -> bool:
-    """A step's number would be an argument of its launch, which a graph fixes for good."""
-    if not isinstance(step.action, Plan) or len(step.places) < len(step.operands):
+    """A number that is in no table would be an argument of a launch, which a graph fixes."""
+    in_memory = len(step.places) + len(numbers_given_to(step))
+    if not isinstance(step.action, Plan) or in_memory < len(step.operands):
         return False
     is_compact = all(layout is None or layout.is_compact for _, layout in step.places)
     return kernels.only_launches(step.action, is_compact)
@@ -47,7 +53,7 @@ class ProgramGraph:
         with graph.rehearsing():
             for storage in inputs:
                 storage.data = empty(storage.spec)
-            self._tables = _new_tables(schedule)
+            self._tables = _new_tables(program, schedule)
             Stages(schedule, self._tables).run(executor, interpreter, program, inputs, (), results)
         graph.capture()
         self._inputs: list[DeviceArray] = [storage.data for storage in inputs]
@@ -81,16 +87,23 @@ class ProgramGraph:
 
     def _send(self, executor: CudaExecutor, numbers: Sequence[Any]) -> None:
         for dtype, table in self._tables.items():
-            values = np.array([numbers[at] for at in table.positions], dtype)
+            given = [numbers[at] for at in table.positions]
+            if dtype == INT64:  # Attention's length may be any integer, and is clamped anyway.
+                given = [min(max(x, -(2**63)), 2**63 - 1) for x in given]
+            values = np.array(given, dtype)
             if (bits := values.tobytes()) != self._sent.get(dtype):
                 assign(table.array, executor.stream.upload(values))
                 self._sent[dtype] = bits
 
 
-def _new_tables(schedule: Schedule) -> dict[DType, NumberTable]:
+def _new_tables(program: Program, schedule: Schedule) -> dict[DType, NumberTable]:
     by_dtype: dict[DType, dict[int, int]] = {}
     for stage in schedule.stages:
-        for number, dtype in numbers_read_by(stage).values() if type(stage) is LoopStage else ():
+        if isinstance(stage, LoopStage):
+            read = list(numbers_read_by(stage).values())
+        else:
+            read = numbers_given_to(program.steps[stage.index_])
+        for number, dtype in read:
             positions = by_dtype.setdefault(dtype, {})
             positions.setdefault(number, len(positions))
     return {

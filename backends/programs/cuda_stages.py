@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from tensact.backends.cuda import formulas, generated
+from tensact.backends.cuda import formulas, generated, kernels
 from tensact.backends.cuda.allocation import empty
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.execution.cuda_executor import CudaExecutor
@@ -14,9 +14,10 @@ from tensact.backends.programs.pieces import Constant
 from tensact.backends.programs.schedule import LoopStage, Schedule, StepStage, last_stages
 from tensact.tensors import ops
 from tensact.tensors.dtypes import INT64, DType
-from tensact.tensors.layout import Layout, row_major
+from tensact.tensors.layout import Layout, element_of, row_major
 from tensact.tensors.plan import Plan
 from tensact.tensors.program import Program
+from tensact.tensors.program import Step as ProgramStep
 from tensact.tensors.storage import Ref, Storage, new_storage
 
 
@@ -34,6 +35,9 @@ class NumberTable(NamedTuple):
     array: DeviceArray
     positions: dict[int, int]
 
+    def element(self, number: int) -> DeviceArray:
+        return self.array.under(element_of(self.array.layout, self.positions[number]))
+
 
 class _CompiledLoop(NamedTuple):
     launch: generated.Launch
@@ -44,13 +48,13 @@ class _CompiledLoop(NamedTuple):
 class Stages:
     """A schedule whose loops are compiled. `Unsupported` if one is past the limits on loops.
 
-    Given `tables`, its loops read the call's numbers from those, and not from their arguments.
+    Given `tables`, its launches read the call's numbers from those, and not from their arguments.
     """
 
     def __init__(
         self, schedule: Schedule, tables: Mapping[DType, NumberTable] | None = None
     ) -> None:
-        self._specs = schedule.specs
+        self._specs, self._tables = schedule.specs, tables
         self._stages = [
             x if isinstance(x, StepStage) else self._compiled(x, tables) for x in schedule.stages
         ]
@@ -72,11 +76,18 @@ class Stages:
         buffers += [None] * (len(self._specs) - len(buffers))
         for stage, dying in zip(self._stages, self._dying, strict=True):
             if isinstance(stage, StepStage):
-                interpreter.run_step(program, program.steps[stage.index_], buffers, numbers)
+                step = program.steps[stage.index_]
+                interpreter.run_step(program, step, buffers, self._numbers_for(step, numbers))
             else:
                 self._launch(executor, stage, buffers, numbers)
             for buffer in dying:
                 buffers[buffer] = None
+
+    def _numbers_for(self, step: ProgramStep, numbers: Sequence[Any]) -> Any:
+        """The step's numbers by position: the call's own, or their elements in the tables."""
+        if self._tables is None:
+            return numbers
+        return {at: self._tables[dtype].element(at) for at, dtype in numbers_given_to(step)}
 
     def _launch(
         self,
@@ -104,6 +115,12 @@ class Stages:
         places = [(layout, self._specs[buffer].dtype) for buffer, layout in stage.arrays]
         places += [(row_major(x.shape), x.dtype) for x in read]
         return _CompiledLoop(generated.compile_loop(stage.loop, stage.shape, places), stage, read)
+
+
+def numbers_given_to(step: ProgramStep) -> list[tuple[int, DType]]:
+    """Those of the step's numbers that it can read from a table: which ones, and as what."""
+    dtype = kernels.number_dtype(step.action) if isinstance(step.action, Plan) else None
+    return [] if dtype is None else [(x, dtype) for x in step.operands if isinstance(x, int)]
 
 
 def numbers_read_by(stage: LoopStage) -> dict[int, tuple[int, DType]]:

@@ -27,7 +27,7 @@ REPEATS = re.compile(r"(?<!float32)(?<!copy)_number|_(bool|uint\d+|int(8|32|64))
 OTHER_FAMILIES = r"ordered_sum_complex64|argmax_float32_int64_strided|pow(_complex64){3}_packed"
 # These call CUDA's own functions. test_cuda_analytic.py shows that subnormals go round them.
 TRANSCENDENTAL = re.compile(
-    r"(exp|expm1|log|log1p|log2|log10|sin|cos|tanh|erf|gelu)_|pow_\w+_(b?float|complex)"
+    r"(exp|expm1|log|log1p|log2|log10|sin|cos|tanh|erf|gelu|silu)_|pow_\w+_(b?float|complex)"
 )
 
 

@@ -72,6 +72,17 @@ template <class T> INLINE T power(T x, T y) {
     return result;
 }
 
+// The bound keeps -infinity from giving NaN.
+template <class T> INLINE T silu(T x) {
+    x = maximum(x, (T)-1000);
+    return divide(x, add(exponential(negative(x)), (T)1));
+}
+
+// The step of rms_norm that follows the mean.
+template <class T> INLINE T over_root(T x, T mean_square, T eps, T weight) {
+    return multiply(divide(x, root(add(mean_square, eps))), weight);
+}
+
 // Both forms avoid the cancellation in 1 + erf and 1 + tanh. Below -40 both are zero, and the bound
 // keeps -infinity from giving NaN.
 template <class T> INLINE T gelu(T x) {
