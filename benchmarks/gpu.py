@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from harness import Figure, listing, medians, report
 
@@ -24,6 +25,7 @@ class Sizes:
     repeats: int = 20  # Ops in one timing, so that its one round trip counts for little.
     chain: int = 10_000
     side: int = 4096
+    layer: int = 10_240  # The inputs and the outputs of a weight.
     chunks: int = 12
     rounds: int = 9
     warm_ups: int = 20  # Timings of a chain, enough for compiling it to pay off.
@@ -153,6 +155,50 @@ def fused_chain(device: ta.Device, sizes: Sizes) -> Iterator[Figure]:
     yield Figure(work, listing(times, sizes.repeats), times["CuPy"] / times["Tensact"], "≥", 2.5)
 
 
+def _time_linear(
+    s: ta.Session, x: np.ndarray, weight: np.ndarray, sizes: Sizes
+) -> dict[str, float]:
+    """CuPy has the weight in float32. PyTorch has it as we do, except that float8 is bfloat16."""
+    wide, count = weight.astype(np.float32), sizes.repeats
+    tx, tw, cx, cw = s.tensor(x), s.tensor(weight), cupy().asarray(x), cupy().asarray(wide)
+    ops = {"Tensact": lambda: s.linear(tx, tw), "CuPy": lambda: cupy().matmul(cx, cw.T)}
+    contenders = {
+        name: _repeated(op, lambda out: out[-1, -TAIL:].get(), count) for name, op in ops.items()
+    }
+    if torch := _torch():
+        dtype = getattr(torch, weight.dtype.name if weight.itemsize > 1 else "bfloat16")
+        px, pw = (torch.from_numpy(each).cuda().to(dtype) for each in (x, wide))
+        contenders["PyTorch"] = _repeated(
+            lambda: torch.nn.functional.linear(px, pw),
+            lambda out: out[-1, -TAIL:].float().cpu().numpy(),
+            count,
+        )
+    exact = wide[-TAIL:].astype(np.float64) @ x[-1]
+    slack = 0.02 * np.abs(exact).max()  # PyTorch rounds x and the result to 16 bits.
+    return medians(contenders, lambda tail: np.allclose(tail, exact, 0, slack), sizes.rounds)
+
+
+def linear_layers(device: ta.Device, sizes: Sizes) -> Iterator[Figure]:
+    rng = np.random.default_rng(0)
+    values = rng.standard_normal((sizes.layer, sizes.layer), np.float32)
+    # Rows, the weight's dtype, and the target against CuPy.
+    cases = [
+        (1, np.float32, None),
+        (1, ml_dtypes.bfloat16, 1.6),
+        (1, ml_dtypes.float8_e4m3fn, 2.4),
+        (4, ml_dtypes.bfloat16, None),
+        (256, ml_dtypes.bfloat16, None),
+    ]
+    for rows, dtype, target in cases:
+        x, weight = rng.standard_normal((rows, sizes.layer), np.float32), values.astype(dtype)
+        with device.session() as s:
+            times = _time_linear(s, x, weight, sizes)
+        work, detail = f"linear, batch of {rows}, {weight.dtype}", listing(times, sizes.repeats)
+        for peer, wanted in (("CuPy", target), ("PyTorch", None)):
+            ratio = times[peer] / times["Tensact"] if peer in times else None
+            yield Figure(f"{work}: speed against {peer}", detail, ratio, "≥", wanted)
+
+
 def small_ops(device: ta.Device, sizes: Sizes) -> Iterator[Figure]:
     def chain(add: Callable[[Any, Any], Any], one: Any) -> Any:
         total = one
@@ -199,7 +245,7 @@ def pipeline(device: ta.Device, sizes: Sizes) -> Iterator[Figure]:
 
 
 def figures(device: ta.Device, sizes: Sizes) -> Iterator[Figure]:
-    for group in (vectors, fused_chain, small_ops, pipeline):
+    for group in (vectors, fused_chain, linear_layers, small_ops, pipeline):
         yield from group(device, sizes)
 
 

@@ -10,7 +10,7 @@ from tensact.backends.cuda import launch
 from tensact.backends.cuda.allocation import empty
 from tensact.backends.cuda.array import DeviceArray
 from tensact.backends.cuda.attention_source import KEYS, ROWS, attention_program, merge_program
-from tensact.backends.cuda.launch import Strides, ceil_div, power_of_two_from
+from tensact.backends.cuda.launch import Axis, Strides, ceil_div, power_of_two_from
 from tensact.backends.cuda.prelude import BLOCK
 from tensact.tensors.dtypes import INT64
 from tensact.tensors.layout import merged_axes
@@ -45,7 +45,7 @@ def bind_attention(plan: Plan) -> OpFunction:
     def geometry(q: Strides, k: Strides, v: Strides, lengths: Strides) -> tuple[int, Any]:
         """The rank of the walk, and the arguments that follow the operands."""
         along = zip(q, k, v, lengths or (0,) * len(batch), strict=False)
-        axes = [*zip(batch, along, strict=True)]
+        axes: list[Axis] = [*zip(batch, along, strict=True)]
         axes.append((groups, (q[-3] * (heads // groups), k[-3], v[-3], 0)))
         axes = merged_axes(axes) or [(1, (0,) * 4)]
         rank = max(len(axes), _LEAST_RANK)

@@ -31,7 +31,7 @@ class _Lease:
 
 
 class Graph:
-    """Launches at fixed addresses, and all the memory that they use.
+    """Launches at fixed addresses, and the memory that they allocate.
 
     That memory comes from the pool of the current stream, so launch it on no other. The pool then
     reuses the memory only after the last launch, whichever thread drops the graph.
@@ -49,7 +49,8 @@ class Graph:
     def rehearsing(self) -> Iterator[None]:
         """Our kernels that are launched in here join the graph, and new arrays lie in its memory.
 
-        Nothing in here may queue other work, wait, or use an array from elsewhere.
+        Nothing in here may queue other work or wait. An array from elsewhere must be alive at
+        each launch.
         """
         with cupy().cuda.using_allocator(self._malloc), launch.putting_off(self._launches):
             yield

@@ -145,6 +145,14 @@ def only_launches(plan: Plan, is_compact: bool) -> bool:
     return _BINDERS.get(op) in (_reduction, _vdot, _copy, _assign, bind_rms_norm, bind_attention)
 
 
+def lasting_operands(plan: Plan) -> tuple[int, ...]:
+    """The positions of its weights and caches, which most callers give again at each call."""
+    if plan.op in (ops.MATMUL, ops.DOT_GENERAL):
+        position = matmul.weight_position(plan)
+        return () if position is None else (position,)
+    return {ops.LINEAR: (1, 2, 3), ops.RMS_NORM: (1,), ops.ATTENTION: (1, 2)}.get(plan.op, ())
+
+
 def number_dtype(plan: Plan) -> DType | None:
     """If the op takes an array of rank 0 in place of each number, that array's dtype."""
     if plan.op is ops.ATTENTION:

@@ -79,7 +79,7 @@ def multiply_into(
     out: DeviceArray, x: DeviceArray, weight: DeviceArray, bias: Term = 0, scale: Term = 1
 ) -> None:
     """The matrices may have any strides. `out` is not empty, and overlaps no operand."""
-    multiply = _by_kernel if is_one_launch(*out.shape, x.shape[1]) else _by_blocks
+    multiply = _by_kernel if is_one_launch(x.shape[0], *weight.shape) else _by_blocks
     multiply(out, x, weight, bias, scale)
 
 
@@ -151,7 +151,7 @@ def _by_blocks(
             left = _widened(left, real)
         for across in _cuts(outputs, width):
             total = _product(left, _part(weight, across, range(inputs)), depth, real)
-            terms = _values_for(scale, across), total, 1, _values_for(bias, across)
+            terms: list[Term] = [_values_for(scale, across), total, 1, _values_for(bias, across)]
             block = _part(out, down, across)
             _axpby(spec_of(block.shape, out.dtype), *map(_spec, terms)).into(block, terms)
 
@@ -167,7 +167,7 @@ def _product(x: DeviceArray, weight: DeviceArray, depth: int, real: DType) -> De
     first, *others = _cuts(x.shape[1], depth)
     total = partial_product(first)
     for inputs in others:
-        terms = 1, total, 1, partial_product(inputs)
+        terms: list[Term] = [1, total, 1, partial_product(inputs)]
         _axpby(spec, *map(_spec, terms)).into(total, terms)
     return total
 

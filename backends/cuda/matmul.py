@@ -63,6 +63,14 @@ def only_launches(plan: Plan) -> bool:
     return linear.is_one_launch(rows, outputs, planned.inner)
 
 
+def weight_position(plan: Plan) -> int | None:
+    """Which operand is read as `linear` reads its weight, if one is."""
+    if not _suits_linear(plan):
+        return None
+    rows, columns = _compact_product(plan).shape[-2:]
+    return int(rows <= columns)
+
+
 def _numbers(plan: Plan) -> DimensionNumbers | None:
     return plan.attributes[0] if plan.attributes else None
 

@@ -1,6 +1,11 @@
-"""A program as one CUDA graph. The graph owns its buffers, so values are copied in and out."""
+"""A program as one CUDA graph.
 
-from collections.abc import Callable, Sequence
+The graph owns its buffers, so values are copied in and out. Weights and caches are the exception:
+it uses those of its first call where they lie, and so fits only calls that give the same ones.
+"""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,27 +45,48 @@ def _only_launches(step: Step) -> bool:
     return kernels.only_launches(step.action, is_compact)
 
 
+def lasting_inputs(program: Program) -> set[int]:
+    """The inputs that its steps take as weights or caches."""
+    operands = (
+        step.operands[at]
+        for step in program.steps
+        if isinstance(step.action, Plan)
+        for at in kernels.lasting_operands(step.action)
+    )
+    return {x[0] for x in operands if isinstance(x, tuple) and x[0] < program.inputs}
+
+
 class ProgramGraph:
     """Making one raises `Unsupported` or `OutOfMemory` if it does not fit, and runs nothing."""
 
     def __init__(
-        self, executor: CudaExecutor, interpreter: Interpreter, program: Program, schedule: Schedule
+        self,
+        executor: CudaExecutor,
+        interpreter: Interpreter,
+        program: Program,
+        schedule: Schedule,
+        in_place: Mapping[int, DeviceArray],
     ) -> None:
         self._graph = graph = Graph()
-        self._written = program.written
+        self._written = [at for at in program.written if at not in in_place]
+        # Weakly, so that dropping a tensor still frees it.
+        self._in_place = {at: weakref.ref(array) for at, array in in_place.items()}
         inputs = [new_storage(spec) for spec in program.specs[: program.inputs]]
         results = [new_storage(program.specs[buffer]) for buffer in program.kept]
         with graph.rehearsing():
-            for storage in inputs:
-                storage.data = empty(storage.spec)
+            for at, storage in enumerate(inputs):
+                storage.data = in_place.get(at) or empty(storage.spec)
             self._tables = _new_tables(program, schedule)
             Stages(schedule, self._tables).run(executor, interpreter, program, inputs, (), results)
         graph.capture()
-        self._inputs: list[DeviceArray] = [storage.data for storage in inputs]
+        self._inputs = {at: x.data for at, x in enumerate(inputs) if at not in in_place}
         self._results: list[DeviceArray] = [storage.data for storage in results]
         # What each table holds now. Most numbers are the same at each call.
         self._sent: dict[DType, bytes] = {}
         self.nbytes = graph.nbytes
+
+    def fits(self, executor: CudaExecutor, inputs: Sequence[Ref]) -> bool:
+        return all(array() is executor.read(inputs[at]) for at, array in self._in_place.items())
 
     def run(
         self,
@@ -72,8 +98,8 @@ class ProgramGraph:
     ) -> None:
         """Given `check`, repeat until the first input is false, and call that in between."""
         arrays = list(map(executor.read, inputs))
-        for own, array in zip(self._inputs, arrays, strict=True):
-            assign(own, array)
+        for at, own in self._inputs.items():
+            assign(own, arrays[at])
         self._send(executor, numbers)
         executor.stream.hold(self._graph)
         self._graph.launch()

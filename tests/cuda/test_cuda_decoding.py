@@ -145,6 +145,39 @@ def test_layers_are_one_graph_whose_numbers_may_change(s, captures):
     assert len(captures) == 1
 
 
+def test_a_graph_uses_weights_and_caches_where_they_lie(s, captures, monkeypatch):
+    given = [normal(3, 16), WEIGHT, normal(3, 1, 40, 8)]
+    monkeypatch.setattr(graphs, "MAX_GRAPH_BYTES", given[2].nbytes)
+
+    def step(xp, x, weight, cache):
+        cache[:, 0, 0] = x[:, :8]
+        return layers(xp, x, weight, cache, 9, 0.25)
+
+    def check():
+        assert_close(recorded(*tensors), step(Oracle, *given))
+        assert_close(tensors[2], given[2])
+
+    tensors = [s.tensor(x) for x in given]
+    recorded = s.record(lambda *x: step(s, *x), *tensors)
+    check()
+    tensors[1][0], given[1] = 0, WEIGHT * (np.arange(16) > 0)[:, None].astype(BF16)
+    check()
+    for at in 0, 2, 1:  # The tensors of the first call are dropped, one by one.
+        given[at] = normal(*given[at].shape, dtype=given[at].dtype, seed=1)
+        tensors[at] = s.tensor(given[at])
+        check()
+    assert len(captures) == 1
+
+
+def test_a_loop_over_a_large_half_is_a_graph_that_holds_no_copy_of_it(s, captures, monkeypatch):
+    stored, start = normal(256, 256, dtype=BF16), normal(256)
+    monkeypatch.setattr(graphs, "MAX_GRAPH_BYTES", stored.nbytes)
+    weight, exact = s.tensor(stored), stored.astype(np.float64) / 16
+    _, x = s.while_loop(lambda x: x[0] < 2, lambda x: (x[0] + 1, weight @ x[1] / 16), (0, start))
+    assert_close(x, exact @ exact @ start)
+    assert len(captures) == 1
+
+
 @pytest.mark.parametrize("is_recorded", [False, True])
 def test_layers_neither_wait_nor_upload(double, rt, is_recorded):
     s = rt.spawn("cuda:0").session()

@@ -14,6 +14,7 @@ from tensact.testing.stress.runner import Options, stress
 
 ROOT = Path(__file__).parents[2]
 TINY = {"vector": 300, "repeats": 2, "chain": 5, "side": 8, "chunks": 3, "rounds": 1, "warm_ups": 1}
+TINY["layer"] = 16
 
 
 @pytest.fixture
@@ -68,7 +69,7 @@ def test_info_lists_each_gpu(double, capsys):
 def test_the_benchmarks_run_and_accept_right_values(cuda, rt, benchmarks):
     figures = list(benchmarks.figures(rt.spawn(cuda), benchmarks.Sizes(**TINY)))
     assert [figure.value is None for figure in figures] == ["PyTorch" in f.work for f in figures]
-    assert len(figures) == 9
+    assert len(figures) == 19
 
 
 def test_the_benchmarks_refuse_a_wrong_value(double, rt, benchmarks):
