@@ -80,7 +80,7 @@ def test_nothing_past_a_length_matters(s, monkeypatch, busy_blocks, queries, cau
 
 def test_a_long_prompt_with_wide_values_and_large_scores(s):
     q, k, v = normal(1, 37, 4), normal(1, 37, 4, seed=1), normal(1, 37, 260)
-    v[0, -1, 3] = np.nan  # Only the last query may see it.
+    v[0, -3, 3] = np.nan  # Only the last three queries may see it.
     got = s.attention(*map(s.tensor, (q, k, v)), causal=True, scale=64.0)
     assert_close(got, Oracle.attention(q, k, v, 37, True, 64.0), 1e-4)
 
@@ -162,10 +162,12 @@ def test_a_graph_uses_weights_and_caches_where_they_lie(s, captures, monkeypatch
     check()
     tensors[1][0], given[1] = 0, WEIGHT * (np.arange(16) > 0)[:, None].astype(BF16)
     check()
-    for at in 0, 2, 1:  # The tensors of the first call are dropped, one by one.
+    first_cache, left_as = tensors[2], given[2]  # Held, so that no new one takes its address.
+    for at in 0, 2, 1:
         given[at] = normal(*given[at].shape, dtype=given[at].dtype, seed=1)
         tensors[at] = s.tensor(given[at])
         check()
+    assert_close(first_cache, left_as)
     assert len(captures) == 1
 
 
