@@ -1,0 +1,45 @@
+"""Finds a model's folder, and reads its JSON files."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+
+FILES = [
+    "*config.json",
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "model*.safetensors",
+    "*.safetensors.index.json",
+]
+
+
+class ModelError(Exception):
+    """The model is missing, or is not one that the example can run."""
+
+
+def find_model(model: str) -> Path:
+    """A local folder, or the cached download of a model on Hugging Face."""
+    if Path(model).is_dir():
+        return Path(model)
+    if model.startswith((".", "~")) or Path(model).is_absolute() or Path(model).exists():
+        raise ModelError(f"{model} is not a folder")
+    try:
+        return Path(huggingface_hub.snapshot_download(model, allow_patterns=FILES))
+    except Exception as error:  # Its own errors, and those of whichever HTTP client it uses.
+        reason = str(error).strip().partition("\n")[0]
+        raise ModelError(
+            f"{model} is not a folder, and could not be fetched from Hugging Face ({reason}); "
+            "give a downloaded copy with --model FOLDER"
+        ) from None
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        raise ModelError(f"{path} cannot be read: {error}") from None
