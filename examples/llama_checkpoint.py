@@ -124,7 +124,7 @@ def load_weights(s: ta.Session, folder: Path, config: Config, dtype: str | None)
         embedding = head = table("embed_tokens" if "embed_tokens.weight" in stored else "lm_head")
     else:
         embedding, head = table("embed_tokens"), table("lm_head")
-    return Weights(
+    weights = Weights(
         embedding=embedding,
         attention_norm=stored.vectors(layers, {"input_layernorm.weight": width}),
         query_key_value=attention(width, q=queries, k=keys, v=keys),
@@ -135,6 +135,8 @@ def load_weights(s: ta.Session, folder: Path, config: Config, dtype: str | None)
         final_norm=stored.vectors([""], {"norm.weight": width})[0],
         head=head,
     )
+    stored.require_all_used()
+    return weights
 
 
 class _Checkpoint:
@@ -151,6 +153,12 @@ class _Checkpoint:
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    def require_all_used(self) -> None:
+        """Without one of its layers' weights, a model would run and give nonsense."""
+        for name in self._tensors:
+            if name.startswith("layers.") and name.endswith((".weight", ".bias")):
+                raise ModelError(f"{self._folder} has {name}, but config.json does not call for it")
 
     def vectors(self, layers: list[str], lengths: Mapping[str, int]) -> ta.Tensor:
         """For each layer, the named vectors end to end."""
