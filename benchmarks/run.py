@@ -27,6 +27,7 @@ GROUPS = (
     "solver",
     "checkpoints",
     "embedding",
+    "text_generation",
     "shared_devices",
 )
 
