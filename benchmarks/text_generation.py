@@ -52,10 +52,10 @@ def transformers_model(folder: Path) -> Generate:
 
     @torch.inference_mode()
     def generate(prompt: list[int], count: int) -> Iterator[int]:
-        ids, cache = torch.tensor([prompt]), None
+        ids, cache = torch.tensor([prompt]), transformers.DynamicCache()
         for _ in range(count):
-            output = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            ids, cache = output.logits.argmax(-1), output.past_key_values
+            # The cache goes by position, since its keyword differs between releases.
+            ids = model(ids, None, None, cache, use_cache=True, logits_to_keep=1).logits.argmax(-1)
             yield ids.item()
 
     return generate
@@ -185,7 +185,7 @@ def stream_figures(dtype: str, model: ta.ActorHandle) -> Iterator[Figure]:
 
 def prose() -> str:
     """The paragraphs of some of these docs, without their code, tables and lists."""
-    pages = ("guarantees", "hosting", "recordings", "checkpoints")
+    pages = ("guarantees", "hosting", "recordings", "checkpoints", "placement", "fusion")
     text = "\n".join((ROOT / "docs" / f"{page}.md").read_text("utf-8") for page in pages)
     paragraphs = re.sub(r"(?s)```.*?```", "", text).split("\n\n")
     return "\n\n".join(" ".join(each.split()) for each in paragraphs if each[:1].isalpha())

@@ -49,7 +49,7 @@ async def run(args: argparse.Namespace) -> int:
         TextGenerator, folder=folder, weights=args.weights, slots=slots, context=args.context
     )
     options = {name: getattr(args, name) for name in REQUEST_OPTIONS}
-    async with ta.Runtime() as rt:
+    async with ta.Runtime(blas_threads=args.threads) as rt:
         device = await rt.aspawn(args.device, placement=args.placement, threads=args.threads)
         model = await device.ahost(load, name="model")
         ask = model.complete if args.complete else model.chat

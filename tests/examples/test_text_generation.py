@@ -18,6 +18,8 @@ from text_generator import TextGenerator
 from token_sampling import Sampling
 
 import tensact as ta
+from tensact.backends.fusion.settings import FusionSettings
+from tensact.runtime import set_fusion
 
 CONTEXT = CONFIG["max_position_embeddings"]
 PROMPTS = [[BEGIN, *text] for text in (b"one", b"a longer second", b"3", b"fourth", b"and five")]
@@ -74,6 +76,16 @@ def test_more_clients_than_slots_each_get_the_tokens_that_they_would_alone(rt, f
 
     wanted = [expected_tokens(prompt, count, **sampling) for prompt, count, sampling in requests]
     assert asyncio.run(clients()) == wanted
+
+
+def test_compiled_steps_match_the_reference(rt, folder):
+    set_fusion(rt, FusionSettings(eager=True))  # Or these few steps might all run op by op.
+    model, sampling = host(rt, folder, weights="float8", slots=2), {"temperature": 1, "top_p": 0.8}
+    greedy = model.complete(PROMPTS[0], max_tokens=30, ignore_eos=True)
+    sampled = model.complete(PROMPTS[1], max_tokens=12, ignore_eos=True, seed=4, **sampling)
+    weights = rounded(WEIGHTS, "float8")
+    assert tokens_of(sampled) == expected_tokens(PROMPTS[1], 12, weights, seed=4, **sampling)
+    assert tokens_of(greedy) == expected_tokens(PROMPTS[0], 30, weights)
 
 
 def test_requests_join_and_leave_a_running_batch_with_no_new_recording(local, folder, monkeypatch):
