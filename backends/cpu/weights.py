@@ -12,7 +12,7 @@ import numpy as np
 from tensact.backends.cpu.conversion import convert, convert_into
 from tensact.backends.cpu.crew import Job, run_job
 from tensact.backends.cpu.generator.code_cache import ProductForm, address_of, double_bits
-from tensact.backends.cpu.generator.job_shapes import MAX_BAND, MAX_LANES, ProductGeometry
+from tensact.backends.cpu.generator.job_shapes import MAX_BAND, MAX_KEPT, MAX_LANES, ProductGeometry
 from tensact.backends.loops.array_checks import ArrayLayout
 from tensact.backends.system.blas import call_blas
 from tensact.backends.system.threads import ThreadPolicy
@@ -22,8 +22,10 @@ from tensact.tensors.plan import OpFunction, Plan
 
 # Smaller weights never wait for a compiler.
 COMPILED_FROM = 1 << 15
-# With more rows than this, widening the weights for BLAS is quicker.
-_FEW_ROWS = 32
+# With more rows than this, BLAS is quicker. Where it would need the weights widened first, that
+# holds only from the second count, for as long as x stays in a core's cache.
+_FEW_ROWS, _FEW_ROWS_TO_WIDEN = 32, 128
+_CACHED_INPUTS = 200_000
 # The least weights in one item of a job, so that taking it costs far less than doing it.
 _ITEM_WEIGHTS = 1 << 13
 # The most weights that are widened at a time, and the most of them along one row.
@@ -50,7 +52,9 @@ def product_job(
     (batch, _, outputs), out_strides, out_dtype = out
     w_strides, w_dtype = w[1:]
     is_column_major = w_strides[2] != w_dtype.itemsize
-    if not 0 < rows <= _FEW_ROWS or not (batch and outputs) or x_strides[2] != x_dtype.itemsize:
+    if not (batch and rows and outputs) or x_strides[2] != x_dtype.itemsize:
+        return None
+    if not _are_few(rows, inputs, w_dtype.itemsize < 4 and not is_column_major):
         return None
     if any(dtypes.KINDS[d] != "f" or d.itemsize > 4 for d in (x_dtype, w_dtype, out_dtype)):
         return None
@@ -65,14 +69,25 @@ def product_job(
     else:
         band = -(-_ITEM_WEIGHTS // (4 * inputs)) * 4
     bands = -(-outputs // band)
-    terms = [
-        (None, 0) if t is None else (t[2], t[1][0] if t[0][:1] > (1,) else 0) for t in (bias, scale)
-    ]
-    (bias_dtype, bias_stride), (scale_dtype, scale_stride) = terms
-    form = ProductForm(x_dtype, w_dtype, out_dtype, bias_dtype, scale_dtype, is_column_major)
+    (bias_dtype, bias_stride), (scale_dtype, scale_stride) = _term(bias), _term(scale)
+    keeps = not is_column_major and w_dtype.itemsize == 1 and rows > 4 and inputs <= MAX_KEPT
+    form = ProductForm(x_dtype, w_dtype, out_dtype, bias_dtype, scale_dtype, is_column_major, keeps)
     strides = *x_strides[:2], *w_strides, *out_strides, bias_stride, scale_stride
     geometry = ProductGeometry(rows, inputs, outputs, band, bands, *strides)
     return Job(form, batch * bands, batch * rows * inputs * outputs, geometry)
+
+
+def _are_few(rows: int, inputs: int, is_narrow: bool) -> bool:
+    is_cached = rows * inputs <= _CACHED_INPUTS
+    return rows <= _FEW_ROWS or (is_narrow and is_cached and rows <= _FEW_ROWS_TO_WIDEN)
+
+
+def _term(term: ArrayLayout | None) -> tuple[dtypes.DType | None, int]:
+    """The dtype of a bias or a scale, and its stride from one output to the next."""
+    if term is None:
+        return None, 0
+    shape, strides, dtype = term
+    return dtype, strides[0] if shape[:1] > (1,) else 0
 
 
 def layout_of(x: Any) -> ArrayLayout | None:
@@ -83,7 +98,8 @@ def multiply_into(
     x: HostArray, w: HostArray, out: HostArray, bias: Any, scale: Any, threads: ThreadPolicy
 ) -> None:
     """The arrays are as `product_job` takes them, and `out` overlaps no other."""
-    if w.size >= COMPILED_FROM and x.shape[1] <= _FEW_ROWS and out.itemsize <= 4:
+    _, rows, inputs = x.shape
+    if w.size >= COMPILED_FROM and out.itemsize <= 4 and _are_few(rows, inputs, w.itemsize < 4):
         if x.dtype != FLOAT32 or x.strides[2] != 4:
             x = _widened_once(x, FLOAT32, threads)
         operands: tuple[Any, ...] = x, w, out, bias, scale

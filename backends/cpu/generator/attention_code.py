@@ -14,8 +14,8 @@ from tensact.backends.cpu.generator import lane_memory as memory
 from tensact.backends.cpu.generator import machine_code
 from tensact.backends.cpu.generator.code_cache import AttentionForm
 from tensact.backends.cpu.generator.crew_code import new_job
-from tensact.backends.cpu.generator.dot_tiles import DotTile, Row, ramp, zeros
-from tensact.backends.cpu.generator.job_shapes import AttentionGeometry
+from tensact.backends.cpu.generator.dot_tiles import DotTile, Row, ramp, scratch_rows, zeros
+from tensact.backends.cpu.generator.job_shapes import AttentionGeometry, read_geometry
 from tensact.backends.cpu.generator.lane_flow import Carried
 from tensact.backends.cpu.generator.lane_values import (
     DOUBLE,
@@ -27,7 +27,7 @@ from tensact.backends.cpu.generator.lane_values import (
 )
 from tensact.backends.cpu.generator.lanes import Lanes
 from tensact.backends.cpu.generator.vector_math import FORMULAS
-from tensact.tensors.dtypes import FLOAT32, FLOAT64
+from tensact.tensors.dtypes import FLOAT64
 
 _BLOCK = 128
 _CACHE_LINE = 64
@@ -53,13 +53,14 @@ class _Writer:
             Row(memory.pointer(word()), dtype) for dtype in (form.q, form.k, form.v, form.out)
         )
         self._lengths = word()
-        self._shape: Any = AttentionGeometry._make(word() for _ in AttentionGeometry._fields)
+        self._shape = read_geometry(AttentionGeometry, word)
         # Where each vector of a value starts. The last may overlap the one before it.
         width = form.value_features
         self._starts = [min(at, width - lanes) for at in range(0, width, lanes)]
-        self._queries = self._scratch(form.features)
-        self._scores = self._scratch(_BLOCK)
-        self._totals = self._scratch(len(self._starts) * lanes)
+        self._queries, self._scores, self._totals = (
+            scratch_rows(self.builder, form.rows, length)
+            for length in (form.features, _BLOCK, len(self._starts) * lanes)
+        )
 
     def write(self) -> None:
         shape, form = self._shape, self._form
@@ -177,13 +178,6 @@ class _Writer:
     def _prefetch(self, row: Row, count: int) -> None:
         for at in range(0, count, _CACHE_LINE // row.dtype.itemsize):
             memory.prefetch(row.after(at).address)
-
-    def _scratch(self, count: int) -> list[Row]:
-        """For each of an item's queries."""
-        blocks = [self.builder.alloca(FLOAT, count) for _ in range(self._form.rows)]
-        for block in blocks:
-            block.align = _CACHE_LINE
-        return [Row(memory.as_bytes(Lanes(self.builder, block)), FLOAT32) for block in blocks]
 
     def _float(self, number: float) -> Lanes:
         return Lanes(self.builder, FLOAT(number))

@@ -59,6 +59,8 @@ class ProductForm(NamedTuple):
     bias: DType | None
     scale: DType | None
     is_column_major: bool
+    # Whether the first four rows of x leave the weights that they widen for the rest.
+    keeps_widened: bool
 
 
 class AttentionForm(NamedTuple):

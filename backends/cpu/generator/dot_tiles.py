@@ -5,7 +5,7 @@ length, so a result is the same in a tile of any shape.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
@@ -20,6 +20,9 @@ _INT16 = ir.IntType(16)
 _CACHE_LINE = 64
 # The vectors that one pass of the main loop takes from each row.
 _UNROLLED = 4
+# Memory is asked for this many bytes before it is needed.
+_AHEAD = 768
+SHRUNK_BY = 256.0
 
 
 def is_shrunk(dtype: DType) -> bool:
@@ -29,9 +32,6 @@ def is_shrunk(dtype: DType) -> bool:
     right, and the processor widens eight or more at once.
     """
     return NAMES[dtype] == "float8_e4m3fn" and machine_code.CONVERTS_FLOAT16
-
-
-SHRUNK_BY = 256.0
 
 
 def _from_float16(bits: Lanes) -> Lanes:
@@ -70,6 +70,10 @@ class Row(NamedTuple):
         bits = self.stored(2 * lanes).cast("sext", _INT16) << 7 & 0xBF80
         return [_from_float16(bits.shuffled(range(at, at + lanes))) for at in (0, lanes)]
 
+    def carefully(self, lanes: int) -> Lanes:
+        """One vector, shrunk as those of `quickly` are, but with its NaNs."""
+        return self.load(lanes) * (1 / SHRUNK_BY) if is_shrunk(self.dtype) else self.load(lanes)
+
     def store(self, value: Lanes) -> None:
         memory.store(self.address, self.dtype, converted((value,), FLOAT32, self.dtype))
 
@@ -94,6 +98,15 @@ class NanWatch:
         return any_lane(compare(self._state.pop("peak"), "==", 0xFE, "u"))
 
 
+def scratch_rows(builder: Any, count: int, length: int) -> list[Row]:
+    """On the stack. Call it before any loop."""
+    # The spare line keeps rows of a round length from competing for one set of the cache.
+    blocks = [builder.alloca(FLOAT, length + _CACHE_LINE // 4) for _ in range(count)]
+    for block in blocks:
+        block.align = _CACHE_LINE
+    return [Row(memory.as_bytes(Lanes(builder, block)), FLOAT32) for block in blocks]
+
+
 def zeros(builder: object, lanes: int) -> Lanes:
     return Lanes(builder, ir.VectorType(FLOAT, lanes)(None))
 
@@ -103,35 +116,38 @@ def ramp(builder: object, lanes: int) -> Lanes:
 
 
 class DotTile:
-    """The sums of `xs[i] * ws[j]`. The rows hold at least `lanes` elements."""
+    """The sums of `xs[i] * ws[j]`, shrunk if `ws` are. The rows hold at least `lanes` elements.
 
-    def __init__(self, xs: Sequence[Row], ws: Sequence[Row], lanes: int) -> None:
-        self._xs, self._ws, self._lanes = xs, ws, lanes
+    Each of `ws` is left, as it was widened, in its row of `kept`.
+    """
+
+    def __init__(
+        self, xs: Sequence[Row], ws: Sequence[Row], lanes: int, kept: Sequence[Row] | None = None
+    ) -> None:
+        self._xs, self._ws, self._lanes, self._kept = xs, ws, lanes, kept or ()
         self._builder = builder = xs[0].address.builder
         self._names = [[f"{i} {j}" for j in range(len(ws))] for i in range(len(xs))]
         self._state = Carried(builder, **{n: zeros(builder, lanes) for r in self._names for n in r})
 
-    def over(self, length: Lanes, ahead: Lanes) -> list[list[Lanes]]:
-        """Meanwhile it asks for the memory that lies `ahead` bytes beyond what it reads of `ws`."""
+    def over(self, length: Lanes, looks_ahead: bool) -> list[list[Lanes]]:
         state, lanes, step = self._state, self._lanes, _UNROLLED * self._lanes
         dtype, whole = self._ws[0].dtype, length & -step
         watch = NanWatch(state, self._ws[0], step)
         with state.count(0, whole, step) as at:
-            xs, ws = ([row.after(at) for row in rows] for rows in (self._xs, self._ws))
+            xs, ws, kept = ([row.after(at) for row in x] for x in (self._xs, self._ws, self._kept))
             for w in ws:
                 watch.look_at(w)
-                for line in range(0, step * dtype.itemsize, _CACHE_LINE):
-                    memory.prefetch(w.moved(ahead + line).address)
+                for line in range(0, step * dtype.itemsize * looks_ahead, _CACHE_LINE):
+                    memory.prefetch(w.moved(at.like(_AHEAD + line)).address)
             for start in range(0, step, 2 * lanes):
-                self._add_two_vectors([x.after(start) for x in xs], [w.after(start) for w in ws])
+                self._add_two_vectors(*([row.after(start) for row in x] for x in (xs, ws, kept)))
         if (has_nan := watch.has_seen()) is not None:  # Then the careful loop does it all again.
             whole = whole.unless(has_nan, 0)
             state.update({name: total.unless(has_nan, 0) for name, total in state.items()})
         with state.count(whole, length, lanes) as at:
             first = at.at_most(length - lanes)
-            self._add_vector(first, (at - first).cast("trunc", INT32), is_shrunk(dtype))
-        sums = self._sums()
-        return [[x * SHRUNK_BY for x in row] for row in sums] if is_shrunk(dtype) else sums
+            self._add_vector(first, (at - first).cast("trunc", INT32))
+        return self._sums()
 
     def over_few(self, length: int) -> list[list[Lanes]]:
         """With no loop."""
@@ -140,19 +156,23 @@ class DotTile:
             self._add_vector(start, Lanes(self._builder, INT32(at - start)) if at > start else None)
         return self._sums()
 
-    def _add_two_vectors(self, xs: Sequence[Row], ws: Sequence[Row]) -> None:
-        lanes = self._lanes
-        pairs = [w.quickly(lanes) for w in ws]
-        for half in (0, 1):
-            self._add([x.after(half * lanes).load(lanes) for x in xs], [p[half] for p in pairs])
+    def _add_two_vectors(self, xs: Sequence[Row], ws: Sequence[Row], kept: Sequence[Row]) -> None:
+        pairs = [w.quickly(self._lanes) for w in ws]
+        for half, at in enumerate((0, self._lanes)):
+            for row, pair in zip(kept, pairs, strict=False):
+                row.after(at).store(pair[half])
+            self._add([x.after(at).load(self._lanes) for x in xs], [pair[half] for pair in pairs])
 
-    def _add_vector(self, start: Lanes | int, repeats: Lanes | None, shrinks: bool = False) -> None:
+    def _add_vector(self, start: Lanes | int, repeats: Lanes | None) -> None:
         """The first `repeats` lanes overlap the vector before, and are left out."""
-        sides = [[row.after(start).load(self._lanes) for row in x] for x in (self._xs, self._ws)]
+        xs = [x.after(start).load(self._lanes) for x in self._xs]
+        ws = [w.after(start).carefully(self._lanes) for w in self._ws]
+        for row, w in zip(self._kept, ws, strict=False):
+            row.after(start).store(w)
         if repeats is not None:
             is_old = ramp(self._builder, self._lanes) < repeats
-            sides = [[x.unless(is_old, 0) for x in side] for side in sides]
-        self._add(sides[0], [w * (1 / SHRUNK_BY) if shrinks else w for w in sides[1]])
+            xs, ws = ([x.unless(is_old, 0) for x in side] for side in (xs, ws))
+        self._add(xs, ws)
 
     def _add(self, xs: Sequence[Lanes], ws: Sequence[Lanes]) -> None:
         for x, names in zip(xs, self._names, strict=True):

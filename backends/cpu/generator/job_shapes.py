@@ -1,9 +1,12 @@
 """The words that tell a job's function its sizes and strides. Strides count bytes."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 # The most outputs in one item of a product whose outputs are contiguous.
 MAX_BAND = 1024
+# The longest row of weights that is kept in float32, for further rows of x.
+MAX_KEPT = 8192
 # The longest vector that a job's code uses, on any processor.
 MAX_LANES = 16
 
@@ -49,3 +52,8 @@ class AttentionGeometry(NamedTuple):
     out_head: int
     out_row: int
     lengths_batch: int
+
+
+def read_geometry(kind: Any, next_word: Callable[[], object]) -> Any:
+    """In generated code, with a word that is read at run time in place of each integer."""
+    return kind(*(next_word() for _ in kind.__annotations__))

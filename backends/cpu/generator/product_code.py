@@ -18,18 +18,23 @@ from tensact.backends.cpu.generator.dot_tiles import (
     NanWatch,
     Row,
     is_shrunk,
+    scratch_rows,
     zeros,
 )
-from tensact.backends.cpu.generator.job_shapes import MAX_BAND, ProductGeometry
+from tensact.backends.cpu.generator.job_shapes import (
+    MAX_BAND,
+    MAX_KEPT,
+    MAX_LANES,
+    ProductGeometry,
+    read_geometry,
+)
 from tensact.backends.cpu.generator.lane_flow import Carried, chosen
-from tensact.backends.cpu.generator.lane_values import FLOAT, INT32, compare
+from tensact.backends.cpu.generator.lane_values import INT32, compare
 from tensact.backends.cpu.generator.lanes import Lanes
-from tensact.tensors.dtypes import FLOAT32, DType
+from tensact.tensors.dtypes import DType
 
 # The rows of x, and of w, that are taken together.
 _ROWS = 4
-# Memory is asked for at least this many bytes before it is needed.
-_AHEAD = 4096
 
 
 class _Writer:
@@ -40,37 +45,50 @@ class _Writer:
             Row(memory.pointer(word()), dtype) for dtype in (form.x, form.weight, form.out)
         )
         self._bias, self._scale = word(), word()
-        self._shape: Any = ProductGeometry._make(word() for _ in ProductGeometry._fields)
+        self._shape = read_geometry(ProductGeometry, word)
         self._state = Carried(self.builder)
 
     def along_rows(self) -> None:
         """For a w whose inputs are contiguous."""
         shape = self._shape
-        tile_bytes = abs_of(shape.w_output) * _ROWS
-        ahead = shape.w_output * _ROWS * (tile_bytes.like(_AHEAD) / (tile_bytes + 1) + 1)
+        kept = scratch_rows(self.builder, _ROWS, MAX_KEPT) if self._form.keeps_widened else None
         for x, w, out, start, stop in self._bands(joined=True):
-            with self._state.count(start, stop, _ROWS) as first:
+            # A tile's rows are far apart, so that each is part of a long stream through memory.
+            apart = (stop - start + _ROWS - 1) / _ROWS
+            with self._state.count(start, start + apart) as first:
                 # Past the end, the last output is computed and stored again.
-                outputs = [(first + at).at_most(stop - 1) for at in range(_ROWS)]
+                outputs = [(first + apart * at).at_most(stop - 1) for at in range(_ROWS)]
                 ws = [w.moved(n * shape.w_output) for n in outputs]
-                for rows in self._row_groups():
-                    xs = [x.moved(m * shape.x_row) for m in rows]
-                    width = _ROWS if len(rows) * _ROWS <= machine_code.FLOAT_TOTALS else _ROWS // 2
-                    for at in range(0, _ROWS, width):
-                        tile = DotTile(xs, ws[at : at + width], self._lanes)
-                        sums = tile.over(shape.inputs, ahead)
-                        for n, column in zip(outputs[at:], zip(*sums, strict=True), strict=False):
-                            self._finish(out, rows, n, column)
+                if kept:
+                    rows = [first.like(at) for at in range(_ROWS)]
+                    self._tiles(x, rows, ws, out, outputs, kept)
+                for rows in self._row_groups(_ROWS if kept else 0):
+                    self._tiles(x, rows, kept or ws, out, outputs)
+
+    def _tiles(
+        self,
+        x: Row,
+        rows: list[Lanes],
+        ws: list[Row],
+        out: Row,
+        outputs: list[Lanes],
+        kept: list[Row] | None = None,
+    ) -> None:
+        xs = [x.moved(m * self._shape.x_row) for m in rows]
+        # Widening a float8 takes registers too.
+        room = machine_code.FLOAT_TOTALS - (is_shrunk(ws[0].dtype) and self._lanes < MAX_LANES)
+        width = _ROWS if len(rows) * _ROWS <= room else _ROWS // 2
+        for at in range(0, _ROWS, width):
+            part = slice(at, at + width)
+            tile = DotTile(xs, ws[part], self._lanes, kept and kept[part])
+            sums = tile.over(self._shape.inputs, looks_ahead=ws[0].dtype == self._form.weight)
+            for n, column in zip(outputs[part], zip(*sums, strict=True), strict=True):
+                self._finish(out, rows, n, column)
 
     def along_columns(self) -> None:
         """For a w whose outputs are contiguous. A band's running totals stay in the cache."""
         shape, state, step = self._shape, self._state, 2 * self._lanes
-        scratch = self.builder.alloca(FLOAT, _ROWS * MAX_BAND)
-        scratch.align = 64
-        totals = [
-            Row(memory.as_bytes(Lanes(self.builder, scratch)), FLOAT32).after(at * MAX_BAND)
-            for at in range(_ROWS)
-        ]
+        totals = scratch_rows(self.builder, _ROWS, MAX_BAND)
         for x, w, out, start, stop in self._bands(joined=False):
             for rows in self._row_groups():
                 xs, own = [x.moved(m * shape.x_row) for m in rows], totals[: len(rows)]
@@ -116,10 +134,6 @@ class _Writer:
             rest = chosen([(has_nan, lambda: self._apart(clear))], lambda: whole)
         with state.count(rest, shape.inputs) as k:
             add(k, 1, None)
-        if is_shrunk(w.dtype):
-            with state.count(0, stop - start + step - 1 & -step, lanes) as at:
-                for total in totals:
-                    total.after(at).store(total.after(at).load(lanes) * SHRUNK_BY)
 
     def _apart(self, write: Any) -> Any:
         """Writes a branch's loops, whose values the code after the branch must not use."""
@@ -131,8 +145,7 @@ class _Writer:
     def _two_vectors(self, row: Row, watch: NanWatch | None) -> list[Lanes]:
         lanes = self._lanes
         if watch is None:
-            pair = [row.load(lanes), row.after(lanes).load(lanes)]
-            return [x * (1 / SHRUNK_BY) for x in pair] if is_shrunk(row.dtype) else pair
+            return [row.carefully(lanes), row.after(lanes).carefully(lanes)]
         watch.look_at(row)
         memory.prefetch(row.moved(self._shape.w_input * (2 * _ROWS)).address)
         return row.quickly(lanes)
@@ -158,11 +171,11 @@ class _Writer:
             )
             state["item"] = following
 
-    def _row_groups(self) -> Iterator[list[Lanes]]:
+    def _row_groups(self, start: int = 0) -> Iterator[list[Lanes]]:
         """Loops over x's rows. The caller's loop body is written once for each size of group."""
         count, state = self._shape.rows, self._state
         whole = count & -_ROWS
-        with state.count(0, whole, _ROWS) as first:
+        with state.count(start, whole, _ROWS) as first:
             yield [first + at for at in range(_ROWS)]
         for size in range(1, _ROWS):
             stop = whole.unless(compare(count - whole, "==", size, "u"), count)
@@ -174,11 +187,8 @@ class _Writer:
         scale = _term(self._scale, form.scale, n * shape.scale_output)
         bias = _term(self._bias, form.bias, n * shape.bias_output)
         for m, total in zip(rows, sums, strict=True):
-            out.moved(m * shape.out_row + n * shape.out_output).store(total * scale + bias)
-
-
-def abs_of(number: Lanes) -> Lanes:
-    return number.at_least(number.like(0) - number)
+            exact = total * SHRUNK_BY if is_shrunk(form.weight) else total
+            out.moved(m * shape.out_row + n * shape.out_output).store(exact * scale + bias)
 
 
 def _term(word: Lanes, dtype: DType | None, offset: Lanes) -> Lanes:
