@@ -17,7 +17,7 @@ import tensact as ta
 from tensact.backends.system.threads import available_cores
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
-example = importlib.import_module("embedding_model")
+example, model_folder = map(importlib.import_module, ("embedding_model", "model_folder"))
 
 SENTENCES = TOKENS = 32
 FORWARD = f"MiniLM, {SENTENCES} sentences of {TOKENS} tokens"
@@ -121,8 +121,8 @@ def forward_figures(folder: Path) -> Iterator[Figure]:
 
 def figures() -> Iterator[Figure]:
     try:
-        folder = example.find_model(example.MODEL)
-    except example.ModelError as error:
+        folder = model_folder.find_model(example.MODEL)
+    except model_folder.ModelError as error:
         yield Figure(FORWARD, str(error), None, "≥", 1.3)
         return
     yield from forward_figures(folder)

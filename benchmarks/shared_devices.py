@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import shared_apps
-from embedding import agrees, example, numpy_model
+from embedding import agrees, example, model_folder, numpy_model
 from harness import Figure, duration, listing, require, take_turns
 
 import tensact as ta
@@ -132,9 +132,9 @@ def service_figures(folder: Path) -> Iterator[Figure]:
 def figures() -> Iterator[Figure]:
     yield from memory_figures()
     try:
-        folder = example.find_model(example.MODEL)
-        example.require("tokenizers")
-    except example.ModelError as error:
+        folder = model_folder.find_model(example.MODEL)
+        model_folder.require("tokenizers")
+    except model_folder.ModelError as error:
         yield Figure(SERVICE, str(error), None, "≥", 3)
         return
     yield from service_figures(folder)

@@ -1,19 +1,17 @@
-"""The object that embedding_service.py hosts, and how its files are found."""
+"""The object that embedding_service.py hosts."""
 
-import importlib
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
-from sentence_encoder import Config, Encoder, ModelError
+from model_folder import ModelError, require
+from sentence_encoder import Config, Encoder
 
 import tensact as ta
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-FILES = ["*config.json", "tokenizer.json", "model*.safetensors", "*.safetensors.index.json"]
 
 Tokenize = Callable[[list[str]], list[list[int]]]
 
@@ -36,30 +34,6 @@ class Embedder:
         """Each caller, in whichever app, passes one text and gets its unit vector."""
         vectors, batch = self._encoder(self._tokenize(texts)).get(), uuid.uuid4().hex
         return [Embedding(vector, batch) for vector in vectors]
-
-
-def require(package: str) -> ModuleType:
-    try:
-        return importlib.import_module(package)
-    except ImportError as error:
-        raise ModelError(f"{error}; install it with: pip install 'tensact[examples]'") from None
-
-
-def find_model(model: str) -> Path:
-    """A local folder, or the cached download of a model on Hugging Face."""
-    if Path(model).is_dir():
-        return Path(model)
-    if model.startswith((".", "~")) or Path(model).is_absolute() or Path(model).exists():
-        raise ModelError(f"{model} is not a folder")
-    hub = require("huggingface_hub")
-    try:
-        return Path(hub.snapshot_download(model, allow_patterns=FILES))
-    except Exception as error:  # Its own errors, and those of whichever HTTP client it uses.
-        reason = str(error).strip().partition("\n")[0]
-        raise ModelError(
-            f"{model} is not a folder, and could not be fetched from Hugging Face ({reason}); "
-            "give a downloaded copy with --model FOLDER"
-        ) from None
 
 
 def load_tokenizer(folder: Path) -> Tokenize:

@@ -13,12 +13,12 @@ from collections.abc import AsyncIterator
 from typing import Any, Literal
 
 import uvicorn
-from embedding_model import MODEL, Embedder, Embedding, find_model
+from embedding_model import MODEL, Embedder, Embedding
 from fastapi import FastAPI, HTTPException, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from model_folder import ModelError, find_model
 from pydantic import BaseModel, Field
-from sentence_encoder import ModelError
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
 import tensact as ta

@@ -1,10 +1,10 @@
 """Finds a model's folder, and reads its JSON files."""
 
+import importlib
 import json
 from pathlib import Path
+from types import ModuleType
 from typing import Any
-
-import huggingface_hub
 
 FILES = [
     "*config.json",
@@ -20,14 +20,22 @@ class ModelError(Exception):
     """The model is missing, or is not one that the example can run."""
 
 
+def require(package: str) -> ModuleType:
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        raise ModelError(f"{error}; install it with: pip install 'tensact[examples]'") from None
+
+
 def find_model(model: str) -> Path:
     """A local folder, or the cached download of a model on Hugging Face."""
     if Path(model).is_dir():
         return Path(model)
     if model.startswith((".", "~")) or Path(model).is_absolute() or Path(model).exists():
         raise ModelError(f"{model} is not a folder")
+    hub = require("huggingface_hub")
     try:
-        return Path(huggingface_hub.snapshot_download(model, allow_patterns=FILES))
+        return Path(hub.snapshot_download(model, allow_patterns=FILES))
     except Exception as error:  # Its own errors, and those of whichever HTTP client it uses.
         reason = str(error).strip().partition("\n")[0]
         raise ModelError(

@@ -1,13 +1,12 @@
 """A BERT sentence encoder in Tensact ops, for embedding_model.py."""
 
-import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from model_folder import ModelError, read_json
 
 import tensact as ta
 
@@ -15,10 +14,6 @@ import tensact as ta
 LINEAR = ((1, 1), ((), ()))
 # Added to a padded place's attention score, which softmax then turns to exactly zero.
 MASKED = -1e4
-
-
-class ModelError(Exception):
-    """The model is missing, or is not one that this encoder can run."""
 
 
 @dataclass(frozen=True)
@@ -35,10 +30,10 @@ class Config:
     def read(cls, folder: Path) -> "Config":
         if not (folder / "config.json").is_file():
             raise ModelError(f"{folder} has no config.json, so it is not a model folder")
-        found = _read_json(folder / "config.json")
+        found = read_json(folder / "config.json")
         for optional in ("sentence_bert_config.json", "1_Pooling/config.json"):
             if (folder / optional).is_file():
-                found |= _read_json(folder / optional)
+                found |= read_json(folder / optional)
         for name, wanted in [
             ("model_type", "bert"),
             ("hidden_act", "gelu"),
@@ -58,13 +53,6 @@ class Config:
     @property
     def max_tokens(self) -> int:
         return min(self.max_seq_length, self.max_position_embeddings)
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, TypeError, ValueError) as error:
-        raise ModelError(f"{path} cannot be read: {error}") from None
 
 
 class Encoder:

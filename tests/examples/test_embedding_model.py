@@ -5,7 +5,8 @@ import embedding_model as example
 import numpy as np
 import pytest
 import small_bert
-from sentence_encoder import Encoder, ModelError
+from model_folder import ModelError, find_model
+from sentence_encoder import Encoder
 from small_bert import CONFIG, POSITIONS, RAGGED, expected, text_of
 
 
@@ -39,7 +40,7 @@ def test_a_missing_package_is_explained(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(ModelError, match=r"huggingface_hub.*tensact\[examples\]"):
-        example.find_model(example.MODEL)
+        find_model(example.MODEL)
     with pytest.raises(ModelError, match=r"tokenizers.*tensact\[examples\]"):
         example.load_tokenizer(folder)
 
@@ -61,7 +62,7 @@ def test_another_kind_of_model_is_refused(rt, folder):
 def test_minilm_matches_transformers(rt):
     transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
     try:
-        folder = example.find_model(example.MODEL)
+        folder = find_model(example.MODEL)
     except ModelError as error:
         pytest.skip(str(error))
     texts = [
