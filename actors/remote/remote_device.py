@@ -16,6 +16,7 @@ from tensact.actors.remote.proxy import SessionProxy
 from tensact.actors.remote.remote_mailbox import RemoteMailbox
 from tensact.actors.remote.remote_route import OpenRoute
 from tensact.actors.session.device_actor import DeviceAddress, DeviceOwner, OpenSession, Ready
+from tensact.backends.system import process_role
 from tensact.tensors.errors import RuntimeStateError, as_tensact_error
 from tensact.tensors.failure import Failure
 from tensact.tensors.policy import PolicyBoard
@@ -62,7 +63,8 @@ class RemoteDeviceActor(DeviceOwner):
             attachments = list[Attachment]()
             if settings.pickled_backend is not None:
                 wire.attach(attachments, settings.pickled_backend)
-            hello = __version__, address.name, tuple(settings.asked), tuple(settings.start)
+            lineage = *process_role.lineage, address.name
+            hello = __version__, lineage, tuple(settings.asked), tuple(settings.start)
             self._connection.logs.send_levels()  # A back end may log as it is unpickled.
             self._connection.tell_device(wire.HELLO, *hello, attachments=attachments)
             pickles.load_pickler()  # While the worker starts; later, no descriptor may be free.

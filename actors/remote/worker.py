@@ -154,7 +154,7 @@ class Worker:
         self,
         attachments: Attachments,
         version: str,
-        name: str,
+        lineage: Sequence[str],
         asked: Sequence[Any],
         start: Sequence[Any],
     ) -> None:
@@ -162,12 +162,13 @@ class Worker:
             Answer(Outbox(self._send, wire.DEVICE, None, self._device), 0),
             self._shared,
         )
+        name = lineage[-1]
         try:
             if version != __version__:
                 raise RuntimeStateError(
                     f"spawn: the app has Tensact {version}, the worker {__version__}"
                 )
-            shared.configure(name, DeviceOptions(*asked), DeviceOptions(*start), attachments)
+            shared.configure(lineage, DeviceOptions(*asked), DeviceOptions(*start), attachments)
             with self._lock:
                 if self._is_closed or self._device.pid is not None:
                     raise RuntimeStateError(f"spawn: the link to {name} has been used already")

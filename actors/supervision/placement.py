@@ -13,7 +13,8 @@ from tensact.actors.session.mailbox import Mailbox
 from tensact.backends.devices import device_kind, resolve_device
 from tensact.backends.fusion.settings import FusionSettings
 from tensact.backends.interface.backend import ProvidesSessions
-from tensact.tensors.errors import InvalidArgument, Unsupported
+from tensact.backends.system import process_role
+from tensact.tensors.errors import InvalidArgument, RuntimeStateError, Unsupported
 
 if TYPE_CHECKING:
     from tensact.actors.remote.link import Connect
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 PLACEMENTS = ("thread", "process", "ray")
 # A name becomes a file's, and must fit in the address of a socket.
+_MAX_NESTED_WORKERS = 3
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 
 
@@ -79,6 +81,7 @@ def place(
             raise Unsupported(f"spawn: a simulation cannot decide when {kind} finishes its work")
         return Placed(kind, DeviceActor, backend, Mailbox)
 
+    _require_no_recursion(name)
     from tensact.actors.remote.device_options import DeviceOptions
     from tensact.actors.remote.remote_device import RemoteDeviceActor, WorkerSettings
     from tensact.actors.remote.remote_mailbox import RemoteMailbox
@@ -89,6 +92,22 @@ def place(
     options = DeviceOptions(None if is_default else kind, threads, memory_limit)
     settings = WorkerSettings(find, options, options, pickled)
     return Placed(kind, RemoteDeviceActor, settings, RemoteMailbox, placement == "process")
+
+
+def _require_no_recursion(name: str | None) -> None:
+    """Without this, a module that uses a worker as it is imported would start them for ever."""
+    lineage = process_role.lineage
+    if name in lineage:
+        problem = f"the worker of {name!r} cannot attach to its own device"
+    elif len(lineage) >= _MAX_NESTED_WORKERS:
+        problem = f"workers may be nested at most {_MAX_NESTED_WORKERS} deep"
+    else:
+        return
+    raise RuntimeStateError(
+        f"spawn: {problem}. A worker imports the module that defines a function or class which it "
+        "is sent. If that module calls spawn as it is imported, move the call into a function, or "
+        "the definition into another module"
+    )
 
 
 def _at_once(connect: "Connect") -> "Find":
