@@ -17,6 +17,7 @@ GROUPS = (
     "fusion",
     "stencil",
     "contractions",
+    "linear",
     "convolution",
     "numpy_functions",
     "selection",

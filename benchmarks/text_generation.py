@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import math
 import re
+import statistics
 import sys
 import tempfile
 import time
@@ -33,6 +34,8 @@ PEER, NO_PEER = "transformers", "torch and transformers are not both installed"
 
 # Gives so many greedy tokens after a prompt, each as soon as it is known.
 Generate = Callable[[list[int], int], Iterable[int]]
+# Each token, and when it arrived.
+Answer = list[tuple[int, float]]
 
 
 def hosted_tokens(model: ta.ActorHandle, prompt: list[int], count: int) -> Iterator[int]:
@@ -139,15 +142,15 @@ def prompt_figures(contenders: dict[str, Generate], prompt: list[int]) -> Iterat
             yield Figure(work, f"{listing({dtype: times[dtype]})}; {NO_PEER}", None, "≤", 1.2)
 
 
-async def stream_all(model: ta.ActorHandle, questions: list[str]) -> list[list[int]]:
-    async def client(question: str) -> list[int]:
+async def stream_all(model: ta.ActorHandle, questions: list[str]) -> list[Answer]:
+    async def client(question: str) -> Answer:
         stream = model.chat(question, max_tokens=STREAM_TOKENS, ignore_eos=True)
-        return [token async for piece in stream for token in piece.tokens]
+        return [(token, time.perf_counter()) async for piece in stream for token in piece.tokens]
 
     return await asyncio.gather(*map(client, questions))
 
 
-async def stream_all_noting_lag(model: ta.ActorHandle, lags: list[float]) -> list[list[int]]:
+async def stream_all_noting_lag(model: ta.ActorHandle, lags: list[float]) -> list[Answer]:
     answers = asyncio.create_task(stream_all(model, QUESTIONS))
     while not answers.done():
         due = time.perf_counter() + 0.005
@@ -156,27 +159,36 @@ async def stream_all_noting_lag(model: ta.ActorHandle, lags: list[float]) -> lis
     return answers.result()
 
 
+def seconds_a_token_while_all_run(answers: list[Answer]) -> float:
+    """From the last stream's first token to the first stream's last."""
+    start, stop = max(answer[0][1] for answer in answers), min(answer[-1][1] for answer in answers)
+    return (stop - start) / sum(start < at <= stop for answer in answers for _, at in answer)
+
+
 def stream_figures(dtype: str, model: ta.ActorHandle) -> Iterator[Figure]:
-    """The time runs from the first call to the last token, so it has the prompts in it."""
     lags: list[float] = []
     first_answers = set()
+    with_prompts: dict[str, list[float]] = {"one": [], "eight": []}
 
-    def seconds_a_token(is_alone: bool) -> float:
+    def seconds_a_token(name: str) -> float:
         settle()
         start = time.perf_counter()
-        clients = (
-            stream_all(model, QUESTIONS[:1]) if is_alone else stream_all_noting_lag(model, lags)
+        answers = asyncio.run(
+            stream_all(model, QUESTIONS[:1])
+            if name == "one"
+            else stream_all_noting_lag(model, lags)
         )
-        answers = asyncio.run(clients)
-        seconds = time.perf_counter() - start
-        first_answers.add(tuple(answers[0]))
+        with_prompts[name].append((time.perf_counter() - start) / (len(answers) * STREAM_TOKENS))
+        first_answers.add(tuple(token for token, _ in answers[0]))
         require(len(first_answers) == 1, "an answer depends on the others in its batch")
         require({len(answer) for answer in answers} == {STREAM_TOKENS}, "an answer is cut short")
-        return seconds / (len(answers) * STREAM_TOKENS)
+        return seconds_a_token_while_all_run(answers)
 
-    samplers = {"one": partial(seconds_a_token, True), "eight": partial(seconds_a_token, False)}
-    times = take_turns(samplers, rounds=3, warm_ups=0)
-    work, detail = f"SmolLM2 in {dtype}, eight streams", f"{listing(times)}, for each token"
+    times = take_turns({x: partial(seconds_a_token, x) for x in with_prompts}, rounds=5, warm_ups=0)
+    whole = {name: statistics.median(each) for name, each in with_prompts.items()}
+    work = f"SmolLM2 in {dtype}, eight streams"
+    overall = whole["one"] / whole["eight"]
+    detail = f"{listing(times)}, for each token; {overall:.2f}× with the prompts' time"
     speed = times["one"] / times["eight"]
     yield Figure(f"{work}: tokens a second against one's", detail, speed, "≥", 3)
     lag = float(np.percentile(lags, 99)) * 1e3
@@ -243,6 +255,6 @@ def figures() -> Iterator[Figure]:
         gguf_files = write_gguf_files(folder, models["float32"], Path(scratch))
         yield from decoding_figures(contenders, question, gguf_files)
         yield from prompt_figures(contenders, text[:LONG_PROMPT])
-        for dtype in ("bfloat16", "float8"):
+        for dtype in TARGETS:
             yield from stream_figures(dtype, models[dtype])
         yield perplexity_figure(device, folder, text)

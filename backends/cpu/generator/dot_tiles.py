@@ -13,7 +13,7 @@ from tensact.backends.cpu.generator import lane_memory as memory
 from tensact.backends.cpu.generator import machine_code
 from tensact.backends.cpu.generator.lane_flow import Carried, any_lane
 from tensact.backends.cpu.generator.lane_values import FLOAT, INT32, INT64, compare, converted
-from tensact.backends.cpu.generator.lanes import Lanes
+from tensact.backends.cpu.generator.lanes import Lanes, declared
 from tensact.tensors.dtypes import FLOAT32, NAMES, DType
 
 _INT16 = ir.IntType(16)
@@ -36,6 +36,16 @@ def is_shrunk(dtype: DType) -> bool:
 
 def _from_float16(bits: Lanes) -> Lanes:
     return bits.cast("bitcast", ir.HalfType()).cast("fpext", FLOAT)
+
+
+def _from_bfloat16(bits: Lanes) -> Lanes:
+    """One instruction of AVX2, where LLVM would choose two that compete with the multiply-adds."""
+    builder, kind = bits.builder, ir.VectorType(ir.IntType(8), 32)
+    twice = bits.emit("bitcast", ir.VectorType(INT64, 2)).shuffled([0, 1, 0, 1])
+    places = kind([at for lane in range(8) for at in (-1, -1, 2 * lane, 2 * lane + 1)])
+    shuffle = declared(builder, "llvm.x86.avx2.pshuf.b", kind, 2)
+    widened = builder.call(shuffle, [twice.emit("bitcast", kind).value, places])
+    return Lanes(builder, builder.bitcast(widened, ir.VectorType(FLOAT, 8)))
 
 
 class Row(NamedTuple):
@@ -61,6 +71,8 @@ class Row(NamedTuple):
             return _from_float16(stored)
         if machine_code.CONVERTS_FLOAT16 and lanes > 1 and NAMES[self.dtype] == "float8_e5m2":
             return _from_float16(stored.cast("zext", _INT16) << 8)
+        if machine_code.SHUFFLES_BYTES and lanes == 8 and NAMES[self.dtype] == "bfloat16":
+            return _from_bfloat16(stored)
         return converted((stored,), self.dtype, FLOAT32)[0]
 
     def quickly(self, lanes: int) -> list[Lanes]:

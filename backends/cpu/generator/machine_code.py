@@ -25,6 +25,7 @@ llvm.initialize_native_asmprinter()
 
 _FEATURES: str = llvm.get_host_cpu_features().flatten()
 CONVERTS_FLOAT16 = "+f16c" in _FEATURES.split(",") or platform.machine() in ("aarch64", "arm64")
+SHUFFLES_BYTES = "+avx2" in _FEATURES.split(",")
 # The float32 vectors of products, and how many of them can stay in registers as running totals.
 # On Arm each takes two of its 32 registers.
 FLOAT_LANES, FLOAT_TOTALS = (16, 16) if "+avx512bw" in _FEATURES.split(",") else (8, 8)

@@ -6,13 +6,14 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tensact.tensors import dtypes
 from tensact.tensors.dtypes import DType, HostArray
 
 _finfo: Any = ml_dtypes.finfo
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
-E5M2 = np.dtype(ml_dtypes.float8_e5m2)
+BFLOAT16 = dtypes.by_name("bfloat16")
+E4M3 = dtypes.by_name("float8_e4m3fn")
+E5M2 = dtypes.by_name("float8_e5m2")
 
 BOOL = np.dtype(bool)
 INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
