@@ -38,5 +38,5 @@ def test_hosting_at_import_is_an_error_that_names_the_cause(
 
 
 def test_a_module_that_only_spawns_at_import_still_works(python, tmp_path):
-    then = "import service\nprint(service.device.host(lambda _: service.Model()).answer().result(60))"
+    then = "from service import *\nprint(device.host(lambda _: Model()).answer().result(60))"
     assert "2" in python(program(tmp_path, None, "", then))
