@@ -1,7 +1,6 @@
 """Closing an actor and all under it, from the caller's thread."""
 
 import contextvars
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, Self, TypeVar
@@ -30,7 +29,7 @@ def in_background(work: Callable[[], R]) -> Future[R]:
         except BaseException as error:
             outcome.set_exception(error)
 
-    thread = threading.Thread(target=run, name="tensact-background", daemon=True)
+    thread = scheduling.Thread(target=run, name="tensact-background", daemon=True)
     scheduling.uninterrupted(thread.start)
     return outcome
 

@@ -48,7 +48,10 @@ def test_private_members_stay_in_their_module(trees):
     own = {path: defined_in(tree) for path, tree in trees.items()}
     ours = set().union(*own.values())
     # These are other libraries' members, which share a name with one of ours.
-    foreign = {("backends/system/forks.py", "_lock"), ("backends/cpu/jit.py", "_cache")}
+    foreign = {
+        ("backends/system/forks.py", "_lock"),
+        ("tensact/testing/simulation/event_loop.py", "_callback"),
+    }
     reaches = [
         f"{path}:{node.lineno} {ast.unparse(node)}"
         for path, tree in trees.items()

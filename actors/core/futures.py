@@ -14,7 +14,7 @@ from tensact.actors.core.log_relay import log_error
 from tensact.actors.core.replies import refuse_on_actor_thread, seconds, thread_role
 from tensact.actors.core.scheduling import Deadline, scheduling
 from tensact.actors.core.standard_waits import StateSnapshot, WaiterList, state_seen
-from tensact.tensors.errors import RuntimeStateError, Unsupported
+from tensact.tensors.errors import RuntimeStateError
 from tensact.tensors.failure import Failure
 
 T = TypeVar("T")
@@ -182,8 +182,6 @@ class Future(concurrent.futures.Future[T]):
             import asyncio
 
             self._require_answerable("await")
-            if scheduling.is_simulated:
-                raise Unsupported("await: a simulation has no event loop; use the blocking calls")
             finished = asyncio.get_running_loop().create_future()
 
             def finish(_: object) -> None:

@@ -251,7 +251,7 @@ class Runner(_Sleeper, BatchRunner[Request]):
             thread_role.is_actor = True
 
     def _value_of(self, leaf: Any) -> Any:
-        if type(leaf) is not Future:
+        if not isinstance(leaf, Future):
             return leaf
         thread_role.is_actor = True  # It handles messages meanwhile.
         return self._wait(leaf).result(0)

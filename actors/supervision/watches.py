@@ -6,7 +6,6 @@ import inspect
 import logging
 import queue
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from tensact.actors.core.caller_context import CallerContext
 from tensact.actors.core.scheduling import Deadline, scheduling
+from tensact.backends.interface.backend import caller
 from tensact.tensors.error_copies import private_copy
 from tensact.tensors.errors import InvalidArgument, RuntimeStateError, TensactError
 
@@ -58,7 +58,7 @@ class _Callback:
         if is_async and self._loop is None:
             raise InvalidArgument("watch: register an `async def` callback from its running loop")
         # The thread that must be free for the callback to run.
-        self.needs_thread = threading.get_ident() if is_async else None
+        self.needs_thread = caller.ident if is_async else None
 
     def call(self, watch: object, event: DeviceEvent) -> None:
         try:
@@ -76,7 +76,7 @@ class _Callback:
 
 
 def _running_loop() -> "asyncio.AbstractEventLoop | None":
-    if scheduling.is_simulated or "asyncio" not in sys.modules:
+    if "asyncio" not in sys.modules:
         return None
     import asyncio
 
@@ -201,5 +201,5 @@ class Watches:
         """Wait for the stop to be delivered, but not for a callback that this call holds up."""
         deadline = Deadline(timeout)
         for watch in list(self._watches):
-            if watch is not _calling.get() and watch.needs_thread != threading.get_ident():
+            if watch is not _calling.get() and watch.needs_thread != caller.ident:
                 watch.thread.join(deadline.left())

@@ -1,8 +1,7 @@
-import asyncio
 import gc
 import logging
+import os
 import threading
-import time
 
 import numpy as np
 import pykka
@@ -31,11 +30,11 @@ def test_actors_and_clients_share_one_thread_and_take_every_order():
     orders = set()
 
     def scenario(scene):
-        order, threads = [], {threading.get_ident()}
+        order, threads = [], {threading.get_native_id()}
 
         def note(name):
             order.append(name)
-            threads.add(threading.get_ident())
+            threads.add(threading.get_native_id())
 
         s, t = scene.devices[0].session(), scene.devices[0].session()
         futures = [s.submit(lambda _: note("s")), t.submit(lambda _: note("t"))]
@@ -161,28 +160,26 @@ def test_faults_reach_the_scenario_and_excuse_only_their_own_error():
             raise KeyError("cleanup") from error
 
     simulate(add_ones, schedules=40, faults=True)
-    with pytest.raises(AssertionError, match=r"(?s)KeyError.*Fault: cpu#\d was lost at turn"):
+    with pytest.raises(AssertionError, match=r"(?s)KeyError.*Fault: cpu#\d was lost"):
         simulate(scenario, faults=True)
 
 
 def test_what_cannot_be_simulated_is_refused():
-    async def wait(tensor):
-        await tensor.session.submit(lambda _: None)
-
-    def real_thread(scene):
-        thread = threading.Thread(target=scene.devices[0].session().ones, args=(3,), name="mine")
-        thread.start()
-        thread.join()
+    def yields(scene):
+        yield
 
     for scenario, message in (
         (lambda scene: scene.runtime.spawn(placement="process"), "placement='process'"),
         (lambda scene: scene.runtime.spawn(placement="ray"), "placement='ray'"),
-        (lambda scene: asyncio.run(wait(scene.devices[0].session().ones(1))), "no event loop"),
-        (real_thread, "the real thread 'mine'"),
     ):
         with pytest.raises(ta.Unsupported, match=message):
             simulate(scenario)
-    for scenario, options in ((wait, {}), (3, {}), (add_ones, {"schedules": 0})):
+    for scenario, options in (
+        (yields, {}),
+        (3, {}),
+        (add_ones, {"schedules": 0}),
+        (add_ones, {"faults": ["fire"]}),
+    ):
         with pytest.raises(ta.InvalidArgument):
             simulate(scenario, **options)
     with pytest.raises(ta.InvalidArgument, match="'gpu' is not"):
@@ -192,13 +189,15 @@ def test_what_cannot_be_simulated_is_refused():
 def test_a_real_wait_or_an_endless_loop_is_an_error(monkeypatch):
     def spin(scene):
         while True:
-            time.monotonic()
+            pass
 
-    release, threads = threading.Event(), set(threading.enumerate())
+    (source, sink), threads = os.pipe(), set(threading.enumerate())
+    actors = pykka.ActorRegistry.get_all()
     monkeypatch.setattr(watchdog, "ASLEEP_SECONDS", 0.3)
-    with pytest.raises(ta.Unsupported, match=r"(?s)main waits for something outside.*release.wait"):
-        simulate(lambda scene: release.wait())
-    release.set()
+    with pytest.raises(ta.Unsupported, match=r"main waits for something outside.*os.read"):
+        simulate(lambda scene: os.read(source, 1))
+    assert set(pykka.ActorRegistry.get_all()) <= set(actors)
+    os.close(sink)
     monkeypatch.setattr(watchdog, "ASLEEP_SECONDS", 60)
     monkeypatch.setattr(watchdog, "BUSY_SECONDS", 0.3)
     with pytest.raises(ta.Unsupported, match="has let nobody else run"):
@@ -206,6 +205,7 @@ def test_a_real_wait_or_an_endless_loop_is_an_error(monkeypatch):
     for thread in set(threading.enumerate()) - threads:
         thread.join(30)
         assert not thread.is_alive()
+    os.close(source)
     assert gc.isenabled()
 
 

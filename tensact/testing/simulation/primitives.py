@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from tensact.actors.core.address import Address
 from tensact.actors.core.scheduling import scheduling
 from tensact.actors.session.messages import Send, Spool
 from tensact.testing.simulation.scheduler import Scheduler, Task
@@ -105,10 +106,14 @@ class SimpleQueue:
         return len(self._items)
 
 
-def _sleep(scheduler: Scheduler, seconds: float) -> None:
+def scheduler_of(address: Address) -> Scheduler | None:
+    return getattr(address.inbox, "scheduler", None)
+
+
+def sleep(scheduler: Scheduler, seconds: float) -> None:
     if not seconds >= 0:
         raise ValueError("sleep length must be non-negative")
-    scheduler.block([], scheduler.deadline(seconds))
+    scheduler.sleep(seconds)
 
 
 @contextmanager
@@ -124,7 +129,7 @@ def installed(scheduler: Scheduler) -> Iterator[None]:
         Thread=partial(Task, scheduler),
         current_thread=lambda: scheduler.current,
         monotonic=lambda: scheduler.now,
-        sleep=partial(_sleep, scheduler),
+        sleep=partial(sleep, scheduler),
         uninterrupted=operator.call,
     )
     try:

@@ -5,12 +5,15 @@ import gc
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from typing import TypeVar
 
+from tensact.process_hooks import open_supervisors, supervisors
 from tensact.tensors.errors import Unsupported
+from tensact.testing.simulation.primitives import scheduler_of
+from tensact.testing.simulation.registry import registries_apart
 from tensact.testing.simulation.scheduler import Scheduler
+from tensact.testing.simulation.user_code import UserCode, place_of, source_of, stack_of
 
 R = TypeVar("R")
 
@@ -28,7 +31,10 @@ class Abandoned(KeyboardInterrupt):
 class Watchdog:
     """Also keeps the garbage collector, whose timing no seed decides, out of each schedule."""
 
-    def __init__(self) -> None:
+    def __init__(self, user_code: UserCode | None = None) -> None:
+        # Tidies up after a schedule whose thread cannot, because it is asleep.
+        self.on_stuck: Callable[[], None] = lambda: None
+        self._user_code = user_code
         self._scheduler: Scheduler | None = None
         self._collects = gc.isenabled()
         self._abandoned = False
@@ -60,15 +66,16 @@ class Watchdog:
                 finished.set()
 
         thread = threading.Thread(target=run_work, name="simulation", daemon=True)
-        thread.start()
-        try:
-            self._watch(thread, finished)
-        except BaseException:
-            self._abandon(thread)
-            raise
-        finally:
-            self.end()
-        thread.join()
+        with registries_apart():
+            thread.start()
+            try:
+                self._watch(thread, finished)
+            except BaseException:
+                self._abandon(thread)
+                raise
+            finally:
+                self.end()
+            thread.join()
         if errors:
             raise errors.pop()
         return results[0]
@@ -84,9 +91,9 @@ class Watchdog:
             polls += 1
             asleep = asleep + 1 if used - before < _POLL_SECONDS / 100 else 0
             if asleep * _POLL_SECONDS > ASLEEP_SECONDS:
-                raise _stuck(scheduler, thread, "waits for something outside the simulation")
+                raise self._stuck(thread, "waits for something outside the simulation")
             if polls * _POLL_SECONDS > BUSY_SECONDS:
-                raise _stuck(scheduler, thread, f"has let nobody else run for {BUSY_SECONDS:g} s")
+                raise self._stuck(thread, f"has let nobody else run for {BUSY_SECONDS:g} s")
 
     def _processor_time(self) -> float:
         """Where the system does not say, the thread always seems busy."""
@@ -105,12 +112,19 @@ class Watchdog:
             interrupt = ctypes.pythonapi.PyThreadState_SetAsyncExc
             interrupt(ctypes.c_ulong(thread.ident), ctypes.py_object(Abandoned))
             thread.join(_GRACE_SECONDS)
+        if thread.is_alive():
+            self.on_stuck()
+            # Otherwise the process would wait for their work as it exits.
+            supervisors.difference_update(
+                [each for each in open_supervisors() if scheduler_of(each) is self._scheduler]
+            )
 
-
-def _stuck(scheduler: Scheduler, thread: threading.Thread, what: str) -> Unsupported:
-    frame = sys._current_frames().get(thread.ident or 0)
-    stack = "".join(traceback.format_stack(frame, limit=6)) if frame else ""
-    return Unsupported(
-        f"simulate: {scheduler.current.name} {what}. All share one thread, so use scene.start, "
-        f"scene.sleep and Future.result in place of threads, locks, polling and asyncio.\n{stack}"
-    )
+    def _stuck(self, thread: threading.Thread, what: str) -> Unsupported:
+        assert self._scheduler is not None
+        frames = stack_of(sys._current_frames().get(thread.ident or 0))
+        shown = (self._user_code and self._user_code.first_of(frames)) or next(iter(frames), None)
+        where = f", at {place_of(shown)}: {source_of(shown)}" if shown else ""
+        return Unsupported(
+            f"simulate: {self._scheduler.current.name} {what}{where}\n"
+            "All threads take turns on one, so this stops them all. Use a fake for it, or use soak"
+        )

@@ -1,7 +1,7 @@
 """The one form of a user's scenario, which runs unchanged on threads and in a simulation."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -34,15 +34,17 @@ class Scene:
         self._on_error = on_error
         self._clients: list[Any] = []
 
-    def start(self, client: Callable[..., R], /, *arguments: Any) -> Future[R]:
-        """Run `client(*arguments)` beside the caller. If it raises, the scenario fails."""
+    def start(
+        self, client: Callable[..., Coroutine[Any, Any, R]] | Callable[..., R], /, *arguments: Any
+    ) -> Future[R]:
+        """Run `client(*arguments)` on a thread of its own. If it raises, the scenario fails."""
         require_scenario("start", client)
         outcome: Future[R] = Future()
         outcome.begin()
 
         def run() -> None:
             try:
-                outcome.set_result(client(*arguments))
+                outcome.set_result(_finished(client(*arguments)))
             except BaseException as error:
                 self._on_error(error)
                 outcome.set_exception(error)
@@ -61,14 +63,23 @@ class Scene:
 def require_scenario(what: str, scenario: object) -> None:
     if not callable(scenario):
         raise InvalidArgument(f"{what}: expected a function, not {scenario!r}")
-    if inspect.iscoroutinefunction(scenario) or inspect.isgeneratorfunction(scenario):
-        raise InvalidArgument(f"{what}: calling {scenario!r} would not run it; use a plain def")
+    if inspect.isasyncgenfunction(scenario) or inspect.isgeneratorfunction(scenario):
+        raise InvalidArgument(f"{what}: calling {scenario!r} would not run it, since it yields")
+
+
+def _finished(result: Any) -> Any:
+    """An `async def` runs to its end, on an event loop of its own."""
+    if not inspect.iscoroutine(result):
+        return result
+    import asyncio
+
+    return asyncio.run(result)
 
 
 def play(scenario: Scenario, scene: Scene) -> None:
     """Run a scenario until it and all its clients have ended. The scene hears what they raise."""
     try:
-        scenario(scene)
+        _finished(scenario(scene))
     except BaseException as error:  # pytest's `fail` raises no Exception.
         if isinstance(error, KeyboardInterrupt | SystemExit):
             raise
