@@ -107,7 +107,7 @@ class Player:
     ) -> bool:
         """A shortcut for a tape that `is_direct`. It adds the outputs to the compact inputs.
 
-        False, with nothing run, if the system refuses the memory.
+        False, with nothing run, if the system refuses the memory or a number fits no word.
         """
         tape, call = self.tape, self._calls[0]
         assert call is not None
@@ -122,7 +122,10 @@ class Player:
             words.append(address_of(arrays[at]))
         for slot in self._slots:
             words.append(numbers[slot])
-        tape.pack_into(self._table, 8 * SCRATCH, *words)
+        try:
+            tape.pack_into(self._table, 8 * SCRATCH, *words)
+        except struct.error:
+            return False
         start = perf_counter()
         self._play(call)
         self._is_brief = perf_counter() - start < _BRIEF_SECONDS
@@ -130,8 +133,8 @@ class Player:
             scratch.give_back(block)
         return True
 
-    def load(self, frame: Frame) -> None:
-        """Allocate the outputs, and fill the table."""
+    def load(self, frame: Frame) -> bool:
+        """Allocate the outputs, and fill the table. False if a number fits no word."""
         tape, arrays, numbers = self.tape, frame.arrays, frame.numbers
         for buffer, (shape, dtype) in zip(tape.outputs, self._outputs, strict=True):
             arrays[buffer] = np.empty(shape, dtype)
@@ -141,7 +144,11 @@ class Player:
             values = [getattr(numbers[slot], part or "real") for slot, part in tape.numbers]
         scratch = 0 if frame.scratch is None else address_of(frame.scratch)
         addresses = [address_of(arrays[buffer]) for buffer in tape.given]
-        tape.pack_into(self._table, 8 * SCRATCH, scratch, *addresses, *values)
+        try:
+            tape.pack_into(self._table, 8 * SCRATCH, scratch, *addresses, *values)
+        except struct.error:
+            return False
+        return True
 
     def play(self, frame: Frame) -> None:
         start = perf_counter()

@@ -213,7 +213,8 @@ class Runner:
             frame.act = Interpreter(executor, self._run_nested).act
         try:
             frame.scratch = self._scratch.take(tape.scratch_bytes) if tape.scratch_bytes else None
-            player.load(frame)
+            if not player.load(frame):
+                return False
         except MemoryError:  # Op by op it may need less. If not, that raises the error.
             return False
         if repeats:

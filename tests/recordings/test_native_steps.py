@@ -135,3 +135,16 @@ def test_an_index_out_of_range_fails_the_call_and_names_it(native, bad):
         result = native.record(step, x, i)(x, i)
         with pytest.raises(ta.InvalidArgument, match=str(bad)):
             (x if result is None else result).get()
+
+
+@pytest.mark.parametrize("huge", [2**63, -(2**70), 10**400], ids=["2**63", "-2**70", "10**400"])
+@pytest.mark.parametrize("is_view", [False, True])
+def test_a_number_that_fits_no_word_acts_as_it_does_op_by_op(either, huge, is_view):
+    s, values = either, np.arange(8, dtype=np.float32).reshape(1, 2, 4)
+    x = s.tensor(values[:, ::-1])[:, ::-1] if is_view else s.tensor(values)
+    take = s.record(lambda x, i: s.take(x, i, axis=1), x, 0)
+    with pytest.raises(ta.InvalidArgument, match="out of range for axis 1"):
+        take(x, huge).get()
+    assert np.array_equal(take(x, 1).get(), values[:, 1])
+    mean = s.record(lambda x, n: s.attention(x, x, x, lengths=n, scale=0), x, 1)
+    assert np.allclose(mean(x, huge).get(), values.mean(1) if huge > 0 else 0)
