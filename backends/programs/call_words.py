@@ -38,6 +38,8 @@ class NativeCall(NamedTuple):
     words: list[Word]
     # Whether the result must start as zeros.
     accumulates: bool = False
-    # The code of the job that it shares with the crew, and the helpers that it can use.
+    # The code of the job that it shares with the crew, the helpers that it can use, and the most
+    # multiply-adds that it may do.
     job: Any = None
     helpers: int = 0
+    work: int = 0

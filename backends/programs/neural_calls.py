@@ -31,7 +31,8 @@ def _shared(job: Job | None, operands: Sequence[Word]) -> NativeCall | None:
         return None
     code = code_for(job.form)
     words = [Address.CREW, job.helpers, code.address, job.items, *operands, *job.geometry]
-    return NativeCall(code_for(CrewForm("leader")), words, job=code, helpers=job.helpers)
+    leader = code_for(CrewForm("leader"))
+    return NativeCall(leader, words, job=code, helpers=job.helpers, work=job.work)
 
 
 def _linear(plan: Plan, sources: list[Source], result: Window) -> NativeCall | None:

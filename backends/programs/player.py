@@ -13,6 +13,7 @@ from tensact.backends.cpu.crew import crew_for
 from tensact.backends.cpu.generator.code_cache import address_of
 from tensact.backends.execution.cpu_executor import CpuExecutor
 from tensact.backends.loops.expression import LoopCall
+from tensact.backends.programs.call_words import MAX_WORK
 from tensact.backends.programs.pieces import Constant
 from tensact.backends.programs.schedule import LoopStage
 from tensact.backends.programs.tape import CREW, SCRATCH, InPython, Segment, Tape
@@ -90,6 +91,8 @@ class Player:
         self._slots = [slot for slot, _ in tape.numbers]
         # Getting the GIL back can take longer than a brief tape does.
         self._is_brief = False
+        # Attention reads its lengths as it runs, so a brief call says nothing of the next.
+        self._brief_seconds = _BRIEF_SECONDS if tape.job_work <= MAX_WORK else 0.0
 
     def _call(self, segment: Segment, flag: int = 0, rounds: int = 1) -> bytes:
         words, table = self.tape.words.buffer_info()[0], self._table.buffer_info()[0]
@@ -128,7 +131,7 @@ class Player:
             return False
         start = perf_counter()
         self._play(call)
-        self._is_brief = perf_counter() - start < _BRIEF_SECONDS
+        self._is_brief = perf_counter() - start < self._brief_seconds
         if block is not None:
             scratch.give_back(block)
         return True
@@ -157,7 +160,7 @@ class Player:
                 self._in_python(part, frame)  # type: ignore[arg-type]
             elif declined := self._play(call):
                 self._finish(part, declined, frame)  # type: ignore[arg-type]
-        self._is_brief = perf_counter() - start < _BRIEF_SECONDS
+        self._is_brief = perf_counter() - start < self._brief_seconds
 
     def repeat(self, frame: Frame, rounds: int) -> None:
         """Play it so many times, or until its first input is false."""

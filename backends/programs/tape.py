@@ -85,6 +85,8 @@ class Tape(NamedTuple):
     code: list[Any]
     # The most that any of its jobs can use.
     helpers: int
+    # The most multiply-adds that its jobs may do in all.
+    job_work: int
 
 
 @lru_cache(maxsize=1024)
@@ -141,7 +143,7 @@ class _Writer:
         self._last_stages = last_stages(self._stages)
         self._cutter = Cutter(program, _supports)
         self._jobs: set[Any] = set()
-        self._helpers = 0
+        self._helpers = self._job_work = 0
 
     def _loop(self, stage: LoopStage) -> list[_Instruction] | Launch:
         if self._has_threads and (launch := _launch(stage, self._specs)).is_split:
@@ -175,6 +177,7 @@ class _Writer:
         if call.job is not None:
             self._jobs.add(call.job)
             self._helpers = max(self._helpers, call.helpers)
+            self._job_work += call.work
         first: Any = []
         if call.accumulates and result:
             zeros = Piece(None, (Constant(0),), result, result.layout.shape)
@@ -225,6 +228,7 @@ class _Writer:
             player=player.function,
             code=[player, *self._jobs, *{each.code for each in instructions}],
             helpers=self._helpers,
+            job_work=self._job_work,
         )
 
     def _plan_scratch(self, elsewhere: set[int]) -> tuple[dict[int, int], int]:

@@ -5,6 +5,7 @@ import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn
 
 import tensact as ta
+from tensact.backends.programs import player
 from tensact.backends.programs.player import Player
 
 
@@ -148,3 +149,19 @@ def test_a_number_that_fits_no_word_acts_as_it_does_op_by_op(either, huge, is_vi
     assert np.array_equal(take(x, 1).get(), values[:, 1])
     mean = s.record(lambda x, n: s.attention(x, x, x, lengths=n, scale=0), x, 1)
     assert np.allclose(mean(x, huge).get(), values.mean(1) if huge > 0 else 0)
+
+
+@pytest.mark.parametrize(("keys", "releases"), [(8, 1), (1 << 16, 2)])
+def test_a_brief_call_does_not_make_a_long_attention_keep_the_gil(
+    native, monkeypatch, keys, releases
+):
+    s, without_gil, original = native, [], player.call_blas
+    monkeypatch.setattr(player, "perf_counter", lambda: 0.0)  # Every call seems brief.
+    monkeypatch.setattr(
+        player, "call_blas", lambda *call: (without_gil.append(call), original(*call))[1]
+    )
+    q, cache = s.ones((1, 1, 8), np.float32), s.ones((1, keys, 8), np.float32)
+    step = s.record(lambda n: s.attention(q, cache, cache, lengths=n), 1)
+    for length in (1, keys):
+        assert np.allclose(step(length).get(), 1)
+    assert len(without_gil) == releases
