@@ -7,6 +7,7 @@ import numpy as np
 
 from tensact.backends.cpu import weights
 from tensact.backends.cpu.conversion import convert, convert_into
+from tensact.backends.cpu.weights import LONG_PRODUCT, MATMUL_KEEPS_GIL_UP_TO
 from tensact.backends.system.blas import call_blas
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
@@ -15,11 +16,6 @@ from tensact.tensors.dtypes import KINDS, HostArray
 from tensact.tensors.ops.contraction import terms_of
 from tensact.tensors.plan import OpFunction, Plan
 from tensact.tensors.spec import Shape
-
-# np.matmul keeps the GIL for an output of up to this many elements, however large its inputs.
-_MATMUL_KEEPS_GIL_UP_TO = 500
-# Multiply-adds from which a product is long enough to be worth releasing the GIL for.
-_LONG_PRODUCT = 1 << 14
 
 
 def _arranged(array: HostArray, matrices: Matrices, threads: ThreadPolicy) -> HostArray:
@@ -46,9 +42,9 @@ def _product(plan: Plan, threads: ThreadPolicy, cache: ContractionCache) -> OpFu
     terms = size * terms_of(x_shape, numbers)
     if not terms:
         return lambda *operands: np.zeros(shape, working)
-    holds_gil = size <= _MATMUL_KEEPS_GIL_UP_TO and terms >= _LONG_PRODUCT
+    holds_gil = size <= MATMUL_KEEPS_GIL_UP_TO and terms >= LONG_PRODUCT
     multiply: OpFunction = _by_dot if holds_gil else np.matmul
-    if size > _MATMUL_KEEPS_GIL_UP_TO:
+    if size > MATMUL_KEEPS_GIL_UP_TO:
         multiply = partial(call_blas, np.matmul)
     # Operands that need no arranging: matrices, and for np.matmul also vectors.
     ranks = {2} if holds_gil else {1, 2}
@@ -140,9 +136,9 @@ def _bind_short(plan: Plan) -> OpFunction | None:
     """For vectors and matrices whose product is over before a copy for BLAS would pay."""
     (x, y), shape, dtype = plan.inputs, plan.result.shape, plan.dtype
     size = plan.result.size
-    if len(x.shape) > 2 or len(y.shape) > 2 or size > _MATMUL_KEEPS_GIL_UP_TO:
+    if len(x.shape) > 2 or len(y.shape) > 2 or size > MATMUL_KEEPS_GIL_UP_TO:
         return None
-    if not 0 < size * x.shape[-1] < _LONG_PRODUCT:
+    if not 0 < size * x.shape[-1] < LONG_PRODUCT:
         return None
     if not x.dtype == y.dtype == dtypes.working_dtype(dtype):
         return None

@@ -20,6 +20,10 @@ from tensact.tensors import dtypes
 from tensact.tensors.dtypes import FLOAT32, HostArray
 from tensact.tensors.plan import OpFunction, Plan
 
+# np.matmul keeps the GIL for an output of up to this many elements, however large its inputs.
+MATMUL_KEEPS_GIL_UP_TO = 500
+# Multiply-adds from which a product is long enough to be worth releasing the GIL for.
+LONG_PRODUCT = 1 << 14
 # Smaller weights never wait for a compiler.
 COMPILED_FROM = 1 << 15
 # With more rows than this, BLAS is quicker. Where it would need the weights widened first, that
@@ -157,11 +161,35 @@ def _even_part(length: int, most: int) -> int:
     return -(-length // -(-length // most))
 
 
+def _bind_short(plan: Plan) -> OpFunction | None:
+    """For operands that need no widening, and a product that is over before arranging would pay."""
+    shape, dtype, size = plan.result.shape, plan.result.dtype, plan.result.size
+    if size > MATMUL_KEEPS_GIL_UP_TO or size * plan.inputs[1].shape[1] >= LONG_PRODUCT:
+        return None
+    if {x.dtype for x in plan.inputs if not x.is_number} | {dtype} != {dtypes.working_dtype(dtype)}:
+        return None
+    matmul, empty = np.matmul, np.empty
+
+    def linear(x: HostArray, weight: HostArray, bias: Any, scale: Any) -> HostArray:
+        out: HostArray = matmul(x, weight.T, empty(shape, dtype))
+        if type(scale) is _ARRAY:
+            out *= scale.ravel()
+        elif scale != 1:
+            out *= scale
+        if type(bias) is _ARRAY or bias != 0:
+            out += bias
+        return out
+
+    return linear
+
+
 def bind_linear(plan: Plan, threads: ThreadPolicy) -> OpFunction:
     shape, dtype = plan.result.shape, plan.result.dtype
     (outputs, inputs), empty = plan.inputs[1].shape, np.empty
     if not plan.result.size:
         return lambda *operands: empty(shape, dtype)
+    if short := _bind_short(plan):
+        return short
     rows = plan.result.size // outputs
 
     def linear(x: HostArray, weight: HostArray, bias: Any, scale: Any) -> HostArray:

@@ -155,3 +155,19 @@ def test_dot_general_accumulates_into_one_of_its_own_operands(cpu):
     out = x.astype(np.float32)
     cpu.dot_general(out, w.astype(np.float16), ((1, 1), ((), ())), alpha=2, beta=3, out=out)
     assert np.array_equal(out, 2 * x @ w.T + 3 * x)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("batch", [(), (2,), (2, 3)])
+def test_a_tiny_linear_takes_a_short_path(cpu, monkeypatch, dtype, batch):
+    monkeypatch.delattr(weights, "multiply_into")
+    rng = np.random.default_rng(7)
+    x, w, vector, column = (
+        fenced(rng.standard_normal(shape).astype(dtype), "F")
+        for shape in ((*batch, 7), (5, 7), 5, (5, 1))
+    )
+    for bias, scale in [(0, 1), (vector, column), (-2, column[:1]), (vector[0, ...], 0.5)]:
+        result = cpu.linear(x, w, bias, scale=scale)
+        assert (result.shape, result.dtype) == ((*batch, 5), dtype)
+        assert result.flags.c_contiguous
+        check(result, x, w, bias, scale)
