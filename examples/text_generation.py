@@ -5,6 +5,7 @@ python examples/text_generation.py [PROMPT ...] [--model FOLDER] [--weights floa
 
 import argparse
 import asyncio
+import os
 import sys
 import time
 from collections.abc import AsyncIterable
@@ -88,6 +89,9 @@ def main(argv: list[str] | None = None) -> int:
         return asyncio.run(run(parse(argv)))
     except (ModelError, ValueError, ta.TensactError) as error:
         print(f"error: {error}", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # As with `| head`. Python would flush to the pipe again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
 
 

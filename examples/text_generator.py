@@ -1,6 +1,6 @@
 """The object that text_generation.py hosts. Each of its streams is one request of a batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,6 +50,10 @@ class TextGenerator:
 
     def complete(self, prompt: str | Sequence[int], **options: Any) -> Iterator[Piece]:
         """Goes on with a text, or with its tokens."""
+        # Bytes would pass for token ids, and get an answer that makes no sense.
+        if isinstance(prompt, bytes | bytearray) or not isinstance(prompt, Iterable):
+            kind = type(prompt).__name__
+            raise ValueError(f"a prompt is a str or a list of token ids, not {kind}")
         tokens = self._tokenizer.encode(prompt) if isinstance(prompt, str) else list(prompt)
         yield from self._stream(self._submit(tokens, **options), before=tokens)
 

@@ -1,5 +1,8 @@
 import asyncio
 import json
+import os
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -169,6 +172,8 @@ def test_bad_requests_fail_alone(rt, folder):
         (model.complete("x" * 10**6), "has 1000000 characters"),
         (model.complete([1, 259]), "from 0 to 258, not 259"),
         (model.complete([-1]), "from 0 to 258, not -1"),
+        (model.complete(b"hi"), "a str or a list of token ids, not bytes"),
+        (model.complete(None), "a str or a list of token ids, not NoneType"),
         (model.complete([1.5]), "from 0 to 258, not 1.5"),
         *(
             (model.chat("hi", **{name: value}), f"{name} must be")
@@ -209,3 +214,12 @@ def test_the_command_explains_a_model_that_it_cannot_load(folder, capsys):
     small_llama.save(folder, config=CONFIG | {"model_type": "mamba"})
     assert text_generation.main(["--model", str(folder), "--placement", "process"]) == 1
     assert "model_type is 'mamba'" in capsys.readouterr().err
+
+
+def test_the_command_ends_quietly_when_its_reader_has_left(folder):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, text_generation.__file__, "hi", "yo", "--model", str(folder)]
+    with open(writer, "wb") as pipe:
+        ended = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, timeout=60)
+    assert (ended.returncode, ended.stderr) == (1, b"")
