@@ -64,6 +64,8 @@ class NumpyLibrary(Library):
     def call_routine(
         self, name: str, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]
     ) -> Any:
+        if name == "tensact.set_index":
+            args = _in_row_major_order(*args)
         return call_blas(partial(function, *args, **kwargs))  # Many of them enter BLAS.
 
     def for_plan(self, function: Callable[..., Any], plan: Plan) -> Callable[..., Any]:
@@ -96,6 +98,17 @@ class NumpyLibrary(Library):
 
     def assign(self, destination: HostArray, value: Any) -> None:
         convert_into(value, destination, self._threads)
+
+
+def _in_row_major_order(x: HostArray, key: tuple[Any, ...], value: Any) -> list[Any]:
+    """So that the last value for an element wins. NumPy writes in the order of memory."""
+    shapes, indices = set(), list(key)
+    for at, index in enumerate(key):
+        if type(index) is np.ndarray and index.dtype.kind != "b" and index.size > 1:
+            indices[at] = np.ascontiguousarray(index)
+            shapes.add(index.shape)
+    # Indices that broadcast leave the order of some axes to the value.
+    return [x, tuple(indices), np.asarray(value, order="C") if len(shapes) > 1 else value]
 
 
 def _needs_no_loading(plan: Plan) -> bool:

@@ -165,3 +165,20 @@ def test_a_brief_call_does_not_make_a_long_attention_keep_the_gil(
     for length in (1, keys):
         assert np.allclose(step(length).get(), 1)
     assert len(without_gil) == releases
+
+
+def test_the_last_value_for_an_element_wins_whatever_the_strides(either):
+    def write(x, i, j, values):
+        x[i.T[::-1], j[::-1]] = values.T[::-1]
+
+    rng = np.random.default_rng(3)
+    for shapes in [((3, 4), (4, 3)), ((3, 1), (4, 1)), ((1, 3, 4), (4, 1, 2))] * 4:
+        i, j = (rng.integers(0, 2, shape) for shape in shapes)
+        rows, columns = np.broadcast_arrays(i.T[::-1], j[::-1])
+        values = np.arange(rows.size).reshape(rows.shape[::-1])
+        expected = np.zeros((2, 2), values.dtype)
+        for at in np.ndindex(rows.shape):
+            expected[rows[at], columns[at]] = values.T[::-1][at]
+        x, *rest = map(either.tensor, (np.zeros_like(expected), i, j, values))
+        either.record(write, x, *rest)(x, *rest)
+        assert np.array_equal(x.get(), expected)
