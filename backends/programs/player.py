@@ -13,6 +13,7 @@ from tensact.backends.cpu.crew import crew_for
 from tensact.backends.cpu.generator.code_cache import address_of
 from tensact.backends.execution.cpu_executor import CpuExecutor
 from tensact.backends.loops.expression import LoopCall
+from tensact.backends.programs.call_words import MAX_WORK
 from tensact.backends.programs.pieces import Constant
 from tensact.backends.programs.schedule import LoopStage
 from tensact.backends.programs.tape import CREW, SCRATCH, InPython, Segment, Tape
@@ -90,6 +91,8 @@ class Player:
         self._slots = [slot for slot, _ in tape.numbers]
         # Getting the GIL back can take longer than a brief tape does.
         self._is_brief = False
+        # Attention reads its lengths as it runs, so a brief call says nothing of the next.
+        self._brief_seconds = _BRIEF_SECONDS if tape.job_work <= MAX_WORK else 0.0
 
     def _call(self, segment: Segment, flag: int = 0, rounds: int = 1) -> bytes:
         words, table = self.tape.words.buffer_info()[0], self._table.buffer_info()[0]
@@ -107,7 +110,7 @@ class Player:
     ) -> bool:
         """A shortcut for a tape that `is_direct`. It adds the outputs to the compact inputs.
 
-        False, with nothing run, if the system refuses the memory.
+        False, with nothing run, if the system refuses the memory or a number fits no word.
         """
         tape, call = self.tape, self._calls[0]
         assert call is not None
@@ -122,16 +125,19 @@ class Player:
             words.append(address_of(arrays[at]))
         for slot in self._slots:
             words.append(numbers[slot])
-        tape.pack_into(self._table, 8 * SCRATCH, *words)
+        try:
+            tape.pack_into(self._table, 8 * SCRATCH, *words)
+        except struct.error:
+            return False
         start = perf_counter()
         self._play(call)
-        self._is_brief = perf_counter() - start < _BRIEF_SECONDS
+        self._is_brief = perf_counter() - start < self._brief_seconds
         if block is not None:
             scratch.give_back(block)
         return True
 
-    def load(self, frame: Frame) -> None:
-        """Allocate the outputs, and fill the table."""
+    def load(self, frame: Frame) -> bool:
+        """Allocate the outputs, and fill the table. False if a number fits no word."""
         tape, arrays, numbers = self.tape, frame.arrays, frame.numbers
         for buffer, (shape, dtype) in zip(tape.outputs, self._outputs, strict=True):
             arrays[buffer] = np.empty(shape, dtype)
@@ -141,7 +147,11 @@ class Player:
             values = [getattr(numbers[slot], part or "real") for slot, part in tape.numbers]
         scratch = 0 if frame.scratch is None else address_of(frame.scratch)
         addresses = [address_of(arrays[buffer]) for buffer in tape.given]
-        tape.pack_into(self._table, 8 * SCRATCH, scratch, *addresses, *values)
+        try:
+            tape.pack_into(self._table, 8 * SCRATCH, scratch, *addresses, *values)
+        except struct.error:
+            return False
+        return True
 
     def play(self, frame: Frame) -> None:
         start = perf_counter()
@@ -150,7 +160,7 @@ class Player:
                 self._in_python(part, frame)  # type: ignore[arg-type]
             elif declined := self._play(call):
                 self._finish(part, declined, frame)  # type: ignore[arg-type]
-        self._is_brief = perf_counter() - start < _BRIEF_SECONDS
+        self._is_brief = perf_counter() - start < self._brief_seconds
 
     def repeat(self, frame: Frame, rounds: int) -> None:
         """Play it so many times, or until its first input is false."""

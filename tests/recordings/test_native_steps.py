@@ -5,6 +5,7 @@ import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn
 
 import tensact as ta
+from tensact.backends.programs import player
 from tensact.backends.programs.player import Player
 
 
@@ -135,3 +136,49 @@ def test_an_index_out_of_range_fails_the_call_and_names_it(native, bad):
         result = native.record(step, x, i)(x, i)
         with pytest.raises(ta.InvalidArgument, match=str(bad)):
             (x if result is None else result).get()
+
+
+@pytest.mark.parametrize("huge", [2**63, -(2**70), 10**400], ids=["2**63", "-2**70", "10**400"])
+@pytest.mark.parametrize("is_view", [False, True])
+def test_a_number_that_fits_no_word_acts_as_it_does_op_by_op(either, huge, is_view):
+    s, values = either, np.arange(8, dtype=np.float32).reshape(1, 2, 4)
+    x = s.tensor(values[:, ::-1])[:, ::-1] if is_view else s.tensor(values)
+    take = s.record(lambda x, i: s.take(x, i, axis=1), x, 0)
+    with pytest.raises(ta.InvalidArgument, match="out of range for axis 1"):
+        take(x, huge).get()
+    assert np.array_equal(take(x, 1).get(), values[:, 1])
+    mean = s.record(lambda x, n: s.attention(x, x, x, lengths=n, scale=0), x, 1)
+    assert np.allclose(mean(x, huge).get(), values.mean(1) if huge > 0 else 0)
+
+
+@pytest.mark.parametrize(("keys", "releases"), [(8, 1), (1 << 16, 2)])
+def test_a_brief_call_does_not_make_a_long_attention_keep_the_gil(
+    native, monkeypatch, keys, releases
+):
+    s, without_gil, original = native, [], player.call_blas
+    monkeypatch.setattr(player, "perf_counter", lambda: 0.0)  # Every call seems brief.
+    monkeypatch.setattr(
+        player, "call_blas", lambda *call: (without_gil.append(call), original(*call))[1]
+    )
+    q, cache = s.ones((1, 1, 8), np.float32), s.ones((1, keys, 8), np.float32)
+    step = s.record(lambda n: s.attention(q, cache, cache, lengths=n), 1)
+    for length in (1, keys):
+        assert np.allclose(step(length).get(), 1)
+    assert len(without_gil) == releases
+
+
+def test_the_last_value_for_an_element_wins_whatever_the_strides(either):
+    def write(x, i, j, values):
+        x[i.T[::-1], j[::-1]] = values.T[::-1]
+
+    rng = np.random.default_rng(3)
+    for shapes in [((3, 4), (4, 3)), ((3, 1), (4, 1)), ((1, 3, 4), (4, 1, 2))] * 4:
+        i, j = (rng.integers(0, 2, shape) for shape in shapes)
+        rows, columns = np.broadcast_arrays(i.T[::-1], j[::-1])
+        values = np.arange(rows.size).reshape(rows.shape[::-1])
+        expected = np.zeros((2, 2), values.dtype)
+        for at in np.ndindex(rows.shape):
+            expected[rows[at], columns[at]] = values.T[::-1][at]
+        x, *rest = map(either.tensor, (np.zeros_like(expected), i, j, values))
+        either.record(write, x, *rest)(x, *rest)
+        assert np.array_equal(x.get(), expected)
