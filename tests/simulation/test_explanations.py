@@ -42,7 +42,8 @@ def lost_update(scene):
     account = Account()
     for client in [scene.start(account.deposit) for _ in range(2)]:
         client.result()
-    assert account.balance == 200
+    balance = account.balance
+    assert balance == 200
 
 
 @pytest.mark.parametrize("seed", [0, 1000, 2000, 3000])

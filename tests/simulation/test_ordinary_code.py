@@ -144,11 +144,11 @@ def test_every_clock_moves_with_a_sleep_and_with_polling():
 
 def test_each_thread_has_its_own_identity_and_locals():
     class Counted(threading.local):
-        def __init__(self, start):
-            self.count = start
+        def __init__(self, start, extra=0):
+            self.count = start + extra
 
     def scenario(scene):
-        fresh, counted, idents = threading.local(), Counted(7), set()
+        fresh, counted, idents = threading.local(), Counted(4, extra=3), set()
 
         def work():
             assert not hasattr(LOCAL, "owner")

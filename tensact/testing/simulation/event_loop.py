@@ -103,6 +103,10 @@ class SimulatedLoop(asyncio.BaseEventLoop):
     def default_exception_handler(self, context: dict[str, Any]) -> None:
         self.world.fail(context.get("exception") or RuntimeError(context["message"]))
 
+    async def shutdown_default_executor(self, timeout: float | None = None) -> None:
+        """With no timeout, which is none of the app's, so that no fault can fire it."""
+        await super().shutdown_default_executor()
+
     def close(self) -> None:
         for task in self._tasks():
             if task.done() and task._log_traceback and (error := task.exception()):

@@ -40,9 +40,6 @@ class LineTurns:
 
     def on_call(self, frame: FrameType, event: str, _: Any) -> Any:
         if self._is_users(frame):
-            if self._switches and _updates_in(frame.f_code):
-                frame.f_trace = self._on_event  # From 3.13, the next line has no effect without it.
-                frame.f_trace_opcodes = True
             return self._on_event
         if frame.f_code is _IMPORT:
             # A module is imported only once, so its turns would make this schedule unlike the next.
@@ -63,6 +60,10 @@ class LineTurns:
                 world.thread_state.expect_new_locals()
             is_new = timeline is not None and timeline.end_statement(frame)
             self._offer_turn()
+            if self._switches and _updates_in(frame.f_code):
+                # Python 3.14 stops reporting them whenever a hook changes, until asked afresh.
+                frame.f_trace_opcodes = False
+                frame.f_trace_opcodes = True
             if timeline is not None and is_new:
                 timeline.begin_statement(frame)
         elif event == "opcode":

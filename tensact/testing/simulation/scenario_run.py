@@ -104,10 +104,12 @@ class ScenarioRun:
         )
         if self.timeline is not None and self._is_playing and is_interrupted:
             self.timeline.note_interruption()
-        self._world.thread_state.leave(task)
+        with self._world.really():  # A user's `threading.local` may run its `__init__`.
+            self._world.thread_state.leave(task)
 
     def on_enter(self, task: Task) -> None:
-        self._world.thread_state.enter(task)
+        with self._world.really():
+            self._world.thread_state.enter(task)
         if self._is_playing:
             sys.settrace(self._turns.on_call)  # Each greenlet keeps whether it is being traced.
 

@@ -33,7 +33,7 @@ class KnownLocals:
         self.found = self.among(gc.get_referrers(*_kinds()))
 
     def among(self, objects: Iterable[object]) -> list[threading.local]:
-        """A library's that need initializing are left alone, since that takes a real thread."""
+        """A library's that need initializing are left alone, since every task would pay for it."""
         kinds = {
             kind
             for kind in _kinds()
@@ -85,7 +85,7 @@ class ThreadState:
         values = self._values.pop(task, {})
         for key in self._initialized:
             if key not in values:
-                values[key] = _first_values(self._locals[key][0])
+                _initialize(self._locals[key][0])
         for key, saved in values.items():
             self._locals[key][1].update(saved)
         if (running := self._loops.pop(task, None)) is not None:
@@ -107,10 +107,9 @@ class ThreadState:
                 self._initialized += [id(each)] * _has_initializer(type(each))
 
 
-def _first_values(local: threading.local) -> dict[str, Any]:
-    """Only a new thread has its `__init__` called with the arguments that it was made with."""
-    values: dict[str, Any] = {}
-    thread = threading.Thread(target=lambda: values.update(vars(local)), daemon=True)
-    thread.start()
-    thread.join()
-    return values
+def _initialize(local: threading.local) -> None:
+    """As on a new thread. Only the collector shows the arguments that it was made with."""
+    parts = gc.get_referents(local)
+    arguments = next((part for part in parts if type(part) is tuple), ())
+    *keywords, _ = (part for part in parts if type(part) is dict)  # The last has threads' values.
+    type(local).__init__(local, *arguments, **(keywords[0] if keywords else {}))

@@ -18,6 +18,7 @@ from tensact.testing.simulation.world import World
 _MAX_LINES = 30
 _MAX_SOURCE = 56
 _MAX_ENTRIES = 20_000
+_NO_ERRORS = (StopIteration, StopAsyncIteration, GeneratorExit)
 
 
 class _Note(NamedTuple):
@@ -97,7 +98,7 @@ class Timeline:
 
     def leave_frame(self, frame: FrameType, event: str, value: Any) -> None:
         if event == "exception":
-            if frame in self._open and not issubclass(value[0], StopIteration | GeneratorExit):
+            if frame in self._open and not issubclass(value[0], _NO_ERRORS):
                 if not self._has_passed_users_code(value[2]):  # That frame has shown it.
                     self._note(frame, _Note(f"raises {value[0].__name__}", is_wait=True))
                 del self._open[frame]

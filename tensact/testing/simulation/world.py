@@ -4,8 +4,7 @@ import itertools
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -48,7 +47,6 @@ class World:
         self.pools: list[Any] = []
         self.loops: list[SimulatedLoop] = []
         self.serials = itertools.count()
-        # While it is above zero, nothing is simulated.
         self.real_calls = 0
         self.refusal: Unsupported | None = None
         self.notes_places = False
@@ -60,13 +58,15 @@ class World:
         scheduler = self.scheduler
         return scheduler.is_over or scheduler.current.is_doomed
 
-    @contextmanager
-    def really(self) -> Iterator[None]:
+    def really(self) -> "World":
+        """Within a `with` block of this, nothing is simulated."""
+        return self
+
+    def __enter__(self) -> None:
         self.real_calls += 1
-        try:
-            yield
-        finally:
-            self.real_calls -= 1
+
+    def __exit__(self, *_: object) -> None:
+        self.real_calls -= 1
 
     def label(self, name: str) -> str:
         """Python's own names have numbers that depend on all that the process has done before."""
