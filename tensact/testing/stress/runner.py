@@ -25,6 +25,7 @@ from tensact.testing.stress.report import Report
 from tensact.testing.stress.rig import MAX_RESTARTS, Rig, is_planted
 from tensact.testing.stress.scenario import Scenario
 from tensact.testing.stress.sharing import Sharing
+from tensact.testing.stress.stacks import describe_stacks
 from tensact.testing.stress.workers import Job, Player, Worker, run_coroutines
 
 OnProgress = Callable[[dict[str, Any]], None]
@@ -84,6 +85,7 @@ class Run:
         self._busy: list[Job] = []
         self._counted: dict[str, tuple[int, int]] = {}
         self._error: Exception | None = None
+        self._older_threads = set(threading.enumerate())
         self._begin("starting")
 
     @property
@@ -129,9 +131,13 @@ class Run:
             message = f"the runtime hung while {phase}"
         else:
             return False
-        waits = [] if self._rt is None else describe_waits(self._rt)
-        self._report.add_fault("hangs", message, waits=waits, **context)
+        self._report.add_fault("hangs", message, waits=self._describe_waits(), **context)
         return True
+
+    def _describe_waits(self) -> list[str]:
+        scenario, rt = self._scenario, self._rt
+        stacks = [] if scenario is None else describe_stacks(scenario, self._older_threads)
+        return stacks if rt is None else stacks + describe_waits(rt)
 
     def _conduct(self) -> None:
         options = self._options

@@ -116,6 +116,7 @@ class Player(Job):
 
     def run(self) -> None:
         """It goes on past the end of the run, if faults have let no round finish."""
+        threading.current_thread().name = "scenario"  # For the report of a hang.
         rig, finished = self.rig, False
         while self.error is None and not (self.stop.is_set() and finished):
             seed = self.report.seed + self._rounds
