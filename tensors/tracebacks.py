@@ -54,6 +54,8 @@ def release_frames(error: BaseException) -> None:
     It never raises, not even when memory has run out: the error then keeps its own traceback.
     """
     with contextlib.suppress(Exception):
+        if _is_bare(error):  # As is the error that each actor ends with.
+            return
         pending, visited = [error], {id(error)}
         while pending:
             current = pending.pop()
@@ -64,6 +66,13 @@ def release_frames(error: BaseException) -> None:
                 if id(inner) not in visited:
                     visited.add(id(inner))
                     pending.append(inner)
+
+
+def _is_bare(error: BaseException) -> bool:
+    """Whether it was never raised, and has only a message."""
+    if error.__traceback__ or error.__cause__ is not None or error.__context__ is not None:
+        return False
+    return len(error.args) == 1 and type(error.args[0]) is str and not vars(error)
 
 
 def _carried_by(error: BaseException) -> Iterator[BaseException]:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensact.actors.remote.descriptors import fill_standard_descriptors
+from tensact.actors.session.mailbox import Mailbox
 from tensact.device import Device
 from tensact.hosting.handle import address_of
 from tensact.runtime import Runtime, supervisor_of
@@ -33,13 +34,16 @@ _M_TRIM_THRESHOLD, _FIRST_TRIM_THRESHOLD = -1, 128 << 10
 
 
 def held_memory(rt: Runtime) -> list[str]:
-    found = []
-    for device in rt.stats().devices:
-        tensors = sum(session.live_tensors for session in device.sessions)
-        if tensors or device.live_bytes:
-            held = f"{counted(tensors, 'tensor')}, {counted(device.live_bytes, 'byte')}"
-            found.append(f"{device.name} still holds {held}")
-    leased = sum(segment.lease() is not None for segment in supervisor_of(rt).pool.segments)
+    """It reads the ledgers that `stats` does, without the cost of the other figures."""
+    found, supervisor = [], supervisor_of(rt)
+    for slot in supervisor.slots if supervisor.dead is None else ():
+        children = [each for each in slot.address.children if each.dead is None]
+        tensors = sum(len(each.memory.own) for each in children if isinstance(each, Mailbox))
+        nbytes = slot.memory.nbytes
+        if (tensors or nbytes) and not slot.is_closed:
+            held = f"{counted(tensors, 'tensor')}, {counted(nbytes, 'byte')}"
+            found.append(f"{slot.name} still holds {held}")
+    leased = sum(segment.lease() is not None for segment in supervisor.pool.segments)
     return [*found, f"{counted(leased, 'shared segment')} still in use"] if leased else found
 
 
