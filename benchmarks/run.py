@@ -30,6 +30,7 @@ GROUPS = (
     "embedding",
     "text_generation",
     "shared_devices",
+    "simulation",
 )
 
 
