@@ -8,7 +8,6 @@ import dataclasses
 import operator
 import weakref
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
@@ -44,7 +43,16 @@ from tensact.tensors.policy import Held
 from tensact.tensors.rank_zero import RankZero, ScalarSpec
 from tensact.tensors.routines.templates import with_results
 from tensact.tensors.spec import WEAK_SPECS, Role, Shape, Spec, spec_of
-from tensact.tensors.storage import Ref, Storage, View, layout_of, new_storage, new_view, storage_of
+from tensact.tensors.storage import (
+    Ref,
+    Storage,
+    View,
+    layout_of,
+    new_storage,
+    new_view,
+    storage_of,
+    view_of_whole,
+)
 
 # Makes an object without calling its `__init__`, which is a tenth of the cost of sending an op.
 _blank = object.__new__
@@ -250,7 +258,7 @@ class Sender(Generic[T]):
         elif op.takes_index:
             storage, layout = ref, op.rule(row_major(ref.spec.shape), argument)
         else:
-            storage, layout = ref, _view_of_whole(op, ref.spec, argument)
+            storage, layout = ref, view_of_whole(op, ref.spec, argument)
         if storage.failure is not None and op is _RESHAPE:  # It may be a recording's stand-in.
             return self._reshape_of_stand_in(x, layout, argument)
         if layout is None:
@@ -389,12 +397,6 @@ class Sender(Generic[T]):
         source = host_array(what, operand)
         array = self.staged(source, source.dtype)
         return spec_of(array.shape, array.dtype, Role.HOST), array
-
-
-@lru_cache(maxsize=4096)
-def _view_of_whole(op: ops.ViewOp, spec: Spec, argument: Any) -> LayoutFields | None:
-    layout = op.rule(row_major(spec.shape), argument)
-    return None if layout is None else (layout.shape, layout.strides, layout.offset)
 
 
 def check_writable(what: str, ref: Ref, *, compact: bool = False) -> Storage:

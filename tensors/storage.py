@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from tensact.tensors.failure import Failure
 from tensact.tensors.layout import Layout, LayoutFields, new_tuple, row_major
 from tensact.tensors.memory import MemoryKind
 from tensact.tensors.spec import Shape, Spec, spec_of
+
+if TYPE_CHECKING:
+    from tensact.tensors.ops import ViewOp
 
 Representation: TypeAlias = Literal["list", "strided"]
 _ARRAY = np.ndarray  # NumPy has a module `__getattr__`, which makes each use of `np.` slow.
@@ -197,3 +200,9 @@ def flat_span(array: HostArray) -> tuple[HostArray, Layout]:
     span = np.lib.stride_tricks.as_strided(raw, (sum(map(abs, reaches)) + 1,), (width,))
     offset = -sum(reach for reach in reaches if reach < 0)
     return span.view(array.dtype), Layout(array.shape, strides, offset)
+
+
+@lru_cache(maxsize=4096)
+def view_of_whole(op: "ViewOp", spec: Spec, argument: Any) -> LayoutFields | None:
+    layout = op.rule(row_major(spec.shape), argument)
+    return None if layout is None else (layout.shape, layout.strides, layout.offset)
