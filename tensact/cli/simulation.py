@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from tensact.backends.system.threads import default_threads
 from tensact.cli.output import progress_lines
 from tensact.testing.counts import counted
 from tensact.testing.simulation.search import Search, search
@@ -14,7 +15,7 @@ SHARED_FLAGS = ("seed", "faults", "device", "json")
 
 def run(args: argparse.Namespace) -> dict[str, Any]:
     schedules = args.schedules or Search.schedules
-    options = Search(schedules, args.seed, args.faults, args.device, args.replay)
+    options = Search(schedules, args.seed, args.faults, args.device, args.replay, default_threads())
     return search(options, progress_lines(lambda s: f"{s['schedules']:,}/{schedules:,} schedules"))
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from tensact.actors.session.transfer import Transfer
 from tensact.cli.command import main
+from tensact.testing.simulation.partners import Partner
 from tensact.testing.simulation.search import Search, search
 from tensact.testing.stress.faults import FAULTS
 
@@ -32,6 +33,25 @@ def test_schedules_with_faults_are_clean_and_the_same_in_another_process():
     )
     assert json.loads(done.stdout)["digest"] == summary["digest"]
     assert all(line.endswith(b" schedules") for line in done.stderr.splitlines())
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_search_shared_with_a_partner_gives_the_same_summary(monkeypatch, is_killed):
+    monkeypatch.setattr("tensact.testing.simulation.search._SCHEDULES_ALONE", 2)
+    monkeypatch.setattr("tensact.testing.simulation.search._SCHEDULES_A_START", 4)
+    records, next_record = [], Partner.next_record
+
+    def noting(partner):
+        if is_killed:
+            partner._process.kill()
+        records.append(next_record(partner))
+        return records[-1]
+
+    monkeypatch.setattr(Partner, "next_record", noting)
+    alone, shared = (search(Search(26, faults=True, processes=count)) for count in (1, 2))
+    untimed = {"seconds": 0, "schedules_per_second": 0}
+    assert shared | untimed == alone | untimed
+    assert [each is None for each in records] == [is_killed] * 10
 
 
 def test_a_failure_is_shrunk_and_its_command_replays_it(capsys, monkeypatch):

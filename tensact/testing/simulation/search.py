@@ -8,6 +8,7 @@ from typing import Any
 
 from tensact.backends.interface.backend import ProvidesSessions
 from tensact.testing.simulation.cases import Case, Trial
+from tensact.testing.simulation.partners import Partner, Record
 from tensact.testing.simulation.schedule import Outcome, require_device
 from tensact.testing.simulation.scheduler import digest_of
 from tensact.testing.simulation.watchdog import Watchdog
@@ -16,6 +17,10 @@ from tensact.testing.stress.report import FAULTS
 # How many schedules a smaller case gets to fail in, and how many all of the shrinking may take.
 _ORDERS_A_CANDIDATE = 20
 _MAX_SHRINKING_RUNS = 1500
+# Most bugs show in the first schedules, so partners start only after those.
+_SCHEDULES_ALONE = 64
+# About as many as the searcher runs while a partner starts. No partner gets fewer either.
+_SCHEDULES_A_START = 150
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,8 @@ class Search:
     device: str | ProvidesSessions = "cpu"
     # The token of one shrunk case of `seed`, to run in place of the search.
     replay: str | None = None
+    # The most processes to run on. The summary does not depend on it. Only "cpu" uses several.
+    processes: int = 1
 
 
 def search(
@@ -44,6 +51,7 @@ class _Searcher:
         self._options = options
         self._on_progress = on_progress
         self._watchdog = Watchdog()
+        self._partners: list[Partner] = []
         self._digest = ""
         self._counts: Counter[str] = Counter()
         self._strategies: Counter[str] = Counter()
@@ -57,6 +65,9 @@ class _Searcher:
             self._watchdog.run(self._search)
         except KeyboardInterrupt:
             return self._summary(interrupted=True)
+        finally:
+            for partner in self._partners:
+                partner.stop()
         return self._summary()
 
     def _cases(self) -> Iterator[Case]:
@@ -69,23 +80,39 @@ class _Searcher:
 
     def _search(self) -> None:
         for case in self._cases():
-            trial, outcome = self._try(case)
-            self._digest = digest_of((self._digest, outcome.digest))
-            self._counts.update(
-                schedules=1, turns=outcome.turns, ops=trial.ops, checks=trial.checks
-            )
-            self._counts["fused_ops"] += trial.fused_ops
-            self._strategies[outcome.strategy] += 1
-            self._struck.update(trial.struck)
-            self._seconds = time.monotonic() - self._start
-            if outcome.findings:
-                self._counts[outcome.findings[0].kind] += 1
-                self._faults = [self._describe(trial, outcome)]  # In case of Ctrl-C.
-                if self._options.replay is None:
-                    self._faults = [self._describe(*self._shrink(trial, outcome))]
+            if self._counts["schedules"] == _SCHEDULES_ALONE:
+                self._start_partners(case.seed + _SCHEDULES_A_START)
+            partner = next((each for each in self._partners if case.seed in each.seeds), None)
+            if partner is not None and (record := partner.next_record()) is not None:
+                self._add(record)
+            elif not self._passes(case):
                 return
             if self._on_progress is not None and self._counts["schedules"] % 32 == 0:
                 self._on_progress(self._summary())
+
+    def _start_partners(self, first: int) -> None:
+        options = self._options
+        end = options.seed + options.schedules
+        count = min(options.processes, (end - first) // _SCHEDULES_A_START)
+        for share in range(1, count if options.device == "cpu" else 0):
+            self._partners.append(Partner(range(first + share, end, count), options.faults))
+
+    def _passes(self, case: Case) -> bool:
+        trial, outcome = self._try(case)
+        self._add(Record.of(trial, outcome))
+        if outcome.findings:
+            self._counts[outcome.findings[0].kind] += 1
+            self._faults = [self._describe(trial, outcome)]  # In case of Ctrl-C.
+            if self._options.replay is None:
+                self._faults = [self._describe(*self._shrink(trial, outcome))]
+        return not outcome.findings
+
+    def _add(self, record: Record) -> None:
+        self._digest = digest_of((self._digest, record.digest))
+        self._counts.update(record.counts)
+        self._strategies[record.strategy] += 1
+        self._struck.update(record.struck)
+        self._seconds = time.monotonic() - self._start
 
     def _try(self, case: Case) -> tuple[Trial, Outcome]:
         trial = Trial(case, self._options.device)
