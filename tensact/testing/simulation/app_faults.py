@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from random import Random
+from threading import BrokenBarrierError
 from typing import Any
 
 import pykka
@@ -27,7 +28,7 @@ _PLANTED = "the simulation planted this fault"
 _SCALES = (10, 30, 100, 300, 1000, 3000)
 _EXCUSED: dict[str, tuple[type[BaseException], ...]] = {
     "cancel": (asyncio.CancelledError, concurrent.futures.CancelledError),
-    "timeout": (TimeoutError, queue.Empty, queue.Full, pykka.Timeout),
+    "timeout": (TimeoutError, queue.Empty, queue.Full, BrokenBarrierError, pykka.Timeout),
 }
 
 

@@ -1,6 +1,7 @@
 """An asyncio event loop that waits through the scheduler, on its clock."""
 
 import asyncio
+import inspect
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -118,6 +119,10 @@ class SimulatedLoop(asyncio.BaseEventLoop):
         for task in self.pending_tasks():
             if (coroutine := task.get_coro()) is not None and not getattr(coroutine, "cr_await", 1):
                 coroutine.close()
+        for handle in vars(self)["_ready"]:  # Those of `run_coroutine_threadsafe` have no task yet.
+            callback = handle._callback
+            if getattr(callback, "__qualname__", "").startswith("run_coroutine_threadsafe."):
+                inspect.getclosurevars(callback).nonlocals["coro"].close()
         if not self.is_running():
             super().close()
 

@@ -56,8 +56,6 @@ class LineTurns:
         if world.real_calls or world.is_ending:
             return self._on_event
         if event == "line":
-            if "local" in frame.f_code.co_names:
-                world.thread_state.expect_new_locals()
             is_new = timeline is not None and timeline.end_statement(frame)
             self._offer_turn()
             if self._switches and _updates_in(frame.f_code):

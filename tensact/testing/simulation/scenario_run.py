@@ -76,7 +76,7 @@ class ScenarioRun:
         scheduler.observer, here.world = self, world
         self._setup.watchdog.on_stuck = self._clean_up
         try:
-            with simulating(scheduler, self._setup.watchdog):
+            with simulating(scheduler, self._setup.watchdog, self._note):
                 scheduler.run(self._conduct)
                 self._is_playing = False
                 sys.settrace(tracer)

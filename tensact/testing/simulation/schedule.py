@@ -32,6 +32,7 @@ from tensact.testing.stress.rig import MAX_RESTARTS
 _SETTLE_SECONDS = 1.0
 _REAL_ANSWER_SECONDS = 0.5
 _LOGGERS = [logging.getLogger(name) for name in ("tensact", "pykka", "concurrent.futures")]
+_OnError = Callable[[BaseException], None]
 
 
 class Finding(NamedTuple):
@@ -69,11 +70,13 @@ def run_schedule(
 
 
 @contextmanager
-def simulating(scheduler: Scheduler, watchdog: Watchdog) -> Iterator[None]:
+def simulating(
+    scheduler: Scheduler, watchdog: Watchdog, on_callback_error: _OnError | None = None
+) -> Iterator[None]:
     """The actors made on this thread are the scheduler's. Those left at the end are unwound."""
     watchdog.begin(scheduler)
     begin_registry(scheduler)
-    with primitives.installed(scheduler), _own_crashes_unlogged(scheduler):
+    with primitives.installed(scheduler), _own_crashes_unlogged(scheduler, on_callback_error):
         try:
             yield
         finally:
@@ -82,15 +85,19 @@ def simulating(scheduler: Scheduler, watchdog: Watchdog) -> Iterator[None]:
 
 
 @contextmanager
-def _own_crashes_unlogged(scheduler: Scheduler) -> Iterator[None]:
-    """Those that a fault plants, and those of threads that are being unwound."""
+def _own_crashes_unlogged(scheduler: Scheduler, on_error: _OnError | None) -> Iterator[None]:
+    """Those that a fault plants or a failure reports, and those of threads being unwound."""
     thread = threading.get_ident()
 
     def is_news(record: logging.LogRecord) -> bool:
         if threading.get_ident() != thread:
             return True
+        error = record.exc_info[1] if record.exc_info else None
+        if on_error and error is not None and "callback" in record.getMessage():
+            on_error(error)  # A future or a watch would only log it.
+            return False
         is_ending = scheduler.is_over or scheduler.is_abandoned or scheduler.current.is_doomed
-        return not (is_ending or "planted crash" in str(record.exc_info))
+        return not (is_ending or scheduler.is_halted or "planted crash" in str(record.exc_info))
 
     for logger in _LOGGERS:
         logger.addFilter(is_news)

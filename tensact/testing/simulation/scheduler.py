@@ -21,6 +21,8 @@ _RACING_SECONDS = 0.01
 # After so many turns at one instant, somebody is polling, and from then on each turn takes time.
 _TURNS_AN_INSTANT = 20_000
 _POLLING_TURN_SECONDS = 50e-6
+# A task that goes on after so many `Unwinding`s catches everything, in a loop.
+_MAX_UNWINDINGS = 200
 
 # Where a task may also lose its turn at any call, as a thread may lose the GIL. These modules
 # hold no real lock, and keep no cache that would make their calls differ from run to run.
@@ -82,6 +84,7 @@ class Task:
         # The last line that it waited in, unless that wait timed out.
         self.line: list[Task] = []
         self.is_sleeping = self.is_doomed = False
+        self.unwindings = 0
         self.greenlet = type(scheduler.hub)(self._run, scheduler.hub)
         self._scheduler = scheduler
         self._target: Callable[[], object] | None = partial(target, *args)
@@ -97,6 +100,11 @@ class Task:
     def join(self, timeout: float | None = None) -> None:
         if self.is_alive():
             self._scheduler.block(self._joiners, self._scheduler.deadline(timeout))
+
+    def strand(self) -> None:
+        """Counts as ended, and is never run again, as a daemon thread when its program exits."""
+        self._scheduler.remove(self, self._joiners)
+        self._scheduler.hub.switch()
 
     def _run(self) -> None:
         scheduler = self._scheduler
@@ -162,7 +170,7 @@ class Scheduler:
         while chosen is not None:
             self.current = chosen
             chosen = chosen.greenlet.switch()
-            if self.current.greenlet.dead:
+            if not self.current.is_alive():
                 self.current.steps += 1
                 chosen = self._pick()
         self.is_over = True
@@ -222,6 +230,9 @@ class Scheduler:
             )
         task = self.current
         if self.is_over or task.is_doomed:
+            task.unwindings += 1
+            if task.unwindings > _MAX_UNWINDINGS:
+                task.strand()
             raise Unwinding
         line.append(task)
         self._ready.remove(task.number)

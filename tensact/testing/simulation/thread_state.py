@@ -4,6 +4,7 @@ import asyncio
 import gc
 import sys
 import threading
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -29,18 +30,23 @@ class KnownLocals:
 
     def __init__(self, user_code: UserCode) -> None:
         self._user_code = user_code
-        self.has_users_kinds = any(map(self._is_users, _kinds()))
-        self.found = self.among(gc.get_referrers(*_kinds()))
+        self.found = weakref.WeakValueDictionary[int, threading.local]()
+        self.among(gc.get_referrers(*_kinds()))
 
     def among(self, objects: Iterable[object]) -> list[threading.local]:
+        kinds = self.kinds()
+        found: list[Any] = [x for x in objects if type(x) in kinds]
+        self.found.update({id(x): x for x in found})  # One may outlive its schedule.
+        return found
+
+    def kinds(self) -> set[type]:
         """A library's that need initializing are left alone, since every task would pay for it."""
-        kinds = {
+        return {
             kind
             for kind in _kinds()
             if not kind.__module__.startswith("tensact.")
             and (self._is_users(kind) or not _has_initializer(kind))
         }
-        return [x for x in objects if type(x) in kinds]  # type: ignore[misc]
 
     def _is_users(self, kind: type) -> bool:
         return self._user_code.has_module(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
@@ -54,19 +60,12 @@ class ThreadState:
         self._values: dict[Task, dict[int, dict[str, Any]]] = {}
         self._loops: dict[Task, tuple[Any, Any, Any]] = {}
         self._initialized: list[int] = []
-        self._looks_again = False
-        self._adopt(known.found)
-
-    def expect_new_locals(self) -> None:
-        self._looks_again = True
-
-    def on_new_thread(self) -> None:
-        self._looks_again |= self._known.has_users_kinds
+        self._adopt(list(known.found.values()))
+        self._kinds = known.kinds()
+        self._references = self._count_references()
 
     def leave(self, task: Task) -> None:
-        if self._looks_again:  # The collector is paused, so what is new is in its first generation.
-            self._looks_again = False
-            self._adopt(self._known.among(gc.get_objects(0)))
+        self._adopt_new()
         values = self._values.setdefault(task, {})
         for key, (_, own) in self._locals.items():
             if own:
@@ -97,8 +96,20 @@ class ThreadState:
 
     def forget(self) -> None:
         """What a thread kept goes when it ends."""
+        self._adopt_new()
         for _, own in self._locals.values():
             own.clear()
+
+    def _count_references(self) -> list[int]:
+        """Each object and each subclass refers to its class, so a new one shows here."""
+        return list(map(sys.getrefcount, self._kinds))
+
+    def _adopt_new(self) -> None:
+        if self._count_references() != self._references:
+            # The collector is paused, so what is new is in its first generation.
+            self._adopt(self._known.among(gc.get_objects(0)))
+            self._kinds = self._known.kinds()
+            self._references = self._count_references()
 
     def _adopt(self, found: list[threading.local]) -> None:
         for each in found:

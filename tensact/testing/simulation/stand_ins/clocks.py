@@ -13,6 +13,8 @@ from tensact.testing.simulation.world import World
 _STARTS = {"monotonic": MONOTONIC_START, "perf_counter": MONOTONIC_START, "time": 2e9}
 # Two readings never agree, as with a real clock.
 _READING_SECONDS = 1e-6
+# As on a real system, so that a loop around `sleep(0)` lets time pass.
+_YIELD_SECONDS = 1e-4
 _ACQUIRE = asyncio.Lock.acquire
 _RELEASE = asyncio.Lock.release
 
@@ -25,6 +27,12 @@ def _read(start: float, world: World) -> float:
 
 def _read_nanoseconds(start: float, world: World) -> int:
     return round(start * 1e9) + round(_read(0, world) * 1e9)
+
+
+def _sleep(world: World, seconds: float) -> None:
+    if seconds == 0:
+        world.scheduler.now += _YIELD_SECONDS
+    sleep(world.scheduler, seconds)
 
 
 async def _acquire(world: World, lock: asyncio.Lock) -> bool:
@@ -43,7 +51,7 @@ def patches() -> list[Patch]:
     clocks: dict[str, Any] = {name: partial(_read, start) for name, start in _STARTS.items()}
     clocks |= {f"{name}_ns": partial(_read_nanoseconds, start) for name, start in _STARTS.items()}
     return [
-        *functions(time, sleep=lambda world, seconds: sleep(world.scheduler, seconds), **clocks),
+        *functions(time, sleep=_sleep, **clocks),
         *functions(asyncio.events, new_event_loop=SimulatedLoop),
         *functions(asyncio, new_event_loop=SimulatedLoop),
         *functions(asyncio.Lock, acquire=_acquire, release=_release),

@@ -23,11 +23,13 @@ def _refused(what: str, owner: Any, names: str) -> list[Patch]:
 
 def patches() -> list[Patch]:
     transfers = "accept connect connect_ex recv recv_into recvfrom send sendall sendto"
+    polling = getattr(selectors, "PollSelector", selectors.SelectSelector)
+    kinds = {selectors.DefaultSelector, selectors.SelectSelector, polling}
     return [
         *_refused("a socket", socket.socket, f"__init__ {transfers}"),
         *_refused("a socket", socket, "getaddrinfo gethostbyname socketpair"),
         *_refused("waiting for a file or a socket", select, "select"),
-        *_refused("waiting for a file or a socket", selectors.DefaultSelector, "select"),
+        *(x for kind in kinds for x in _refused("waiting for a file or a socket", kind, "select")),
         *_refused("another process", subprocess.Popen, "_execute_child"),
         *_refused("another process", multiprocessing.process.BaseProcess, "start"),
         *_refused("another process", os, "fork forkpty system"),

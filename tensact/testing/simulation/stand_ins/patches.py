@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from types import MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from tensact.testing.simulation.world import here
@@ -59,6 +59,11 @@ def functions(owner: Any, **simulated: Callable[..., Any]) -> list[Patch]:
     return [Patch(owner, name, kind(getattr(owner, name), x)) for name, x in present.items()]
 
 
+def _own(owner: Any, name: str) -> Any:
+    is_slot = isinstance(owner, FunctionType | CellType)
+    return getattr(owner, name) if is_slot else vars(owner).get(name, _ABSENT)
+
+
 def _put(owner: Any, name: str, value: Any) -> None:
     if isinstance(owner, type) and owner.__flags__ & _IMMUTABLE_TYPE:
         # A lock that was made before the simulation can be reached only through its C type.
@@ -85,7 +90,7 @@ def applied(make: Callable[[], Iterable[Patch]]) -> Iterator[None]:
                 key = id(patch.owner), patch.name
                 first, before, users = _applied.get(key, (patch, _ABSENT, 0))
                 if not users:
-                    before = vars(patch.owner).get(patch.name, _ABSENT)
+                    before = _own(patch.owner, patch.name)
                 _applied[key] = first, before, users + 1
                 keys.append(key)
                 _put(*first)
@@ -96,5 +101,5 @@ def applied(make: Callable[[], Iterable[Patch]]) -> Iterator[None]:
                 patch, before, users = _applied.pop(key)
                 if users > 1:
                     _applied[key] = patch, before, users - 1
-                elif vars(patch.owner).get(patch.name) is patch.stand_in:
+                elif _own(patch.owner, patch.name) is patch.stand_in:
                     _put(patch.owner, patch.name, before)

@@ -18,6 +18,7 @@ from tensact.testing.simulation.world import World, here
 
 _THREAD = dict(vars(threading.Thread))
 _POOL = dict(vars(ThreadPoolExecutor))
+_ACTOR = dict(vars(pykka.Actor))
 _FIRST_IDENT = 1000
 
 
@@ -48,6 +49,8 @@ def _name_of(world: World, thread: threading.Thread) -> str:
 def _make(world: World, thread: threading.Thread, *arguments: Any, **keywords: Any) -> None:
     if type(thread) is threading.Thread:
         _number(world, thread)
+    else:  # A subclass keeps its type, and `_NumberedHash` finds this.
+        vars(thread).setdefault("serial_", next(world.serials))
     _THREAD["__init__"](thread, *arguments, **keywords)
 
 
@@ -60,7 +63,6 @@ def _start(world: World, thread: threading.Thread) -> None:
     world.threads[task], world.tasks[id(thread)] = thread, task
     own["_ident"] = _FIRST_IDENT + task.number
     own["_started"].set()
-    world.thread_state.on_new_thread()
     if world.user_code.has_frame(sys._getframe(2)):
         scheduler.offer_turn()
 
@@ -131,6 +133,22 @@ class _NumberedInit:
         return self._real.__get__(future, kind)
 
 
+class _NumberedHash:
+    def __get__(self, thread: Any, kind: type) -> Any:
+        if thread is None:
+            return object.__hash__
+        serial = vars(thread).get("serial_")
+        return partial(object.__hash__, thread) if serial is None else lambda: serial
+
+
+def _crash(world: World, actor: pykka.Actor, *info: Any) -> None:
+    """Pykka would only log it. An actor with an `on_failure` of its own expects to crash."""
+    kind = type(actor)
+    if kind.on_failure is pykka.Actor.on_failure and not kind.__module__.startswith("tensact."):
+        world.fail(info[1])
+    _ACTOR["_handle_failure"](actor, *info)
+
+
 def is_waited_for(world: World, task: Task) -> bool:
     """Whether Python would wait for it at exit. It would first dismiss an executor's threads."""
     thread = world.threads[task]
@@ -182,5 +200,7 @@ def patches() -> list[Patch]:
             active_count=lambda world: len(_enumerate(world)),
         ),
         *functions(ThreadPoolExecutor, submit=_submit, _adjust_thread_count=_add_pool_thread),
+        Patch(threading.Thread, "__hash__", _NumberedHash()),
+        *functions(pykka.Actor, _handle_failure=_crash),
         *(Patch(x, "__init__", _NumberedInit(x)) for x in (concurrent.futures.Future, Future)),
     ]
