@@ -8,6 +8,7 @@ from tensact.testing import Scene
 
 class Scorer:
     def __init__(self, session: ta.Session, weights: np.ndarray) -> None:
+        self.session = session
         self.weights = session.tensor(weights)
         self.input = session.tensor(np.zeros_like(weights))
 
@@ -18,7 +19,7 @@ class Scorer:
 
 class PrivateInputScorer(Scorer):
     def score(self, features: np.ndarray) -> float:
-        return (self.weights.session.tensor(features) @ self.weights).item()
+        return (self.session.tensor(features) @ self.weights).item()
 
 
 def scenario(scene: Scene, app: type[Scorer]) -> None:
