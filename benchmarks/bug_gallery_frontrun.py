@@ -21,9 +21,9 @@ import numpy as np
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
-from gallery.await_race import Database
 from gallery.cancellation_leak import send
 from gallery.double_retry import Gateway
+from gallery.stale_cache import Database
 from gallery.stolen_wakeup import query
 
 # A search ends after this long.
@@ -163,7 +163,7 @@ def mutual_ask(app: type) -> Port:
     }
 
 
-def await_race(app: type) -> Port:
+def stale_cache(app: type) -> Port:
     async def get(prices: Any) -> None:
         await prices.get("tea")
 
@@ -174,6 +174,25 @@ def await_race(app: type) -> Port:
         "setup": lambda: app(Database({"tea": 3})),
         "workers": [get, update],
         "invariant": lambda prices: prices.cache.get("tea", 4) == 4,
+    }
+
+
+def double_booking(app: type) -> Port:
+    def setup() -> State:
+        charged: list[str] = []
+        office = app(lambda guest: asyncio.to_thread(charged.append, guest))
+        return State(charged=charged, office=office)
+
+    async def ada(state: State) -> None:
+        await state.office.book("A1", "ada")
+
+    async def bob(state: State) -> None:
+        await state.office.book("A1", "bob")
+
+    return {
+        "setup": setup,
+        "workers": [ada, bob],
+        "invariant": lambda state: state.charged == [state.office.owners["A1"]],
     }
 
 
@@ -235,9 +254,9 @@ def torn_swap(app: type) -> Port:
 PORTS = {
     port.__name__: port
     for port in (
-        await_race,
         cancellation_leak,
         check_then_act,
+        double_booking,
         double_retry,
         lock_order,
         lost_update,
@@ -246,6 +265,7 @@ PORTS = {
         pool_starvation,
         shared_buffer,
         shutdown_race,
+        stale_cache,
         stolen_wakeup,
         torn_swap,
     )
