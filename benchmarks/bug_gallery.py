@@ -20,10 +20,11 @@ import bug_gallery_frontrun as ports
 from harness import Figure, duration, require
 
 from tensact.testing import Scene, simulate
+from tensact.testing.counts import counted
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
-from gallery import NAMES
+from gallery import NAMES, check
 
 SCHEDULES = 1000
 FIRST_SEEDS = range(0, 5 * SCHEDULES, SCHEDULES)
@@ -31,6 +32,7 @@ VERDICTS = {True: "passes", False: "fails", None: "has no verdict on"}
 # What frontrun's form of an app changes, beyond turning its threads or tasks into workers.
 CHANGES = {
     "cancellation_leak": "with a worker written to cancel",
+    "double_booking": "with a stand-in for the payment",
     "double_retry": "with stand-ins for the pool and a slow gateway",
     "pool_starvation": "with a stand-in for the pool",
     "shared_buffer": "with NumPy for the session",
@@ -45,19 +47,24 @@ class Find:
     seconds_with_shrinking: float
 
 
+def now() -> float:
+    """Real seconds. Inside a scenario, `time.perf_counter` reads the virtual clock."""
+    return time.clock_gettime(time.CLOCK_MONOTONIC)
+
+
 def find(name: str, first_seed: int) -> Find | None:
     app = importlib.import_module(f"gallery.{name}")
     starts = []
 
     def scenario(scene: Scene) -> Any:
-        starts.append(time.perf_counter())
+        starts.append(now())
         return app.scenario(scene, app.BUGGY)
 
-    began = time.perf_counter()
+    began = now()
     try:
         simulate(scenario, schedules=SCHEDULES, seed=first_seed, **app.OPTIONS)
     except AssertionError as failure:
-        ended = time.perf_counter()
+        ended = now()
         schedules = int(re.findall(r"seed=(\d+)", str(failure))[-1]) - first_seed + 1
         # The run that follows the failing schedule is the first of the shrinking.
         return Find(schedules, [*starts, ended][schedules] - began, ended - began)
@@ -97,7 +104,7 @@ def frontrun_on(name: str) -> str:
             runs = statistics.median(search["runs"] for search in searches)
             seconds = statistics.median(search["seconds"] for search in searches)
             fix = explore(name, "FIXED", strategy)
-            words.append(f"{label} {runs} runs, {duration(seconds)}")
+            words.append(f"{label} {counted(runs, 'run')}, {duration(seconds)}")
             words.append(f"{VERDICTS[fix['holds']]} the fix")
             break
     return ", ".join([*words, CHANGES[name]] if name in CHANGES else words)
@@ -106,14 +113,14 @@ def frontrun_on(name: str) -> str:
 def figures() -> Iterator[Figure]:
     for name in NAMES:
         work = f"`{name}`: most schedules to find the bug"
-        find(name, 0)  # Imports and compiles.
+        check(name, fixed=True, schedules=2)  # Imports and compiles.
         finds = [find(name, seed) for seed in FIRST_SEEDS]
         if None in finds:
             detail = f"missed from {finds.count(None)} of {len(finds)} seeds"
             yield Figure(work, detail, None, "≤", SCHEDULES, "", failed=True)
             continue
         detail = (
-            f"Tensact {statistics.median(each.schedules for each in finds)} schedules, "
+            f"Tensact {counted(statistics.median(each.schedules for each in finds), 'schedule')}, "
             f"{duration(statistics.median(each.seconds for each in finds))}, "
             f"{duration(statistics.median(each.seconds_with_shrinking for each in finds))} "
             f"with shrinking; frontrun {frontrun_on(name)}"
