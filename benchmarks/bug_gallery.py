@@ -32,7 +32,6 @@ VERDICTS = {True: "passes", False: "fails", None: "has no verdict on"}
 # What frontrun's form of an app changes, beyond turning its threads or tasks into workers.
 CHANGES = {
     "cancellation_leak": "with a worker written to cancel",
-    "double_booking": "with a stand-in for the payment",
     "double_retry": "with stand-ins for the pool and a slow gateway",
     "pool_starvation": "with a stand-in for the pool",
     "shared_buffer": "with NumPy for the session",

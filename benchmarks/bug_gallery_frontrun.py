@@ -180,12 +180,8 @@ def stale_cache(app: type) -> Port:
 def double_booking(app: type) -> Port:
     def setup() -> State:
         charged: list[str] = []
-
-        async def charge(guest: str) -> None:
-            await asyncio.sleep(0)  # With to_thread here, DPOR misses the bug.
-            charged.append(guest)
-
-        return State(charged=charged, office=app(charge))
+        office = app(lambda guest: asyncio.to_thread(charged.append, guest))
+        return State(charged=charged, office=office)
 
     async def ada(state: State) -> None:
         await state.office.book("A1", "ada")
