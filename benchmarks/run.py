@@ -31,6 +31,7 @@ GROUPS = (
     "text_generation",
     "shared_devices",
     "simulation",
+    "bug_gallery",
 )
 
 

@@ -1,6 +1,7 @@
 """A failure comes with the fewest switches that cause it, and says who did what."""
 
 import asyncio
+import gc
 import re
 import threading
 import time
@@ -166,7 +167,26 @@ def test_a_scenario_that_does_not_repeat_says_so():
 def test_shrinking_keeps_exactly_the_departures_that_matter():
     script = {Moment((0,), step, 0, "interrupt"): (1,) for step in range(200)}
     needed = dict(list(script.items())[17::60])
-    assert shrink(script, lambda x: Attempt(needed.keys() <= x.keys(), x, [], 1)) == needed
+
+    def rerun(tried):
+        taken = {} if isinstance(tried, int) else tried
+        return Attempt(needed.keys() <= taken.keys(), taken, [], [], 1)
+
+    assert shrink(script, rerun) == needed
+
+
+def test_a_fault_is_moved_to_where_it_needs_no_switch(caplog):
+    def scenario(scene):
+        s = scene.devices[0].session()
+        try:
+            for _ in range(3):
+                s.ones(2).sum().item()
+        except ta.DeviceLost:
+            raise KeyError("unprepared") from None
+
+    assert "\nTimeline:" in failure(scenario, faults=["device"], devices=1)
+    gc.collect()
+    assert not caplog.records
 
 
 async def borrow(pool, is_careful):

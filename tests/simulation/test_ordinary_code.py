@@ -181,6 +181,20 @@ def test_an_executor_outlives_the_simulation_and_still_works():
             simulate(scenario)
 
 
+def test_jobs_with_no_lines_of_ours_finish_in_either_order():
+    async def scenario(scene):
+        async def job(number):
+            order.append(await asyncio.to_thread(abs, number))
+
+        order = []
+        await asyncio.gather(job(1), job(2))
+        orders.add(tuple(order))
+
+    orders = set()
+    simulate(scenario, schedules=100)
+    assert orders == {(1, 2), (2, 1)}
+
+
 class Tally(pykka.ThreadingActor):
     total = 0
 

@@ -27,6 +27,7 @@ class Statement(NamedTuple):
     writes: list[_Place]
     # The objects whose methods it calls, or that it enters.
     receivers: list[_Place]
+    is_with: bool = False
 
 
 class _Brief(reprlib.Repr):
@@ -87,7 +88,8 @@ def _statements_in(source: str) -> dict[tuple[int, bool], Statement]:
             statement = Statement(node.body.lineno, node.end_lineno or 0, [], [], [])
             _gather(node.body, statement)
         elif isinstance(node, ast.stmt) and not isinstance(node, _SCOPES):
-            statement = Statement(node.lineno, _last_line(node), [], [], [])
+            is_with = isinstance(node, ast.With | ast.AsyncWith)
+            statement = Statement(node.lineno, _last_line(node), [], [], [], is_with)
             _gather(node, statement)
         else:
             continue

@@ -50,7 +50,7 @@ class Injector:
         world: World,
         strategy: Scripted,
         kinds: tuple[str, ...],
-        seed: int | None,
+        seed: str | None,
         report: Callable[[str], None],
     ) -> None:
         self._world, self._strategy, self._kinds, self._report = world, strategy, kinds, report
@@ -122,7 +122,7 @@ class Injector:
         scheduler.now = due
 
     def _strike_device(self, device: Device) -> Task:
-        self._report(f"{device.name} was lost")
+        self._report(f"{device.name} was lost, and will restart")
         expect_losses(device)
         lost = DeviceLost(f"{device.name} was lost: {_PLANTED}")
         return self._task(partial(slot_of(device).address.kill, Failure(lost)))

@@ -1,6 +1,7 @@
 """Says what each of a stuck scenario's threads and tasks waits for, and names any cycle."""
 
 import asyncio
+import concurrent.futures
 from collections.abc import Iterator
 from itertools import count
 from string import ascii_uppercase
@@ -15,6 +16,7 @@ from tensact.testing.simulation.wait_kinds import Wait, wait_in
 from tensact.testing.simulation.world import World
 
 _MAX_LINES = 20
+_ALWAYS_THERE = ("runtime", "selector")
 
 
 class _Stuck(NamedTuple):
@@ -79,6 +81,10 @@ class Standstill:
                 return True
         return False
 
+    def _is_queued(self, future: object) -> bool:
+        pending = isinstance(future, concurrent.futures.Future) and not future.running()
+        return pending and any(future is x() for x in self._world.submitted)
+
     def _find_cycle(self) -> list[Any]:
         for who in self._stuck:
             path = []
@@ -110,6 +116,8 @@ class Standstill:
             text = f"wants {self._lock_name(wait.wanted)}" + f" ({alias})" * bool(alias)
             holder = getattr(blocker, "label", None) or getattr(blocker, "name", "another thread")
             text += f", which {other} holds" if other else f", which {holder} never released"
+        elif self._is_queued(wait.wanted):
+            text += " whose job has no thread yet"
         elif other and not text.endswith("to end"):
             text += f" from {other}"
         text = f"holds {' and '.join(holds)}, and {text}" if holds else text
@@ -118,6 +126,7 @@ class Standstill:
     def lines(self) -> Iterator[str]:
         others = [who for who in self._stuck if who not in self.cycle]
         idle = [self._stuck[who].name for who in others if self._stuck[who].wait.text == IDLE]
+        idle = [name for name in idle if name not in _ALWAYS_THERE]
         busy = [who for who in others if self._stuck[who].wait.text != IDLE]
         if self.cycle:
             names = [self._stuck[who].name for who in (*self.cycle, self.cycle[0])]

@@ -14,18 +14,21 @@ _TURNS_OF_A_LOOP = 5000
 def explained(setup: Setup, seed: int, failed: ScenarioRun) -> AssertionError:
     is_endless, turns = failed.scheduler.is_spent, failed.scheduler.turns
 
-    def rerun(script: Script, explains: bool = False) -> ScenarioRun:
-        run = ScenarioRun(setup, seed, script, explains)
+    def rerun(script: Script | int, explains: bool = False) -> ScenarioRun:
+        if isinstance(script, int):
+            run = ScenarioRun(setup, seed, variant=script + 1)
+        else:
+            run = ScenarioRun(setup, seed, script, explains)
         if is_endless:
             run.scheduler.max_turns = min(turns - 1, _TURNS_OF_A_LOOP)
         else:
             run.scheduler.max_turns = _MOST_GROWTH * turns + _SPARE_TURNS
         return run.run()
 
-    def attempt(script: Script) -> Attempt:
+    def attempt(script: Script | int) -> Attempt:
         run = rerun(script)
-        taken, options = run.strategy.taken, run.strategy.options or []
-        return Attempt(run.signature == failed.signature, taken, options, run.scheduler.turns)
+        is_alike, noted = run.signature == failed.signature, run.strategy
+        return Attempt(is_alike, noted.taken, noted.switches, noted.moments, run.scheduler.turns)
 
     script = failed.strategy.taken if is_endless else shrink(failed.strategy.taken, attempt)
     run = rerun(script, explains=True)

@@ -49,10 +49,18 @@ class Setup:
 
 
 class ScenarioRun:
-    """With no script, the seed decides. It is also the scheduler's `Observer`."""
+    """With no script, the seed decides. Each `variant` is another schedule with the same `rng`.
+
+    It is also the scheduler's `Observer`.
+    """
 
     def __init__(
-        self, setup: Setup, seed: int, script: Script | None = None, explains: bool = False
+        self,
+        setup: Setup,
+        seed: int,
+        script: Script | None = None,
+        explains: bool = False,
+        variant: int = 0,
     ) -> None:
         self._setup, self._seed, self._is_scripted = setup, seed, script is not None
         self.strategy = Scripted(script, notes_options=self._is_scripted and not explains)
@@ -62,7 +70,8 @@ class ScenarioRun:
         self._world.notes_places = explains
         self.timeline = Timeline(self._world) if explains else None
         self._turns = LineTurns(self._world, setup.lines, self.timeline)
-        chance = None if self._is_scripted else seed
+        self._variant, self._chance = variant, f"{seed} {variant}"
+        chance = None if self._is_scripted else self._chance
         self._injector = Injector(self._world, self.strategy, setup.faults, chance, self._on_fault)
         self.findings: list[Finding] = []
         # Equal for two runs that fail in the same way.
@@ -84,7 +93,8 @@ class ScenarioRun:
                     raise Abandoned
                 if world.refusal is not None:
                     raise world.refusal
-                require_isolated(scheduler, may_wait=not (self._is_scripted or self.findings))
+                is_rerun = self._is_scripted or self._variant
+                require_isolated(scheduler, may_wait=not (is_rerun or self.findings))
                 self._conclude()
             for loop in world.loops:
                 loop.abandon()
@@ -126,7 +136,7 @@ class ScenarioRun:
         set_fusion(rt, FusionSettings(eager=True))  # Otherwise measured times would decide.
         injector.devices = spawn_devices(rt, setup.device, setup.devices)
         if not self._is_scripted:
-            self.strategy.chance = choose_strategy(f"scenario {self._seed}", APP_SCALES)
+            self.strategy.chance = choose_strategy(f"scenario {self._chance}", APP_SCALES)
         injector.runtime, self._is_playing = rt, True
         sys.settrace(self._turns.on_call)
         play(setup.scenario, Scene(rt, injector.devices, self._seed, self._note))

@@ -150,6 +150,8 @@ def _unwind(scheduler: Scheduler) -> None:
         ended = Failure(RuntimeStateError("the simulation has ended"), seen=True)
         for supervisor in open_supervisors():
             if scheduler_of(supervisor) is scheduler:
+                for failure in [x for node in supervisor.tree() for x in node.unseen.take()]:
+                    failure.hand_over()  # Nobody got the chance to see it, so it is no news.
                 supervisor.kill(ended)
         scheduler.unwind()
 

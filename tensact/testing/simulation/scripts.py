@@ -35,8 +35,10 @@ class Scripted:
         self.script = script or {}
         self.chance: Strategy | None = None
         self.taken: Script = {}
-        # The departures that it could have taken.
-        self.options: list[tuple[Moment, Any]] | None = [] if notes_options else None
+        # With `notes_options`: the switches that it could have made, and when faults could strike.
+        self.switches: list[tuple[Moment, Any]] = []
+        self.moments: list[Moment] = []
+        self._notes_options = notes_options
         self._streak = 0
 
     def moment(self, choice: Choice) -> Moment:
@@ -56,8 +58,8 @@ class Scripted:
             chosen = next((number for number in ready if tasks[number].key == wanted), plain)
         if chosen != plain:
             self.taken[moment] = tasks[chosen].key
-        if self.options is not None:
-            self.options += [(moment, tasks[number].key) for number in ready if number != chosen]
+        if self._notes_options:
+            self.switches += [(moment, tasks[number].key) for number in ready if number != chosen]
         self._streak = self._streak + 1 if chosen == current else 0
         return chosen
 
@@ -69,6 +71,8 @@ class Scripted:
 
     def depart(self, choice: Choice, drawn: Any) -> Any:
         """What chance has drawn, or else what the script has for now."""
+        if self._notes_options and choice == "fault":
+            self.moments.append(self.moment(choice))
         value = drawn or (self.script and self.script.get(self.moment(choice)))
         if value:
             self.taken[self.moment(choice)] = value

@@ -2,6 +2,7 @@
 
 import ast
 import asyncio
+import dis
 import sys
 import traceback
 from collections.abc import Hashable
@@ -54,16 +55,29 @@ def _is_own_variable(node: ast.AST, frame: FrameType) -> bool:
     return isinstance(node, ast.Name) and node.id in frame.f_code.co_cellvars
 
 
+def _is_inside_store(frames: list[FrameType], frame: FrameType) -> bool:
+    """Whether `frame` is in a Tensor's `x[...] = value`, which has by then been queued."""
+    callee = str(frames[frames.index(frame) - 1].f_globals.get("__name__"))
+    is_store = dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("STORE_SUBSCR", "STORE_SLICE")
+    return is_store and not callee.startswith("tensact.testing.")
+
+
 class Timeline:
     def __init__(self, world: World) -> None:
         self._world = world
         self.statements = accesses.Statements()
         self._entries: list[_Entry] = []
         self._open: dict[FrameType, _Open] = {}
+        self._entered: set[tuple[FrameType, int]] = set()
+        self._has_fault = False
         self._bound: set[Hashable] = set()
 
     def begin_statement(self, frame: FrameType) -> None:
         statement, entry, before = self.statements.at(frame), self._add(frame), {}
+        passage, block = "", (frame, statement.first)
+        if statement.is_with:  # Python comes to its line on the way in, and on the way out.
+            self._entered ^= {block}
+            passage = "enters" if block in self._entered else "leaves"
         for node in statement.reads:
             value = value_of(node, frame)
             text = "" if value is UNKNOWN else f"reads {ast.unparse(node)} = {brief(value)}"
@@ -83,7 +97,7 @@ class Timeline:
                 entry.notes.append(_Note(text, accesses.contents_of(value)))
             elif not accesses.is_plain(value) and not self._is_users(value):
                 # Such as a lock, a queue or a tensor, whose insides the line itself describes.
-                entry.notes.append(_Note("", accesses.contents_of(value), writes=True))
+                entry.notes.append(_Note(passage, accesses.contents_of(value), writes=True))
         self._open[frame] = _Open(statement, entry, before)
 
     def end_statement(self, frame: FrameType) -> bool:
@@ -118,12 +132,16 @@ class Timeline:
         frames = stack_of(sys._getframe())
         if (frame := self._world.user_code.first_of(frames)) is None:
             return
-        if frame in self._open:
+        if frame in self._open and _is_inside_store(frames, frame):
+            self._note_writes(frame, goes_on=True)
+            self._note(frame, _Note("is interrupted"))
+        elif frame in self._open:
             self._note(frame, _Note("is interrupted"))
         else:
             self._add(frame).notes.append(_Note("is interrupted before this line"))
 
     def note_fault(self, text: str) -> None:
+        self._has_fault = True
         self._entries.append(_Entry("fault", "", text, [_Note("")]))
 
     def lines(self) -> list[str]:
@@ -131,7 +149,9 @@ class Timeline:
         if len(shown) > _MAX_LINES:
             shown = self._rows(with_waits=False)
         left_out, shown = len(shown) - _MAX_LINES, shown[-_MAX_LINES:]
-        widths = [max((len(row[at]) for row in shown if row[1]), default=0) for at in range(3)]
+        widths = [
+            max((len(row[at]) for row in shown if row[1] or not at), default=0) for at in range(3)
+        ]
         lines = ["  ".join([*map(str.ljust, row, widths), row[3]]).rstrip() for row in shown]
         return [f"... after {left_out:,} earlier lines"] * (left_out > 0) + lines
 
@@ -142,7 +162,8 @@ class Timeline:
             for note in entry.notes:
                 users.setdefault(note.location, set()).add(entry.who)
                 written.update([note.location] * note.writes)
-        shared = {None, *(location for location in written if len(users[location]) > 1)}
+        # A fault needs no second thread to leave something half done.
+        shared = {None, *(x for x in written if len(users[x]) > 1 or self._has_fault)}
         rows = []
         for entry in self._entries:
             notes = [note for note in entry.notes if note.location in shared]
@@ -154,7 +175,7 @@ class Timeline:
                 rows.append((entry.who, entry.place, source, "; ".join(texts)))
         return rows
 
-    def _note_writes(self, frame: FrameType) -> None:
+    def _note_writes(self, frame: FrameType, goes_on: bool = False) -> None:
         statement, _, before = self._open[frame]
         # What a constructor writes, nobody else can have seen yet.
         is_new = frame.f_code.co_name in ("__init__", "__post_init__")
@@ -173,7 +194,9 @@ class Timeline:
             if isinstance(value, CONTAINERS) and self._state_of(value) != state:
                 text = f"leaves {ast.unparse(node)} = {brief(value)}"
                 self._note(frame, _Note(text, accesses.contents_of(value), writes=True))
-        del self._open[frame]
+        begun = self._open.pop(frame)
+        if goes_on:
+            self._open[frame] = _Open(statement._replace(writes=[]), begun.entry, {})
 
     def _note(self, frame: FrameType, note: _Note) -> None:
         """On the statement's own line, unless others have run since it began."""

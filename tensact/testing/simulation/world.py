@@ -3,6 +3,7 @@
 import itertools
 import sys
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -45,6 +46,7 @@ class World:
         self.stubs: dict[Task, threading.Thread] = {}
         self.tasks: dict[int, Task] = {}
         self.pools: list[Any] = []
+        self.submitted: list[weakref.ref[Any]] = []
         self.loops: list[SimulatedLoop] = []
         self.serials = itertools.count()
         self.real_calls = 0

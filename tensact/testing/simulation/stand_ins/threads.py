@@ -5,6 +5,7 @@ import concurrent.futures.thread
 import re
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
@@ -18,6 +19,7 @@ from tensact.testing.simulation.world import World, here
 
 _THREAD = dict(vars(threading.Thread))
 _POOL = dict(vars(ThreadPoolExecutor))
+_FUTURE = dict(vars(concurrent.futures.Future))
 _ACTOR = dict(vars(pykka.Actor))
 _FIRST_IDENT = 1000
 
@@ -118,7 +120,16 @@ def _add_pool_thread(world: World, pool: Any) -> None:
 def _submit(world: World, pool: Any, /, *arguments: Any, **keywords: Any) -> Any:
     if any(id(thread) not in world.tasks for thread in vars(pool)["_threads"]):
         world.refuse("an executor that has real threads", "Make it inside the scenario")
-    return _POOL["submit"](pool, *arguments, **keywords)
+    future = _POOL["submit"](pool, *arguments, **keywords)
+    world.submitted.append(weakref.ref(future))
+    return future
+
+
+def _settle(name: str, world: World, future: Any, outcome: Any) -> None:
+    """Another job may overtake this one after its last line."""
+    if not world.is_ending:
+        world.scheduler.offer_turn_if_wanted()
+    _FUTURE[name](future, outcome)
 
 
 class _NumberedInit:
@@ -200,6 +211,10 @@ def patches() -> list[Patch]:
             active_count=lambda world: len(_enumerate(world)),
         ),
         *functions(ThreadPoolExecutor, submit=_submit, _adjust_thread_count=_add_pool_thread),
+        *functions(
+            concurrent.futures.Future,
+            **{name: partial(_settle, name) for name in ("set_result", "set_exception")},
+        ),
         Patch(threading.Thread, "__hash__", _NumberedHash()),
         *functions(pykka.Actor, _handle_failure=_crash),
         *(Patch(x, "__init__", _NumberedInit(x)) for x in (concurrent.futures.Future, Future)),
