@@ -11,7 +11,7 @@ GPU_PYTHON = PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} \
 # nproc would obey OMP_NUM_THREADS.
 GPU_JOBS ?= $(shell env -u OMP_NUM_THREADS nproc)
 
-.PHONY: run test test-quick test-py314 mutants test-gpu lint format bench bench-peers bench-gpu gpu env clean
+.PHONY: run test test-quick test-py314 mutants test-gpu lint format bench bench-peers bench-gpu gpu env env-py314 clean
 
 run: $(VENV)/with-scipy
 	$(BIN)/python examples/conjugate_gradient.py $(ARGS)
@@ -27,9 +27,14 @@ CONCURRENCY_TESTS := tests/guarantees tests/handles tests/batching tests/hosting
 	tests/checkpoints/test_save_is_one_state.py tests/backends/test_interrupted_calls.py tests/backends/test_forks.py
 PY314 := $(VENV)-3.14
 
-test-py314: | $(PY314)/bin/python
-	$(PY314)/bin/python -m pip install -q -e '.[test]'
+test-py314: env-py314
 	$(PY314)/bin/python -m pytest -n $(JOBS) --dist loadgroup $(CONCURRENCY_TESTS) $(ARGS)
+
+env-py314: $(PY314)/extra-test
+
+$(PY314)/extra-test: pyproject.toml | $(PY314)/bin/python
+	$(PY314)/bin/python -m pip install -q -e '.[test]'
+	@touch $@
 
 $(PY314)/bin/python:
 	python3.14 -m venv $(PY314) 2>/dev/null || \

@@ -1,4 +1,4 @@
-"""A runtime's statistics as Prometheus metrics. It needs `pip install tensact[prometheus]`."""
+"""A runtime's statistics as Prometheus metrics. It needs the `prometheus` extra."""
 
 import weakref
 from collections.abc import Iterator, Sequence
