@@ -192,7 +192,7 @@ def test_a_fault_is_moved_to_where_it_needs_no_switch(caplog):
 async def borrow(pool, is_careful):
     connection = pool.pop()
     try:
-        await asyncio.sleep(1)
+        await asyncio.sleep(0)
     except asyncio.CancelledError:
         pool.extend([connection] * is_careful)
         raise
@@ -206,9 +206,10 @@ async def borrowers(scene, is_careful=False):
 
 
 def test_a_cancellation_reaches_the_apps_tasks():
-    assert re.search(r"Fault: borrow-\d was cancelled", failure(borrowers, faults=True))
-    simulate(partial(borrowers, is_careful=True), faults=True, devices=0)
-    simulate(borrowers, faults=["timeout", "device"], devices=0)
+    story = r"(?s)Timeline.*(borrow-\d) [^\n]* awaits\n.*\1 was cancelled.*\1 [^\n]*raises Cancel"
+    assert re.search(story, failure(borrowers, faults=True))
+    simulate(partial(borrowers, is_careful=True), faults=True, devices=0, schedules=50)
+    simulate(borrowers, faults=["timeout", "device"], devices=0, schedules=50)
 
 
 def wait_for_an_event(scene):

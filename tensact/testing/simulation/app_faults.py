@@ -112,8 +112,11 @@ class Injector:
         return not task.name.startswith("tensact-")
 
     def _strike_cancel(self, task: Any) -> None:
-        self._report(f"{task.label} was cancelled")
-        task.get_loop().call_soon_threadsafe(task.cancel)
+        def cancel() -> None:
+            if task.cancel():
+                self._report(f"{task.label} was cancelled")
+
+        task.get_loop().call_soon_threadsafe(cancel)
 
     def _strike_timeout(self, due: float) -> None:
         """The clock moves, or a wait that checks it would only begin again."""

@@ -3,6 +3,7 @@
 import ast
 import asyncio
 import dis
+import inspect
 import sys
 import traceback
 from collections.abc import Hashable
@@ -55,10 +56,21 @@ def _is_own_variable(node: ast.AST, frame: FrameType) -> bool:
     return isinstance(node, ast.Name) and node.id in frame.f_code.co_cellvars
 
 
+def _instruction(frame: FrameType) -> str:
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
+
+
+def _is_awaiting(frame: FrameType, given: object) -> bool:
+    """Python reports a coroutine's pause as a return. `sleep(0)` pauses with no future."""
+    if _instruction(frame) not in ("YIELD_VALUE", "RESUME"):
+        return False
+    return bool(frame.f_code.co_flags & inspect.CO_COROUTINE) or asyncio.isfuture(given)
+
+
 def _is_inside_store(frames: list[FrameType], frame: FrameType) -> bool:
     """Whether `frame` is in a Tensor's `x[...] = value`, which has by then been queued."""
     callee = str(frames[frames.index(frame) - 1].f_globals.get("__name__"))
-    is_store = dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("STORE_SUBSCR", "STORE_SLICE")
+    is_store = _instruction(frame) in ("STORE_SUBSCR", "STORE_SLICE")
     return is_store and not callee.startswith("tensact.testing.")
 
 
@@ -116,7 +128,7 @@ class Timeline:
                 if not self._has_passed_users_code(value[2]):  # That frame has shown it.
                     self._note(frame, _Note(f"raises {value[0].__name__}", is_wait=True))
                 del self._open[frame]
-        elif frame in self._open and asyncio.isfuture(value) and not value.done():
+        elif frame in self._open and _is_awaiting(frame, value):
             if self._entries[-1].notes[-1:] != [_Note("awaits", is_wait=True)]:
                 self._note(frame, _Note("awaits", is_wait=True))
         elif frame in self._open:
