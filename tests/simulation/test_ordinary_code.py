@@ -16,6 +16,7 @@ import pytest
 
 import tensact as ta
 from tensact import testing
+from tensact.testing.simulation.line_turns import SPLITS_LINES
 
 simulate = partial(testing.simulate, devices=0, schedules=30)
 
@@ -63,6 +64,7 @@ def test_a_semaphore_of_two_does_not():
         simulate(counting(partial(threading.Semaphore, 2)))
 
 
+@pytest.mark.skipif(not SPLITS_LINES, reason="this Python cannot trace opcodes safely")
 def test_an_update_within_one_line_can_be_lost_unless_lines_are_off():
     def scenario(scene):
         counts = {"n": 0}

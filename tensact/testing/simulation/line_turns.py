@@ -11,6 +11,8 @@ from tensact.testing.simulation.timeline import Timeline
 from tensact.testing.simulation.world import World
 
 _IMPORT = vars(importlib.import_module("importlib._bootstrap"))["_find_and_load"].__code__
+# Python 3.12 crashes if a frame that reports its opcodes outlives its thread's trace function.
+SPLITS_LINES = sys.version_info[:2] != (3, 12)
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR")
 
 
@@ -36,7 +38,6 @@ class LineTurns:
     def __init__(self, world: World, switches: bool, timeline: Timeline | None) -> None:
         self._world, self._switches, self._timeline = world, switches, timeline
         self._is_users = world.user_code.has_frame
-        sys._getframe().f_trace_opcodes = True  # Python 3.12 reports none unless asked beforehand.
 
     def on_call(self, frame: FrameType, event: str, _: Any) -> Any:
         if self._is_users(frame):
@@ -58,7 +59,7 @@ class LineTurns:
         if event == "line":
             is_new = timeline is not None and timeline.end_statement(frame)
             self._offer_turn()
-            if self._switches and _updates_in(frame.f_code):
+            if self._switches and SPLITS_LINES and _updates_in(frame.f_code):
                 # Python 3.14 stops reporting them whenever a hook changes, until asked afresh.
                 frame.f_trace_opcodes = False
                 frame.f_trace_opcodes = True
