@@ -18,6 +18,7 @@ import pytest
 
 import tensact as ta
 from tensact.testing import simulate
+from tensact.testing.simulation.collector import pause_collector, resume_collector
 
 LOCK, RLOCK = threading.Lock(), threading.RLock()
 
@@ -136,3 +137,12 @@ def test_what_was_made_inside_works_outside(tmp_path, monkeypatch):
     assert made["clock"]() == pytest.approx(time.monotonic(), abs=10)
     made["thread"].join()
     assert not made["thread"].is_alive()
+
+
+def test_the_collector_runs_again_only_when_the_last_schedule_has_ended():
+    pause_collector("first")
+    pause_collector("second")
+    resume_collector("first")
+    assert not gc.isenabled()
+    resume_collector("second")
+    assert gc.isenabled()

@@ -1,7 +1,6 @@
 """Gives a simulation a thread of its own, and notices when it waits for something real."""
 
 import ctypes
-import gc
 import sys
 import threading
 import time
@@ -10,6 +9,7 @@ from typing import TypeVar
 
 from tensact.process_hooks import open_supervisors, supervisors
 from tensact.tensors.errors import Unsupported
+from tensact.testing.simulation.collector import pause_collector, resume_collector
 from tensact.testing.simulation.primitives import scheduler_of
 from tensact.testing.simulation.registry import registries_apart
 from tensact.testing.simulation.scheduler import Scheduler
@@ -29,14 +29,13 @@ class Abandoned(KeyboardInterrupt):
 
 
 class Watchdog:
-    """Also keeps the garbage collector, whose timing no seed decides, out of each schedule."""
+    """Also keeps the garbage collector out of each schedule."""
 
     def __init__(self, user_code: UserCode | None = None) -> None:
         # Tidies up after a schedule whose thread cannot, because it is asleep.
         self.on_stuck: Callable[[], None] = lambda: None
         self._user_code = user_code
         self._scheduler: Scheduler | None = None
-        self._collects = gc.isenabled()
         self._abandoned = False
         self._clock: int | None = None
 
@@ -44,11 +43,10 @@ class Watchdog:
         if self._abandoned:
             raise Abandoned
         self._scheduler = scheduler
-        gc.disable()
+        pause_collector(self)
 
     def end(self) -> None:
-        if self._collects:
-            gc.enable()
+        resume_collector(self)
 
     def run(self, work: Callable[[], R]) -> R:
         results: list[R] = []
