@@ -13,7 +13,7 @@ from tensact.tensors.errors import IndexOutOfRange
 from tensact.testing.stress.actions.failing import cancel
 from tensact.testing.stress.actions.views import is_scalar
 from tensact.testing.stress.causes import CANCELLED, Cause
-from tensact.testing.stress.program import Program, Variable
+from tensact.testing.stress.program import Program, Read, Variable
 
 
 def _recorded(fn: Callable[..., Any], x: Variable, *others: Any) -> Callable[..., Any]:
@@ -60,7 +60,7 @@ def call_in_place(p: Program, x: Variable) -> None:
         p.write(f"# it writes {written}", written, origin)
 
 
-def _looped(p: Program, x: Variable) -> tuple[str, Any, Any, list[Variable]]:
+def _looped(p: Program, x: Variable) -> tuple[str, Any, Any, list[Read]]:
     y, rounds, twin = p.partner(x, same_dtype=True), p.rng.randint(1, 4), x.twin
     _, tensor = x.session.while_loop(
         lambda state: state[0] < rounds,
@@ -69,7 +69,8 @@ def _looped(p: Program, x: Variable) -> tuple[str, Any, Any, list[Variable]]:
     )
     for _ in range(rounds):
         twin = y.twin - twin * 2
-    return f"while_loop({rounds} times, {y} - it * 2, {x})", tensor, twin, [x, y]
+    counter = p.origin(x.session)  # An op of its own makes it, and may meet a quota.
+    return f"while_loop({rounds} times, {y} - it * 2, {x})", tensor, twin, [x, y, counter]
 
 
 def loop(p: Program, x: Variable) -> None:
