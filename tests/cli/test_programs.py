@@ -19,6 +19,8 @@ from tensact.testing.stress.actions import (
     action_seeds,
     elementwise,
     moving,
+    recordings,
+    reductions,
     send_actions,
     transformer,
 )
@@ -200,6 +202,26 @@ def test_only_a_term_without_the_failed_operand_runs_out_of_memory(
     rig, monkeypatch, formula, error
 ):
     assert chain_on_a_failed_operand(rig, monkeypatch, formula) == (error, None)
+
+
+def test_a_loops_counter_may_meet_a_quota_before_its_failed_operand_is_read(rig, monkeypatch):
+    rig.replace(0, memory_limit=0, max_pending_ops=8)
+    p, release = Program(rig.sessions[:1], rig.damage), threading.Event()
+    rig.sessions[0].submit(lambda _: release.wait(20))
+    failed = p.upload(rig.sessions[0], (8,), "float64")
+    assert failed.tensor.cancel()
+    failed.cell.first.planted = CANCELLED
+    release.set()
+    monkeypatch.setattr(p, "partner", lambda *_, **__: failed)
+    recordings.loop(p, failed)
+    moving.snapshot(p, p.variables[-1])
+    assert (type(p.checks[-1].future.exception(20)), p.verdict()) == (ta.OutOfMemory, None)
+
+
+def test_a_slow_oracle_is_given_no_large_tensor(rig):
+    p = Program(rig.sessions[:1], rig.damage)
+    reductions.neural(p, p.upload(rig.sessions[0], (600, 512), "float32"))
+    assert (p.checks[-1].future.result(20).size, p.verdict()) == (8192, None)
 
 
 def test_a_quota_that_hides_the_failure_of_a_chains_operand_is_caught(rig, monkeypatch):
