@@ -4,6 +4,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -52,6 +53,12 @@ def test_a_search_shared_with_a_partner_gives_the_same_summary(monkeypatch, is_k
     untimed = {"seconds": 0, "schedules_per_second": 0}
     assert shared | untimed == alone | untimed
     assert [each is None for each in records] == [is_killed] * 10
+
+
+def test_a_wait_between_schedules_is_not_taken_for_a_stuck_one(monkeypatch):
+    """A partner waits for the searcher to read its reports, and the searcher for the next one."""
+    monkeypatch.setattr("tensact.testing.simulation.watchdog.ASLEEP_SECONDS", 1.0)
+    assert search(Search(33), lambda _: threading.Event().wait(1.6))["schedules"] == 33
 
 
 def test_a_failure_is_shrunk_and_its_command_replays_it(capsys, monkeypatch):

@@ -46,6 +46,8 @@ class Watchdog:
         pause_collector(self)
 
     def end(self) -> None:
+        """Until the next schedule, its thread may wait for whatever it likes."""
+        self._scheduler = None
         resume_collector(self)
 
     def run(self, work: Callable[[], R]) -> R:
@@ -89,9 +91,10 @@ class Watchdog:
             polls += 1
             asleep = asleep + 1 if used - before < _POLL_SECONDS / 100 else 0
             if asleep * _POLL_SECONDS > ASLEEP_SECONDS:
-                raise self._stuck(thread, "waits for something outside the simulation")
+                raise self._stuck(scheduler, thread, "waits for something outside the simulation")
             if polls * _POLL_SECONDS > BUSY_SECONDS:
-                raise self._stuck(thread, f"has let nobody else run for {BUSY_SECONDS:g} s")
+                what = f"has let nobody else run for {BUSY_SECONDS:g} s"
+                raise self._stuck(scheduler, thread, what)
 
     def _processor_time(self) -> float:
         """Where the system does not say, the thread always seems busy."""
@@ -101,28 +104,27 @@ class Watchdog:
             return 0.0
 
     def _abandon(self, thread: threading.Thread) -> None:
-        self._abandoned = True
-        if self._scheduler is not None:
-            self._scheduler.is_abandoned = True
+        self._abandoned, scheduler = True, self._scheduler
+        if scheduler is not None:
+            scheduler.is_abandoned = True
         thread.join(_GRACE_SECONDS)
         if thread.is_alive() and thread.ident is not None:
             # Ends a loop that never gives up its turn. A thread that is asleep stays, as a daemon.
             interrupt = ctypes.pythonapi.PyThreadState_SetAsyncExc
             interrupt(ctypes.c_ulong(thread.ident), ctypes.py_object(Abandoned))
             thread.join(_GRACE_SECONDS)
-        if thread.is_alive():
+        if thread.is_alive() and scheduler is not None:
             self.on_stuck()
             # Otherwise the process would wait for their work as it exits.
             supervisors.difference_update(
-                [each for each in open_supervisors() if scheduler_of(each) is self._scheduler]
+                [each for each in open_supervisors() if scheduler_of(each) is scheduler]
             )
 
-    def _stuck(self, thread: threading.Thread, what: str) -> Unsupported:
-        assert self._scheduler is not None
+    def _stuck(self, scheduler: Scheduler, thread: threading.Thread, what: str) -> Unsupported:
         frames = stack_of(sys._current_frames().get(thread.ident or 0))
         shown = (self._user_code and self._user_code.first_of(frames)) or next(iter(frames), None)
         where = f", at {place_of(shown)}: {source_of(shown)}" if shown else ""
         return Unsupported(
-            f"simulate: {self._scheduler.current.name} {what}{where}\n"
+            f"simulate: {scheduler.current.name} {what}{where}\n"
             "All threads take turns on one, so this stops them all. Use a fake for it, or use soak"
         )
