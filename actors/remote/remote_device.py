@@ -63,8 +63,8 @@ class RemoteDeviceActor(DeviceOwner):
             attachments = list[Attachment]()
             if settings.pickled_backend is not None:
                 wire.attach(attachments, settings.pickled_backend)
-            lineage = *process_role.lineage, address.name
-            hello = __version__, lineage, tuple(settings.asked), tuple(settings.start)
+            options = tuple(settings.asked), tuple(settings.start)
+            hello = __version__, address.name, *options, process_role.depth + 1
             self._connection.logs.send_levels()  # A back end may log as it is unpickled.
             self._connection.tell_device(wire.HELLO, *hello, attachments=attachments)
             pickles.load_pickler()  # While the worker starts; later, no descriptor may be free.

@@ -83,21 +83,15 @@ class SharedDevice:
         self._lock, self._configuring = threading.Lock(), threading.Lock()
 
     def configure(
-        self,
-        lineage: Sequence[str],
-        asked: DeviceOptions,
-        start: DeviceOptions,
-        pickled: Sequence[Attachment],
+        self, name: str, asked: DeviceOptions, start: DeviceOptions, pickled: Sequence[Attachment]
     ) -> None:
         """The first app starts the device with `start`. Later ones' `asked` must agree with it."""
-        name = lineage[-1]
         with self._configuring:
             if self.death is not None:
                 raise DeviceLost(f"{name} was lost: {self.death}")
             if self.name is not None:
                 require_agreement(name, self.options, asked)
                 return
-            process_role.lineage = tuple(lineage)
             given = pickling.loads("spawn: the back end", pickled[0]) if pickled else start.device
             kind, backend = resolve_device(given or "cpu")
             if start.threads is not None:

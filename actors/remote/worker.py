@@ -19,6 +19,7 @@ from tensact.actors.session.device_actor import DeviceAddress, OpenSession
 from tensact.actors.session.mailbox import Limits, Mailbox
 from tensact.backends.execution.ledger import SessionMemory
 from tensact.backends.fusion.settings import FusionSettings
+from tensact.backends.system import process_role
 from tensact.tensors.dtypes import HostArray
 from tensact.tensors.errors import RuntimeStateError, as_tensact_error
 from tensact.tensors.failure import Failure
@@ -154,21 +155,22 @@ class Worker:
         self,
         attachments: Attachments,
         version: str,
-        lineage: Sequence[str],
+        name: str,
         asked: Sequence[Any],
         start: Sequence[Any],
+        depth: int,
     ) -> None:
         answer, shared = (
             Answer(Outbox(self._send, wire.DEVICE, None, self._device), 0),
             self._shared,
         )
-        name = lineage[-1]
         try:
             if version != __version__:
                 raise RuntimeStateError(
                     f"spawn: the app has Tensact {version}, the worker {__version__}"
                 )
-            shared.configure(lineage, DeviceOptions(*asked), DeviceOptions(*start), attachments)
+            process_role.depth = process_role.depth or depth
+            shared.configure(name, DeviceOptions(*asked), DeviceOptions(*start), attachments)
             with self._lock:
                 if self._is_closed or self._device.pid is not None:
                     raise RuntimeStateError(f"spawn: the link to {name} has been used already")

@@ -81,7 +81,7 @@ def place(
             raise Unsupported(f"spawn: a simulation cannot decide when {kind} finishes its work")
         return Placed(kind, DeviceActor, backend, Mailbox)
 
-    _require_no_recursion(name)
+    _require_no_recursion()
     from tensact.actors.remote.device_options import DeviceOptions
     from tensact.actors.remote.remote_device import RemoteDeviceActor, WorkerSettings
     from tensact.actors.remote.remote_mailbox import RemoteMailbox
@@ -94,20 +94,14 @@ def place(
     return Placed(kind, RemoteDeviceActor, settings, RemoteMailbox, placement == "process")
 
 
-def _require_no_recursion(name: str | None) -> None:
+def _require_no_recursion() -> None:
     """Without this, a module that uses a worker as it is imported would start them for ever."""
-    lineage = process_role.lineage
-    if name in lineage:
-        problem = f"the worker of {name!r} cannot attach to its own device"
-    elif len(lineage) >= _MAX_NESTED_WORKERS:
-        problem = f"workers may be nested at most {_MAX_NESTED_WORKERS} deep"
-    else:
-        return
-    raise RuntimeStateError(
-        f"spawn: {problem}. A worker imports the module that defines a function or class which it "
-        "is sent. If that module calls spawn as it is imported, move the call into a function, or "
-        "the definition into another module"
-    )
+    if process_role.depth >= _MAX_NESTED_WORKERS:
+        raise RuntimeStateError(
+            f"spawn: workers may be nested at most {_MAX_NESTED_WORKERS} deep. A worker imports "
+            "the module that defines a function or class which it is sent. If that module calls "
+            "spawn as it is imported, move the call into a function"
+        )
 
 
 def _at_once(connect: "Connect") -> "Find":

@@ -93,7 +93,11 @@ class BackendSession(Operations[Any]):
 
     def _view(self, op: ops.ViewOp, x: Any, argument: Any) -> Any:
         if self._delegate is None and op in REARRANGEMENTS:
-            return rearranged(self, op, x, argument)
+            try:
+                return rearranged(self, op, x, argument)
+            except Unsupported as error:
+                lack = f"{type(self).__name__} does not provide it, and its default needs {error}"
+                raise Unsupported(f"{op.name}: {lack}") from error
         if op is ops.SLICE:  # It has no method of its own.
             return self._fallback(op.name)._view(op, x, argument)
         return getattr(self._fallback(op.name), op.name)(x, argument)

@@ -25,7 +25,9 @@ def program(tmp_path, name, use, then):
     return f"import sys; sys.path.append({str(tmp_path)!r})\n{then}"
 
 
-@pytest.mark.parametrize(("name", "cause"), [(None, "at most 3 deep"), ("own", "its own device")])
+@pytest.mark.parametrize(
+    ("name", "cause"), [(None, "at most 3 deep"), ("own", "cannot attach to it")]
+)
 def test_hosting_at_import_is_an_error_that_names_the_cause(
     python, tmp_path, monkeypatch, name, cause
 ):
@@ -34,7 +36,7 @@ def test_hosting_at_import_is_an_error_that_names_the_cause(
     use = "model = device.host(lambda session: Model(), name='model')"
     printed = str(python(program(tmp_path, name, use, then)))
     assert cause in printed
-    assert "calls spawn as it is imported" in printed
+    assert "spawn as it is imported" in printed
 
 
 def test_a_module_that_only_spawns_at_import_still_works(python, tmp_path):

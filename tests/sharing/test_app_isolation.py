@@ -37,7 +37,7 @@ class RawApp(contextlib.ExitStack):
         greeting.send(self.link, {"wants": "attach", **greeting.versions()}, WAIT)
         assert greeting.receive(self.link, lambda: True)
         self.link.settimeout(WAIT)
-        self.link.sendall(packet(0, [(wire.HELLO, ta.__version__, [NAME], (), ())]))
+        self.link.sendall(packet(0, [(wire.HELLO, ta.__version__, NAME, (), (), 1)]))
         self.actor = self._line(wire.HOST, 1, f"{NAME}/model", "model")
         self.session = self._line(wire.OPEN, 2, f"{NAME}/raw", None, None, ())
         factory = cloudpickle.dumps(None)

@@ -18,7 +18,6 @@ import pytest
 
 import tensact as ta
 from tensact.testing import simulate
-from tensact.testing.simulation.collector import pause_collector, resume_collector
 
 LOCK, RLOCK = threading.Lock(), threading.RLock()
 
@@ -109,9 +108,13 @@ def test_a_real_thread_keeps_real_time_threads_and_sockets_meanwhile():
 def test_two_simulations_at_once():
     def scenario(scene):
         done = threading.Event()
+        running.append(None)
         threading.Timer(100, done.set).start()
         assert done.wait(200)
+        assert (len(running), gc.isenabled()) == (1, False)
+        running.pop()
 
+    running = []
     expected, before = simulate(scenario, schedules=20, devices=0), snapshot()
     with ThreadPoolExecutor(2) as pool:
         runs = [pool.submit(simulate, scenario, schedules=20, devices=0) for _ in range(2)]
@@ -137,12 +140,3 @@ def test_what_was_made_inside_works_outside(tmp_path, monkeypatch):
     assert made["clock"]() == pytest.approx(time.monotonic(), abs=10)
     made["thread"].join()
     assert not made["thread"].is_alive()
-
-
-def test_the_collector_runs_again_only_when_the_last_schedule_has_ended():
-    pause_collector("first")
-    pause_collector("second")
-    resume_collector("first")
-    assert not gc.isenabled()
-    resume_collector("second")
-    assert gc.isenabled()

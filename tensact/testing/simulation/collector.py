@@ -1,21 +1,26 @@
-"""Pauses the garbage collector, whose timing no seed decides, while any schedule runs."""
+"""Pauses the garbage collector, whose timing no seed decides, for one schedule at a time.
+
+Simulations on several threads take turns, since a search of the heap by one could otherwise
+end up freeing another's tensors.
+"""
 
 import gc
 import threading
 
-# Those who have paused it, each with whether it ran before the first of them did.
+_turn = threading.Lock()
+# Whoever has the turn, with whether the collector ran before it.
 _pausing: dict[object, bool] = {}
-_changing = threading.Lock()
 
 
 def pause_collector(owner: object) -> None:
-    with _changing:
-        _pausing[owner] = next(iter(_pausing.values()), gc.isenabled())
-        gc.disable()
+    _turn.acquire()
+    _pausing[owner] = gc.isenabled()
+    gc.disable()
 
 
 def resume_collector(owner: object) -> None:
-    """It may be repeated."""
-    with _changing:
-        if _pausing.pop(owner, False) and not _pausing:
+    """It may be repeated, and any thread may call it."""
+    if (was_running := _pausing.pop(owner, None)) is not None:
+        if was_running:
             gc.enable()
+        _turn.release()

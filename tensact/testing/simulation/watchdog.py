@@ -40,10 +40,11 @@ class Watchdog:
         self._clock: int | None = None
 
     def begin(self, scheduler: Scheduler) -> None:
+        pause_collector(self)
         if self._abandoned:
+            self.end()
             raise Abandoned
         self._scheduler = scheduler
-        pause_collector(self)
 
     def end(self) -> None:
         """Until the next schedule, its thread may wait for whatever it likes."""
