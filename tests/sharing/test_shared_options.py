@@ -20,8 +20,8 @@ def test_a_bad_name_is_refused(rt, name):
 def test_a_name_on_a_thread_only_names_the_device(rt, other, folder):
     device = rt.spawn(name="solver")
     other.spawn(name="solver")
-    device.session()
-    assert [each.name for each in rt.stats().sessions] == ["solver/session-0"]
+    session = device.session()  # A dropped one would close.
+    assert [each.name for each in rt.stats().sessions] == [session.name] == ["solver/session-0"]
     with pytest.raises(ta.InvalidArgument, match="already has a device named 'solver'"):
         rt.spawn(name="solver")
     device.close()
