@@ -24,7 +24,14 @@ from tensact.testing.simulation.schedule import (
 from tensact.testing.simulation.scheduler import Scheduler
 from tensact.testing.simulation.watchdog import Watchdog
 from tensact.testing.stress import leaks
-from tensact.testing.stress.actions import ACTIONS, FAULT_ACTIONS, Action, hosted, send_actions
+from tensact.testing.stress.actions import (
+    ACTIONS,
+    FAULT_ACTIONS,
+    Action,
+    draw_action,
+    hosted,
+    send_actions,
+)
 from tensact.testing.stress.faults import CONFIGS, FAULTS
 from tensact.testing.stress.program import Program
 from tensact.testing.stress.rig import Rig, is_planted
@@ -130,7 +137,7 @@ class Trial:
         set_fusion(rt, fusion)
         devices = spawn_devices(rt, Cpu() if self._device == "cpu" else self._device, count)
         rig = Rig(rt, devices, queues)
-        if any(action in table for table in self._tables for action in _HOSTED):
+        if self._uses_hosts():
             rig.add_hosts(rng.choice([devices, devices[-1:]]))
         scheduler.preempts = True
         self._run_clients(rig)
@@ -150,6 +157,10 @@ class Trial:
             if not (any(map(_plants, self.case.items)) and is_planted(error)):
                 findings.append(Finding("wrong_results", f"close raised {error!r}"))
         settle()
+
+    def _uses_hosts(self) -> bool:
+        seeds = [item.seed for item in self.case.items if item.client != _INJECTOR]
+        return any(draw_action(Random(seed), seed, self._tables) in _HOSTED for seed in seeds)
 
     def _run_clients(self, rig: Rig) -> None:
         threads = []

@@ -211,7 +211,9 @@ class Scheduler:
 
     def offer_turn(self) -> None:
         """A point where a real thread could lose the GIL."""
-        if self._is_inside() and not self.is_over:
+        if _get_ident() != self._thread:
+            self._note_intruder()
+        elif not self.is_over:
             self._switch()
 
     def offer_turn_if_wanted(self) -> None:
@@ -224,7 +226,8 @@ class Scheduler:
 
     def block(self, line: list[Task], deadline: float | None) -> bool:
         """Wait in `line` until it is woken, and give False if the deadline came first."""
-        if not self._is_inside():
+        if _get_ident() != self._thread:
+            self._note_intruder()
             raise Unsupported(
                 "a real thread cannot wait for a simulated actor; start it inside the scenario"
             )
@@ -269,7 +272,9 @@ class Scheduler:
         self.block([], None)
 
     def wake(self, line: list[Task]) -> None:
-        if self._is_inside():
+        if _get_ident() != self._thread:
+            self._note_intruder()
+        elif line:
             for task in line:
                 self._make_ready(task.number)
             line.clear()
@@ -279,11 +284,8 @@ class Scheduler:
         if self._still_turns > _TURNS_AN_INSTANT:
             self.now += _POLLING_TURN_SECONDS
 
-    def _is_inside(self) -> bool:
-        if _get_ident() == self._thread:
-            return True
+    def _note_intruder(self) -> None:
         self.intruder = self.intruder or threading.current_thread().name
-        return False
 
     def _make_ready(self, number: int) -> None:
         self.deadlines.pop(number, None)
@@ -327,7 +329,8 @@ class Scheduler:
         return self.tasks[number]
 
     def _switch(self, is_preempted: bool = False) -> None:
-        self._disarm()
+        if self._calls_left:
+            self._disarm()
         task = self.current
         if is_preempted:
             task.substeps += 1

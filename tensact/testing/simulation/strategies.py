@@ -1,5 +1,6 @@
 """The ways to decide who runs next, by chance."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from random import Random
 from typing import Protocol
@@ -67,7 +68,7 @@ class ByPriority(_ByChance):
 
     def __init__(self, rng: Random, scales: Sequence[int]) -> None:
         super().__init__(rng)
-        self._priorities: dict[int, float] = {}
+        self._priorities = defaultdict[int, float](rng.random)
         length = rng.choice(scales)
         self._changes = {rng.randrange(length) for _ in range(rng.randint(1, 6))}
         self._turn = self._streak = 0
@@ -77,9 +78,6 @@ class ByPriority(_ByChance):
         self._turn += 1
         if self._turn in self._changes or self._streak > MAX_STREAK:
             priorities[current] = -self._turn
-        for task in ready:
-            if task not in priorities:
-                priorities[task] = self._random()
         chosen = max(ready, key=priorities.__getitem__)
         self._streak = self._streak + 1 if chosen == current else 0
         return chosen

@@ -78,6 +78,12 @@ def action_seeds(
     ]
 
 
+def draw_action(rng: random.Random, seed: int, tables: Sequence[dict[Action, int]]) -> Action:
+    """`rng` has just been given that seed."""
+    table = (tables or (ACTIONS, FAULT_ACTIONS))[seed % 2]
+    return rng.choices(list(table), list(table.values()))[0]
+
+
 def send_actions(
     p: Program, seeds: Sequence[int], tables: Sequence[dict[Action, int]] = ()
 ) -> Iterator[Session]:
@@ -88,8 +94,7 @@ def send_actions(
     """
     for seed in seeds:
         p.begin_action(seed)
-        table = (tables or (ACTIONS, FAULT_ACTIONS))[seed % 2]
-        action = p.rng.choices(list(table), list(table.values()))[0]
+        action = draw_action(p.rng, seed, tables)
         if not p.variables:
             p.attempt(creation.upload, None)
         if p.variables:
