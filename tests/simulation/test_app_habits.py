@@ -9,6 +9,7 @@ import selectors
 import threading
 import time
 import warnings
+import weakref
 from dataclasses import dataclass, field
 from functools import cache, partial
 from threading import local as per_thread
@@ -44,6 +45,21 @@ def test_a_thread_local_is_private_however_it_was_made(make, lines):
             scene.start(keep, value)
 
     simulate(scenario, lines=lines)
+
+
+def test_the_thread_locals_of_past_schedules_do_not_pile_up():
+    alive, counts = weakref.WeakSet(), []
+
+    def scenario(scene):
+        app = Connections()
+        app.itself = app  # Only the collector can free it.
+        alive.add(app.mine)
+        counts.append(len(alive))
+        scene.start(time.sleep, 1).result()
+
+    simulate(scenario, schedules=200)
+    assert len(counts) == 200
+    assert max(counts) < 50
 
 
 @dataclass

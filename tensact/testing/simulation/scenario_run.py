@@ -130,6 +130,9 @@ class ScenarioRun:
     def on_end(self, task: Task) -> None:
         self._world.thread_state.forget()
 
+    def on_over(self) -> None:
+        self._world.thread_state.release()
+
     def _conduct(self) -> None:
         setup, injector = self._setup, self._injector
         rt = Runtime()

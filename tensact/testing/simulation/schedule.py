@@ -81,6 +81,8 @@ def simulating(
             yield
         finally:
             _unwind(scheduler)
+            if scheduler.observer is not None:
+                scheduler.observer.on_over()
             watchdog.end()
 
 

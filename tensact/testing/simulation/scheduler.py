@@ -62,6 +62,9 @@ class Observer(Protocol):
 
     def on_end(self, task: "Task") -> None: ...
 
+    def on_over(self) -> None:
+        """No task is left, and the collector is about to resume."""
+
 
 class Task:
     """Stands in for a `threading.Thread`."""

@@ -100,6 +100,10 @@ class ThreadState:
         for _, own in self._locals.values():
             own.clear()
 
+    def release(self) -> None:
+        """Otherwise each schedule would keep the last one's objects alive, and pay for them."""
+        self._locals, self._values, self._initialized = {}, {}, []
+
     def _count_references(self) -> list[int]:
         """Each object and each subclass refers to its class, so a new one shows here."""
         return list(map(sys.getrefcount, self._kinds))
