@@ -23,7 +23,10 @@ test-quick: $(VENV)/extra-test
 	$(BIN)/pytest -q -n $(JOBS) --dist loadgroup --quick $(ARGS)
 
 # Python 3.14 delivers Ctrl-C at more points than 3.11. If it is not installed, micromamba fetches it.
-CONCURRENCY_TESTS := tests/guarantees tests/handles tests/batching tests/hosting tests/simulation tests/placement \
+# Workers are slow to start, so only the tests that interrupt or supervise them are repeated there.
+CONCURRENCY_TESTS := -k 'not process or ctrl_c or interrupt' \
+	tests/guarantees tests/handles tests/batching tests/hosting tests/simulation \
+	$(addprefix tests/placement/test_,interrupts.py supervision.py worker_lifetime.py) \
 	tests/checkpoints/test_save_is_one_state.py tests/backends/test_interrupted_calls.py tests/backends/test_forks.py
 PY314 := $(VENV)-3.14
 

@@ -232,9 +232,13 @@ def device(rt, placement):
 
 
 @pytest.fixture
-def session(device):
-    """A CPU session under the default selector."""
-    return device.session()
+def session(request, placement, _shared_device):
+    """A CPU session. Its worker is shared, unless the test also uses `rt` or `device`."""
+    if placement == "thread" or {"rt", "device"} & {*request.fixturenames}:
+        yield request.getfixturevalue("device").session()
+    else:
+        with _shared_device("measured", placement).session() as session:
+            yield session
 
 
 @pytest.fixture

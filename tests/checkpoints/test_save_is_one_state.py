@@ -86,7 +86,7 @@ def test_no_other_threads_op_comes_between_the_reads_of_a_save(rt, path):
 
 @pytest.mark.traces_memory
 @pytest.mark.usefixtures("small_pieces")
-def test_a_save_holds_only_a_few_pieces(session, path):
+def test_a_save_holds_only_a_few_pieces(rt, session, path):
     state = {"large": session.ones(1 << 20), **{str(n): session.ones(1 << 14) for n in range(64)}}
     ta.save(path, {"warm": state["0"]})
     tracemalloc.start()
@@ -97,7 +97,7 @@ def test_a_save_holds_only_a_few_pieces(session, path):
         tracemalloc.stop()
     assert peak < 2 << 20
     # Snapshots from a local worker lie in shared segments, which tracemalloc does not see.
-    assert sum(map(len, session.device._runtime._supervisor.pool.segments)) < 2 << 20
+    assert sum(map(len, rt._supervisor.pool.segments)) < 2 << 20
 
 
 @pytest.mark.usefixtures("small_pieces")

@@ -33,6 +33,7 @@ def test_a_caught_error_of_a_submit_does_not_pin_its_callers_tensors(s):
     assert handle() is None
 
 
+@pytest.mark.usefixtures("device")
 def test_the_error_of_a_crashed_session_pins_nothing_that_it_was_handling(session, eventually):
     class Crashing:
         def settle(self, value):
