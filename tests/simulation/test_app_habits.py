@@ -47,6 +47,17 @@ def test_a_thread_local_is_private_however_it_was_made(make, lines):
     simulate(scenario, lines=lines)
 
 
+def test_a_thread_local_is_private_in_an_app_that_froze_its_heap():
+    mine = threading.local()
+    gc.freeze()
+
+    def scenario(scene):
+        mine.value = "the scenario's"
+        assert not scene.start(hasattr, mine, "value").result()
+
+    simulate(scenario)
+
+
 def test_the_thread_locals_of_past_schedules_do_not_pile_up():
     alive, counts = weakref.WeakSet(), []
 

@@ -31,6 +31,7 @@ class KnownLocals:
     def __init__(self, user_code: UserCode) -> None:
         self._user_code = user_code
         self.found = weakref.WeakValueDictionary[int, threading.local]()
+        gc.unfreeze()  # The search does not see what an app has frozen.
         self.among(gc.get_referrers(*_kinds()))
 
     def among(self, objects: Iterable[object]) -> list[threading.local]:
