@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= 2
 BIN := $(VENV)/bin
+# tests/conftest.py groups and orders the tests.
+PARALLEL = -n $(JOBS) --dist loadgroup --no-loadscope-reorder
 
 # The GPU targets run on $(PYTHON) if it has CuPy, and then install nothing; else on $(VENV).
 HAS_CUPY = $(shell $(PYTHON) -c 'from importlib.util import find_spec; print(find_spec("cupy") or "")')
@@ -17,10 +19,10 @@ run: $(VENV)/with-scipy
 	$(BIN)/python examples/conjugate_gradient.py $(ARGS)
 
 test: env
-	$(BIN)/pytest -n $(JOBS) --dist loadgroup $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 test-quick: $(VENV)/extra-test
-	$(BIN)/pytest -q -n $(JOBS) --dist loadgroup --quick $(ARGS)
+	$(BIN)/pytest -q $(PARALLEL) --quick $(ARGS)
 
 # Python 3.14 delivers Ctrl-C at more points than 3.11. If it is not installed, micromamba fetches it.
 # Workers are slow to start, so only the tests that interrupt or supervise them are repeated there.
@@ -31,7 +33,7 @@ CONCURRENCY_TESTS := -k 'not process or ctrl_c or interrupt' \
 PY314 := $(VENV)-3.14
 
 test-py314: env-py314
-	$(PY314)/bin/python -m pytest -n $(JOBS) --dist loadgroup $(CONCURRENCY_TESTS) $(ARGS)
+	$(PY314)/bin/python -m pytest $(PARALLEL) $(CONCURRENCY_TESTS) $(ARGS)
 
 env-py314: $(PY314)/extra-test
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import signal
 import sys
@@ -43,6 +44,10 @@ PROVIDERS = {"cuda": "gpu", "cuda-double": "double"}
 # What --quick leaves out: these folders and files start workers, compile or wait on real time.
 SLOW = {"cli", "cuda", "examples", "mutants", "placement", "ray_placement"}
 SLOW |= {"test_against_lax.py", "test_ctrl_c.py", "test_docs.py", "test_forks.py"}
+# A simulation pays for each `threading.local` in the process, and every CuPy double leaves two.
+FIRST = {"simulation", "examples"}
+# What these test does not depend on the link, so only TENSACT_SLOW=1 repeats them on Ray.
+SAME_ON_ANY_LINK = {"ops", "numpy_api", "handles"}
 # Tests were selected, but too few for this shard to get one.
 _IS_SPARE_SHARD = pytest.StashKey[bool]()
 
@@ -83,6 +88,7 @@ def pytest_itemcollected(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if _fits_its_placement(item)]
+    items.sort(key=lambda item: item.path.parent.name not in FIRST)
     if config.getoption("quick"):
         items[:] = filter(_is_quick, items)
     yield  # -m and -k select here.
@@ -111,6 +117,8 @@ def _fits_its_placement(item):
     if params.get("placement") == "ray":
         # tracemalloc.stop() can crash while Ray's own threads enter Python (CPython gh-128679).
         if item.get_closest_marker("traces_memory"):
+            return False
+        if item.path.parent.name in SAME_ON_ANY_LINK and os.environ.get("TENSACT_SLOW") != "1":
             return False
         # The cluster has no GPU, and process placement already runs each back end in a worker.
         about_a_backend = _providers(item) or item.path.parent.name == "backends"
@@ -163,6 +171,13 @@ def eventually():
             time.sleep(0.001)
 
     return wait
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _small_heap():
+    """Many tests collect garbage, and would each walk all that the earlier modules loaded."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
