@@ -4,6 +4,7 @@ import numpy as np
 
 from tensact.backends.fusion import payoff
 from tensact.backends.fusion.payoff import Payoffs
+from tensact.backends.fusion.replays import Variant
 
 SIZE = 1000
 
@@ -62,3 +63,14 @@ def test_a_repeated_chain_starts_unfused_and_comes_to_be_compiled(devices, count
             assert s.max(s.minimum(-x * 7 + 3, x) - 11).item() == -15
             loops.append(counts(s).fused_loops)
         assert loops[0] == 0 < loops[-1]
+
+
+def test_a_series_that_wins_only_with_warm_caches_comes_to_be_fused():
+    fused_runs = []
+
+    def fused(run):
+        fused_runs.append(run)
+        is_warm = fused_runs[-4:] == [*range(run - 3, run + 1)]
+        return 20e-6 if is_warm else 70e-6
+
+    assert play(Variant().payoff, 20_000, 50e-6, fused)[-2000:].mean() > 0.95
