@@ -21,12 +21,14 @@ from tensact.actors.session.session_actor import SessionActor
 ROUND_TRIPS = 500
 CHAIN = 10_000
 # All that a small op or a fetch passes through and that has a hook.
-HOOKED = {Mailbox: ("send", "retire"), SessionActor: ("on_receive",)}
-_SEND = Mailbox.send
+HOOKED = {Mailbox: ("_send_if_room", "_clear_from", "retire"), SessionActor: ("on_receive",)}
+_RETIRE = Mailbox.retire
+# The sample is never due, and the table of handlers is never swapped.
+_REPLACED = {"start_due": str(1 << 29), "_handlers": "_HANDLERS"}
 
 
 class _Unhook(ast.NodeTransformer):
-    """Takes out the latency sample's branches, and the swappable table of handlers."""
+    """Takes out the latency sample's branches, and the attributes that hooks change."""
 
     edits = 0
 
@@ -37,10 +39,10 @@ class _Unhook(ast.NodeTransformer):
         return None
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
-        if node.attr != "_handlers":
+        if node.attr not in _REPLACED:
             return self.generic_visit(node)
         self.edits += 1
-        return ast.copy_location(ast.Name("_HANDLERS", ast.Load()), node)
+        return ast.parse(_REPLACED[node.attr], mode="eval").body
 
 
 def _unhooked(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -80,7 +82,7 @@ def _seconds(work: Callable[..., bool], methods: dict[Any, Any], path: Path | No
         seconds = time.perf_counter() - start
         is_hooked = rt.stats().sessions[0].latency is not None
     require(is_right, f"{work.__name__} gave a wrong value")
-    require(is_hooked == (methods[Mailbox, "send"] is _SEND), "the hooks are not as they should be")
+    require(is_hooked == (methods[Mailbox, "retire"] is _RETIRE), "the hooks are not as meant")
     if path is not None:
         adds = sum(e["name"] == "add" for e in json.loads(path.read_text())["traceEvents"])
         require(adds in (CHAIN, ROUND_TRIPS), f"the trace has {adds} adds")

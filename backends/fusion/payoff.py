@@ -31,13 +31,13 @@ class Compilation:
 class Payoff:
     """A loop's timings at similar sizes and layouts. Sessions that race only lose a sample."""
 
-    def __init__(self, compilation: Compilation) -> None:
-        self.compilation = compilation
+    def __init__(self, compilation: Compilation, runs_a_retry: int = 1) -> None:
+        self.compilation, self._runs_a_retry = compilation, runs_a_retry
         # Unfused, then fused: the best seconds for an element, and the number of samples.
         self._best = [math.inf, math.inf]
         self._samples = [0, 0]
         self._retry_share = _FIRST_RETRY_SHARE
-        self._runs_since_retry = 0
+        self._runs_since_retry = self._retries_left = 0
 
     def should_fuse(self) -> bool:
         (unfused_samples, fused_samples), code = self._samples, self.compilation
@@ -47,10 +47,13 @@ class Payoff:
             return fused_samples <= unfused_samples and fused_samples < _TRIALS
         faster, slower = sorted(self._best)
         is_fused_faster = self._best[1] < self._best[0]
+        if self._retries_left:
+            self._retries_left -= 1
+            return not is_fused_faster
         self._runs_since_retry += 1
         if self._runs_since_retry * self._retry_share * faster < max(slower - faster, faster):
             return is_fused_faster
-        self._runs_since_retry = 0
+        self._runs_since_retry, self._retries_left = 0, self._runs_a_retry - 1
         self._retry_share /= 2
         return not is_fused_faster
 

@@ -25,6 +25,8 @@ from tensact.tensors.storage import Storage, View, claim_all, new_storage, uncla
 _MAX_SERIES = 512
 # A series is compiled once it has taken so many seconds op by op. Another thread does that.
 _PRICE = 2e-3
+# A series is so short that a lone retry, with cold caches, would lose to the other way's best time.
+_RUNS_A_RETRY = 8
 
 
 class _Series:
@@ -46,7 +48,7 @@ class Variant:
     def __init__(self) -> None:
         compilation = Compilation(0)
         compilation.price = _PRICE
-        self.payoff = Payoff(compilation)
+        self.payoff = Payoff(compilation, _RUNS_A_RETRY)
         self.program: Program | None = None
 
 
