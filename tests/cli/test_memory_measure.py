@@ -24,7 +24,7 @@ earlier = [np.ones(1 << 20, np.uint8) for _ in range({freed_mib})]
 kept = earlier[::20] + earlier[-1:]
 del earlier
 
-run, samples = runner.Run(runner.Options(600, threads=1, memory_ops=0)), itertools.count(1)
+run, samples = runner.Run(runner.Options(600, threads=1, {judged_by}=0)), itertools.count(1)
 
 def leak_and_take_a_sample(*_):
     kept.extend(np.ones(1 << 20, np.uint8) for _ in range({leak_mib}))
@@ -66,14 +66,14 @@ def printed_by(program, **values):
     return json.loads(subprocess.check_output(command, env=env, timeout=90))
 
 
-@pytest.mark.parametrize("freed_mib", [0, 200])
-def test_steady_growth_is_caught_whatever_was_freed_before_the_run(freed_mib):
-    (message,) = printed_by(LEAKING_RUN, freed_mib=freed_mib, leak_mib=4)
+@pytest.mark.parametrize(("freed_mib", "judged_by"), [(0, "memory_seconds"), (200, "memory_ops")])
+def test_steady_growth_is_caught_whatever_was_freed_before_the_run(freed_mib, judged_by):
+    (message,) = printed_by(LEAKING_RUN, freed_mib=freed_mib, leak_mib=4, judged_by=judged_by)
     assert "the memory of the app grew steadily" in message
 
 
 def test_the_same_run_without_its_leak_is_clean():
-    assert printed_by(LEAKING_RUN, freed_mib=200, leak_mib=0) == []
+    assert printed_by(LEAKING_RUN, freed_mib=200, leak_mib=0, judged_by="memory_ops") == []
 
 
 def test_after_a_long_run_threads_heaps_keep_no_freed_arrays():

@@ -50,6 +50,8 @@ class Options:
     devices: int = 3
     # Caches of plans and compiled loops are still filling in a run of fewer ops.
     memory_ops: int = 500_000
+    # A slow machine may never get that far, so a run of this length is judged in any case.
+    memory_seconds: float = 1200.0
     # The shared device and its apps are killed at least so many times, however long that takes.
     kills: int = 0
 
@@ -214,13 +216,18 @@ class Run:
                 self._begin("running")
             elif self._stop.is_set() and any(each.current for each in self._busy):
                 self._begin("stopping")
-        if report.summary()["ops"] >= options.memory_ops:
+        if self._has_lasted(1.0):
             report.judge_memory(_memory([each for each in measured if not slot_of(each).restarts]))
+
+    def _has_lasted(self, share: float) -> bool:
+        """That share of what it takes for memory to be judged, in ops or else in time."""
+        options, report = self._options, self._report
+        has_ops: bool = report.summary()["ops"] >= share * options.memory_ops
+        return has_ops or report.seconds >= share * options.memory_seconds
 
     def _trim_heaps(self, watches: list[leaks.WorkerWatch]) -> None:
         # A short run leaves the allocator's settings alone. One that is judged is still warming up.
-        is_long = self._report.summary()["ops"] >= self._options.memory_ops / 4
-        trim = leaks.keep_heap_trimmed if is_long else leaks.trim_heap
+        trim = leaks.keep_heap_trimmed if self._has_lasted(0.25) else leaks.trim_heap
         trim()
         for watch in watches:
             watch.send_if_idle(trim)
