@@ -2,17 +2,15 @@
 
 import argparse
 import json
-import logging
 import os
 import platform
 import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from importlib import metadata
 from typing import Any
 
-from tensact.actors.core.unseen_errors import NEVER_SEEN, forget_all_unseen
 from tensact.actors.supervision.placement import PLACEMENTS
 from tensact.backends.cuda.probe import gpus
 from tensact.backends.system.threads import default_threads
@@ -21,6 +19,7 @@ from tensact.cli.output import note, progress, show
 from tensact.cli.report_file import writable, write_report
 from tensact.tensors.errors import TensactError
 from tensact.testing.stress import page, ray_cluster
+from tensact.testing.stress.planted_logs import planted_errors_unlogged
 from tensact.testing.stress.report import describe
 from tensact.testing.stress.runner import Options, stress
 from tensact.version import __version__
@@ -37,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0 if show("\n".join(_info())) else 2
         if args.command == "ps":
             return 0 if show(ps.report(args.json)) else 2
-        with _planted_errors_unlogged() if args.faults else nullcontext():
+        with planted_errors_unlogged() if args.faults else nullcontext():
             return _simulate(args) if _is_simulation(parser, args) else _stress(args)
     except TensactError as error:  # Faults under load are in the summary: this is from the start.
         note(f"error: {error}")
@@ -118,22 +117,6 @@ def _info() -> Iterator[str]:
         yield f"  {name:<15}{version}"
     # CuPy's distribution is named after its CUDA version, so ask the module that `gpus` loaded.
     yield f"  {'cupy':<15}{getattr(sys.modules.get('cupy'), '__version__', 'not available')}"
-
-
-@contextmanager
-def _planted_errors_unlogged() -> Iterator[None]:
-    """The tester plants errors, and leaves some of them unread on purpose."""
-    logger = logging.getLogger("tensact")
-
-    def is_news(record: logging.LogRecord) -> bool:
-        return not record.getMessage().startswith(NEVER_SEEN)
-
-    logger.addFilter(is_news)
-    try:
-        yield
-    finally:
-        forget_all_unseen()
-        logger.removeFilter(is_news)
 
 
 def _simulate(args: argparse.Namespace) -> int:

@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import shlex
 import signal
@@ -10,6 +11,7 @@ import pytest
 
 from tensact.actors.session.transfer import Transfer
 from tensact.cli.command import main
+from tensact.testing.simulation import partners
 from tensact.testing.simulation.partners import Partner
 from tensact.testing.simulation.search import Search, search
 from tensact.testing.stress.faults import FAULTS
@@ -53,6 +55,17 @@ def test_a_search_shared_with_a_partner_gives_the_same_summary(monkeypatch, is_k
     untimed = {"seconds": 0, "schedules_per_second": 0}
     assert shared | untimed == alone | untimed
     assert [each is None for each in records] == [is_killed] * 10
+
+
+def test_a_partner_logs_no_error_that_was_left_unread_on_purpose(monkeypatch, caplog):
+    def passing(*_):
+        for message in ("an error was never seen: planted", "real news"):
+            logging.getLogger("tensact").error(message)
+        return []
+
+    monkeypatch.setattr(partners, "_passing", passing)
+    partners._serve(0, 1, 1, True)
+    assert caplog.messages == ["real news"]
 
 
 def test_a_wait_between_schedules_is_not_taken_for_a_stuck_one(monkeypatch):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tensact.testing.simulation.cases import Case, Trial
 from tensact.testing.simulation.schedule import Outcome
 from tensact.testing.simulation.watchdog import Watchdog
+from tensact.testing.stress.planted_logs import planted_errors_unlogged
 
 
 class Record(NamedTuple):
@@ -73,7 +74,8 @@ def _serve(start: int, stop: int, step: int, faults: int) -> None:
             for record in _passing(range(start, stop, step), bool(faults), watchdog):
                 print(json.dumps(record), file=lines)
 
-    watchdog.run(report)
+    with planted_errors_unlogged():
+        watchdog.run(report)
 
 
 if __name__ == "__main__":
