@@ -66,6 +66,9 @@ def test_a_partner_logs_no_error_that_was_left_unread_on_purpose(monkeypatch, ca
     monkeypatch.setattr(partners, "_passing", passing)
     partners._serve(0, 1, 1, True)
     assert caplog.messages == ["real news"]
+    caplog.clear()
+    partners._serve(0, 1, 1, False)  # With no faults, nothing is planted.
+    assert caplog.messages == ["an error was never seen: planted", "real news"]
 
 
 def test_a_wait_between_schedules_is_not_taken_for_a_stuck_one(monkeypatch):

@@ -74,7 +74,7 @@ def _serve(start: int, stop: int, step: int, faults: int) -> None:
             for record in _passing(range(start, stop, step), bool(faults), watchdog):
                 print(json.dumps(record), file=lines)
 
-    with planted_errors_unlogged():
+    with planted_errors_unlogged() if faults else contextlib.nullcontext():
         watchdog.run(report)
 
 
