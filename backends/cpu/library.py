@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tensact.backends.cpu import scans
 from tensact.backends.cpu.conversion import COMPILED_FROM, convert, convert_into
 from tensact.backends.cpu.elementwise import in_slabs
 from tensact.backends.cpu.order_statistics import BY_SORTING
@@ -17,6 +18,8 @@ from tensact.tensors.ops import OperationType
 from tensact.tensors.plan import OpFunction, Plan
 from tensact.tensors.routines.definition import function_named
 from tensact.tensors.spec import Spec
+
+_QUICKER = {**BY_SORTING, "numpy.histogram": scans.histogram}
 
 
 class _ThreadedNumpy:
@@ -59,7 +62,7 @@ class NumpyLibrary(Library):
         return kernel
 
     def function_named(self, name: str) -> Any:
-        return BY_SORTING.get(name) or function_named(name)
+        return _QUICKER.get(name) or function_named(name)
 
     def call_routine(
         self, name: str, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]

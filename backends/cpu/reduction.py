@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensact.backends.cpu import vectors
-from tensact.backends.cpu.conversion import COMPILED_FROM, convert
+from tensact.backends.cpu import scans, vectors
+from tensact.backends.cpu.conversion import COMPILED_FROM, WARM_FROM, convert
+from tensact.backends.cpu.library import NumpyLibrary
 from tensact.backends.cpu.slabs import outlasts_waking, over_slabs, slab_axis
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import dtypes, ops
@@ -101,20 +102,41 @@ def _kernel(
     return kernel
 
 
+def _sums_short_rows(plan: Plan) -> bool:
+    """Whether it reduces the leading axes of many elements, and keeps only a few."""
+    if plan.size < WARM_FROM or not 1 < plan.result.size <= scans.SHORT_ROW:
+        return False
+    axes = _Axes(plan)
+    return axes.reduced[-1] < axes.kept[0]
+
+
 def _fold(ufunc: np.ufunc, plan: Plan, threads: ThreadPolicy) -> OpFunction:
     working, shape = dtypes.working_dtype(plan.dtype), plan.result.shape
     reduce: Callable[..., HostArray] = ufunc.reduce
     terms = plan.size // (plan.result.size or 1)
     needs_double = ufunc is np.add and working in dtypes.DOUBLES and terms > _SINGLE_TERMS
-    is_small = plan.size < COMPILED_FROM
-    if is_small and not (needs_double or plan.op is ops.MEAN or _widened(plan, threads)):
+    sums_short_rows = ufunc is np.add and _sums_short_rows(plan)
+    is_small = plan.size < COMPILED_FROM and not sums_short_rows
+    if is_small and not (needs_double or _widened(plan, threads)):
         axis, keepdims, empty = plan.attributes[0], plan.attributes[-1], np.empty
-        return lambda x: reduce(x, axis, working, empty(shape, working), keepdims)
+        if plan.op is not ops.MEAN:
+            return lambda x: reduce(x, axis, working, empty(shape, working), keepdims)
+        divisor, divide = np.array(terms, working), np.divide
+
+        def mean(x: HostArray) -> HostArray:
+            total = reduce(x, axis, working, empty(shape, working), keepdims)
+            divide(total, divisor, total)
+            return total
+
+        return mean
     axes = _Axes(plan)
     reduced = axes.reduced
 
     def fold(x: HostArray, out: HostArray) -> None:
-        if needs_double and not axes.are_pairwise(x):
+        is_scan = sums_short_rows and out.size > 1 and x.dtype == working
+        if is_scan and (totals := scans.column_sums(x, out.size, needs_double)) is not None:
+            out[...] = totals.reshape(out.shape)
+        elif needs_double and not axes.are_pairwise(x):
             out[...] = reduce(x, reduced, dtypes.DOUBLES[working])
         else:
             reduce(x, reduced, working, out)
@@ -144,9 +166,12 @@ def _sum_squares(plan: Plan, threads: ThreadPolicy) -> OpFunction:
 def _position(find: Callable[..., Any], plan: Plan, threads: ThreadPolicy) -> OpFunction:
     axes = _Axes(plan)
     order, terms = axes.kept + axes.reduced, axes.terms
+    has_short_rows = terms <= scans.SHORT_ROW and plan.size >= WARM_FROM
 
     def position(x: HostArray, out: HostArray) -> None:
-        out[...] = find(x.transpose(order).reshape((*out.shape, terms)), -1)
+        rows = x.transpose(order).reshape((*out.shape, terms))
+        places = scans.best_places(plan.op.name, rows) if has_short_rows else None
+        out[...] = find(rows, -1) if places is None else places
 
     def best_of_parts(x: HostArray, out: HostArray) -> None:
         flat = x.reshape(-1)
@@ -157,12 +182,20 @@ def _position(find: Callable[..., Any], plan: Plan, threads: ThreadPolicy) -> Op
     return _kernel(plan, threads, axes, best_of_parts if is_split else position, None)
 
 
+def _running_sums(plan: Plan, threads: ThreadPolicy) -> OpFunction:
+    by_numpy = NumpyLibrary(threads, plan.result.size).bind(plan)
+    if plan.size < WARM_FROM or not scans.runs_along_rows(plan):
+        return by_numpy
+    return lambda x: by_numpy(x) if (sums := scans.running_sums(x)) is None else sums
+
+
 BINDERS: dict[ops.Op, Callable[[Plan, ThreadPolicy], OpFunction]] = {
     ops.SUM: partial(_fold, np.add),
     ops.MEAN: partial(_fold, np.add),
     ops.PROD: partial(_fold, np.multiply),
     ops.MAX: partial(_fold, np.maximum),
     ops.MIN: partial(_fold, np.minimum),
+    ops.CUMULATIVE_SUM: _running_sums,
     ops.SUM_SQUARES: _sum_squares,
     ops.ARGMAX: partial(_position, np.ndarray.argmax),
     ops.ARGMIN: partial(_position, np.ndarray.argmin),

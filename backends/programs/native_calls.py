@@ -7,8 +7,8 @@ from functools import cache
 import numpy as np
 from numpy.linalg import _umath_linalg
 
-from tensact.backends.cpu import sparse
-from tensact.backends.cpu.generator.code_cache import TapeForm, code_for
+from tensact.backends.cpu import scans, sparse
+from tensact.backends.cpu.generator.code_cache import ScanForm, TapeForm, code_for
 from tensact.backends.programs import neural_calls
 from tensact.backends.programs.call_words import MAX_WORK, NativeCall, Word
 from tensact.backends.programs.pick_calls import is_pick, pick_call
@@ -116,13 +116,11 @@ def _csr_product(plan: Plan, arrays: list[Window], has_threads: bool) -> NativeC
 
 
 def _running_sums(plan: Plan, arrays: list[Window]) -> NativeCall | None:
-    (axis, _, starts_from_zero), (x,), dtype = plan.attributes, plan.inputs, plan.result.dtype
-    is_along_rows = bool(x.shape) and axis in (None, -1, len(x.shape) - 1) and not starts_from_zero
-    is_plain = x.dtype == dtype and dtype in _BLAS_DTYPES[:2] and arrays[0].layout.is_compact
-    if not (is_along_rows and is_plain):
+    (x,) = plan.inputs
+    if not (scans.runs_along_rows(plan) and arrays[0].layout.is_compact):
         return None
     words: list[Word] = [*arrays, x.size // x.shape[-1], x.shape[-1]]
-    return NativeCall(code_for(TapeForm("running_sums", dtype)), words)
+    return NativeCall(code_for(ScanForm("running_sums", x.dtype)), words)
 
 
 def native_call(

@@ -41,7 +41,13 @@ class TapeForm(NamedTuple):
     """A function of tape_code.py."""
 
     name: str
-    dtype: DType | None = None
+
+
+class ScanForm(NamedTuple):
+    """A function of scan_code.py."""
+
+    name: str
+    dtype: DType
 
 
 class CrewForm(NamedTuple):
@@ -87,7 +93,15 @@ class PickForm(NamedTuple):
 
 
 AnyForm: TypeAlias = (
-    Form | RowForm | SparseForm | TapeForm | CrewForm | ProductForm | AttentionForm | PickForm
+    Form
+    | RowForm
+    | SparseForm
+    | TapeForm
+    | ScanForm
+    | CrewForm
+    | ProductForm
+    | AttentionForm
+    | PickForm
 )
 
 # `compiled` is read without a lock. Changes take one, on a thread that Ctrl-C cannot reach.
@@ -137,6 +151,7 @@ def _written(form: AnyForm) -> Any:
         pick_code,
         product_code,
         row_code,
+        scan_code,
         sparse_code,
         tape_code,
     )
@@ -147,6 +162,8 @@ def _written(form: AnyForm) -> Any:
         return row_code.write_rows(form)
     if isinstance(form, SparseForm):
         return sparse_code.write_sparse(*form)
+    if isinstance(form, ScanForm):
+        return scan_code.write_scan(form)
     if isinstance(form, CrewForm):
         return crew_code.write_crew_function(form.name)
     if isinstance(form, ProductForm):

@@ -9,10 +9,9 @@ from typing import Any
 from llvmlite import ir
 
 from tensact.backends.cpu.generator.lane_flow import Carried
-from tensact.backends.cpu.generator.lane_values import INT32, INT64, compare, stored_type
+from tensact.backends.cpu.generator.lane_values import INT32, INT64, compare
 from tensact.backends.cpu.generator.lanes import Lanes
 from tensact.backends.cpu.generator.machine_code import new_function
-from tensact.tensors.dtypes import DType
 
 MAX_WORDS = 1024
 
@@ -77,25 +76,5 @@ def _write_ufunc_caller() -> Any:
     return builder.function
 
 
-def _write_running_sums(dtype: DType) -> Any:
-    """Its words are two compact arrays of floats, and the number and the length of their rows.
-
-    NumPy reads each total back from memory, which takes four times as long as adding to it.
-    """
-    builder, word = new_function()
-    source, result, rows, length = (word() for _ in range(4))
-    state, kind = Carried(builder), stored_type(dtype)
-    with state.count(0, rows) as row:
-        state["total"] = Lanes(builder, kind(-0.0))
-        with state.count(row * length, (row + 1) * length) as at:
-            state["total"] = state["total"] + _loaded(source + at * dtype.itemsize, kind)
-            place = (result + at * dtype.itemsize).emit("inttoptr", kind.as_pointer())
-            builder.store(state["total"].value, place.value)
-    builder.ret(INT32(0))
-    return builder.function
-
-
-def write_tape_function(name: str, dtype: DType | None) -> Any:
-    if dtype is not None:
-        return _write_running_sums(dtype)
+def write_tape_function(name: str) -> Any:
     return _write_player() if name == "player" else _write_ufunc_caller()
