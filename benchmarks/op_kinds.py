@@ -12,6 +12,8 @@ from harness import Figure, listing, medians
 import tensact as ta
 
 REPEATS = 2000
+# Enough to outlast a spell in which one core is slow, since the session has a core of its own.
+ROUNDS = 51
 SIDE = 16
 
 # Each is one statement, on the vectors v and w and the matrices A and B. It sets r or writes B.
@@ -73,7 +75,7 @@ def figures() -> Iterator[Figure]:
                     "Tensact": partial(arrived, loop, s.xp, list(map(s.tensor, arrays))),
                     "PyTorch": partial(arrived, loop, torch, list(map(torch.tensor, arrays))),
                 }
-                times = medians(contenders, partial(np.allclose, loop(np, *arrays)), rounds=9)
+                times = medians(contenders, partial(np.allclose, loop(np, *arrays)), rounds=ROUNDS)
                 ratios.append(times["Tensact"] / times["PyTorch"])
                 work = f"{name}, `{statement.rpartition('r = ')[2]}`: time against PyTorch's"
                 yield Figure(work, listing(times, REPEATS), ratios[-1], "≤", 2.5)

@@ -75,7 +75,7 @@ def _operators(op: ops.Op) -> tuple[Operator, Operator, Operator]:
 
     def reflected(self: "Tensor", other: "Tensor | Value") -> "Tensor":
         try:
-            return self._sender.apply(op, (other, self))
+            return self._sender.reflected(op, other, self)
         except InvalidArgument:
             return _after_refusal(reflected, self, other)
 

@@ -124,6 +124,7 @@ def working_dtype(dtype: DType) -> DType:
     return FLOAT32 if NAMES[dtype] in HALVES else dtype
 
 
+@cache
 def integer_range(dtype: DType) -> tuple[int, int]:
     info = np.iinfo(dtype)
     return int(info.min), int(info.max)

@@ -50,11 +50,17 @@ def plainly_indexed(
     try:  # The commonest keys need no loop.
         if type(key) is slice:
             start, stop, step = key.indices(lengths[0])
-            if step == 1 and start < stop and len(lengths) == 1:
-                return (stop - start,), steps, offset + start * steps[0]
+            if step == 1 and start < stop:
+                if len(lengths) == 1:
+                    return (stop - start,), steps, offset + start * steps[0]
+                if 0 not in lengths:
+                    return (stop - start, *lengths[1:]), steps, offset + start * steps[0]
         elif type(key) is int:
-            if 0 <= key < lengths[0] and len(lengths) == 1:
-                return key
+            if 0 <= key < lengths[0]:
+                if len(lengths) == 1:
+                    return key
+                if 0 not in lengths:
+                    return lengths[1:], steps[1:], offset + key * steps[0]
         elif type(key) is tuple and len(key) == 2 == len(lengths):
             rows, columns = key
             height, width = lengths

@@ -44,7 +44,7 @@ _PATIENCE_SECONDS = 0.005
 # GIL for thousands, whose objects would then live long enough to set off full garbage collections.
 _YIELD_AT = 128
 # While no pending op costs more bytes than this, room is found for many ops at once.
-_SMALL_COST = 16 << 10
+_SMALL_COST = 2 << 20
 
 
 @dataclass(frozen=True)

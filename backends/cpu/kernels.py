@@ -28,7 +28,7 @@ from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors import ops
 from tensact.tensors.aliasing import COPIED_UP_TO, needs_copy_before
 from tensact.tensors.contraction import ContractionCache
-from tensact.tensors.dtypes import HostArray
+from tensact.tensors.dtypes import INT64, HostArray
 from tensact.tensors.ops.creation import spaced
 from tensact.tensors.plan import OpFunction, Plan
 
@@ -48,6 +48,9 @@ def _full(plan: Plan) -> OpFunction:
 
 
 def _arange(plan: Plan) -> OpFunction:
+    if plan.dtype == INT64 and plan.attributes[0] == 0 and plan.attributes[2] == 1:
+        return partial(np.arange, plan.result.size, dtype=INT64)
+
     def arange() -> HostArray:
         values: HostArray = spaced(plan.result.size, np, *plan.attributes)
         return values if values.dtype == plan.dtype else convert(values, plan.dtype)

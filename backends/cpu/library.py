@@ -81,6 +81,14 @@ class NumpyLibrary(Library):
         formula = in_slabs(lambda *x: function(*x[:-1], out=x[-1]), plan, self._threads)
         return lambda *inputs: formula(*inputs, self.empty(plan.result))
 
+    def direct_routine(
+        self, function: Callable[..., Any], plan: Plan, options: dict[str, Any]
+    ) -> OpFunction | None:
+        for spec in (*plan.operands, plan.result):
+            if spec.is_number or NAMES[spec.dtype] in FROM_ML_DTYPES:
+                return None
+        return partial(call_blas, partial(function, **options) if options else function)
+
     def compact_copy(self, array: HostArray) -> HostArray:
         return convert(array, array.dtype, self._threads)
 

@@ -57,6 +57,12 @@ class Library(abc.ABC):
         """A routine's function, or a quicker form of it for this plan."""
         return function
 
+    def direct_routine(
+        self, function: Callable[..., Any], plan: Plan, options: dict[str, Any]
+    ) -> OpFunction | None:
+        """A function of the plan's operands, if they are NumPy's and need no conversion."""
+        return None
+
     def write_back(self, value: Any, array: Any) -> None:  # noqa: B027
         """Called once `array` has been written, in case `expose` had to copy `value` for it."""
 

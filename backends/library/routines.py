@@ -14,8 +14,11 @@ from tensact.tensors import dtypes
 from tensact.tensors.dtypes import FROM_ML_DTYPES, NAMES
 from tensact.tensors.errors import BackendError, as_numpy_error
 from tensact.tensors.plan import OpFunction, Plan
-from tensact.tensors.routines.templates import Template, filled, is_supported, with_slots
+from tensact.tensors.routines.templates import OPERAND, Template, filled, is_supported, with_slots
 from tensact.tensors.spec import Role, Spec, spec_of
+
+_ARRAY = np.ndarray  # Each use of `np.` is slow.
+_USERS_ERRORS = (ValueError, TypeError, IndexError, ArithmeticError)
 
 
 def _function(library: Library, name: str) -> Callable[..., Any]:
@@ -36,7 +39,7 @@ def _called(library: Library, name: str, function: Any, template: Template, valu
     args, kwargs = filled(template, values)
     try:
         return library.call_routine(name, function, args, kwargs)
-    except (ValueError, TypeError, IndexError, ArithmeticError) as error:
+    except _USERS_ERRORS as error:
         raise as_numpy_error(name, error) from error
 
 
@@ -104,7 +107,32 @@ def bind_routine(library: Library, plan: Plan) -> OpFunction:
             return result(outcome, plan.result, values)
         return [result(*pair, values) for pair in zip(outcome, plan.results, strict=True)]
 
-    return routine if plan.destination is None else in_place
+    def direct(*operands: Any) -> Any:
+        assert as_they_are is not None
+        try:
+            outcome = as_they_are(*operands)
+        except _USERS_ERRORS as error:
+            raise as_numpy_error(name, error) from error
+        is_new = _is_new_array(outcome, plan.result, operands)
+        return outcome if is_new else result(outcome, plan.result, [*operands])
+
+    if plan.destination is not None:
+        return in_place
+    takes_only_arrays = template[0] == (OPERAND,) * len(plan.operands)
+    is_direct = takes_only_arrays and not plan.has_several and name not in OWN_ROUTINES
+    options = filled(((), template[1]), ())[1] if is_direct else {}
+    as_they_are = library.direct_routine(function, plan, options) if is_direct else None
+    return routine if as_they_are is None else direct
+
+
+def _is_new_array(outcome: Any, spec: Spec, operands: Sequence[Any]) -> bool:
+    """Whether a storage can keep what NumPy gave, just as it is."""
+    if type(outcome) is not _ARRAY or outcome.base is not None or not outcome.flags.carray:
+        return False
+    for x in operands:
+        if x is outcome or x.base is outcome:
+            return False
+    return bool(outcome.shape == spec.shape and outcome.dtype == spec.dtype)
 
 
 def _shares(library: Library, x: Any, destination: Any) -> bool:
@@ -127,7 +155,9 @@ class Unshaped:
     def __call__(self, libraries: Callable[[str], Library], *operands: Any) -> tuple[Any, Any]:
         """What the routine returned, with a Slot for each array; and each array with its spec."""
         library = libraries(self.name)
-        values = [_read_only(_exposed(library, x), self.has_functions) for x in operands]
+        values = [_exposed(library, x) for x in operands]
+        if self.has_functions or self.name not in OWN_ROUTINES:
+            values = [_read_only(x, self.has_functions) for x in values]
         for at in self.integers:
             values[at] = values[at][()]
         function = self.function or _function(library, self.name)

@@ -17,6 +17,7 @@ from tensact.tensors import dtypes, ops
 from tensact.tensors.layout import Layout, broadcast_strides
 from tensact.tensors.plan import Plan
 from tensact.tensors.routines.definition import function_named
+from tensact.tensors.routines.templates import OPERAND
 
 _BLAS_DTYPES = (dtypes.FLOAT32, dtypes.FLOAT64, dtypes.COMPLEX64, dtypes.COMPLEX128)
 
@@ -152,7 +153,7 @@ def native_call(
     if op is ops.ATAN2:
         return _elementwise(np.arctan2, plan, arrays)
     if not op.name.startswith("numpy.") or plan.attributes[0] != (
-        (("operand",),) * len(sources),
+        (OPERAND,) * len(sources),
         (),
     ):
         return None

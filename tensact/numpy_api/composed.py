@@ -1,7 +1,7 @@
 """NumPy's functions that are a few of our ops, and so can fuse and run on any back end."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -9,15 +9,15 @@ import numpy as np
 from tensact.numpy_api import routines
 from tensact.numpy_api.creation import as_tensor
 from tensact.numpy_api.views import ravel
-from tensact.sender import sender_of
+from tensact.sender import BaseTensor, sender_of
 from tensact.tensors import arguments, dtypes, ops
 from tensact.tensors.dtypes import KINDS
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch, Unsupported
 from tensact.tensors.host import Handle, first_of, shaped
 from tensact.tensors.ops.elementwise import as_bool
+from tensact.tensors.spec import Shape
 
 _ARRAYS = (Handle, np.ndarray)
-_SEQUENCES = (tuple, list)
 
 
 def _parts(s: Any, arrays: Any) -> list[Any]:
@@ -40,12 +40,6 @@ def _converted(s: Any, parts: list[Any], dtype: Any, casting: Any) -> list[Any]:
 def _concatenate(
     s: Any, arrays: Any, axis: int | None = 0, *, dtype: Any = None, casting: str = "same_kind"
 ) -> Any:
-    if dtype is None and type(axis) is int and type(arrays) in _SEQUENCES:
-        for x in arrays:
-            if not isinstance(x, Handle):
-                break
-        else:  # Nothing needs converting.
-            return sender_of(s).apply(ops.CONCAT, arrays, (axis,))
     if axis is None and isinstance(arrays, list | tuple):  # Then a Python number is weak.
         arrays = [x if type(x) in dtypes.PYTHON_DTYPES else _parts(s, [x])[0] for x in arrays]
         arrays = [
@@ -162,8 +156,27 @@ def _round(s: Any, a: Any, decimals: int = 0) -> Any:
     return np.rint(a)
 
 
+@lru_cache(maxsize=1024)
+def _roll_keys(shape: Shape, shift: int, axis: int) -> tuple[Any, Any, tuple[int]] | None:
+    """The keys of the two parts in their new order, and concat's attributes. None if none moves."""
+    (axis,) = arguments.normalize_axes("roll", (axis,), shape)
+    before, cut = (slice(None),) * axis, -shift % shape[axis]
+    first, second = slice(cut, None), slice(cut)
+    if not cut:
+        return None
+    return ((*before, first), (*before, second), (axis,)) if axis else (first, second, (axis,))
+
+
+def _rolled_once(s: Any, x: Any, shift: int, axis: int) -> Any:
+    if (keys := _roll_keys(x.shape, shift, axis)) is None:
+        return s.copy(x)
+    return sender_of(s).apply(ops.CONCAT, (x[keys[0]], x[keys[1]]), keys[2])
+
+
 def _roll(s: Any, a: Any, shift: Any, axis: Any = None) -> Any:
     """A join of two views, which fuses with the ops that read it."""
+    if type(shift) is int is type(axis) and isinstance(a, BaseTensor) and a.size:
+        return _rolled_once(s, a, shift, axis)
     shifts = list(shift) if isinstance(shift, (list, tuple)) else [shift]
     axes = list(axis) if isinstance(axis, (list, tuple)) else [axis or 0]
     a = as_tensor(s, a)
@@ -171,10 +184,7 @@ def _roll(s: Any, a: Any, shift: Any, axis: Any = None) -> Any:
         raise Unsupported("roll: this is left to NumPy")
     x = a.reshape(-1) if axis is None else a
     for by, each in zip(shifts, axes, strict=True):
-        (each,) = arguments.normalize_axes("roll", (each,), x.shape)
-        before, cut = (slice(None),) * each, -by % x.shape[each]
-        parts = [x[(*before, slice(cut, None))], x[(*before, slice(cut))]]
-        x = s.concat(parts, each) if cut else s.copy(x)
+        x = _rolled_once(s, x, by, each)
     return x.reshape(a.shape) if axis is None and a.ndim != 1 else x
 
 
@@ -203,9 +213,13 @@ def _bincount(s: Any, x: Any, weights: Any = None, minlength: Any = 0) -> Any:
     return routines.send(s, "tensact.bincount", (length,), dtype, x, weights, length)
 
 
+def _are_up_to(limit: int, q: Any) -> bool:
+    return not q.size or bool(q.min() >= 0 and q.max() <= limit)
+
+
 def _quantile(name: str, limit: int, s: Any, a: Any, q: Any, /, **options: Any) -> Any:
     """A probe has made-up values, so it cannot see that q is out of range."""
-    if first_of((Handle,), q) is None and not np.all(np.clip(q, 0, limit) == np.asarray(q)):
+    if first_of((Handle,), q) is None and not _are_up_to(limit, np.asarray(q)):
         raise InvalidArgument(f"{name}: q must be from 0 to {limit}")
     return routines.call(s, f"numpy.{name}", (a, q), options)
 

@@ -62,9 +62,12 @@ def _takes(name: str, count: int, keywords: tuple[str, ...]) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _route(function: Any, count: int, *keywords: str) -> tuple[str, bool]:
+def _route(function: Any, count: int, *keywords: str) -> tuple[str, bool, bool]:
+    """Its name, whether a form takes the call, and whether the call is a routine's as it stands."""
     name = name_of(function)
-    return name, _takes(name, count, keywords)
+    is_routine = name not in FORMS and routines.is_found_by(name, function)
+    is_as_sent = is_routine and not keywords and count == _required_count(function)
+    return name, _takes(name, count, keywords), is_as_sent
 
 
 def plain_forms(name: str) -> dict[int, Callable[..., Any]]:
@@ -79,7 +82,9 @@ def plain_forms(name: str) -> dict[int, Callable[..., Any]]:
 def call_function(
     s: BaseSession[T], function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
-    name, has_form = _route(function, len(args), *kwargs)
+    name, has_form, is_plain_routine = _route(function, len(args), *kwargs)
+    if is_plain_routine:
+        return routines.call(s, name, list(args), {})
     if has_form:
         if (outcome := _by_form(s, name, args, kwargs)) is not _DECLINED:
             return outcome

@@ -15,7 +15,7 @@ from tensact.numpy_api.dispatch import FORMS, call_function, name_of, plain_form
 from tensact.numpy_api.random import Random
 from tensact.numpy_api.ufuncs import REFUSALS, call_ufunc, method_name
 from tensact.sender import BaseSession, BaseTensor, sender_of, session_of
-from tensact.tensors import dtypes
+from tensact.tensors import dtypes, ops
 from tensact.tensors.errors import AxisOutOfRange, DTypeMismatch, Unsupported
 from tensact.tensors.host import Handle, first_of
 from tensact.tensors.routines.definition import parameters_of
@@ -100,6 +100,27 @@ def _on_session(default: BaseSession[Any], function: Any) -> Callable[..., Any]:
     return on_session if takes_arrays or name in FORMS or has_static_shapes(name) else on_caller
 
 
+def _concatenate_on(default: BaseSession[Any]) -> Callable[..., Any]:
+    """The session's own tensors are joined with no search for their session, and no conversion."""
+    general, sender = _on_session(default, np.concatenate), sender_of(default)
+    apply, tensor_type, op = sender.apply, sender.tensor_type, ops.CONCAT
+
+    @functools.wraps(np.concatenate, updated=())
+    def concatenate(arrays: Any, /, axis: Any = 0, out: Any = None, **options: Any) -> Any:
+        if out is None and not options and type(axis) is int and type(arrays) in _SEQUENCES:
+            for x in arrays:
+                if type(x) is not tensor_type:
+                    break
+            else:
+                try:
+                    return apply(op, arrays, (axis,))
+                except REFUSALS:  # Among them is a tensor of another session.
+                    pass
+        return general(arrays, axis, out, **options)
+
+    return concatenate
+
+
 def _through_numpy(
     default: BaseSession[Any], function: Any, first: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
@@ -116,14 +137,15 @@ def _ufunc_on_session(default: BaseSession[Any], ufunc: np.ufunc) -> Callable[..
     It is a bound method, which is quicker to call than an object and stays unbound in a class.
     """
     name, more = method_name(ufunc), ufunc.nin - 1
-    method = name and getattr(default, name)
+    method: Any = name and getattr(default, name)
+    apply, op = sender_of(default).apply, ops.OPS.get(name or "")
 
     def call(s: BaseSession[Any], first: Any, /, *rest: Any, **kwargs: Any) -> Any:
         if kwargs or len(rest) != more:
             return _through_numpy(s, ufunc, first, *rest, **kwargs)
-        if method:
-            try:
-                return method(first, *rest) if rest else method(first)
+        if op is not None:
+            try:  # The method of an op with one operand does no more than this.
+                return method(first, *rest) if rest else apply(op, (first,))
             except REFUSALS:  # Among them is a tensor of another session.
                 pass
         operands = (first, *rest)
@@ -202,6 +224,8 @@ class Namespace(ModuleType):
         if name.startswith("_") or not hasattr(self._numpy, name):
             raise AttributeError(f"{self.__name__} has no attribute {name!r}")
         member = getattr(self._numpy, name)
+        if member is np.concatenate:
+            return _concatenate_on(s)
         if isinstance(member, np.ufunc):
             return _ufunc_on_session(s, member)
         is_function = isinstance(member, _DISPATCHED) or inspect.isroutine(member)

@@ -222,7 +222,8 @@ class Random:
         if isinstance(seed, Generator):
             return seed
         seed = seed.get().tolist() if isinstance(seed, BaseTensor) else seed  # type: ignore[attr-defined]
-        return _started(self._session, np.random.default_rng(seed), seed is None)
+        seeded = np.random.default_rng(seed)
+        return _started(self._session, seeded, seed is None, is_shared=type(seed) is not int)
 
     def seed(self, seed: Any = None) -> None:
         """Seed this session's `rand`, `randn`, `normal` and the like."""
@@ -249,10 +250,12 @@ class Random:
         return draw
 
 
-def _started(session: BaseSession[Any], seeded: Any, is_unseeded: bool) -> Generator:
+def _started(
+    session: BaseSession[Any], seeded: Any, is_unseeded: bool, is_shared: bool = True
+) -> Generator:
     """A recording starts a seeded generator again at each call, but must never repeat another."""
     with unrecorded() if is_unseeded else nullcontext():
-        return Generator(session, copy.deepcopy(seeded))
+        return Generator(session, copy.deepcopy(seeded) if is_shared else seeded)
 
 
 def _seeded_of(generator: Any) -> Any:

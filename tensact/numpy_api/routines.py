@@ -1,6 +1,7 @@
 """Sends a NumPy function that is no op of ours: queued if its shapes are known, or else awaited."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, cast
 
 import numpy as np
@@ -12,15 +13,18 @@ from tensact.tensors import dtypes
 from tensact.tensors.conversion import convert
 from tensact.tensors.dtypes import FROM_ML_DTYPES, NAMES, DType
 from tensact.tensors.errors import WrongType
+from tensact.tensors.host import Handle
 from tensact.tensors.input_numbers import example_of
+from tensact.tensors.ops.definition import Attributes, Op
 from tensact.tensors.routines.definition import Results, function_named, routine_op
-from tensact.tensors.routines.probes import forecast, has_static_shapes, is_ufunc_routine
+from tensact.tensors.routines.probes import Forecast, forecast, has_static_shapes, is_ufunc_routine
 from tensact.tensors.routines.shapes import KEEP_LENGTHS
 from tensact.tensors.routines.templates import NotPlain, Splitter, with_results
 from tensact.tensors.spec import Shape
 from tensact.tensors.trees import map_leaves
 
 _ARRAYS = (BaseTensor, np.ndarray)
+_FLAGS = (int, bool, type(None))
 _AXES = {"axes", "axis", "axis1", "axis2", "axisa", "axisb", "axisc", "keepdims"}
 
 
@@ -48,7 +52,48 @@ def write(s: BaseSession[T], name: str, destination: T, *args: Any) -> None:
         destination[...] = wide  # type: ignore[index]
 
 
+def _call_on_tensors(
+    s: BaseSession[T], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """`call` by one look-up, for our own Tensors and for keywords that are integers or flags.
+
+    Any other call gives None, and sends nothing.
+    """
+    sender = sender_of(s)
+    key: list[Any] = [name, len(args)]
+    for x in args:
+        if (ref := sender.view_behind(x)) is None:
+            return None
+        key.append(ref.spec)
+    for keyword, value in kwargs.items():
+        if type(value) not in _FLAGS:
+            return None
+        key += keyword, value
+    if (known := _known_call(*key)) is None:
+        return None
+    op, attributes, due = known
+    if len(due.results) == 1:
+        return with_results(due.slots, (sender.apply(op, args, attributes),))
+    return with_results(due.slots, sender.apply_several(op, args, attributes))
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _known_call(name: str, count: int, *key: Any) -> tuple[Op, Attributes, Forecast] | None:
+    """`key` holds so many specs, and then each keyword and its value."""
+    specs, kwargs = key[:count], dict(zip(key[count::2], key[count + 1 :: 2], strict=True))
+    if not has_static_shapes(name) or any(NAMES[x.dtype] in FROM_ML_DTYPES for x in specs):
+        return None
+    template = Splitter(name).split([Handle()] * count, kwargs)
+    try:
+        due = forecast(name, template, tuple([(x.shape, x.dtype) for x in specs]))
+    except WrongType:  # `call` decides what that means.
+        return None
+    return due and (routine_op(name), (template, due.results), due)
+
+
 def call(s: BaseSession[T], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if (outcome := _call_on_tensors(s, name, args, kwargs)) is not None:
+        return outcome
     if not has_static_shapes(name):
         return call_and_wait(s, name, args, kwargs)
     takes_data = name != "numpy.einsum" and (name in KEEP_LENGTHS or is_ufunc_routine(name))

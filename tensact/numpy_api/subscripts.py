@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensact.backends.library.routines import Unshaped
 from tensact.numpy_api import routines
 from tensact.numpy_api.creation import as_tensor
 from tensact.sender import BaseTensor, Sender, T, check_writable, is_scalar, ref_of
@@ -24,6 +25,7 @@ from tensact.tensors.indexing import (
 from tensact.tensors.input_numbers import InputNumber
 from tensact.tensors.layout import broadcasts_to
 from tensact.tensors.plan import plan_for
+from tensact.tensors.routines.templates import Splitter
 from tensact.tensors.spec import Shape, spec_of
 from tensact.tensors.storage import layout_of, new_view, storage_of
 
@@ -32,6 +34,7 @@ Key: TypeAlias = tuple[Any, ...]
 _BASIC = frozenset({int, slice, type(None), type(...)})
 _LISTS = (list, range, tuple)
 _WHOLE = slice(None)
+_BY_MASK = Unshaped("tensact.index", None, Splitter("").split((Handle(), (Handle(),)), {}), False)
 
 
 def is_basic(key: Any) -> bool:
@@ -66,6 +69,9 @@ def _arrays_in(key: Key) -> list[Any]:
 
 def read(sender: Sender[T], x: T, key: Any, pending_view: Callable[[T, Key, Shape], T]) -> T:
     if _picks_plainly(x, indices := key if type(key) is tuple else (key,)):
+        if is_mask(indices[0]) and dtypes.NAMES[x.dtype] not in dtypes.FROM_ML_DTYPES:
+            picks: T = sender.produce(_BY_MASK, (x, indices[0]))
+            return picks
         return picked(sender, x, indices)
     if not is_basic(key) and (arrays := _arrays_in(key := _indices(sender, key))):
         if all(isinstance(i, BaseTensor) and is_scalar(i) and not is_mask(i) for i in arrays):

@@ -47,6 +47,12 @@ def flat_view(x: T) -> T:
     return _placed(x, Layout((x.size,), (1,), layout_of(ref_of(x)).offset))
 
 
+def diagonal_view(x: T) -> T:
+    """The elements whose indices are all equal."""
+    own = layout_of(ref_of(x))
+    return sender_of(x).view(_PLACED, x, Layout((min(own.shape),), (sum(own.strides),), own.offset))
+
+
 def _view_like(x: T, phantom: HostArray) -> T:
     address = phantom.__array_interface__["data"][0]
     return _placed(x, Layout(phantom.shape, phantom.strides, address - 1))

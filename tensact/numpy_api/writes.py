@@ -8,7 +8,7 @@ import numpy as np
 
 from tensact.numpy_api import routines, subscripts
 from tensact.numpy_api.creation import as_tensor, holds_tensors
-from tensact.numpy_api.views import flat_view
+from tensact.numpy_api.views import diagonal_view, flat_view
 from tensact.sender import BaseSession, BaseTensor, T, check_writable, ref_of, sender_of
 from tensact.tensors import arguments, dtypes, ops
 from tensact.tensors.dtypes import KINDS
@@ -87,9 +87,12 @@ def _fill_diagonal(s: Any, a: Any, val: Any, wrap: bool = False) -> None:
     require_tensor_out("fill_diagonal", a)
     if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
         raise ShapeMismatch(f"fill_diagonal: shape {a.shape} is no matrix's and no cube's")
+    if type(val) in (int, float) and a.size and not wrap:
+        diagonal_view(a)[:] = val
+        return
     value, length = subscripts.in_dtype(sender_of(a), _listed(s, val), a.dtype), min(a.shape)
-    if value.shape in ((), (1,), (length,)) and not wrap:
-        np.einsum(f"{'i' * a.ndim}->i", a[(slice(length),) * a.ndim])[...] = value
+    if value.shape in ((), (1,), (length,)) and length and not wrap:
+        diagonal_view(a)[...] = value
     else:
         routines.write(s, "numpy.fill_diagonal", a, value, bool(wrap))
 

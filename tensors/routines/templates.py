@@ -20,7 +20,7 @@ from tensact.tensors.trees import map_leaves
 
 Template: TypeAlias = Any
 
-_OPERAND = ("operand",)
+OPERAND = ("operand",)
 _NUMBERS = {bool, int, float, complex}
 
 
@@ -45,7 +45,7 @@ class Splitter:
 
     def _operand(self, value: Any) -> Template:
         self.operands.append(value)
-        return _OPERAND
+        return OPERAND
 
     def _template(self, value: Any, depth: int = 0) -> Template:
         kind = type(value)
@@ -138,8 +138,13 @@ class Slot:
     number: int
 
 
+_ONLY_SLOT = Slot(0)
+
+
 def with_slots(outcome: Any, is_result: Callable[[Any], bool]) -> tuple[Any, list[Any]]:
     """What a routine returned, with a Slot for each result; and those results."""
+    if type(outcome) is np.ndarray and is_result(outcome):
+        return _ONLY_SLOT, [outcome]
     results: list[Any] = []
 
     def slot_for(leaf: Any) -> Any:
