@@ -149,10 +149,12 @@ def layout_of(ref: Ref) -> Layout:
 
 def claim_all(storages: Sequence[Storage]) -> bool:
     """Win the right to start all the ops that make these, or, if one is cancelled, none."""
-    for storage in storages:
-        if not storage.claim():
-            unclaim(storages[: storages.index(storage)])
-            return False
+    try:
+        for storage in storages:
+            del storage.unclaimed
+    except AttributeError:
+        unclaim(storages[: storages.index(storage)])
+        return False
     return True
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensact.backends.cpu import scans
+from tensact.backends.cpu import normals, scans
 from tensact.backends.cpu.conversion import COMPILED_FROM, convert, convert_into
 from tensact.backends.cpu.elementwise import in_slabs
 from tensact.backends.cpu.order_statistics import BY_SORTING
@@ -73,6 +73,8 @@ class NumpyLibrary(Library):
 
     def for_plan(self, function: Callable[..., Any], plan: Plan) -> Callable[..., Any]:
         """A large call of one of NumPy's own ufuncs is split over the session's threads."""
+        if plan.op.name == "tensact.random.draw" and plan.result.size >= normals.COMPILED_FROM:
+            return partial(normals.draw, function)
         if not isinstance(function, np.ufunc) or function.signature or function.nout > 1:
             return function
         is_plain = plan.op.name.startswith("numpy.") and not plan.attributes[0][1]

@@ -7,6 +7,7 @@ tensors that fit a cache, for which working out a loop at each run would cost mo
 import operator
 import sys
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -23,10 +24,12 @@ from tensact.tensors.spec import Spec, spec_of
 from tensact.tensors.storage import Storage, View, claim_all, new_storage, unclaim
 
 _MAX_SERIES = 512
+_MAX_COUNTS = 64
 # A series is compiled once it has taken so many seconds op by op. Another thread does that.
 _PRICE = 2e-3
 # A series is so short that a lone retry, with cold caches, would lose to the other way's best time.
 _RUNS_A_RETRY = 8
+_ARRAY = np.ndarray  # Each use of `np.` is slow.
 
 
 class _Series:
@@ -36,16 +39,31 @@ class _Series:
         made = {op.target for op in ops if op.plan.destination is None}
         self.made = [number for x, number in storages.items() if x in made]
         self.inputs = [number for x, number in storages.items() if number and x not in made]
+        self.counts_that_matter = operator.itemgetter(0, *self.made)
         self.cost = sum(op.plan.cost for op in ops)
         uses = [x for op in ops for x in (*op.operands, op.target) if type(x) is Storage]
         # How many references to each new storage the ops themselves hold.
         self.own = [uses.count(x) for x in storages if x in made]
         # For each choice of the new storages that somebody else holds too.
-        self.variants: dict[tuple[bool, ...], Variant] = {}
+        self._variants: dict[tuple[bool, ...], Variant] = {}
+        # The same, by the counts that were seen, which saves comparing each with its own.
+        self.by_counts: dict[object, Variant] = {}
+
+    def variant_for(self, counts: tuple[int, ...]) -> "Variant":
+        """`counts` are the reference counts of the storages."""
+        others = [counts[number] - counts[0] for number in self.made]
+        held = tuple(map(operator.gt, others, self.own))
+        if held not in self._variants:
+            self._variants[held] = Variant(held, [*compress(self.made, held)])
+        if len(self.by_counts) >= _MAX_COUNTS:
+            self.by_counts.clear()
+        variant = self.by_counts[self.counts_that_matter(counts)] = self._variants[held]
+        return variant
 
 
 class Variant:
-    def __init__(self) -> None:
+    def __init__(self, held: tuple[bool, ...], targets: list[int]) -> None:
+        self.held, self.targets = held, targets
         compilation = Compilation(0)
         compilation.price = _PRICE
         self.payoff = Payoff(compilation, _RUNS_A_RETRY)
@@ -67,7 +85,7 @@ def _describe(ops: Sequence[Queued]) -> tuple[tuple[Any, ...], dict[Any, int], l
             elif kind is View:
                 number = storages.setdefault(x.storage, len(storages))
                 key += number, x.storage.spec, x.strides, x.offset  # The plan has its shape.
-            elif kind is np.ndarray:
+            elif kind is _ARRAY:
                 storages[upload := new_storage(spec_of(x.shape, x.dtype))] = len(storages)
                 upload.data = x
             else:
@@ -119,23 +137,23 @@ class Replayer:
                 self._known.clear()
             series = self._known[key] = _Series(ops, numbered)
         # This is one C call, so no other thread runs between two counts.
-        counts = list(map(sys.getrefcount, numbered))
-        others = [counts[number] - counts[0] for number in series.made]
-        held = tuple(map(operator.gt, others, series.own))
-        variant = series.variants.get(held) or series.variants.setdefault(held, Variant())
+        counts = tuple(map(sys.getrefcount, numbered))
+        variant = series.by_counts.get(series.counts_that_matter(counts))
+        variant = variant or series.variant_for(counts)
         payoff, storages = variant.payoff, list(numbered)
         if not (self._is_eager or payoff.should_fuse()):
             return payoff
         if variant.program is None:
-            variant.program = _program(ops, storages, series, held)
+            variant.program = _program(ops, storages, series, variant.held)
         player = self._runner.player_of(variant.program)
-        inputs = [storages[number] for number in series.inputs]
+        storage_of_number = storages.__getitem__
+        inputs = list(map(storage_of_number, series.inputs))
         if player is None or not self._can_run(ops[0].plan, variant.program, inputs):
             return None
-        made = [storages[number] for number in series.made]
+        made = list(map(storage_of_number, series.made))
         if not claim_all(made):
             return None
-        targets = [x for x, is_held in zip(made, held, strict=True) if is_held]
+        targets = list(map(storage_of_number, variant.targets))
         start = self._host.now()
         try:
             with self._host.span(ops):
@@ -161,6 +179,7 @@ class Replayer:
         for storage in inputs:
             if storage.data is None:
                 return False
-        return self._executor.can_fuse(plan) and not any(
-            inputs[at].sealed for at in program.written
-        )
+        for at in program.written:
+            if inputs[at].sealed:
+                return False
+        return self._executor.can_fuse(plan)

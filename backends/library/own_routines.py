@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -53,7 +53,16 @@ class RandomSource:
 
 @cache
 def _any_seed() -> Any:
-    return np.random.SeedSequence(0)
+    """For a generator whose state is about to be set. A real seed takes as long as a short draw."""
+
+    class Ones(np.random.bit_generator.ISeedSequence):
+        def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
+            return np.frombuffer(b"\1" * 8 * n_words, dtype, n_words)
+
+    return Ones()
+
+
+_parsed = lru_cache(maxsize=16)(json.loads)
 
 
 def _continuing(kind: str, state: dict[str, Any], seed: Any) -> Any:
@@ -67,8 +76,8 @@ def _continuing(kind: str, state: dict[str, Any], seed: Any) -> Any:
 
 
 def _new_generator(xp: Any, kind: str, state: str) -> RandomSource:
-    """It never spawns, and gathering a new seed would take as long as a short draw."""
-    return RandomSource(_continuing(kind, json.loads(state), _any_seed()))
+    """It never spawns."""
+    return RandomSource(_continuing(kind, _parsed(state), _any_seed()))
 
 
 def _copy_of(xp: Any, source: RandomSource) -> Any:

@@ -50,6 +50,12 @@ class ScanForm(NamedTuple):
     dtype: DType
 
 
+class NormalForm(NamedTuple):
+    """The function of normal_code.py."""
+
+    name: str
+
+
 class CrewForm(NamedTuple):
     """A function of crew_code.py."""
 
@@ -98,6 +104,7 @@ AnyForm: TypeAlias = (
     | SparseForm
     | TapeForm
     | ScanForm
+    | NormalForm
     | CrewForm
     | ProductForm
     | AttentionForm
@@ -148,6 +155,7 @@ def _written(form: AnyForm) -> Any:
         attention_code,
         crew_code,
         loop_code,
+        normal_code,
         pick_code,
         product_code,
         row_code,
@@ -164,6 +172,8 @@ def _written(form: AnyForm) -> Any:
         return sparse_code.write_sparse(*form)
     if isinstance(form, ScanForm):
         return scan_code.write_scan(form)
+    if isinstance(form, NormalForm):
+        return normal_code.write_normals()
     if isinstance(form, CrewForm):
         return crew_code.write_crew_function(form.name)
     if isinstance(form, ProductForm):

@@ -18,6 +18,7 @@ from tensact.backends.cpu.generator.lanes import Lanes
 # Two registers of most processors, so that a long chain of steps has another to overlap with.
 VECTOR_BYTES = 64
 
+_WORD = ir.IntType(64)
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p)
 
 llvm.initialize_native_target()
@@ -66,6 +67,15 @@ def word_reader(builder: Any, words: Any) -> Callable[[], Lanes]:
         return Lanes(builder, builder.load(place, align=1))
 
     return next_word
+
+
+def loaded(address: Lanes, kind: Any = _WORD) -> Lanes:
+    return address.emit("inttoptr", kind.as_pointer()).emit("load")
+
+
+def called(address: Lanes, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return address.builder.call(address.emit("inttoptr", kind.as_pointer()).value, arguments)
 
 
 class MachineCode:

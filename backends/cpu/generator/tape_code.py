@@ -11,18 +11,9 @@ from llvmlite import ir
 from tensact.backends.cpu.generator.lane_flow import Carried
 from tensact.backends.cpu.generator.lane_values import INT32, INT64, compare
 from tensact.backends.cpu.generator.lanes import Lanes
-from tensact.backends.cpu.generator.machine_code import new_function
+from tensact.backends.cpu.generator.machine_code import called, loaded, new_function
 
 MAX_WORDS = 1024
-
-
-def _loaded(address: Lanes, kind: Any = INT64) -> Lanes:
-    return address.emit("inttoptr", kind.as_pointer()).emit("load")
-
-
-def _called(address: Lanes, result: Any, *arguments: Any) -> Any:
-    kind = ir.FunctionType(result, [argument.type for argument in arguments])
-    return address.builder.call(address.emit("inttoptr", kind.as_pointer()).value, arguments)
 
 
 def _write_player() -> Any:
@@ -37,18 +28,18 @@ def _write_player() -> Any:
     state = Carried(builder, left=rounds)
 
     def goes_on() -> Lanes:
-        return (state["left"] > 0) & compare(_loaded(flag, ir.IntType(8)), "!=", 0, "u")
+        return (state["left"] > 0) & compare(loaded(flag, ir.IntType(8)), "!=", 0, "u")
 
     with state.repeat(goes_on):
         state["at"] = start
         with state.repeat(lambda: state["at"] < stop):
             at = state["at"]
-            count = _loaded(at + 8)
+            count = loaded(at + 8)
             with state.count(0, count) as index:
                 entry = at + 16 + index * 16
-                value = _loaded(table + _loaded(entry) * 8) + _loaded(entry + 8)
+                value = loaded(table + loaded(entry) * 8) + loaded(entry + 8)
                 builder.store(value.value, builder.gep(words, [index.value]))
-            outcome = Lanes(builder, _called(_loaded(at), INT32, words))
+            outcome = Lanes(builder, called(loaded(at), INT32, words))
             with builder.if_then(compare(outcome, "!=", 0, "u").value):
                 offset = builder.lshr((at - start + 8).value, INT64(3))
                 builder.ret(builder.trunc(offset, INT32))
@@ -68,9 +59,9 @@ def _write_ufunc_caller() -> Any:
     loop, data, guard, arrays, lengths = (word() for _ in range(5))
     first = Lanes(builder, builder.ptrtoint(builder.function.args[0], INT64)) + 40
     arguments = first, first + arrays * 8, first + (arrays + lengths) * 8, data
-    _called(loop, ir.VoidType(), *(x.emit("inttoptr", INT64.as_pointer()).value for x in arguments))
+    called(loop, ir.VoidType(), *(x.emit("inttoptr", INT64.as_pointer()).value for x in arguments))
     with builder.if_then(compare(guard, "!=", 0, "u").value):
-        value = _loaded(guard, ir.DoubleType()).value
+        value = loaded(guard, ir.DoubleType()).value
         builder.ret(builder.zext(builder.fcmp_unordered("uno", value, value), INT32))
     builder.ret(INT32(0))
     return builder.function
