@@ -1,10 +1,12 @@
 """Says which actor waits for what. It only reads, takes no lock and asks no actor anything."""
 
 import sys
+import threading
 import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from tensact.actors.core.address import WAKE, Address
@@ -17,6 +19,7 @@ from tensact.tensors.plan import Plan
 from tensact.testing.counts import counted
 
 _STACK_DEPTH = 3
+_CLIENT_STACK_DEPTH = 8
 # Where an actor waits for its next message.
 _IDLE = (
     "Actor.run",
@@ -120,9 +123,19 @@ def _whereabouts(address: Address) -> list[str]:
     frame = _frame(address)
     if frame is None or frame.f_code.co_qualname in _IDLE:
         return []
-    calls = traceback.extract_stack(frame, _STACK_DEPTH)[::-1]
+    return [_innermost_calls(frame, _STACK_DEPTH)]
+
+
+def describe_client(thread: threading.Thread) -> list[str]:
+    """Where a thread of the tester's own is. It may be slow, and wait for no actor at all."""
+    frame = sys._current_frames().get(thread.ident or 0)
+    return [] if frame is None else [f"the client: {_innermost_calls(frame, _CLIENT_STACK_DEPTH)}"]
+
+
+def _innermost_calls(frame: FrameType, depth: int) -> str:
+    calls = traceback.extract_stack(frame, depth)[::-1]
     places = (f"{call.name} ({Path(call.filename).name}:{call.lineno})" for call in calls)
-    return [f"its thread is in {' < '.join(places)}"]
+    return f"its thread is in {' < '.join(places)}"
 
 
 def _named(message: Any) -> str:

@@ -19,7 +19,7 @@ from tensact.runtime import Runtime, set_fusion, supervisor_of
 from tensact.sender import sender_of
 from tensact.tensors.errors import InvalidArgument, TensactError, Unsupported
 from tensact.testing.stress import leaks
-from tensact.testing.stress.hangs import describe_waits
+from tensact.testing.stress.hangs import describe_client, describe_waits
 from tensact.testing.stress.injector import PAUSE_SECONDS, Injector, faults_for
 from tensact.testing.stress.report import Report
 from tensact.testing.stress.rig import MAX_RESTARTS, Rig, is_planted
@@ -126,14 +126,16 @@ class Run:
         running = [current for each in self._busy if (current := each.current)]
         phase, deadline = self._phase
         context: dict[str, Any] = {}
+        client: list[str] = []
         if running and now - (first := min(running, key=lambda each: each.began)).began > limit:
             message = f"{first.what} did not finish in {limit:g} s"
             context = {key: _copied(value) for key, value in first.context.items()}
+            client = describe_client(first.thread) if "program" in context else []
         elif not running and now > deadline:
             message = f"the runtime hung while {phase}"
         else:
             return False
-        self._report.add_fault("hangs", message, waits=self._describe_waits(), **context)
+        self._report.add_fault("hangs", message, waits=client + self._describe_waits(), **context)
         return True
 
     def _describe_waits(self) -> list[str]:

@@ -29,6 +29,7 @@ class Activity:
         self.what = what
         self.context = context
         self.began = time.monotonic()
+        self.thread = threading.current_thread()
 
 
 @dataclass(eq=False)

@@ -119,6 +119,15 @@ def batch(p: Program, x: Variable, visit: Visit) -> None:
         p.expect(f"{visit.host.name}.negate(random)", visit.host.handle.negate(row), origin, -row)
 
 
+@_visiting
+def call_between_requests(p: Program, x: Variable, visit: Visit) -> None:
+    """Behind a slow call the three queue together, and the last must not join the first's batch."""
+    _write(p, visit, pause=0.002)
+    _read(p, visit)
+    _write(p, visit)
+    _read(p, visit)
+
+
 def _open_stream(p: Program, visit: Visit, error: str | None) -> OpenStream:
     key, length, size = unique_number(), p.choose([0, 1, 3, 9, 20]), _size(p)
     label, losses_before = f"s{len(p.lines)}", visit.losses_over()
@@ -219,7 +228,10 @@ def late_request(p: Program, x: Variable, visit: Visit) -> None:
     p.faults["late_request"] += isinstance(call.exception(), TimeoutError)
 
 
-ACTIONS = {write: 4, call_and_wait: 1, pass_array: 3, pass_tensors: 2, batch: 2, stream: 3}
+ACTIONS = {
+    write: 4, call_and_wait: 1, pass_array: 3, pass_tensors: 2, batch: 2, stream: 3,
+    call_between_requests: 1,
+}  # fmt: skip
 FAULT_ACTIONS = {
     cancel_call: 3, failing_call: 1, failing_stream: 1, bad_request: 1, late_request: 1,
 }  # fmt: skip
