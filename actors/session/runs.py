@@ -17,7 +17,7 @@ from tensact.backends.fusion.fuser import Fuser, Host
 from tensact.backends.fusion.groups import group_lengths
 from tensact.backends.fusion.payoff import PROCESS_PAYOFFS, Payoffs
 from tensact.backends.fusion.replays import Replayer
-from tensact.backends.fusion.settings import MAX_RUN_OPS
+from tensact.backends.fusion.settings import MAX_REPEATED_OPS, MAX_RUN_OPS
 from tensact.backends.programs.runner import Compiling, Runner
 from tensact.tensors.ops import Kind
 
@@ -129,14 +129,16 @@ class Runs:
         self._replay(run, self._one_by_one)
 
     def _add_repeats(self, run: deque[Any]) -> None:
-        """If the queue repeats this series often enough to fill a run, take those repeats too.
+        """If the queue repeats this series often enough to fill a run or two, take those too.
 
-        They then share the fixed cost of a replay. Taking fewer would make more series to learn.
+        They then share the fixed cost of a replay. Any other count would be one more to learn.
         """
         backlog, inbox = self._mailbox.backlog, self._mailbox.inbox
-        plans = [op.plan for op in run] * (MAX_RUN_OPS // len(run) - 1)
-        if len(backlog) + inbox.qsize() < len(plans):
+        queued = len(backlog) + inbox.qsize()
+        many, few = MAX_REPEATED_OPS // len(run) - 1, MAX_RUN_OPS // len(run) - 1
+        if queued < few * len(run):
             return
+        plans = [op.plan for op in run] * (many if queued >= many * len(run) else few)
         taken: list[Any] = []
         try:
             for plan in plans:
@@ -147,10 +149,10 @@ class Runs:
                 taken.append(backlog.popleft())
         except (queue.Empty, IndexError):  # A kill has just emptied them.
             pass
-        if len(taken) == len(plans):
-            run.extend(taken)
-        else:
-            backlog.extendleft(reversed(taken))
+        counts = many * len(run), few * len(run), 0
+        kept = next(count for count in counts if count <= len(taken))
+        run.extend(taken[:kept])
+        backlog.extendleft(reversed(taken[kept:]))
 
     def _one_by_one(self, run: deque[Any]) -> None:
         while run and self._mailbox.dead is None:
