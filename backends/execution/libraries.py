@@ -14,6 +14,7 @@ from tensact.backends.interface.session import BackendSession
 from tensact.backends.library.calls import Library
 from tensact.backends.system.threads import ThreadPolicy
 from tensact.tensors.dtypes import NAMES, DType, HostArray
+from tensact.tensors.plan import Plan
 
 
 class _ThroughHost(NumpyLibrary):
@@ -29,6 +30,11 @@ class _ThroughHost(NumpyLibrary):
 
     def adopt(self, array: HostArray, dtype: DType) -> Any:
         return self._session.upload(super().adopt(array, dtype))
+
+    def direct_routine(
+        self, function: Callable[..., Any], plan: Plan, options: dict[str, Any]
+    ) -> None:
+        return None
 
     def write_back(self, value: Any, array: HostArray) -> None:
         if type(value) is not np.ndarray:

@@ -156,7 +156,7 @@ class Unshaped:
         """What the routine returned, with a Slot for each array; and each array with its spec."""
         library = libraries(self.name)
         values = [_exposed(library, x) for x in operands]
-        if self.has_functions or self.name not in OWN_ROUTINES:
+        if self.name != "tensact.index":  # Of the others, some could write.
             values = [_read_only(x, self.has_functions) for x in values]
         for at in self.integers:
             values[at] = values[at][()]

@@ -73,4 +73,4 @@ def test_a_series_that_wins_only_with_warm_caches_comes_to_be_fused():
         is_warm = fused_runs[-4:] == [*range(run - 3, run + 1)]
         return 20e-6 if is_warm else 70e-6
 
-    assert play(Variant().payoff, 20_000, 50e-6, fused)[-2000:].mean() > 0.95
+    assert play(Variant((), []).payoff, 20_000, 50e-6, fused)[-2000:].mean() > 0.95

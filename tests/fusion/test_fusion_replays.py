@@ -51,7 +51,7 @@ def test_a_stencil_is_fused_and_exact(replaying, queued, counts, step):
     assert counts(replaying).fused_ops >= 9
 
 
-@pytest.mark.parametrize("broken_at", [None, 2])
+@pytest.mark.parametrize("broken_at", [None, 2, 8])
 def test_queued_repeats_share_one_replay(replaying, queued, counts, broken_at):
     ours, theirs = replaying.tensor(GRID), GRID.copy()
     with queued(replaying):
