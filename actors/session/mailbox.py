@@ -1,5 +1,6 @@
 """A session's address, with the back-pressure that bounds its queue."""
 
+import gc
 import operator
 import threading
 import time
@@ -43,6 +44,8 @@ _PATIENCE_SECONDS = 0.005
 # A sender offers the GIL to the session when so many ops are pending. Left alone it would keep the
 # GIL for thousands, whose objects would then live long enough to set off full garbage collections.
 _YIELD_AT = 128
+# It goes on in steps, to this many at most, while the collector has room for a step's objects.
+_YIELD_BY, _FEWEST_MORE, _OBJECTS_AN_OP = 384, 32, 5
 # While no pending op costs more bytes than this, room is found for many ops at once.
 _SMALL_COST = 2 << 20
 
@@ -188,9 +191,19 @@ class Mailbox(Address):
             if self.dead is not None:
                 self.sweep()
             if pending == self.yields_at:
-                time.sleep(0)
+                self._offer_gil(pending)
             return sent + 1
         return 0 if in_turn else self._wait_for_room(cost, partial(self.send, message, cost, True))
+
+    def _offer_gil(self, pending: int) -> None:
+        """Waking a thread costs as much as dozens of ops, so go on while no collection is near."""
+        more = (gc.get_threshold()[0] - gc.get_count()[0]) // _OBJECTS_AN_OP
+        more = min(more, _YIELD_BY - pending)
+        if more >= _FEWEST_MORE and not scheduling.is_simulated:
+            self.yields_at, self._clear_until = pending + more, 0
+        else:
+            self.yields_at = _YIELD_AT
+            time.sleep(0)
 
     def _clear_from(self, sent: int, cost: int, largest: int) -> int:
         """How far `sent_ops` may go after this op, with no look at the bounds or the clock."""
