@@ -89,6 +89,7 @@ def histogram(a: Any, *rest: Any, **options: Any) -> Any:
     bins = options.get("bins", 10)
     is_even = type(bins) is int and bins <= _MAX_BINS and options.keys() <= _HISTOGRAM_OPTIONS
     is_plain = is_even and not rest and type(a) is np.ndarray and _suits(a)
+    is_plain = is_plain and _takes_dtype_of(a, options.get("range"))
     if is_plain and _is_ready(form := ScanForm("bin_counts", a.dtype), a.size):
         edges = np.histogram_bin_edges(a, **options)
         if edges.dtype == a.dtype and _are_nearly_even(edges):
@@ -96,6 +97,13 @@ def histogram(a: Any, *rest: Any, **options: Any) -> Any:
             _run(form, (a, edges, counts), a.size, bins)
             return counts, edges
     return np.histogram(a, *rest, **options)
+
+
+def _takes_dtype_of(a: HostArray, bounds: Any) -> bool:
+    """NumPy works out edges and bins in the bounds' own dtype, which may round far more."""
+    if not isinstance(bounds, tuple | list):
+        return bounds is None
+    return all(type(x) in (int, float) or getattr(x, "dtype", None) == a.dtype for x in bounds)
 
 
 def _are_nearly_even(edges: HostArray) -> bool:

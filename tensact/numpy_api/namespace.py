@@ -106,7 +106,7 @@ def _concatenate_on(default: BaseSession[Any]) -> Callable[..., Any]:
     apply, tensor_type, op = sender.apply, sender.tensor_type, ops.CONCAT
 
     @functools.wraps(np.concatenate, updated=())
-    def concatenate(arrays: Any, /, axis: Any = 0, out: Any = None, **options: Any) -> Any:
+    def concatenate(arrays: Any, axis: Any = 0, out: Any = None, **options: Any) -> Any:
         if out is None and not options and type(axis) is int and type(arrays) in _SEQUENCES:
             for x in arrays:
                 if type(x) is not tensor_type:

@@ -80,6 +80,17 @@ def test_histograms_count_values_on_and_beside_the_edges(xp, passes, dtype, bins
     assert passes == {"bin_counts"}
 
 
+@pytest.mark.parametrize(
+    "span",
+    [np.float16([0, 1e-4]), np.float16([4.65, 39.1]), np.int8([-100, 100]), (1e4, 1e4 + 0.6)],
+)
+def test_histograms_whose_bounds_round_coarsely(xp, passes, dtype, span):
+    x = np.linspace(*map(float, span), 20_000).astype(dtype)
+    for bounds in (span, tuple(span)):
+        due = np.histogram(x, 500, bounds)[0]
+        assert_same_bits(xp.histogram(xp.asarray(x), 500, bounds)[0], due)
+
+
 def test_other_layouts_are_left_to_numpy(xp, passes, dtype):
     x = noise((2000, 12), dtype)
     every_other = xp.asarray(x)[:, ::2]
