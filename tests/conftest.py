@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import time
+import zlib
 from importlib.util import find_spec
 
 import pytest
@@ -118,13 +119,20 @@ def _fits_its_placement(item):
         # tracemalloc.stop() can crash while Ray's own threads enter Python (CPython gh-128679).
         if item.get_closest_marker("traces_memory"):
             return False
-        if item.path.parent.name in SAME_ON_ANY_LINK and os.environ.get("TENSACT_SLOW") != "1":
+        if os.environ.get("TENSACT_SLOW") != "1" and not _always_runs_on_ray(item):
             return False
         # The cluster has no GPU, and process placement already runs each back end in a worker.
         about_a_backend = _providers(item) or item.path.parent.name == "backends"
         return not about_a_backend and params.get("s", "measured") == "measured"
     # The double stands in for CuPy in this process alone.
     return "double" not in _providers(item) or params.get("placement", "thread") == "thread"
+
+
+def _always_runs_on_ray(item):
+    """A Ray actor takes seconds to start, so a fixed third of the other shared tests run there."""
+    if (folder := item.path.parent.name) in SAME_ON_ANY_LINK:
+        return False
+    return folder == "ray_placement" or zlib.crc32(item.name.encode()) % 3 == 0
 
 
 def _params(item):

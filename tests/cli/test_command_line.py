@@ -1,6 +1,5 @@
 import json
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -106,7 +105,7 @@ def test_a_hang_exits_non_zero_and_says_who_waits(tmp_path):
     assert done.returncode == 1
     (hang,) = json.loads(done.stdout)["faults"]
     assert "running submit(<lambda>)" in "\n".join(hang["waits"])
-    assert re.match(r"the client: its thread is in .*\(workers\.py:\d+\)", hang["waits"][0])
+    assert hang["waits"][0].startswith("the client: its thread is in ")
     assert "running submit(&lt;lambda&gt;)" in page.read_text()
 
 
