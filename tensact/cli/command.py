@@ -24,6 +24,8 @@ from tensact.testing.stress.report import describe
 from tensact.testing.stress.runner import Options, stress
 from tensact.version import __version__
 
+# A shorter run does not send enough ops for its memory to be judged.
+_LONG_RUN_SECONDS = 120
 LIBRARIES = ("numpy", "pykka", "llvmlite", "ml_dtypes", "msgpack", "threadpoolctl")
 RUN_FLAGS = ("faults", "seconds", "seed", "threads", "device", "placement", "hang_seconds", "kills")
 
@@ -36,8 +38,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0 if show("\n".join(_info())) else 2
         if args.command == "ps":
             return 0 if show(ps.report(args.json)) else 2
+        is_simulation = _is_simulation(parser, args)
+        if argv is None and args.seconds >= _LONG_RUN_SECONDS:
+            _restart_on_malloc()
         with planted_errors_unlogged() if args.faults else nullcontext():
-            return _simulate(args) if _is_simulation(parser, args) else _stress(args)
+            return _simulate(args) if is_simulation else _stress(args)
     except TensactError as error:  # Faults under load are in the summary: this is from the start.
         note(f"error: {error}")
         return 2
@@ -123,6 +128,15 @@ def _simulate(args: argparse.Namespace) -> int:
     summary = simulation.run(args)
     text = json.dumps(summary, indent=2) if args.json else simulation.describe(summary)
     return _status(summary, show(text))
+
+
+def _restart_on_malloc() -> None:
+    """Python's own allocator keeps a whole megabyte for one live object, and cannot be trimmed.
+
+    Each burst of large lists would then leave the process larger, as if it leaked.
+    """
+    if sys.platform == "linux" and "PYTHONMALLOC" not in os.environ:
+        os.execve(sys.executable, sys.orig_argv, {**os.environ, "PYTHONMALLOC": "malloc"})
 
 
 def _stress(args: argparse.Namespace) -> int:

@@ -86,6 +86,22 @@ def test_ctrl_c_ends_the_run_with_a_report(where, tmp_path):
     assert "tensact stress --faults --seconds 60 --seed 0" in page.read_text()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux judges memory")
+def test_a_long_run_allocates_only_memory_that_can_be_trimmed(tmp_path):
+    script = tmp_path / "app.py"
+    script.write_text(
+        "import sys\n"
+        "from tensact.cli import command\n"
+        "command._stress = lambda args: print(sys.getallocatedblocks() > 0, args.seconds)\n"
+        "command.main()\n"
+    )
+    environment = {name: x for name, x in os.environ.items() if name != "PYTHONMALLOC"}
+    for seconds, uses_pymalloc in (10.0, True), (1200.0, False):
+        words = [sys.executable, script, "stress", f"--seconds={seconds}"]
+        printed = subprocess.check_output(words, env=environment, text=True, timeout=60)
+        assert printed == f"{uses_pymalloc} {seconds}\n"
+
+
 def test_a_hang_exits_non_zero_and_says_who_waits(tmp_path):
     page = tmp_path / "report.html"
     script = f"""if True:
