@@ -24,7 +24,8 @@ class Stream:
         self, handle: object, address: ProxyAddress, number: int, feed: Feed, end: CallFuture
     ) -> None:
         self._handle = handle  # The actor stays open while the app holds one of its streams.
-        self._address, self._number, self._feed, self._end = address, number, feed, end
+        self._address, self._number, self._feed = address, number, feed
+        self._end: Future[Any] = end
         self._taken = 0
         self._has_ended = False
         feed.watch = StreamDropped(self, address.inbox.put)
@@ -80,6 +81,8 @@ class Stream:
                     self._end.result(0)
                 except concurrent.futures.CancelledError:
                     return _ENDED
+                finally:  # Its error would hold the consumer's frames in a cycle with this stream.
+                    self._end = Future()
                 return _ENDED
         item, weight = feed.items.popleft()
         self._taken += weight

@@ -1,5 +1,8 @@
 """Generator methods stream with back-pressure, and take turns with other calls."""
 
+import weakref
+import gc
+import contextlib
 import asyncio
 
 import numpy as np
@@ -97,3 +100,24 @@ def test_a_stream_that_holds_no_bytes_keeps_no_large_call_out(device, notebook):
         assert stream.next(PATIENCE) == 0
         for _ in range(3):
             assert book.echo(bytes(2000)).result(PATIENCE) == bytes(2000)
+
+
+class Breaking:
+    def items(self):
+        yield 1
+        raise ValueError("broken")
+
+
+def test_a_failed_stream_does_not_keep_its_consumers_variables(rt):
+    def consume(stream):
+        held = np.ones(3)
+        with contextlib.suppress(ValueError):
+            list(stream)
+        return weakref.ref(held)
+
+    with rt.spawn("cpu").host(lambda _: Breaking()) as handle:
+        gc.disable()
+        try:
+            assert consume(handle.items())() is None
+        finally:
+            gc.enable()

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from functools import partial
 from random import Random
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from tensact.testing.simulation.schedule import (
     run_schedule,
     settle,
     spawn_devices,
+    still_held,
 )
 from tensact.testing.simulation.scheduler import Scheduler
 from tensact.testing.simulation.watchdog import Watchdog
@@ -145,7 +147,7 @@ class Trial:
         if rig.hosts:
             settle()
             rig.repair()
-            findings += [Finding("leaks", message) for message in leaks.held_calls(rig.hosts)]
+            findings += still_held(partial(leaks.held_calls, rig.hosts))
         findings += held_memory(rt)
         stats = rt.stats().sessions
         self.ops = sum(each.completed_ops for each in stats)

@@ -136,14 +136,19 @@ def settle() -> None:
 
 
 def held_memory(rt: Runtime) -> list[Finding]:
-    """What the sessions still hold. Cycles are collected only if need be, youngest first."""
+    """What the sessions still hold."""
     settle()
+    return still_held(lambda: leaks.held_memory(rt))
+
+
+def still_held(find: Callable[[], list[str]]) -> list[Finding]:
+    """The collector is paused, so cycles are collected here: only if need be, youngest first."""
     for generation in (0, 2):
-        if not leaks.held_memory(rt):
+        if not find():
             return []
         gc.collect(generation)
         settle()
-    return [Finding("leaks", message) for message in leaks.held_memory(rt)]
+    return [Finding("leaks", message) for message in find()]
 
 
 def _unwind(scheduler: Scheduler) -> None:
