@@ -1,9 +1,9 @@
 """Generator methods stream with back-pressure, and take turns with other calls."""
 
-import weakref
-import gc
-import contextlib
 import asyncio
+import contextlib
+import gc
+import weakref
 
 import numpy as np
 import pytest
