@@ -186,18 +186,12 @@ class Sender(Generic[T]):
 
     def reflected(self, op: ops.Op, x: Any, y: T) -> T:
         """The same as `binary`, for a number on the left."""
-        spec, tensor_type = _weak_spec(type(x)), self.tensor_type
-        if spec is None or type(y) is not tensor_type:
+        if (spec := _weak_spec(type(x))) is None or type(y) is not self.tensor_type:
             return self.apply(op, (x, y))
         plan, values = plan_for(op, (), False, spec, y._ref.spec), [x, y._ref]
         if type(x) is not float or plan.dtype is not FLOAT64:
             plan.convert_scalars(values)
-        message, tensor = _blank(Compute), tensor_type()
-        tensor._session, tensor._sender = y._session, self
-        message.plan, message.operands = plan, values
-        message.target = tensor._ref = storage = new_storage(plan.result)
-        storage.ticket = self.mailbox.send(message, plan.cost)
-        return tensor
+        return self.create(plan, values)
 
     def apply(
         self, op: ops.Op, operands: Sequence[Any], attributes: Attributes = (), out: T | None = None

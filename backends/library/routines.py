@@ -113,7 +113,7 @@ def bind_routine(library: Library, plan: Plan) -> OpFunction:
             outcome = as_they_are(*operands)
         except _USERS_ERRORS as error:
             raise as_numpy_error(name, error) from error
-        is_new = _is_new_array(outcome, plan.result, operands)
+        is_new = _is_new_array(library, outcome, plan.result, operands)
         return outcome if is_new else result(outcome, plan.result, [*operands])
 
     if plan.destination is not None:
@@ -125,13 +125,12 @@ def bind_routine(library: Library, plan: Plan) -> OpFunction:
     return routine if as_they_are is None else direct
 
 
-def _is_new_array(outcome: Any, spec: Spec, operands: Sequence[Any]) -> bool:
+def _is_new_array(library: Library, outcome: Any, spec: Spec, operands: Sequence[Any]) -> bool:
     """Whether a storage can keep what NumPy gave, just as it is."""
-    if type(outcome) is not _ARRAY or outcome.base is not None or not outcome.flags.carray:
+    if type(outcome) is not _ARRAY or not outcome.flags.carray:
         return False
-    for x in operands:
-        if x is outcome or x.base is outcome:
-            return False
+    if _may_be_shared(library, outcome, operands):
+        return False
     return bool(outcome.shape == spec.shape and outcome.dtype == spec.dtype)
 
 

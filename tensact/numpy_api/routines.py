@@ -8,18 +8,17 @@ import numpy as np
 
 from tensact.backends.library.routines import Unshaped
 from tensact.numpy_api.creation import as_tensor
-from tensact.sender import BaseSession, BaseTensor, T, is_scalar, sender_of
+from tensact.sender import BaseSession, BaseTensor, Sender, T, is_scalar, sender_of
 from tensact.tensors import dtypes
 from tensact.tensors.conversion import convert
 from tensact.tensors.dtypes import FROM_ML_DTYPES, NAMES, DType
 from tensact.tensors.errors import WrongType
 from tensact.tensors.host import Handle
 from tensact.tensors.input_numbers import example_of
-from tensact.tensors.ops.definition import Attributes, Op
 from tensact.tensors.routines.definition import Results, function_named, routine_op
 from tensact.tensors.routines.probes import Forecast, forecast, has_static_shapes, is_ufunc_routine
 from tensact.tensors.routines.shapes import KEEP_LENGTHS
-from tensact.tensors.routines.templates import NotPlain, Splitter, with_results
+from tensact.tensors.routines.templates import NotPlain, Splitter, Template, with_results
 from tensact.tensors.spec import Shape
 from tensact.tensors.trees import map_leaves
 
@@ -71,31 +70,37 @@ def _call_on_tensors(
         key += keyword, value
     if (known := _known_call(*key)) is None:
         return None
-    op, attributes, due = known
+    return _queued(sender, name, args, *known)
+
+
+def _queued(
+    sender: Sender[T], name: str, operands: Sequence[Any], template: Template, due: Forecast
+) -> Any:
+    op, attributes = routine_op(name), (template, due.results)
     if len(due.results) == 1:
-        return with_results(due.slots, (sender.apply(op, args, attributes),))
-    return with_results(due.slots, sender.apply_several(op, args, attributes))
+        return with_results(due.slots, [sender.apply(op, operands, attributes)])
+    return with_results(due.slots, sender.apply_several(op, operands, attributes))
 
 
 @lru_cache(maxsize=4096, typed=True)
-def _known_call(name: str, count: int, *key: Any) -> tuple[Op, Attributes, Forecast] | None:
+def _known_call(name: str, count: int, *key: Any) -> tuple[Template, Forecast] | None:
     """`key` holds so many specs, and then each keyword and its value."""
     specs, kwargs = key[:count], dict(zip(key[count::2], key[count + 1 :: 2], strict=True))
-    if not has_static_shapes(name) or any(NAMES[x.dtype] in FROM_ML_DTYPES for x in specs):
+    if any(NAMES[x.dtype] in FROM_ML_DTYPES for x in specs):
         return None
     template = Splitter(name).split([Handle()] * count, kwargs)
     try:
         due = forecast(name, template, tuple([(x.shape, x.dtype) for x in specs]))
     except WrongType:  # `call` decides what that means.
         return None
-    return due and (routine_op(name), (template, due.results), due)
+    return None if due is None else (template, due)
 
 
 def call(s: BaseSession[T], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if (outcome := _call_on_tensors(s, name, args, kwargs)) is not None:
-        return outcome
     if not has_static_shapes(name):
         return call_and_wait(s, name, args, kwargs)
+    if (outcome := _call_on_tensors(s, name, args, kwargs)) is not None:
+        return outcome
     takes_data = name != "numpy.einsum" and (name in KEEP_LENGTHS or is_ufunc_routine(name))
     if takes_data and any(map(_is_listed, args)):
         # A list that holds data must be an operand, so that a probe can shrink it.
@@ -122,11 +127,7 @@ def call(s: BaseSession[T], name: str, args: Sequence[Any], kwargs: dict[str, An
         due = None  # It may be a size, which a probe has only as an array.
     if due is None:
         return call_and_wait(s, name, args, kwargs)
-    sender, op, attributes = sender_of(s), routine_op(name), (template, due.results)
-    if len(due.results) == 1:
-        outcome = with_results(due.slots, [sender.apply(op, operands, attributes)])
-    else:
-        outcome = with_results(due.slots, sender.apply_several(op, operands, attributes))
+    outcome = _queued(sender_of(s), name, operands, template, due)
     return outcome if narrow is None else _narrowed(s, outcome, narrow, splitter.operands)
 
 
