@@ -298,9 +298,11 @@ class Sender(Generic[T]):
 
     def create(self, plan: Plan, values: list[Any], memory: MemoryKind | None = None) -> T:
         """Queue a plan whose result is a new tensor, in that kind of memory."""
-        storage = new_storage(plan.result)
+        message = _blank(Compute)
+        message.plan, message.operands = plan, values
+        message.target = storage = new_storage(plan.result)
         storage.memory = memory
-        storage.ticket = self.mailbox.send(Compute(plan, values, storage), plan.cost)
+        storage.ticket = self.mailbox.send(message, plan.cost)
         return self.handle(storage)
 
     def send_in_place(self, plan: Plan, values: Sequence[Any], index: int) -> None:

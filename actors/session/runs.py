@@ -16,8 +16,9 @@ from tensact.backends.execution.executor import Executor
 from tensact.backends.fusion.fuser import Fuser, Host
 from tensact.backends.fusion.groups import group_lengths
 from tensact.backends.fusion.payoff import PROCESS_PAYOFFS, Payoffs
+from tensact.backends.fusion.repeats import Repeat
 from tensact.backends.fusion.replays import Replayer
-from tensact.backends.fusion.settings import MAX_REPEATED_OPS, MAX_RUN_OPS
+from tensact.backends.fusion.settings import MAX_RUN_OPS
 from tensact.backends.programs.runner import Compiling, Runner
 from tensact.tensors.ops import Kind
 
@@ -107,9 +108,13 @@ class Runs:
 
     def run_queued(self) -> None:
         """Run the op at the head of the backlog, with those that can join it without a wait."""
+        assert self._replayer is not None
+        if (repeat := self._replayer.repeat) is not None and self._run_rounds(repeat):
+            return
         backlog: deque[Any] = self._mailbox.backlog
         inbox, held_from = self._mailbox.inbox, self._mailbox.fuses_from
         run: deque[Any] = deque()
+        is_whole = False
         try:
             while len(run) < MAX_RUN_OPS:
                 if not backlog:
@@ -119,40 +124,38 @@ class Runs:
                     or not 0 < backlog[0].plan.fusible_bytes < held_from
                 ):
                     break
-                if run and _ends_series(run[-1], backlog[0]):
+                if is_whole := bool(run) and _ends_series(run[-1], backlog[0]):
                     break
                 run.append(backlog.popleft())
         except (queue.Empty, IndexError):  # The second, if a kill has just emptied the backlog.
             pass
-        if len(run) > 1 and backlog and getattr(backlog[0], "plan", None) is run[0].plan:
-            self._add_repeats(run)
-        self._replay(run, self._one_by_one)
+        self._replay(run, self._one_by_one, may_repeat=is_whole)
 
-    def _add_repeats(self, run: deque[Any]) -> None:
-        """If the queue repeats this series often enough to fill a run or two, take those too.
-
-        They then share the fixed cost of a replay. Any other count would be one more to learn.
-        """
-        backlog, inbox = self._mailbox.backlog, self._mailbox.inbox
-        queued = len(backlog) + inbox.qsize()
-        many, few = MAX_REPEATED_OPS // len(run) - 1, MAX_RUN_OPS // len(run) - 1
-        if queued < few * len(run):
-            return
-        plans = [op.plan for op in run] * (many if queued >= many * len(run) else few)
-        taken: list[Any] = []
+    def _run_rounds(self, repeat: Repeat) -> bool:
+        """If the queue starts with this series several times over, run those repeats together."""
+        assert self._replayer is not None
+        backlog: deque[Any] = self._mailbox.backlog
+        take, length = self._mailbox.inbox.get_nowait, len(repeat.plans)
+        ops: list[Any] = []
         try:
-            for plan in plans:
-                if not backlog:
-                    backlog.append(inbox.get_nowait())
-                if type(backlog[0]) is not Compute or backlog[0].plan is not plan:
+            if backlog[0].plan is not repeat.plans[0]:
+                return False
+            for plan in repeat.plans * repeat.wanted:
+                ops.append(backlog.popleft() if backlog else take())
+                if type(ops[-1]) is not Compute or ops[-1].plan is not plan:
+                    backlog.appendleft(ops.pop())
                     break
-                taken.append(backlog.popleft())
-        except (queue.Empty, IndexError):  # A kill has just emptied them.
+        except (queue.Empty, IndexError):  # The second, if a kill has just emptied the backlog.
             pass
-        counts = many * len(run), few * len(run), 0
-        kept = next(count for count in counts if count <= len(taken))
-        run.extend(taken[:kept])
-        backlog.extendleft(reversed(taken[kept:]))
+        whole = len(ops) - len(ops) % length if len(ops) >= 2 * length else 0
+        backlog.extendleft(reversed(ops[whole:]))
+        del ops[whole:]
+        rounds = self._replayer.run_rounds(repeat, ops) if ops else 0
+        backlog.extendleft(reversed(ops[rounds * length :]))
+        ops.clear()  # So that a caller who is woken finds their memory free.
+        if rounds:
+            self._mailbox.retire(rounds * repeat.series.cost, rounds * length)
+        return rounds > 0
 
     def _one_by_one(self, run: deque[Any]) -> None:
         while run and self._mailbox.dead is None:
@@ -161,9 +164,11 @@ class Runs:
     def _as_groups(self, run: deque[Any]) -> None:
         self._fuser.run_ops(run, len(run))
 
-    def _replay(self, run: deque[Any], otherwise: Callable[[deque[Any]], None]) -> None:
+    def _replay(
+        self, run: deque[Any], otherwise: Callable[[deque[Any]], None], may_repeat: bool = False
+    ) -> None:
         assert self._replayer is not None
-        outcome = self._replayer.run(run) if len(run) > 1 else None
+        outcome = self._replayer.run(run, may_repeat) if len(run) > 1 else None
         if isinstance(outcome, int):
             count = len(run)
             run.clear()  # So that a caller who is woken finds their memory free.

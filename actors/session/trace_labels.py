@@ -18,6 +18,7 @@ from tensact.actors.session.messages import (
     Skipped,
     Submit,
 )
+from tensact.backends.fusion.settings import MAX_RUN_OPS
 from tensact.backends.kernels.invocation import KernelCall, named_tensors
 from tensact.backends.kernels.specs import trace_slice_arg
 from tensact.tensors.plan import Plan
@@ -50,7 +51,10 @@ def of_group(group: Sequence[Any], has_run: bool) -> Label:
         f"op{at:02}": f"{name}({dict(arguments).get('tensors', '')})"
         for at, (name, _, arguments) in enumerate(parts)
     }
-    return label(f"fused: {', '.join(name for name, _, _ in parts)}", "fused", **listed)
+    names = [name for name, _, _ in parts]
+    if len(names) > MAX_RUN_OPS:
+        names[MAX_RUN_OPS:] = [f"and {len(names) - MAX_RUN_OPS} more"]
+    return label(f"fused: {', '.join(names)}", "fused", **listed)
 
 
 def _of_kernel(call: KernelCall, has_run: bool) -> Label:

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 # The most ops in a run. This bounds a loop's code, and the work that is past cancelling.
 MAX_RUN_OPS = 32
-# The same, for a series that is queued many times over. Its repeats share their code.
-MAX_REPEATED_OPS = 64
+# The most ops in the repeats of one series that are taken from the queue together.
+MAX_REPEATED_OPS = 512
 # As `min_bytes`, this turns fusion off, since no op is so large.
 NEVER = 1 << 63
 

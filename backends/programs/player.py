@@ -106,7 +106,7 @@ class Player:
         return declined
 
     def play_directly(
-        self, arrays: list[HostArray], numbers: Sequence[Any], scratch: Scratch
+        self, arrays: list[HostArray], numbers: Sequence[Any], scratch: Scratch, rounds: int = 1
     ) -> bool:
         """A shortcut for a tape that `is_direct`. It adds the outputs to the compact inputs.
 
@@ -129,6 +129,8 @@ class Player:
             tape.pack_into(self._table, 8 * SCRATCH, *words)
         except struct.error:
             return False
+        if rounds > 1:
+            call, self._is_brief = self._call(tape.parts[0], 0, rounds), False  # type: ignore[arg-type]
         start = perf_counter()
         self._play(call)
         self._is_brief = perf_counter() - start < self._brief_seconds

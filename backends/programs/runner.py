@@ -230,6 +230,24 @@ class Runner:
             executor.store(target, arrays[buffer])
         return True
 
+    def play_rounds(
+        self,
+        player: "Player",
+        program: Program,
+        inputs: Sequence[Storage],
+        numbers: Sequence[Any],
+        rounds: int,
+    ) -> bool:
+        """Play a program with no results so many times, in one native call, or give False."""
+        assert self._scratch is not None
+        arrays = [storage.data for storage in inputs]
+        return (
+            player.is_direct
+            and all(type(array) is _ARRAY for array in arrays)
+            and not _writes_an_alias(program, inputs)
+            and player.play_directly(arrays, numbers, self._scratch, rounds)
+        )
+
     def _reserve(self, targets: Sequence[Storage], player: "Player") -> Storage | None:
         """The charge for the scratch memory lasts as long as the storage that this gives."""
         scratch = new_storage(spec_of((player.tape.scratch_bytes,), dtypes.BOOL))

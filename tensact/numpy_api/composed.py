@@ -47,6 +47,8 @@ def _concatenate(
             for x in arrays
         ]
     parts = _parts(s, arrays)
+    if dtype is None and type(axis) is int and parts:  # `s.concat` has nothing more to check.
+        return sender_of(s).apply(ops.CONCAT, parts, (axis,))
     return s.concat(parts if dtype is None else _converted(s, parts, dtype, casting), axis)
 
 

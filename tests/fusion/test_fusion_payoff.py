@@ -4,7 +4,7 @@ import numpy as np
 
 from tensact.backends.fusion import payoff
 from tensact.backends.fusion.payoff import Payoffs
-from tensact.backends.fusion.replays import Variant
+from tensact.backends.fusion.series import Variant
 
 SIZE = 1000
 

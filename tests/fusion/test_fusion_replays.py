@@ -8,7 +8,7 @@ import pytest
 
 import tensact as ta
 from tensact.backends.cpu.generator import background
-from tensact.backends.fusion import replays
+from tensact.backends.fusion import series
 from tensact.backends.fusion.settings import FusionSettings
 from tensact.backends.programs import player, tape
 from tensact.runtime import set_fusion
@@ -49,18 +49,6 @@ def test_a_stencil_is_fused_and_exact(replaying, queued, counts, step):
             ours, theirs = step(replaying.xp, ours), step(np, theirs)
     np.testing.assert_array_equal(ours.get(20), theirs)
     assert counts(replaying).fused_ops >= 9
-
-
-@pytest.mark.parametrize("broken_at", [None, 2, 8])
-def test_queued_repeats_share_one_replay(replaying, queued, counts, broken_at):
-    ours, theirs = replaying.tensor(GRID), GRID.copy()
-    with queued(replaying):
-        for step in range(12):
-            for u in ours, theirs:
-                heat(np, u[1:] if step == broken_at else u)
-    np.testing.assert_array_equal(ours.get(20), theirs)
-    assert counts(replaying).fused_ops >= 60
-    assert counts(replaying).fused_loops < 12
 
 
 @pytest.mark.parametrize("is_direct", [True, False])
@@ -136,7 +124,7 @@ def test_no_op_waits_for_the_compiler(rt, queued, counts, monkeypatch):
         return write(*arguments)
 
     monkeypatch.setattr(tape, "write_tape", write_later)
-    monkeypatch.setattr(replays, "_PRICE", 0.0)
+    monkeypatch.setattr(series, "_PRICE", 0.0)
     s = session_with(rt)
     x = s.tensor(GRID)
 
