@@ -123,3 +123,16 @@ def test_a_round_may_read_the_temporary_of_the_one_before(s, queued):
     with queued(s):
         ours = run(s.tensor(GRID), s.tensor(GRID[1:-1]))
     assert_same_bits(ours, run(GRID.copy(), GRID[1:-1]))
+
+
+@pytest.mark.parametrize("usual", [0, 1])
+def test_a_view_may_stand_where_a_whole_tensor_did(s, queued, usual):
+    def run(u, whole):
+        kinds = whole, whole[::-1]
+        for at in range(10):
+            u[1:-1] += 0.5 * kinds[usual != (at == 6)]
+        return u
+
+    with queued(s):
+        ours = run(s.tensor(GRID), s.tensor(GRID[1:-1]))
+    assert_same_bits(ours, run(GRID.copy(), GRID[1:-1]))
