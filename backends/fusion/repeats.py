@@ -5,15 +5,16 @@ that the loops over them run in C.
 """
 
 import sys
-from collections.abc import Iterable, Sequence
-from itertools import compress, count, repeat
+from collections.abc import Sequence
+from itertools import compress, count
 from operator import attrgetter, itemgetter, ne
 from typing import Any, NamedTuple
 
 from tensact.backends.fusion.groups import Queued
-from tensact.backends.fusion.series import Series, Variant
+from tensact.backends.fusion.series import Series, Variant, uploaded
 from tensact.backends.fusion.settings import MAX_REPEATED_OPS, MAX_RUN_OPS
 from tensact.tensors.program import Program
+from tensact.tensors.spec import Role
 from tensact.tensors.storage import Storage, View
 
 # Rounds give back their room in the queue together, so a sender must not have to wait for many.
@@ -31,24 +32,18 @@ class Rounds(NamedTuple):
     numbers: list[list[Any]]
     made: list[list[Storage]]
 
-    def are_alike(self) -> bool:
-        """Whether all have the same inputs and numbers. Zeros may be equal and differ in sign."""
-        return all(x.count(x[0]) == len(x) for x in (*self.inputs, *self.numbers)) and all(
-            x[0] and type(x[0]) is not complex for x in self.numbers
-        )
-
 
 class Repeat:
     """A series whose program has run, and which may come again."""
 
     def __init__(self, series: Series, variant: Variant, program: Program) -> None:
         self.series, self.variant, self.program = series, variant, program
-        self.plans = [step.action for step in program.steps]
-        # Results that are stored stay in memory until the last round has run.
-        most_ops = 2 * MAX_RUN_OPS if variant.targets else MAX_REPEATED_OPS
+        self.plans: list[Any] = [step.action for step in program.steps]
+        has_upload = any(x.role is Role.HOST for plan in self.plans for x in plan.operands)
+        # Uploads and stored results stay in memory until the last round has run.
+        most_ops = 2 * MAX_RUN_OPS if variant.targets or has_upload else MAX_REPEATED_OPS
         self._most = min(most_ops // len(self.plans), _MAX_BYTES // (series.cost or 1))
-        # How many rounds to take next. It shrinks when they only looked alike.
-        self.wanted = self._most
+        self.wanted = self._most  # How many rounds to take next.
 
     def rounds_in(self, ops: Sequence[Queued]) -> Rounds:
         """The rounds at the start of `ops`, which are whole rounds that have the right plans."""
@@ -63,9 +58,15 @@ class Repeat:
             held = map((unheld + own).__lt__, counts)
             matching = min(matching, _first_difference([*held], [is_held] * given))
             made.append(targets[1:])
-        wanted = self.wanted * _GROWTH if matching == given else max(matching, _FEWEST_ROUNDS)
-        self.wanted = min(wanted, self._most)
+        # A tape takes its buffers to be apart.
+        distinct = [*map(len, map(set, zip(*inputs, *made, strict=False)))]
+        matching = min(matching, _first_difference(distinct, [len(inputs) + len(made)] * given))
         return Rounds(matching, *([x[:matching] for x in xs] for xs in (inputs, numbers, made)))
+
+    def note_outcome(self, given: int, done: int) -> None:
+        """Fewer rounds are taken after some that only looked alike, or could not run."""
+        wanted = self.wanted * _GROWTH if done == given else max(done, _FEWEST_ROUNDS)
+        self.wanted = min(wanted, self._most)
 
     def _match_operands(
         self, ops: Sequence[Queued], matching: int
@@ -82,6 +83,8 @@ class Repeat:
                     numbers.append(values)
                     continue
                 buffer, layout = operand
+                if self.plans[at].operands[index].role is Role.HOST:
+                    values = [*map(uploaded, values)]
                 kinds = [Storage if layout is None else View] * len(values)
                 matching = min(matching, _first_difference([*map(type, values)], kinds))
                 del values[matching:]
@@ -101,7 +104,3 @@ def _first_difference(these: list[Any], those: list[Any]) -> int:
     if these == those:
         return len(these)
     return next(compress(count(), map(ne, these, those)), min(len(these), len(those)))
-
-
-def by_round(columns: list[list[Any]]) -> Iterable[Sequence[Any]]:
-    return zip(*columns, strict=True) if columns else repeat(())

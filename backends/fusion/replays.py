@@ -5,7 +5,7 @@ working out a loop at each run would cost more than it saves.
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain, compress
 from typing import Any
@@ -15,13 +15,17 @@ from tensact.backends.execution.executor import Tally
 from tensact.backends.fusion.fuser import Host
 from tensact.backends.fusion.groups import Queued
 from tensact.backends.fusion.payoff import Payoff
-from tensact.backends.fusion.repeats import Repeat, by_round
+from tensact.backends.fusion.repeats import Repeat
 from tensact.backends.fusion.series import Series, describe, program_of
 from tensact.backends.programs.runner import Runner
 from tensact.tensors.program import Program
 from tensact.tensors.storage import Storage, claim_all, unclaim
 
 _MAX_SERIES = 512
+
+
+class _Declined(Exception):
+    """It leaves a trace's span as an error would, so that the span is not recorded."""
 
 
 class Replayer:
@@ -60,9 +64,12 @@ class Replayer:
         made = list(map(storage_of_number, series.made))
         targets = list(map(storage_of_number, variant.targets))
         play = partial(self._runner.play, player, program, inputs, numbers, targets)
-        if not self._play(play, ops, program, inputs, made, payoff):
+        if not self._can_run(ops[0], inputs, map(inputs.__getitem__, program.written)):
             return None
-        if may_repeat and (self.repeat is None or self.repeat.variant is not variant):
+        if not self._play(play, ops, program, made, payoff):
+            return None
+        is_known = self.repeat is not None and self.repeat.variant is variant
+        if may_repeat and player.never_returns_early and not is_known:
             self.repeat = Repeat(series, variant, program)
         return series.cost
 
@@ -72,50 +79,45 @@ class Replayer:
         if not (self._is_eager or variant.payoff.should_fuse()):
             self.repeat = None
             return 0
-        player, rounds = self._runner.player_of(program), repeat.rounds_in(ops)
+        player = self._runner.player_of(program)
         assert player is not None
-        count = rounds.count_
-        if count and not variant.targets and rounds.are_alike():
-            inputs, numbers = [x[0] for x in rounds.inputs], [x[0] for x in rounds.numbers]
-            play = partial(self._runner.play_rounds, player, program, inputs, numbers, count)
-            made = [*chain.from_iterable(rounds.made)]
-            if self._play(play, ops[: count * length], program, inputs, made, variant.payoff):
-                return count
-        each = map(by_round, (rounds.inputs, rounds.numbers, rounds.made))
-        for done, its_inputs, its_numbers, its_made in zip(range(count), *each, strict=False):
-            targets = [*compress(its_made, variant.held)]
-            play = partial(self._runner.play, player, program, its_inputs, its_numbers, targets)
-            its_ops = ops[done * length : (done + 1) * length]
-            if not self._play(play, its_ops, program, its_inputs, its_made, variant.payoff):
-                return int(done)
-        return count
+        count, inputs, numbers, made = repeat.rounds_in(ops)
+        targets = [*compress(made, variant.held)]
+        play = partial(self._runner.play_rounds, player, inputs, numbers, targets)
+        older = set().union(*inputs).difference(*targets)
+        written = set().union(*map(inputs.__getitem__, program.written))
+        has_run = (
+            count > 0
+            and self._can_run(ops[0], older, written)
+            and self._play(play, ops[: count * length], program, [*chain(*made)], variant.payoff)
+        )
+        repeat.note_outcome(len(ops) // length, count * has_run)
+        return count * has_run
 
     def _play(
         self,
         play: Callable[[], bool],
         ops: Sequence[Queued],
         program: Program,
-        inputs: Sequence[Storage],
         made: Sequence[Storage],
         payoff: Payoff,
     ) -> bool:
         """False, with nothing changed, if the ops have to run one by one."""
-        if not (self._can_run(ops[0], program, inputs) and claim_all(made)):
+        if not claim_all(made):
             return False
         start = self._host.now()
         try:
             with self._host.span(ops):
-                has_run = play()
+                if not play():
+                    raise _Declined
         except BaseException as error:
-            if program.written:
-                failure = self._host.failure(ops[0].plan, error)
-                for op in ops:
-                    self._executor.fail(op.target, failure)
-                return True
-            has_run = False  # One by one, the right op gets the error.
-        if not has_run:
-            unclaim(made)
-            return False
+            if type(error) is _Declined or not program.written:
+                unclaim(made)  # One by one, the right op gets any error.
+                return False
+            failure = self._host.failure(ops[0].plan, error)
+            for op in ops:
+                self._executor.fail(op.target, failure)
+            return True
         rounds = len(ops) // len(program.steps)
         payoff.record_fused(self._host.now() - start, rounds, compiled=False)
         self._tally.picks[0] += len(ops)
@@ -123,12 +125,14 @@ class Replayer:
         self._tally.fused_ops += len(ops)
         return True
 
-    def _can_run(self, first: Queued, program: Program, inputs: Sequence[Storage]) -> bool:
+    def _can_run(
+        self, first: Queued, inputs: Iterable[Storage], written: Iterable[Storage]
+    ) -> bool:
         """Whether no operand has failed, no destination is frozen, and no config asks for lists."""
         for storage in inputs:
             if storage.data is None:
                 return False
-        for at in program.written:
-            if inputs[at].sealed:
+        for storage in written:
+            if storage.sealed:
                 return False
         return self._executor.can_fuse(first.plan)

@@ -61,6 +61,12 @@ class Variant:
         self.program: Program | None = None
 
 
+def uploaded(array: Any) -> Storage:
+    storage = new_storage(spec_of(array.shape, array.dtype))
+    storage.data = array
+    return storage
+
+
 def describe(ops: Sequence[Queued]) -> tuple[tuple[Any, ...], dict[Any, int], list[Any]]:
     """A key that decides the program, the storages and NumPy arrays by number, and the numbers."""
     key: list[Any] = []
@@ -77,8 +83,7 @@ def describe(ops: Sequence[Queued]) -> tuple[tuple[Any, ...], dict[Any, int], li
                 number = storages.setdefault(x.storage, len(storages))
                 key += number, x.storage.spec, x.strides, x.offset  # The plan has its shape.
             elif kind is _ARRAY:
-                storages[upload := new_storage(spec_of(x.shape, x.dtype))] = len(storages)
-                upload.data = x
+                storages[uploaded(x)] = len(storages)
             else:
                 numbers.append(x)
         storages.setdefault(op.target, len(storages))

@@ -3,7 +3,8 @@
 import ctypes
 import struct
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from time import perf_counter
 from typing import Any, TypeAlias
 
@@ -35,7 +36,7 @@ _ALIGNMENT = 64
 _BRIEF_SECONDS = 20e-6
 _HOLDING_GIL = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_char_p)
 _ALWAYS = array("b", [1])
-_pack = struct.Struct("=5q").pack
+_pack = struct.Struct("=6q").pack
 
 
 class Scratch:
@@ -86,7 +87,8 @@ class Player:
         self._calls = [self._call(x) if isinstance(x, Segment) else None for x in tape.parts]
         self.is_all_native = len(tape.parts) == 1 and self._calls[0] is not None
         self._is_plain = all(part is None for _, part in tape.numbers)
-        self.is_direct = self.is_all_native and self._is_plain and not tape.fallbacks
+        self.never_returns_early = self.is_all_native and not tape.fallbacks
+        self.is_direct = self.never_returns_early and self._is_plain
         self._outputs = [(tape.specs[x].shape, tape.specs[x].dtype) for x in tape.outputs]
         self._slots = [slot for slot, _ in tape.numbers]
         # Getting the GIL back can take longer than a brief tape does.
@@ -97,7 +99,7 @@ class Player:
     def _call(self, segment: Segment, flag: int = 0, rounds: int = 1) -> bytes:
         words, table = self.tape.words.buffer_info()[0], self._table.buffer_info()[0]
         flag = flag or _ALWAYS.buffer_info()[0]
-        return _pack(words + 8 * segment.start, words + 8 * segment.stop, table, flag, rounds)
+        return _pack(words + 8 * segment.start, words + 8 * segment.stop, table, flag, rounds, 0)
 
     def _play(self, call: bytes) -> int:
         declined: int = (
@@ -106,7 +108,7 @@ class Player:
         return declined
 
     def play_directly(
-        self, arrays: list[HostArray], numbers: Sequence[Any], scratch: Scratch, rounds: int = 1
+        self, arrays: list[HostArray], numbers: Sequence[Any], scratch: Scratch
     ) -> bool:
         """A shortcut for a tape that `is_direct`. It adds the outputs to the compact inputs.
 
@@ -129,11 +131,36 @@ class Player:
             tape.pack_into(self._table, 8 * SCRATCH, *words)
         except struct.error:
             return False
-        if rounds > 1:
-            call, self._is_brief = self._call(tape.parts[0], 0, rounds), False  # type: ignore[arg-type]
         start = perf_counter()
         self._play(call)
         self._is_brief = perf_counter() - start < self._brief_seconds
+        if block is not None:
+            scratch.give_back(block)
+        return True
+
+    def play_rounds(
+        self, arrays: list[list[HostArray]], numbers: list[list[Any]], scratch: Scratch
+    ) -> bool:
+        """Play a tape that `never_returns_early` once for each round, in one native call.
+
+        Each list has what every round takes for one compact input, output or number. False, with
+        nothing run, if a number fits no word.
+        """
+        tape, rounds, step = self.tape, len(arrays[0]), 8 * len(self._table)
+        block = scratch.take(tape.scratch_bytes) if tape.scratch_bytes else None
+        words: list[Iterable[Any]] = [[0 if block is None else address_of(block)] * rounds]
+        words += [map(address_of, arrays[at]) for at in tape.given_positions]
+        words += [map(attrgetter(part or "real"), numbers[slot]) for slot, part in tape.numbers]
+        tables = self._table * rounds
+        places = range(8 * SCRATCH, rounds * step, step)
+        try:
+            list(map(tape.pack_into, [tables] * rounds, places, *words))
+        except struct.error:
+            return False
+        segment: Any = tape.parts[0]
+        start, stop = (tape.words.buffer_info()[0] + 8 * x for x in (segment.start, segment.stop))
+        flag = _ALWAYS.buffer_info()[0]
+        call_blas(tape.player, _pack(start, stop, tables.buffer_info()[0], flag, rounds, step))
         if block is not None:
             scratch.give_back(block)
         return True

@@ -233,20 +233,24 @@ class Runner:
     def play_rounds(
         self,
         player: "Player",
-        program: Program,
-        inputs: Sequence[Storage],
-        numbers: Sequence[Any],
-        rounds: int,
+        inputs: list[list[Storage]],
+        numbers: list[list[Any]],
+        targets: list[list[Storage]],
     ) -> bool:
-        """Play a program with no results so many times, in one native call, or give False."""
+        """`Player.play_rounds`, where an input may be the target of an earlier round."""
+        assert self._cpu is not None
         assert self._scratch is not None
-        arrays = [storage.data for storage in inputs]
-        return (
-            player.is_direct
-            and all(type(array) is _ARRAY for array in arrays)
-            and not _writes_an_alias(program, inputs)
-            and player.play_directly(arrays, numbers, self._scratch, rounds)
-        )
+        try:
+            new = {x: np.empty(x.spec.shape, x.spec.dtype) for each in targets for x in each}
+            arrays = {x: self._cpu.read(x) for x in set().union(*inputs) - new.keys()} | new
+            given = [[*map(arrays.__getitem__, each)] for each in (*inputs, *targets)]
+            if not player.play_rounds(given, numbers, self._scratch):
+                return False
+        except (MemoryError, Upstream):
+            return False
+        for target, array in new.items():
+            self._cpu.store_unreserved(target, array)
+        return True
 
     def _reserve(self, targets: Sequence[Storage], player: "Player") -> Storage | None:
         """The charge for the scratch memory lasts as long as the storage that this gives."""

@@ -1,11 +1,14 @@
 """A series that is queued many times over, as a loop in the app sends it."""
 
+import contextlib
+import json
 import random
 
 import numpy as np
 import pytest
 
 import tensact as ta
+from tensact.backends.fusion.repeats import Repeat
 from tensact.backends.fusion.settings import FusionSettings
 from tensact.runtime import set_fusion
 
@@ -29,16 +32,65 @@ def assert_same_bits(tensor, array):
     assert tensor.get(20).tobytes() == array.tobytes()
 
 
-@pytest.mark.parametrize("rounds", [3, 40, 400])
-def test_identical_rounds_share_a_native_call(s, queued, counts, rounds):
-    ours, theirs = s.tensor(GRID), GRID.copy()
+BODIES = {
+    "identical": lambda u, v, at: smooth(u, u, 0.5),
+    "swapped": lambda u, v, at: smooth(u, v, 0.5) if at % 2 else smooth(v, u, 0.5),
+    "other numbers": lambda u, v, at: smooth(u, u, 1 / (at + 2)),
+    "a NumPy array": lambda u, v, at: smooth(u, u, np.full((17, 21), 1 / (at + 2))),
+}
+
+
+@pytest.mark.parametrize("rounds", [3, 400])
+@pytest.mark.parametrize("body", BODIES)
+def test_rounds_share_a_native_call(s, queued, counts, body, rounds):
+    ours, theirs = [s.tensor(GRID), s.tensor(GRID + 1)], [GRID.copy(), GRID + 1]
     with queued(s):
-        for _ in range(rounds):
-            for u in ours, theirs:
-                smooth(u, u, 0.5)
-    assert_same_bits(ours, theirs)
+        for at in range(rounds):
+            for tensors in ours, theirs:
+                BODIES[body](*tensors, at)
+    assert_same_bits(ours[0], theirs[0])
     assert counts(s).fused_ops == 3 * rounds
-    assert counts(s).fused_loops <= 2 + 3 * rounds // 512
+    assert counts(s).fused_loops <= 2 + 3 * rounds // (63 if body == "a NumPy array" else 510)
+
+
+def test_rounds_take_complex_numbers(s, queued, counts):
+    ours, theirs = s.tensor(GRID + 1j), GRID + 1j
+    with queued(s):
+        for at in range(20):
+            for u in ours, theirs:
+                smooth(u, u, complex(0.25, 1 / (at + 4)))
+    np.testing.assert_allclose(ours.get(20), theirs, rtol=1e-12)
+    assert counts(s).fused_ops == 60
+
+
+@pytest.mark.parametrize("obstacle", ["failed input", "alias"])
+def test_rounds_that_cannot_run_are_not_checked_again_and_again(s, queued, monkeypatch, obstacle):
+    checked, rounds_in = [], Repeat.rounds_in
+    monkeypatch.setattr(
+        Repeat, "rounds_in", lambda self, ops: checked.append(len(ops)) or rounds_in(self, ops)
+    )
+    u, v, failed = s.tensor(GRID), s.tensor(GRID), s.take(s.tensor(GRID), s.full(GRID.shape, 999))
+    with pytest.raises(IndexError):
+        failed.get(20)
+    with queued(s):
+        for source in [v] * 3 + [u if obstacle == "alias" else failed] * 300:
+            smooth(u, source)
+    with pytest.raises(IndexError) if obstacle == "failed input" else contextlib.nullcontext():
+        u.get(20)
+    assert 0 < sum(checked) < 4 * 900
+
+
+def test_a_trace_lists_each_op_once(rt, s, queued, tmp_path):
+    u, v = s.tensor(GRID), s.tensor(GRID)
+    with rt.trace(tmp_path / "trace.json"):
+        with queued(s):
+            for at in range(100):
+                smooth(u, u if at > 3 else v)
+        u.get(20)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    fused = [event for event in events if event["name"].startswith("fused")]
+    assert sum(key.startswith("op") for event in fused for key in event["args"]) == 300
+    assert max(len(event["name"]) for event in fused) < 400
 
 
 def test_zeros_of_either_sign_are_different_numbers(s, queued):

@@ -17,15 +17,16 @@ MAX_WORDS = 1024
 
 
 def _write_player() -> Any:
-    """Its words are the first instruction's address, the end, the table, a flag and a count.
+    """Its words are the first instruction, the end, the table, a flag, a count and a step.
 
-    It plays the instructions so many times, or until the byte at the flag is zero. It returns 0,
-    or else one more than the offset in words of the instruction that declined.
+    It plays the instructions so many times, or until the byte at the flag is zero, and each time
+    finds its table a step further on. It returns 0, or else one more than the offset in words of
+    the instruction that declined.
     """
     builder, word = new_function()
     words = builder.alloca(INT64, MAX_WORDS)
-    start, stop, table, flag, rounds = (word() for _ in range(5))
-    state = Carried(builder, left=rounds)
+    start, stop, table, flag, rounds, step = (word() for _ in range(6))
+    state = Carried(builder, left=rounds, table=table)
 
     def goes_on() -> Lanes:
         return (state["left"] > 0) & compare(loaded(flag, ir.IntType(8)), "!=", 0, "u")
@@ -37,14 +38,14 @@ def _write_player() -> Any:
             count = loaded(at + 8)
             with state.count(0, count) as index:
                 entry = at + 16 + index * 16
-                value = loaded(table + loaded(entry) * 8) + loaded(entry + 8)
+                value = loaded(state["table"] + loaded(entry) * 8) + loaded(entry + 8)
                 builder.store(value.value, builder.gep(words, [index.value]))
             outcome = Lanes(builder, called(loaded(at), INT32, words))
             with builder.if_then(compare(outcome, "!=", 0, "u").value):
                 offset = builder.lshr((at - start + 8).value, INT64(3))
                 builder.ret(builder.trunc(offset, INT32))
             state["at"] = at + 16 + count * 16
-        state["left"] = state["left"] - 1
+        state["left"], state["table"] = state["left"] - 1, state["table"] + step
     builder.ret(INT32(0))
     return builder.function
 
