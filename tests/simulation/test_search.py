@@ -40,8 +40,8 @@ def test_schedules_with_faults_are_clean_and_the_same_in_another_process():
 
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_a_search_shared_with_a_partner_gives_the_same_summary(monkeypatch, is_killed):
-    monkeypatch.setattr("tensact.testing.simulation.search._SCHEDULES_ALONE", 2)
-    monkeypatch.setattr("tensact.testing.simulation.search._SCHEDULES_A_START", 4)
+    monkeypatch.setattr("tensact.testing.simulation.search._HEAD_START", 6)
+    monkeypatch.setattr("tensact.testing.simulation.search._SMALLEST_SHARE", 4)
     records, next_record = [], Partner.next_record
 
     def noting(partner):

@@ -17,10 +17,10 @@ from tensact.testing.stress.report import FAULTS
 # How many schedules a smaller case gets to fail in, and how many all of the shrinking may take.
 _ORDERS_A_CANDIDATE = 20
 _MAX_SHRINKING_RUNS = 1500
-# Most bugs show in the first schedules, so partners start only after those.
-_SCHEDULES_ALONE = 64
-# About as many as the searcher runs while a partner starts. No partner gets fewer either.
-_SCHEDULES_A_START = 150
+# About as many as the searcher runs while a partner starts.
+_HEAD_START = 40
+# A process has to import and compile for itself, which fewer schedules would not repay.
+_SMALLEST_SHARE = 200
 
 
 @dataclass(frozen=True)
@@ -79,9 +79,9 @@ class _Searcher:
             yield Case.draw(seed, options.faults)
 
     def _search(self) -> None:
+        if self._options.replay is None:
+            self._start_partners(self._options.seed + _HEAD_START)
         for case in self._cases():
-            if self._counts["schedules"] == _SCHEDULES_ALONE:
-                self._start_partners(case.seed + _SCHEDULES_A_START)
             partner = next((each for each in self._partners if case.seed in each.seeds), None)
             if partner is not None and (record := partner.next_record()) is not None:
                 self._add(record)
@@ -93,7 +93,7 @@ class _Searcher:
     def _start_partners(self, first: int) -> None:
         options = self._options
         end = options.seed + options.schedules
-        count = min(options.processes, (end - first) // _SCHEDULES_A_START)
+        count = min(options.processes, (end - first) // _SMALLEST_SHARE)
         for share in range(1, count if options.device == "cpu" else 0):
             self._partners.append(Partner(range(first + share, end, count), options.faults))
 

@@ -22,6 +22,18 @@ def update(p: Program, x: Variable) -> None:
         p.write(f"{op.__name__}({x}, {y})", x, y)
 
 
+def relax(p: Program, x: Variable) -> None:
+    """A loop that writes through a view, whose rounds a session may run together."""
+    if not (x.twin.flags.writeable and x.twin.ndim and x.twin.dtype == np.float64):
+        return
+    y = p.partner(x, same_dtype=True)
+    for factor in p.choose([(2, 2, 2, 2), (1, -1, 3, 0, 2)]):
+        term = p.origin(x.session, y)
+        x.tensor[1:] -= factor * y.tensor[:-1]
+        x.twin[1:] -= factor * y.twin[:-1]
+        p.write(f"{x}[1:] -= {factor} * {y}[:-1]", x, term)
+
+
 def into(p: Program, x: Variable) -> None:
     if x.twin.flags.writeable:
         name = p.choose(["add", "subtract", "multiply"])
@@ -76,4 +88,4 @@ def _read(session: Any, x: Any) -> Any:
     return session.download(x)
 
 
-ACTIONS = {update: 9, into: 3, assign: 5, element: 3, axpby: 4, submit: 2}
+ACTIONS = {update: 8, relax: 2, into: 3, assign: 5, element: 3, axpby: 4, submit: 2}
