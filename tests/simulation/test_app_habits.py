@@ -6,6 +6,7 @@ import gc
 import queue
 import sched
 import selectors
+import sys
 import threading
 import time
 import warnings
@@ -224,3 +225,31 @@ def test_a_barrier_may_time_out_early():
         barrier.wait()
 
     simulate(scenario, faults=["timeout"], schedules=20)
+
+
+def test_the_search_for_locals_breaks_no_tuple_that_a_real_thread_is_building():
+    errors, is_over = [], threading.Event()
+
+    def build_tuples():
+        while not is_over.is_set():
+            try:
+                tuple(x for x in range(300))
+            except SystemError as error:
+                errors.append(error)
+
+    def scenario(scene):
+        kept = [[] for _ in range(20_000)]  # They lengthen the search.
+        for _ in range(3):
+            kept.append(threading.local())
+            scene.start(lambda: None).result()
+
+    interval, builder = sys.getswitchinterval(), threading.Thread(target=build_tuples)
+    sys.setswitchinterval(1e-4)
+    builder.start()
+    try:
+        simulate(scenario, schedules=10, devices=0)
+    finally:
+        is_over.set()
+        builder.join(20)
+        sys.setswitchinterval(interval)
+    assert errors == []

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from tensact.testing.heap import instances_of
 from tensact.testing.simulation.scheduler import Task
 from tensact.testing.simulation.user_code import UserCode
 
@@ -112,7 +113,7 @@ class ThreadState:
     def _adopt_new(self) -> None:
         if self._count_references() != self._references:
             # The collector is paused, so what is new is in its first generation.
-            self._adopt(self._known.among(gc.get_objects(0)))
+            self._adopt(self._known.among(instances_of(self._known.kinds(), generation=0)))
             self._kinds = self._known.kinds()
             self._references = self._count_references()
 

@@ -24,6 +24,7 @@ from tensact.session import Session
 from tensact.tensors.errors import DeviceLost
 from tensact.tensors.storage import Storage
 from tensact.testing.counts import counted
+from tensact.testing.heap import instances_of
 from tensact.testing.stress.journal import Host
 
 if TYPE_CHECKING:
@@ -227,7 +228,7 @@ class WorkerWatch:
 
 def _count_storages(_: object) -> int:
     gc.collect()
-    return sum(type(each) is Storage for each in gc.get_objects())
+    return len(instances_of({Storage}))
 
 
 def _identity(pid: int) -> tuple[str, str] | None:

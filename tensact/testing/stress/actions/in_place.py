@@ -9,6 +9,9 @@ from tensact.testing.stress.actions.views import is_scalar
 from tensact.testing.stress.checks import is_tame
 from tensact.testing.stress.program import Program, Variable
 
+# One shape, because a series is compiled for each. It is too small for any session to hold.
+_RELAXED = (7,)
+
 
 def update(p: Program, x: Variable) -> None:
     if x.twin.flags.writeable:
@@ -24,8 +27,8 @@ def update(p: Program, x: Variable) -> None:
 
 def relax(p: Program, x: Variable) -> None:
     """A loop that writes through a view, whose rounds a session may run together."""
-    if not (x.twin.flags.writeable and x.twin.ndim and x.twin.dtype == np.float64):
-        return
+    if not (x.twin.flags.writeable and x.twin.shape == _RELAXED and x.twin.dtype == np.float64):
+        x = p.upload(x.session, _RELAXED, np.float64)
     y = p.partner(x, same_dtype=True)
     for factor in p.choose([(2, 2, 2, 2), (1, -1, 3, 0, 2)]):
         term = p.origin(x.session, y)
@@ -88,4 +91,4 @@ def _read(session: Any, x: Any) -> Any:
     return session.download(x)
 
 
-ACTIONS = {update: 8, relax: 2, into: 3, assign: 5, element: 3, axpby: 4, submit: 2}
+ACTIONS = {update: 9, relax: 1, into: 3, assign: 5, element: 3, axpby: 4, submit: 2}
