@@ -8,6 +8,7 @@ from tensact.numpy_api import subscripts
 from tensact.recordings.recorder import recorder_of
 from tensact.sender import is_scalar
 from tensact.tensor import Tensor
+from tensact.tensors.errors import InvalidArgument
 from tensact.tensors.ops.definition import Value
 from tensact.tensors.spec import Shape
 from tensact.tensors.storage import Ref
@@ -45,6 +46,11 @@ class PendingView(Tensor):
     @property
     def _ref(self) -> Ref:  # type: ignore[override]
         if self._view is None:
+            if recorder_of(self._sender.mailbox) is not None:
+                raise InvalidArgument(
+                    "a recording cannot make a view of x[i] where i is a tensor; use one key, as "
+                    "in x[i, 1:], or x[i].copy()"
+                )
             key = tuple(i.item() if isinstance(i, Tensor) else i for i in self._key)
             self._view = self._source[key]
         return self._view._ref

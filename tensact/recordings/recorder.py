@@ -121,8 +121,8 @@ class Recorder:
         elif isinstance(message, Produce):
             _refuse(
                 f"call {message.name.replace('tensact.index', 'a read through a mask')}, since "
-                "the shape of its result depends on data",
-                "use xp.where to keep every shape fixed",
+                "it waits for a Python value, or for a shape that depends on data",
+                "compute with tensors, and use xp.where to keep every shape fixed",
             )
         elif isinstance(message, Submit):
             _refuse("call submit", "write that code as ops or as a kernel")

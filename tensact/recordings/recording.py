@@ -10,6 +10,7 @@ from tensact.actors.session.messages import RunProgram
 from tensact.numpy_api.ufuncs import call_ufunc
 from tensact.recordings import assumptions, nesting
 from tensact.recordings.assumptions import Assumption
+from tensact.recordings.outer_state import OuterState
 from tensact.recordings.recorder import Recorder, recorder_of, stand_in
 from tensact.sender import BaseTensor, Sender, check_writable, is_scalar, ref_of, sender_of
 from tensact.tensors import foreign
@@ -74,6 +75,8 @@ class Recording:
                 if isinstance(x, BaseTensor)
             }
 
+        fixed = [x.value for x in self._parameters if isinstance(x, _Fixed)]
+        outer_state = OuterState(fn, fixed, sender.tensor_type)
         with assumptions.collected() as assumed:
             refs = recorder.listen(run)
         arguments = [storage_of(ref_of(x)) for x in stand_ins if isinstance(x, BaseTensor)]
@@ -82,6 +85,7 @@ class Recording:
         first = [*arguments, *(storage for storage in kept if storage not in made)]
         self._program, inputs, numbers, buffers = program_of(recorder.sent, first, kept)
         self._closed_over = inputs[len(arguments) :]
+        outer_state.refuse_changes(f"record: {self._name!r}", set(self._closed_over))
         self._specs = [self._program.specs[buffer] for buffer in self._program.kept]
         self._frozen = [
             at for at, x in enumerate(dict.fromkeys(x for x in kept if x in made)) if x.frozen
@@ -276,11 +280,11 @@ class Recording:
             is_whole = issubclass(kind, np.integer) and int in fitting
             is_python = issubclass(parameter, np.inexact) and kind in (int, float)
             if not (issubclass(kind, fitting) or is_whole or is_python):
-                refuse(DTypeMismatch, f"a {kind.__name__}", f"a {parameter.__name__}")
+                refuse(DTypeMismatch, f"of type {kind.__name__}", parameter.__name__)
             numbers.append(applied(parameter, value))
             return 0
         if not _is_array(value):
-            refuse(InvalidArgument, f"a {type(value).__name__}", f"a tensor of {parameter}")
+            refuse(InvalidArgument, f"of type {type(value).__name__}", f"a tensor of {parameter}")
         what, is_written = f"recording {self._name!r}", len(inputs) in self._program.written
         if not isinstance(value, BaseTensor):
             value = host_array(what, value)

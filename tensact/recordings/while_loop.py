@@ -1,10 +1,12 @@
 """`s.while_loop`: a loop whose test and body are recorded once, and repeated on the session."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tensact.numpy_api.creation import as_tensor
 from tensact.recordings import nesting
+from tensact.recordings.outer_state import OuterState
 from tensact.recordings.recorder import Recorder, recorder_of
 from tensact.recordings.recording import Recording
 from tensact.sender import BaseSession, BaseTensor, ref_of, sender_of
@@ -33,22 +35,24 @@ def while_loop(
     names = nesting.leaf_names(form, "state")
     carried = [s.copy(_as_tensor(s, x, name)) for x, name in zip(leaves, names, strict=True)]
     state = nesting.rebuild(form, iter(carried))
-    test = Recording(sender, lambda state: _flag(s, cond(state)), [state])
+    test = Recording(sender, partial(_flag, s, cond), [state])
     flag = s.copy(test(state))
     inner = Recorder(sender)
 
     def iterate() -> None:
         results: list[Any] = []
-        if not nesting.flatten_as(
-            form, returned := body(nesting.rebuild(form, iter(carried))), results
-        ):
+        if (returned := body(nesting.rebuild(form, iter(carried)))) is None:
+            raise InvalidArgument("while_loop: body gives None; return the new state")
+        if not nesting.flatten_as(form, returned, results):
             given, due = map(nesting.outline, (nesting.flatten(returned, []), form))
             raise InvalidArgument(f"while_loop: body gives {given}, but the state is {due}")
         _carry(s, carried, results, names)
         sender.apply(ops.ASSIGN, (flag, test(state)))
 
+    outer_state = OuterState(body, (), sender.tensor_type)
     inner.listen(iterate)
     program, inputs, numbers, _ = program_of(inner.sent, [storage_of(ref_of(flag))], ())
+    outer_state.refuse_changes("while_loop: body", set(inputs))
     outer.add(Nested(program, repeats=True), [*inputs, *numbers], ())
     return state
 
@@ -60,8 +64,8 @@ def _as_tensor(s: BaseSession[Any], value: Any, name: str, dtype: Any = None) ->
         raise DTypeMismatch(f"while_loop: {name} must be a tensor or a number: {error}") from None
 
 
-def _flag(s: BaseSession[Any], answer: Any) -> Any:
-    x = _as_tensor(s, answer, "what cond gives")
+def _flag(s: BaseSession[Any], cond: Callable[[Any], Any], state: Any) -> Any:
+    x = _as_tensor(s, cond(state), "what cond gives")
     if x.size != 1:
         raise ShapeMismatch(f"while_loop: cond gives shape {x.shape}; reduce it with any or all")
     return s.reshape(x if x.dtype == dtypes.BOOL else s.not_equal(x, 0), ())

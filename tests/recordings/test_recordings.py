@@ -248,10 +248,10 @@ def test_running_sums_add_in_numpys_order(native, dtype):
     [
         ("s.ones(4), 1, 'a'", ta.ShapeMismatch, r"args\[0\] is float64\[4\], but float64\[3\]"),
         ("s.ones(3, 'f4'), 1, 'a'", ta.DTypeMismatch, r"float32\[3\], but float64\[3\]"),
-        ("x, 1.5, 'a'", ta.DTypeMismatch, r"args\[1\] is a float, but a int"),
+        ("x, 1.5, 'a'", ta.DTypeMismatch, r"args\[1\] is of type float, but int"),
         ("x, 1, 'b'", ta.InvalidArgument, "'b', but 'a'"),
         ("x, 1", ta.InvalidArgument, r"are \(_, _\), but it takes \(_, _, _\)"),
-        ("2.0, 1, 'a'", ta.InvalidArgument, "a float, but a tensor"),
+        ("2.0, 1, 'a'", ta.InvalidArgument, "of type float, but a tensor"),
         ("np.ones(3), 1, 'a'", ta.InvalidArgument, "must be a Tensor"),
         ("s.ones(3).freeze(), 1, 'a'", ta.InvalidArgument, "frozen"),
         ("s.device.session().ones(3), 1, 'a'", ta.InvalidArgument, "belongs to"),

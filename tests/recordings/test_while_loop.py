@@ -82,7 +82,8 @@ def test_newtons_method_with_a_solve_in_each_iteration(either):
         ),
         (lambda x: True, lambda x: x / 2, ta.DTypeMismatch, "float64"),
         (lambda x: True, lambda x: (x, x), ta.InvalidArgument, r"gives \(_, _\)"),
-        (lambda x: True, lambda x: None, ta.DTypeMismatch, "tensor or a number"),
+        (lambda x: True, lambda x: "x", ta.DTypeMismatch, "tensor or a number"),
+        (lambda x: True, lambda x: None, ta.InvalidArgument, "body gives None"),
         (lambda x: x[0] > 0 and x[1] > 0, lambda x: x, ta.InvalidArgument, "read a value"),
     ],
 )
