@@ -71,7 +71,9 @@ def test_the_only_sockets_are_unnamed_unix_pairs(rt, watch):
     assert worker.session().ones(1 << 18).get(20).all()
     added = {*watch.descriptors(), *watch.descriptors(worker.pid)} - {*before}
     inodes = {target[8:-1] for target in added if target.startswith("socket:")}
-    rows = [line.split() for line in Path("/proc/net/unix").read_text().splitlines()]
+    # Linux gives this table in pages, and skips a row if another process closes a socket meanwhile.
+    tables = "".join(Path("/proc/net/unix").read_text() for _ in range(5))
+    rows = [line.split() for line in tables.splitlines()]
     unnamed = {row[6] for row in rows if len(row) == 7}
     assert len(inodes) == 4  # The link's own, and the session's line.
     assert inodes <= unnamed
