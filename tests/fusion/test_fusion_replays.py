@@ -143,3 +143,17 @@ def test_no_op_waits_for_the_compiler(rt, queued, counts, monkeypatch):
     background.wait_for_compiler()
     run()
     assert counts(s).fused_ops == 3
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_rows_of_every_length_are_exact_and_stay_within_their_view(
+    replaying, queued, counts, dtype
+):
+    theirs = np.random.default_rng(0).random((5, 40)).astype(dtype)
+    ours = replaying.tensor(theirs)
+    for width in range(3, 40):
+        with queued(replaying):
+            heat(np, ours[:, :width])
+        heat(np, theirs[:, :width])
+        np.testing.assert_array_equal(ours.get(20), theirs)
+    assert counts(replaying).fused_ops >= 100  # The selector may run the narrowest on lists.

@@ -1,14 +1,14 @@
 """Writes a `Loop` as LLVM instructions on vectors.
 
 Writing the vectors out leaves nothing to LLVM's vectoriser, which gives up on arrays that may
-overlap. Each row runs in whole vectors and then in single elements. Both give the same bits, but
-for a float's power: single elements take the shortcuts of a uniform exponent.
+overlap. Each row runs in whole vectors, perhaps in short ones, and then in single elements. All
+give the same bits, but for a float's power: single elements take a uniform exponent's shortcuts.
 """
 
 import enum
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 from llvmlite import ir
@@ -27,6 +27,7 @@ from tensact.tensors import dtypes
 from tensact.tensors.dtypes import KINDS, DType
 
 _MAX_LANES = 32
+_ARITHMETIC = {"add", "subtract", "multiply", "divide", "negative"}
 
 
 class _Varies(enum.IntEnum):
@@ -136,8 +137,9 @@ class _Writer:
 
     def _row(self, row: list[Lanes], start: Lanes, stop: Lanes) -> None:
         self._compute(_Varies.BY_ROW, row, 1)
-        whole = stop - ((stop - start) & self._lanes - 1)
-        for first, last, lanes in ((start, whole, self._lanes), (whole, stop, 1)):
+        widths = [self._lanes, *[self._lanes // 4] * _has_short_vectors(self._form), 1]
+        ends = [stop - ((stop - start) & lanes - 1) for lanes in widths]
+        for (first, last), lanes in zip(pairwise([start, *ends]), widths, strict=True):
             with self._state.count(first, last, lanes) as index:
                 places = [_moved(x, index * self._stride(n)) for n, x in enumerate(row)]
                 with self._unless_masked_out(places, lanes):
@@ -192,7 +194,7 @@ class _Writer:
             return (Lanes(self._builder, ramp) + places[cursor],)
         if self._form.paces[cursor] is Pace.STRIDED:
             return memory.gather(self._addresses(cursor, places, lanes), step.dtype)
-        return memory.load(places[cursor], step.dtype, lanes)
+        return memory.load(places[cursor], step.dtype, lanes, looks_ahead=lanes == self._lanes)
 
     def _conclude(self, places: list[Lanes], lanes: int) -> None:
         """The stores, the reduction's terms and the checks."""
@@ -217,6 +219,19 @@ class _Writer:
 def _moved(place: Lanes, offset: Lanes) -> Lanes:
     """A cursor's place is an address, or an index."""
     return place + offset if place.element == INT64 else memory.advanced(place, offset)
+
+
+def _has_short_vectors(form: Form) -> bool:
+    """Whether a row's end runs in quarter vectors, which pays for plain arithmetic on floats.
+
+    A stencil's rows are two short of a power of two, so nearly a whole vector is left over.
+    """
+    loop = form.loop
+    return (
+        not (loop.reduction or loop.checks or Pace.STRIDED in form.paces)
+        and all(step.dtype in (dtypes.FLOAT32, dtypes.FLOAT64) for step in loop.steps)
+        and all(step.op.name in _ARITHMETIC for step in loop.steps if isinstance(step, Apply))
+    )
 
 
 def _lane_count(form: Form) -> int:
