@@ -239,3 +239,13 @@ def test_a_wrong_op_that_the_tester_never_names_is_caught(rig, monkeypatch):
     atan2 = ta.Session.atan2
     monkeypatch.setattr(ta.Session, "atan2", lambda s, y, x: atan2(s, x, y))
     assert first_complaint(rig).startswith("atan2(")
+
+
+@pytest.mark.parametrize("name", ["erf", "log1p", "pow"])
+def test_a_slow_oracle_is_given_no_large_tensor(rig, monkeypatch, name):
+    p = Program(rig.sessions, rig.damage)
+    large = p.upload(rig.sessions[0], (600, 512), "float32")
+    monkeypatch.setattr(p, "choose", lambda _: name)
+    elementwise.any_op(p, large)
+    assert p.checks[-1].future.result(20).size <= 10_000
+    assert p.verdict() is None

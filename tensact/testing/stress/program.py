@@ -21,6 +21,9 @@ from tensact.testing.stress.visits import Visit
 T = TypeVar("T")
 
 LARGE_SHARE = 0.01
+# On a busy machine, a slow oracle would take long enough over a large tensor to pass for a hang.
+# This is still enough for the compiled forms.
+LARGEST_FOR_ORACLE = 16, 512
 # Uploads are cut from this, which is quicker than seeding a generator for each action.
 _NOISE = np.random.default_rng(0).uniform(-2, 2, 1 << 14)
 

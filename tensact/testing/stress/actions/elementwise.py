@@ -3,16 +3,20 @@
 The ops come from their definitions, and what they must give from the conformance suite.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from tensact.testing.stress.program import Program, Variable
+from tensact.testing.stress.program import LARGEST_FOR_ORACLE, Program, Variable
 
 PREDICATES = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "logical_xor")
 ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv)
+
+# These sum a long series, or loop in Python.
+_SLOW_ORACLES = ("erf", "log1p", "pow")
 
 
 def arithmetic(p: Program, x: Variable) -> None:
@@ -47,6 +51,8 @@ def any_op(p: Program, x: Variable) -> None:
     from tensact.testing.conformance.elementwise_oracle import ARITY, expected, is_defined
 
     name = p.choose([name for name in ARITY if name != "where"])
+    if name in _SLOW_ORACLES and x.twin.size > math.prod(LARGEST_FOR_ORACLE):
+        x = p.upload(x.session, LARGEST_FOR_ORACLE, x.twin.dtype)
     if not is_defined(name, x.twin.dtype):
         x = p.upload(x.session, x.twin.shape, "int32")
     numbers = [3] if ARITY[name] > 1 and p.rng.random() < 0.3 else []

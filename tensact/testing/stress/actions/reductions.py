@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tensact.testing.stress.program import Program, Variable
+from tensact.testing.stress.program import LARGEST_FOR_ORACLE, Program, Variable
 
 _MAX_FACTORED = 512
 
@@ -69,16 +69,11 @@ def contract(p: Program, x: Variable) -> None:
     p.expect_close(text, tensor, summed(a @ b, x.twin.dtype, inner + 1, abs(a) @ abs(b)), x, y)
 
 
-# It works element by element, and would take so long over more that a busy run seemed to hang.
-# This is still enough for the compiled forms.
-_LARGEST_FOR_ORACLE = 16, 512
-
-
 def neural(p: Program, x: Variable) -> None:
     from tensact.testing.conformance.neural_oracle import ORACLES, near
 
-    if x.twin.size > math.prod(_LARGEST_FOR_ORACLE):
-        x = p.upload(x.session, _LARGEST_FOR_ORACLE, x.twin.dtype)
+    if x.twin.size > math.prod(LARGEST_FOR_ORACLE):
+        x = p.upload(x.session, LARGEST_FOR_ORACLE, x.twin.dtype)
     if x.twin.ndim and x.twin.size:
         x, name = p.tame(x, 10), p.choose(list(ORACLES))
         due = near(ORACLES[name](x.twin), x.twin.dtype)
