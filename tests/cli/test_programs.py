@@ -242,7 +242,7 @@ def test_a_wrong_op_that_the_tester_never_names_is_caught(rig, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["erf", "log1p", "pow"])
-def test_a_slow_oracle_is_given_no_large_tensor(rig, monkeypatch, name):
+def test_a_slow_elementwise_oracle_is_given_no_large_tensor(rig, monkeypatch, name):
     p = Program(rig.sessions, rig.damage)
     large = p.upload(rig.sessions[0], (600, 512), "float32")
     monkeypatch.setattr(p, "choose", lambda _: name)
