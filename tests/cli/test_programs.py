@@ -4,6 +4,7 @@ import random
 import threading
 from collections import Counter
 
+import numpy as np
 import pytest
 
 import tensact as ta
@@ -246,6 +247,7 @@ def test_a_slow_elementwise_oracle_is_given_no_large_tensor(rig, monkeypatch, na
     p = Program(rig.sessions, rig.damage)
     large = p.upload(rig.sessions[0], (600, 512), "float32")
     monkeypatch.setattr(p, "choose", lambda _: name)
-    elementwise.any_op(p, large)
+    with np.errstate(all="ignore"):
+        elementwise.any_op(p, large)
     assert p.checks[-1].future.result(20).size <= 10_000
     assert p.verdict() is None
