@@ -18,7 +18,7 @@ from tensact.backends.fusion.groups import group_lengths
 from tensact.backends.fusion.payoff import PROCESS_PAYOFFS, Payoffs
 from tensact.backends.fusion.repeats import Repeat
 from tensact.backends.fusion.replays import Replayer
-from tensact.backends.fusion.settings import MAX_RUN_OPS
+from tensact.backends.fusion.settings import MAX_JOINED_OPS, MAX_RUN_OPS
 from tensact.backends.programs.runner import Compiling, Runner
 from tensact.tensors.ops import Kind
 
@@ -129,7 +129,37 @@ class Runs:
                 run.append(backlog.popleft())
         except (queue.Empty, IndexError):  # The second, if a kill has just emptied the backlog.
             pass
-        self._replay(run, self._one_by_one, may_repeat=is_whole)
+        ends_in_place = is_whole and run[-1].plan.destination is not None
+        comes_again = len(run) > 1 and backlog and getattr(backlog[0], "plan", None) is run[0].plan
+        if comes_again and not ends_in_place:
+            self._join_repeats(run)
+        self._replay(run, self._one_by_one, may_repeat=ends_in_place)
+
+    def _join_repeats(self, run: deque[Any]) -> None:
+        """If the queue repeats this series often enough to fill a run or two, take those too.
+
+        As one program they store only their last results. Any other count is one more to learn.
+        """
+        backlog, inbox = self._mailbox.backlog, self._mailbox.inbox
+        queued = len(backlog) + inbox.qsize()
+        many, few = MAX_JOINED_OPS // len(run) - 1, MAX_RUN_OPS // len(run) - 1
+        if queued < few * len(run):
+            return
+        plans = [op.plan for op in run] * (many if queued >= many * len(run) else few)
+        taken: list[Any] = []
+        try:
+            for plan in plans:
+                if not backlog:
+                    backlog.append(inbox.get_nowait())
+                if type(backlog[0]) is not Compute or backlog[0].plan is not plan:
+                    break
+                taken.append(backlog.popleft())
+        except (queue.Empty, IndexError):  # A kill has just emptied them.
+            pass
+        counts = many * len(run), few * len(run), 0
+        kept = next(count for count in counts if count <= len(taken))
+        run.extend(taken[:kept])
+        backlog.extendleft(reversed(taken[kept:]))
 
     def _run_rounds(self, repeat: Repeat) -> bool:
         """If the queue starts with this series several times over, run those repeats together."""

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 # The most ops in a run. This bounds a loop's code, and the work that is past cancelling.
 MAX_RUN_OPS = 32
+# The same, for repeats of a series that end in a new tensor, and are joined into one program.
+MAX_JOINED_OPS = 64
 # The most ops in the repeats of one series that are taken from the queue together.
 MAX_REPEATED_OPS = 512
 # As `min_bytes`, this turns fusion off, since no op is so large.

@@ -188,3 +188,17 @@ def test_a_view_may_stand_where_a_whole_tensor_did(s, queued, usual):
     with queued(s):
         ours = run(s.tensor(GRID), s.tensor(GRID[1:-1]))
     assert_same_bits(ours, run(GRID.copy(), GRID[1:-1]))
+
+
+def test_repeats_that_end_in_a_new_tensor_are_joined(s, queued, counts, monkeypatch):
+    monkeypatch.delattr(Repeat, "rounds_in")  # As rounds, each would store its result.
+
+    def run(xp, u):
+        for _ in range(40):
+            u = 0.5 * (xp.roll(u, 1, 0) + u)
+        return u
+
+    with queued(s):
+        ours = run(s.xp, s.tensor(GRID))
+    assert_same_bits(ours, run(np, GRID))
+    assert 0 < counts(s).fused_loops < 20
