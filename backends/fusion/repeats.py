@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from tensact.backends.fusion.groups import Queued
 from tensact.backends.fusion.series import Series, Variant, uploaded
-from tensact.backends.fusion.settings import MAX_REPEATED_OPS, MAX_RUN_OPS
+from tensact.backends.fusion.settings import MAX_JOINED_OPS, MAX_REPEATED_OPS
 from tensact.tensors.program import Program
 from tensact.tensors.spec import Role
 from tensact.tensors.storage import Storage, View
@@ -41,7 +41,7 @@ class Repeat:
         self.plans: list[Any] = [step.action for step in program.steps]
         has_upload = any(x.role is Role.HOST for plan in self.plans for x in plan.operands)
         # Uploads and stored results stay in memory until the last round has run.
-        most_ops = 2 * MAX_RUN_OPS if variant.targets or has_upload else MAX_REPEATED_OPS
+        most_ops = MAX_JOINED_OPS if variant.targets or has_upload else MAX_REPEATED_OPS
         self._most = min(most_ops // len(self.plans), _MAX_BYTES // (series.cost or 1))
         self.wanted = self._most  # How many rounds to take next.
 

@@ -96,10 +96,12 @@ class Player:
         # Attention reads its lengths as it runs, so a brief call says nothing of the next.
         self._brief_seconds = _BRIEF_SECONDS if tape.job_work <= MAX_WORK else 0.0
 
-    def _call(self, segment: Segment, flag: int = 0, rounds: int = 1) -> bytes:
-        words, table = self.tape.words.buffer_info()[0], self._table.buffer_info()[0]
+    def _call(self, segment: Segment, flag: int = 0, rounds: int = 1, tables: int = 0) -> bytes:
+        """`tables` is the address of one table for each round. Without it, all use our own."""
+        words, table = self.tape.words.buffer_info()[0], tables or self._table.buffer_info()[0]
+        step = 8 * len(self._table) if tables else 0
         flag = flag or _ALWAYS.buffer_info()[0]
-        return _pack(words + 8 * segment.start, words + 8 * segment.stop, table, flag, rounds, 0)
+        return _pack(words + 8 * segment.start, words + 8 * segment.stop, table, flag, rounds, step)
 
     def _play(self, call: bytes) -> int:
         declined: int = (
@@ -158,9 +160,7 @@ class Player:
         except struct.error:
             return False
         segment: Any = tape.parts[0]
-        start, stop = (tape.words.buffer_info()[0] + 8 * x for x in (segment.start, segment.stop))
-        flag = _ALWAYS.buffer_info()[0]
-        call_blas(tape.player, _pack(start, stop, tables.buffer_info()[0], flag, rounds, step))
+        call_blas(tape.player, self._call(segment, rounds=rounds, tables=tables.buffer_info()[0]))
         if block is not None:
             scratch.give_back(block)
         return True
