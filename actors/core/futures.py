@@ -165,16 +165,20 @@ class Future(concurrent.futures.Future[T]):
             del self  # As in `result`.
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        if timeout is not None or "ending" not in self._facts:
+            self._wait_for_ending(timeout)
+        ending: _Ending = self._facts["ending"]
+        if ending.failure is not None:
+            ending.failure.hand_over()
+        return ending.error
+
+    def _wait_for_ending(self, timeout: float | None) -> None:
         if timeout != 0:
             self._require_answerable("Future.result")
         if not self.wait(seconds("Future.result", timeout)):
             raise TimeoutError(f"Future.result: no answer within {timeout} s")
         if self.cancelled():
             raise concurrent.futures.CancelledError
-        ending: _Ending = self._facts["ending"]
-        if ending.failure is not None:
-            ending.failure.hand_over()
-        return ending.error
 
     def __await__(self) -> Generator[Any, None, T]:
         """Cancelling the await abandons the wait, and leaves the future alone."""

@@ -49,7 +49,7 @@ FUSIONS = (
     *[FusionSettings(1, eager=True)] * 2,
     FusionSettings(eager=True, replays_from=1),
 )
-_HOSTED = (*hosted.ACTIONS, *hosted.FAULT_ACTIONS)
+_HOSTED = {*hosted.ACTIONS, *hosted.FAULT_ACTIONS}
 _INJECTOR = -1
 _MAX_TURNS_TO_FAULT = 150
 
@@ -149,10 +149,10 @@ class Trial:
             rig.repair()
             findings += still_held(partial(leaks.held_calls, rig.hosts))
         findings += held_memory(rt)
-        stats = rt.stats().sessions
-        self.ops = sum(each.completed_ops for each in stats)
-        self.fused_ops = sum(each.fused_ops for each in stats)
-        findings += [Finding("leaks", message) for message in leaks.held_room(stats)]
+        mailboxes = leaks.open_mailboxes(rt)
+        self.ops = sum(each.done_ops for each in mailboxes)
+        self.fused_ops = sum(each.tally.fused_ops for each in mailboxes)
+        findings += [Finding("leaks", message) for message in leaks.held_room(mailboxes)]
         try:
             rt.close(None)
         except TensactError as error:
@@ -161,6 +161,8 @@ class Trial:
         settle()
 
     def _uses_hosts(self) -> bool:
+        if all(_HOSTED.isdisjoint(table) for table in self._tables):
+            return False
         seeds = [item.seed for item in self.case.items if item.client != _INJECTOR]
         return any(draw_action(Random(seed), seed, self._tables) in _HOSTED for seed in seeds)
 
@@ -183,6 +185,7 @@ class Trial:
             pass
         for check in p.checks:
             check.future.exception()
+        self._scheduler.disarm()  # The verdict takes many calls, and races with nothing.
         if (message := p.verdict()) is not None:
             self._findings.append(Finding("wrong_results", f"in {name}, {message}"))
         self.checks += len(p.checks)

@@ -109,10 +109,7 @@ class ScenarioRun:
         return self._injector.strike_if_due()
 
     def on_leave(self, task: Task) -> None:
-        is_interrupted = (
-            task not in task.line and self.strategy.moment("interrupt") in self.strategy.taken
-        )
-        if self.timeline is not None and self._is_playing and is_interrupted:
+        if self.timeline is not None and self._is_playing and self._is_interrupted(task):
             self.timeline.note_interruption()
         with self._world.really():  # A user's `threading.local` may run its `__init__`.
             self._world.thread_state.leave(task)
@@ -133,14 +130,19 @@ class ScenarioRun:
     def on_over(self) -> None:
         self._world.thread_state.release()
 
+    def _is_interrupted(self, task: Task) -> bool:
+        return task not in task.line and self.strategy.moment("interrupt") in self.strategy.taken
+
     def _conduct(self) -> None:
-        setup, injector = self._setup, self._injector
+        setup, injector, scheduler = self._setup, self._injector, self.scheduler
+        scheduler.interrupts = False  # The turns are for the user's code.
         rt = Runtime()
         set_fusion(rt, FusionSettings(eager=True))  # Otherwise measured times would decide.
         injector.devices = spawn_devices(rt, setup.device, setup.devices)
         if not self._is_scripted:
             self.strategy.chance = choose_strategy(f"scenario {self._chance}", APP_SCALES)
-        injector.runtime, self._is_playing = rt, True
+        runtimes_own = set(scheduler.tasks)
+        injector.runtime, self._is_playing, scheduler.interrupts = rt, True, True
         sys.settrace(self._turns.on_call)
         play(setup.scenario, Scene(rt, injector.devices, self._seed, self._note))
         self._has_returned = True
@@ -150,6 +152,8 @@ class ScenarioRun:
         self._world.thread_state.forget()
         for finding in held_memory(rt):
             self._fail(finding, "memory")
+        # Closing still runs the user's code, if that has left a hosted actor, a batcher or a watch.
+        scheduler.interrupts = not scheduler.tasks.keys() <= runtimes_own
         try:
             rt.close(None)
         except TensactError as error:

@@ -38,6 +38,7 @@ _PREEMPTED = frozenset(
     }.items()
     for name in names.split()
 )
+_PREEMPTED_EVENTS = frozenset({"call", "c_return"})
 
 
 class Unwinding(BaseException):
@@ -136,7 +137,8 @@ class Scheduler:
 
         self.strategy = strategy
         self.observer: Observer | None = None
-        self.preempts = True
+        # Whether a task may lose its turn before it waits, and whether also at any call.
+        self.interrupts = self.preempts = True
         self.hub = greenlet.getcurrent()
         self.now = 0.0
         self.turns, self.max_turns = 0, MAX_TURNS
@@ -203,7 +205,7 @@ class Scheduler:
     def remove(self, task: Task, joiners: list[Task]) -> None:
         if self.observer is not None:
             self.observer.on_end(task)
-        self._disarm()
+        self.disarm()
         if not self.is_over:
             del self.tasks[task.number]
             self._ready.remove(task.number)
@@ -216,7 +218,7 @@ class Scheduler:
         """A point where a real thread could lose the GIL."""
         if _get_ident() != self._thread:
             self._note_intruder()
-        elif not self.is_over:
+        elif self.interrupts and not self.is_over:
             self._switch()
 
     def offer_turn_if_wanted(self) -> None:
@@ -282,6 +284,12 @@ class Scheduler:
                 self._make_ready(task.number)
             line.clear()
 
+    def disarm(self) -> None:
+        """The running task will not be preempted in this turn."""
+        if self._calls_left:
+            self._calls_left = 0
+            sys.setprofile(None)
+
     def count_polling(self) -> None:
         self._still_turns += 1
         if self._still_turns > _TURNS_AN_INSTANT:
@@ -302,6 +310,8 @@ class Scheduler:
         self._make_ready(task.number)
 
     def _poll(self) -> None:
+        if not self._polled:
+            return
         for number in [number for number, holds in self._polled.items() if holds()]:
             del self._polled[number]
             self.wake(self.tasks[number].line)
@@ -333,7 +343,7 @@ class Scheduler:
 
     def _switch(self, is_preempted: bool = False) -> None:
         if self._calls_left:
-            self._disarm()
+            self.disarm()
         task = self.current
         if is_preempted:
             task.substeps += 1
@@ -357,17 +367,12 @@ class Scheduler:
                     observer.on_enter(task)
             if task.is_doomed:
                 raise Unwinding
-        if self.preempts and (calls := self.strategy.calls_to_preemption()):
+        if self.preempts and self.interrupts and (calls := self.strategy.calls_to_preemption()):
             self._calls_left = calls  # The hook slows every call, so it is set only briefly.
             sys.setprofile(self._on_call)
 
-    def _disarm(self) -> None:
-        if self._calls_left:
-            self._calls_left = 0
-            sys.setprofile(None)
-
     def _on_call(self, frame: FrameType, event: str, _: Any) -> None:
-        if event in ("call", "c_return") and frame.f_globals.get("__name__") in _PREEMPTED:
+        if event in _PREEMPTED_EVENTS and frame.f_globals.get("__name__") in _PREEMPTED:
             if frame.f_back is not None and frame.f_back.f_globals is vars(tracebacks):
                 return  # A stand-in for a traceback's frame, which is made only the first time.
             if self._calls_left > 1:

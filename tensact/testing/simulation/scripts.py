@@ -50,15 +50,16 @@ class Scripted:
         plain = current if can_go_on else ready[0]
         if can_go_on and self._streak > MAX_STREAK:
             plain = ready[(ready.index(current) + 1) % len(ready)]
-        moment = self.moment("interrupt" if can_go_on else "next")
+        choice: Choice = "interrupt" if can_go_on else "next"
+        chosen = plain
         if self.chance is not None:
             chosen = self.chance.pick(ready, current)
-        else:
-            wanted = self.script.get(moment)
+        elif wanted := self.script and self.script.get(self.moment(choice)):
             chosen = next((number for number in ready if tasks[number].key == wanted), plain)
         if chosen != plain:
-            self.taken[moment] = tasks[chosen].key
+            self.taken[self.moment(choice)] = tasks[chosen].key
         if self._notes_options:
+            moment = self.moment(choice)
             self.switches += [(moment, tasks[number].key) for number in ready if number != chosen]
         self._streak = self._streak + 1 if chosen == current else 0
         return chosen

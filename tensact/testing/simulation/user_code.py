@@ -7,7 +7,7 @@ import site
 import sysconfig
 from collections.abc import Iterable, Mapping
 from functools import cache, partial
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 
@@ -29,7 +29,8 @@ class UserCode:
         while isinstance(scenario, partial):
             scenario = scenario.func
         self._package = _package_of(getattr(inspect.unwrap(scenario), "__module__", None))  # type: ignore[arg-type]
-        self._known: dict[CodeType, bool] = {}
+        # By the id of a module's globals, which are kept. Hashing a code object is slow.
+        self._known: dict[int, tuple[bool, object]] = {}
 
     def has_module(self, namespace: Mapping[str, Any]) -> bool:
         package, path = _package_of(namespace.get("__name__")), namespace.get("__file__")
@@ -40,10 +41,10 @@ class UserCode:
         return not path.startswith(_library_folders()) and "site-packages" not in path
 
     def has_frame(self, frame: FrameType) -> bool:
-        known = self._known.get(frame.f_code)
-        if known is None:
-            known = self._known[frame.f_code] = self.has_module(frame.f_globals)
-        return known
+        namespace = frame.f_globals
+        if (known := self._known.get(id(namespace))) is None:
+            known = self._known[id(namespace)] = self.has_module(namespace), namespace
+        return known[0]
 
     def first_of(self, frames: Iterable[FrameType]) -> FrameType | None:
         return next(filter(self.has_frame, frames), None)

@@ -35,12 +35,12 @@ class Check:
         return f"{self.label} failed with {type(error).__name__}: {error}; but {reason}"
 
     def _mismatch(self, got: Array) -> str | None:
-        from tensact.testing.conformance.expected import exactly
-
         due = self.expected
         if isinstance(due, np.ndarray):
             if (got.shape, got.dtype, got.tobytes()) == (due.shape, due.dtype, due.tobytes()):
                 return None
+            from tensact.testing.conformance.expected import exactly
+
             due = exactly(due)
         mismatch: str | None = due.mismatch(got)
         return mismatch and f"{self.label}: {mismatch}"

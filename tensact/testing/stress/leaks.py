@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from tensact.actors.remote.descriptors import fill_standard_descriptors
 from tensact.actors.session.mailbox import Mailbox
@@ -26,9 +26,6 @@ from tensact.tensors.storage import Storage
 from tensact.testing.counts import counted
 from tensact.testing.heap import instances_of
 from tensact.testing.stress.journal import Host
-
-if TYPE_CHECKING:
-    from tensact.stats import SessionStats
 
 SEGMENT_NAME = "/memfd:tensact"
 _M_TRIM_THRESHOLD, _FIRST_TRIM_THRESHOLD = -1, 128 << 10
@@ -48,12 +45,17 @@ def held_memory(rt: Runtime) -> list[str]:
     return [*found, f"{counted(leased, 'shared segment')} still in use"] if leased else found
 
 
-def held_room(sessions: Iterable["SessionStats"]) -> list[str]:
+def open_mailboxes(rt: Runtime) -> list[Mailbox]:
+    tree = supervisor_of(rt).tree()
+    return [each for each in tree if isinstance(each, Mailbox) and each.dead is None]
+
+
+def held_room(mailboxes: Iterable[Mailbox]) -> list[str]:
+    pending = [(x.name, x.sent_ops - x.done_ops, x.sent_bytes - x.done_bytes) for x in mailboxes]
     return [
-        f"{each.name} still counts {counted(each.pending_ops, 'op')} and "
-        f"{counted(each.pending_bytes, 'byte')} as pending"
-        for each in sessions
-        if each.pending_ops or each.pending_bytes
+        f"{name} still counts {counted(ops, 'op')} and {counted(nbytes, 'byte')} as pending"
+        for name, ops, nbytes in pending
+        if ops or nbytes
     ]
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from tensact.session import Session
 from tensact.tensor import Tensor
+from tensact.tensors.dtypes import NAMES
 from tensact.tensors.errors import Overloaded, TensactError
 from tensact.testing.stress.causes import ENDINGS, Cause, Damage, Origin, resolve
 from tensact.testing.stress.checks import Array, Check, is_tame
@@ -177,7 +178,7 @@ class Program:
         return self.constant(session, self.noise(shape, dtype), "random ")
 
     def constant(self, session: Session, data: Array, adjective: str = "") -> Variable:
-        what = f"{adjective}{data.dtype}{data.shape}" if adjective else data.tolist()
+        what = f"{adjective}{NAMES[data.dtype]}{data.shape}" if adjective else data.tolist()
         variable = self.define(f"{session.name}.tensor({what})", session.tensor(data), data)
         data[...] = 0  # The runtime must have taken its copy by now.
         return variable

@@ -277,7 +277,7 @@ class Run:
         ours = [*rig.sessions, *(watch.session for watch in watches)]
         self._find_leaks(
             partial(leaks.held_memory, rig.rt),
-            lambda: leaks.held_room(rig.rt.stats().sessions),
+            lambda: leaks.held_room(leaks.open_mailboxes(rig.rt)),
             partial(leaks.open_sessions, rig.rt, ours, rig.hosts),
             partial(leaks.held_calls, rig.hosts),
             *(watch.held_tensors for watch in watches),
