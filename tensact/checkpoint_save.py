@@ -15,7 +15,8 @@ import numpy as np
 from tensact.actors.core.address import Message
 from tensact.actors.core.futures import Future
 from tensact.actors.core.replies import refuse_on_actor_thread
-from tensact.actors.session.mailbox import Mailbox, post_together
+from tensact.actors.session.joint_sends import post_together
+from tensact.actors.session.mailbox import Mailbox
 from tensact.actors.session.messages import Spool
 from tensact.closable import in_background
 from tensact.interrupt import Interrupt

@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tensact.actors.core.replies import Waiter
-from tensact.actors.session.mailbox import Mailbox, send_pair
+from tensact.actors.session.joint_sends import send_pair
+from tensact.actors.session.mailbox import Mailbox
 from tensact.actors.session.messages import (
     Compute,
     ComputeSeveral,

@@ -1,7 +1,6 @@
 """A session's address, with the back-pressure that bounds its queue."""
 
 import gc
-import operator
 import threading
 import time
 import weakref
@@ -87,11 +86,11 @@ class Mailbox(Address):
     # Slots for what every op reads, because an object with this many attributes has a slow dict.
     __slots__ = (
         "_clear_cost",
-        "_clear_until",
         "_room_signals",
         "_stop_due",
         "_wake_due",
         "blocked",
+        "clear_until",
         "dead",
         "done_bytes",
         "done_ops",
@@ -128,7 +127,7 @@ class Mailbox(Address):
         self.largest = 0
         # Until `sent_ops` reaches the first, an op that costs no more than the second is known to
         # have room. Whatever takes room in another way, or must stop senders, resets the first.
-        self._clear_until = self._clear_cost = 0
+        self.clear_until = self._clear_cost = 0
         # Blocked senders in order of arrival, so that small ops cannot starve a large one.
         self.blocked: deque[threading.Lock] = deque()
         self._wake_due = 0  # The first of them is not woken until `done_ops` reaches this.
@@ -156,7 +155,7 @@ class Mailbox(Address):
         `in_turn` is for the first of the blocked senders, which gets 0 if there is no room yet.
         """
         put = self.put  # CPython is slow to look up an attribute that is called like a method.
-        if (sent := self.sent_ops) < self._clear_until and cost <= self._clear_cost and self.dead is None: self.sent_ops = sent = sent + 1; self.sent_bytes += cost; put(message)  # noqa: E501, E701, E702  # fmt: skip
+        if (sent := self.sent_ops) < self.clear_until and cost <= self._clear_cost and self.dead is None: self.sent_ops = sent = sent + 1; self.sent_bytes += cost; put(message)  # noqa: E501, E701, E702  # fmt: skip
         else:
             return self._send_if_room(message, cost, in_turn)
         if self.dead is not None:
@@ -185,7 +184,7 @@ class Mailbox(Address):
             put, largest = self.put, self.largest
             clear = self._clear_from(sent, cost, largest) if largest <= _SMALL_COST else 0
             # If no other sender has come: count the op, count its bytes, and queue it.
-            if self.sent_ops == sent and not self.is_closing: self.sent_ops = sent + 1; self.sent_bytes += cost; self._clear_until = 0 if self.blocked else clear; self._clear_cost = largest; put(message)  # noqa: E501, E701, E702  # fmt: skip
+            if self.sent_ops == sent and not self.is_closing: self.sent_ops = sent + 1; self.sent_bytes += cost; self.clear_until = 0 if self.blocked else clear; self._clear_cost = largest; put(message)  # noqa: E501, E701, E702  # fmt: skip
             else:
                 continue
             if self.dead is not None:
@@ -193,14 +192,14 @@ class Mailbox(Address):
             if pending == self.yields_at:
                 self._offer_gil(pending)
             return sent + 1
-        return 0 if in_turn else self._wait_for_room(cost, partial(self.send, message, cost, True))
+        return 0 if in_turn else self.wait_for_room(cost, partial(self.send, message, cost, True))
 
     def _offer_gil(self, pending: int) -> None:
         """Waking a thread costs as much as dozens of ops, so go on while no collection is near."""
         more = (gc.get_threshold()[0] - gc.get_count()[0]) // _OBJECTS_AN_OP
         more = min(more, _YIELD_BY - pending)
         if more >= _FEWEST_MORE and not scheduling.is_simulated:
-            self.yields_at, self._clear_until = pending + more, 0
+            self.yields_at, self.clear_until = pending + more, 0
         else:
             self.yields_at = _YIELD_AT
             time.sleep(0)
@@ -292,7 +291,7 @@ class Mailbox(Address):
         self.is_winding_down = True
 
     def stop_accepting(self) -> None:
-        self._clear_until, self.is_closing = 0, True
+        self.clear_until, self.is_closing = 0, True
         self.wind_down()
         self._wake_first()
         self._signal_room()
@@ -335,7 +334,7 @@ class Mailbox(Address):
             finally:
                 self._room_signals.discard(signal)
 
-    def _wait_for_room(self, cost: int, attempt: Callable[[], R]) -> R:
+    def wait_for_room(self, cost: int, attempt: Callable[[], R]) -> R:
         """Take a place in the line, and once at its head repeat `attempt` until it succeeds."""
         if self.raises_when_full:
             self.largest = max(self.largest, cost)
@@ -349,7 +348,7 @@ class Mailbox(Address):
         turn.acquire()
         try:
             try:
-                self._clear_until = 0; self.blocked.append(turn)  # noqa: E702  # fmt: skip
+                self.clear_until = 0; self.blocked.append(turn)  # noqa: E702  # fmt: skip
                 self._end_hold()
                 if scheduling.rechecks and self.blocked[0] is turn:
                     self._let_queue_shorten(turn)
@@ -412,61 +411,3 @@ def _drain(items: deque[R]) -> Iterator[R]:
             yield items.popleft()
         except IndexError:
             return
-
-
-def send_pair(source: Mailbox, send: Message, target: Mailbox, receive: Message, cost: int) -> int:
-    """Queue work on two sessions, both or neither, and give its ticket on the target.
-
-    No room is held on one side while waiting on the other, so two transfers cannot deadlock.
-    """
-    tickets: list[int] = []
-
-    def attempt(side: Mailbox, other: Mailbox) -> bool:
-        """Queue both if both have room. False if `side` has none, and so must be waited for."""
-        side.largest, other.largest = max(side.largest, cost), max(other.largest, cost)
-        for each in (source, target):
-            if each.sent_ops >= each.start_due:
-                each.start_due = each.stopwatch.start(each.sent_ops + 1)
-        both_puts = map(operator.call, (source.put, target.put), (send, receive))
-        while True:
-            source.require_accepting()
-            target.require_accepting()
-            unchanged = source.sent_ops, target.sent_ops, False, False
-            if not side.has_room(cost):
-                return False
-            if not other.has_room(cost):
-                return True
-            ticket = unchanged[1] + 1
-            # If no other sender has come to either: count the work on both, and queue it on both.
-            # Both puts are one call, so neither Ctrl-C nor another thread can come between them.
-            if unchanged == (source.sent_ops, target.sent_ops, source.is_closing, target.is_closing): source.sent_ops += 1; source.sent_bytes += cost; target.sent_ops = ticket; target.sent_bytes += cost; source._clear_until = target._clear_until = 0; list(both_puts); break  # noqa: E501, E701, E702  # fmt: skip
-        tickets.append(ticket)
-        return True
-
-    source.require_accepting()
-    target.require_accepting()
-    try:
-        if not source.blocked and not target.blocked:
-            attempt(source, target)
-        while not tickets:
-            source_full = source.blocked or not source.has_room(cost)
-            side, other = (source, target) if source_full else (target, source)
-            if side.blocked or not attempt(side, other):
-                side._wait_for_room(cost, partial(attempt, side, other))
-        return tickets[0]
-    finally:
-        for mailbox in (source, target):
-            mailbox.rouse()
-            if mailbox.dead is not None:
-                mailbox.sweep()
-
-
-def post_together(mailboxes: list[Mailbox], messages: list[Message]) -> None:
-    """Put each message in its mailbox, with no other thread's message between any two of them."""
-    try:
-        list(map(operator.call, [mailbox.put for mailbox in mailboxes], messages))
-    finally:
-        for mailbox in dict.fromkeys(mailboxes):
-            mailbox.rouse()
-            if mailbox.dead is not None:
-                mailbox.sweep()

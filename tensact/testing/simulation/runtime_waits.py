@@ -20,7 +20,7 @@ def runtime_wait(frame: FrameType) -> str | None:
         return f"waits for {owner.name.removeprefix('tensact-')} to end"
     if isinstance(owner, Waiter):
         return f"waits for the answer to {owner.what}"
-    if isinstance(owner, Mailbox) and name == "_wait_for_room":
+    if isinstance(owner, Mailbox) and name == "wait_for_room":
         return f"waits for room in {owner.name}"
     if isinstance(owner, Future):
         return "waits for a future"

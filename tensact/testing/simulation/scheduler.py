@@ -33,7 +33,7 @@ _PREEMPTED = frozenset(
         "actors.core.": "actor address futures replies stopping",
         "actors.session.": "batcher_actor batches device_actor mailbox messages runs session_actor",
         "actors.hosting.": "calls hosted_actor proxy routes turns waits",
-        "actors.": "session.transfer supervision.supervisor",
+        "actors.": "session.joint_sends session.transfer supervision.supervisor",
         "backends.": "execution.cpu_executor execution.executor fusion.fuser",
     }.items()
     for name in names.split()
