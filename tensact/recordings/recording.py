@@ -78,7 +78,7 @@ class Recording:
         fixed = [x.value for x in self._parameters if isinstance(x, _Fixed)]
         outer_state = OuterState(fn, fixed, sender.tensor_type)
         with assumptions.collected() as assumed:
-            refs = recorder.listen(run)
+            refs = outer_state.guard(partial(recorder.listen, run))
         arguments = [storage_of(ref_of(x)) for x in stand_ins if isinstance(x, BaseTensor)]
         kept = list(map(storage_of, refs.values()))
         made = {storage for step in recorder.sent for storage in step.made}

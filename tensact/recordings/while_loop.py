@@ -35,7 +35,9 @@ def while_loop(
     names = nesting.leaf_names(form, "state")
     carried = [s.copy(_as_tensor(s, x, name)) for x, name in zip(leaves, names, strict=True)]
     state = nesting.rebuild(form, iter(carried))
-    test = Recording(sender, partial(_flag, s, cond), [state])
+    ask = partial(_flag, s, cond)
+    vars(ask)["__name__"] = "cond"
+    test = Recording(sender, ask, [state])
     flag = s.copy(test(state))
     inner = Recorder(sender)
 
@@ -49,8 +51,8 @@ def while_loop(
         _carry(s, carried, results, names)
         sender.apply(ops.ASSIGN, (flag, test(state)))
 
-    outer_state = OuterState(body, (), sender.tensor_type)
-    inner.listen(iterate)
+    outer_state = OuterState(body, [cond], sender.tensor_type)
+    outer_state.guard(partial(inner.listen, iterate))
     program, inputs, numbers, _ = program_of(inner.sent, [storage_of(ref_of(flag))], ())
     outer_state.refuse_changes("while_loop: body", set(inputs))
     outer.add(Nested(program, repeats=True), [*inputs, *numbers], ())

@@ -1,6 +1,8 @@
-"""A Python number that a function uses and changes would stay the same in its recording."""
+"""A Python number that a function reads and changes would stay the same in its recording."""
 
 import copy
+import tracemalloc
+from argparse import Namespace
 from collections import Counter
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -33,7 +35,7 @@ class Slotted:
 def test_an_optimizers_count_is_refused_and_undone(s):
     adam, w = Adam(), s.ones(3)
     for t in 0, 5:  # First the class's own value, and then the object's.
-        with pytest.raises(ta.InvalidArgument, match="'step' uses and changes the attribute t"):
+        with pytest.raises(ta.InvalidArgument, match="'step' reads and changes the attribute t"):
             s.record(adam.step, w, w)
         assert adam.t == t
         adam.t = 5
@@ -111,6 +113,38 @@ def in_a_slot(state, x, dt):
     return x * state.slotted.t
 
 
+def in_two_functions(state, x, dt):
+    def following():
+        return state.t + 1
+
+    state.t = following()
+    return x * state.t
+
+
+def under_a_new_key(state, x, dt):
+    state.steps["b"] = state.steps.get("b", 0) + 1
+    return x * state.steps["b"]
+
+
+def through_a_parameter(state, x, dt):
+    def advance(clock):
+        clock[0] += 1
+
+    advance(state.clock)
+    return x * state.clock[0]
+
+
+def by_a_length(state, x, dt):
+    state.clock.append(0.5)
+    return x / len(state.clock)
+
+
+def with_a_schedule(state, x, dt):
+    state.t += 1
+    state.rate = 0.5 / state.t
+    return x * state.rate
+
+
 def on_one_line(state, x, dt):
     t = state.t = state.t + 1
     return x * t
@@ -131,14 +165,19 @@ def on_one_line(state, x, dt):
         keyed_by_a_variable,
         in_a_list,
         in_a_slot,
+        in_two_functions,
+        under_a_new_key,
+        through_a_parameter,
+        by_a_length,
+        with_a_schedule,
         on_one_line,
     ],
 )
 def test_a_number_that_the_next_call_would_need_is_refused_and_restored(s, step):
-    state = SimpleNamespace(t=0, rate=np.float32(1), is_odd=False, groups=[{"step": 0}], clock=[0])
+    state = Namespace(t=0, rate=np.float32(1), is_odd=False, groups=[{"step": 0}], clock=[0])
     state.steps, state.slotted = Counter(w=0), Slotted()
     before = copy.deepcopy(state)
-    with pytest.raises(ta.InvalidArgument, match="uses and changes"):
+    with pytest.raises(ta.InvalidArgument, match=r"reads and changes|keeps a result"):
         s.record(step, state, s.ones(3), 0.1)
     assert state == before
 
@@ -157,9 +196,9 @@ def test_variables_and_the_bodies_of_loops_are_checked(s):
         return x + STEPS
 
     for fn, name in (tighten, "tolerance"), (count, "STEPS"):
-        with pytest.raises(ta.InvalidArgument, match=f"uses and changes {name}"):
+        with pytest.raises(ta.InvalidArgument, match=f"reads and changes {name}"):
             s.record(fn, s.ones(2))
-        with pytest.raises(ta.InvalidArgument, match=f"uses and changes {name}"):
+        with pytest.raises(ta.InvalidArgument, match=f"reads and changes {name}"):
             s.while_loop(lambda x: x < 9, fn, 0.0)
     assert (tolerance, STEPS) == (1.0, 0)
 
@@ -184,19 +223,54 @@ def test_counts_of_calls_are_recorded(s):
 
 
 def test_numbers_that_each_call_sets_afresh_or_puts_back_are_recorded(s):
-    state = SimpleNamespace(size=0, rate=0.0, round=7, depth=0)
+    state = SimpleNamespace(size=None, rate=0.0, is_training=False, depth=0)
 
     def scaled(x):
-        return x * state.rate / state.size
+        return x * state.rate / state.size * state.is_training
 
     def step(x, rate):
-        state.size, state.rate, state.round = len(x), rate, 0
+        state.size, state.rate, state.is_training = len(x), rate, True
         state.depth += 1
-        while state.round < 2:
+        for _ in range(2):
             x = scaled(x) + state.depth
-            state.round += 1
         state.depth -= 1
         return x
 
     recorded = s.record(step, s.ones(2), 1.0)
     assert recorded(s.ones(2), 4.0).tolist() == [7, 7]
+
+
+def test_a_count_may_have_the_name_of_a_method(session):
+    trainer, adam = SimpleNamespace(step=0), Adam()
+    adam.t = session.zeros(())
+
+    def train(w):
+        trainer.step += 1
+        adam.step(w, w * 0.01)
+
+    session.record(train, w := session.ones(1))(w)
+    np.testing.assert_allclose(w.get(), [0.9])
+
+
+def test_a_loop_may_not_count_for_its_test_in_python(session):
+    rounds = 0
+
+    def body(x):
+        nonlocal rounds
+        rounds += 1
+        return x + 1
+
+    with pytest.raises(ta.InvalidArgument, match="while_loop: body reads and changes rounds"):
+        session.while_loop(lambda x: (x < 100) & (rounds < 5), body, 0)
+
+
+def test_a_data_set_hides_nothing_and_is_not_copied(session):
+    data, optimizers = [[0.5] * 1000 for _ in range(1000)], {"main": [Adam()]}
+    w = session.ones(2)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ta.InvalidArgument, match="the attribute t"):
+            session.record(lambda: optimizers["main"][0].step(w, w / len(data)))
+        assert tracemalloc.get_traced_memory()[1] < 2 << 20  # The data's pointers take 8 MB.
+    finally:
+        tracemalloc.stop()

@@ -2,8 +2,9 @@
 
 import functools
 import random
+import threading
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -45,7 +46,7 @@ def test_a_swap_of_attributes_is_refused_and_undone(s, kind, way):
         "partial": [functools.partial(step, state)],
         "argument": [step, state],
     }[way]
-    with pytest.raises(ta.InvalidArgument, match=r"makes the attribute (old|new) another tensor"):
+    with pytest.raises(ta.InvalidArgument, match=r"another tensor in the attribute (old|new)"):
         s.record(fn, *args)
     assert state.old is old
     assert state.new is new
@@ -82,9 +83,9 @@ def test_a_variable_keeps_its_tensor(s, update):
         total, u = u.sum(), update(u)
         return total
 
-    with pytest.raises(ta.InvalidArgument, match="makes u another tensor"):
+    with pytest.raises(ta.InvalidArgument, match="puts another tensor in u"):
         s.record(step)
-    with pytest.raises(ta.InvalidArgument, match="while_loop: body makes u another tensor"):
+    with pytest.raises(ta.InvalidArgument, match="while_loop: body puts another tensor in u"):
         s.while_loop(lambda total: total < 9, lambda total: total + step(), 0)
     assert u.tolist() == [0, 1, 2]
 
@@ -137,7 +138,7 @@ def test_a_view_of_a_row_that_a_tensor_picks_says_what_to_do(s):
 
 def test_a_list_that_is_used_up_gets_its_tensors_back(s):
     batches = [s.full(2, at) for at in range(3)]
-    with pytest.raises(ta.InvalidArgument, match="item 0 of a list"):
+    with pytest.raises(ta.InvalidArgument, match="the list batches"):
         s.record(lambda: batches.pop(0) * 2)
     assert [batch[0].item() for batch in batches] == [0, 1, 2]
 
@@ -145,3 +146,136 @@ def test_a_list_that_is_used_up_gets_its_tensors_back(s):
 def test_a_draw_in_the_test_of_a_loop_is_refused(s):
     with pytest.raises(ta.InvalidArgument, match="draws from a generator"):
         s.while_loop(lambda x: x < GENERATOR.random(), lambda x: x + 0.125, 0.0)
+
+
+def replaces_a_tuple(state, x):
+    hidden, cell = state.pair
+    state.pair = hidden + x, cell * 2
+
+
+def rebuilds_a_list(state, x):
+    state.weights = [each - x for each in state.weights]
+
+
+def rebuilds_a_dict(state, x):
+    state.named = {name: each - x for name, each in state.named.items()}
+
+
+def replaces_an_object(state, x):
+    state.buffers = replace(state.buffers, old=state.buffers.old + x)
+
+
+def starts_as_none(state, x):
+    state.velocity = x.copy() if state.velocity is None else 0.9 * state.velocity + x
+
+
+def starts_as_an_array(state, x):
+    state.array = 0.5 * state.array + x
+
+
+def starts_missing(state, x):
+    if "moment" not in state.named:
+        state.named["moment"] = np.zeros_like(x)
+    state.named["moment"] += x
+
+
+def grows_a_cache(state, x):
+    state.layers[0].append(x * 2)
+    return np.stack(state.layers[0]).sum(0)
+
+
+def fills_a_cached_property(state, x):
+    state.total[...] += x
+
+
+class State:
+    def __init__(self, s):
+        self.pair, self.weights = (s.ones(2), s.ones(2)), [s.ones(2)]
+        self.named, self.buffers = {"w": s.ones(2)}, SlottedBuffers(s.ones(2), s.ones(2))
+        self.velocity, self.array, self.layers = None, np.zeros(2), [[], []]
+
+    @functools.cached_property
+    def total(self):
+        return self.pair[0] * 0
+
+
+def contents(state):
+    return [*vars(state).values(), *state.named.values(), *state.layers[0]]
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        replaces_a_tuple,
+        rebuilds_a_list,
+        rebuilds_a_dict,
+        replaces_an_object,
+        starts_as_none,
+        starts_as_an_array,
+        starts_missing,
+        grows_a_cache,
+        fills_a_cached_property,
+    ],
+)
+@pytest.mark.parametrize("fails", [False, True])
+def test_tensors_that_the_next_call_would_need_are_refused_and_restored(session, step, fails):
+    def then_fail(state, x):
+        step(state, x)
+        float(x[0])
+
+    before = contents(state := State(session))
+    with pytest.raises(ta.InvalidArgument, match="read a value" if fails else "another|keeps a"):
+        session.record(then_fail if fails else step, state, session.ones(2))
+    assert list(map(id, contents(state))) == list(map(id, before))
+
+
+def test_results_that_are_kept_only_within_a_call_or_in_a_log_are_recorded(s):
+    class Layer:
+        def __init__(self, weight):
+            self.weight, self.input, self.cache, self.tape = weight, None, {}, [None]
+            self.logs, self.scale = {"loss": []}, None
+
+        def forward(self, x):
+            self.input = x
+            self.tape.clear()
+            for at in range(2):
+                self.cache[f"z{at + 1}"] = x = x * self.weight
+                self.tape.append(x)
+
+        def step(self, x):
+            if self.scale is None:
+                self.scale = 0.125
+            self.forward(x)
+            self.logs["loss"].append(self.tape[-1].sum())
+            self.weight -= self.scale * self.input * self.cache["z2"]
+
+    recorded, plain = Layer(s.ones(2)), Layer(np.ones(2))
+    step = s.record(recorded.step, np.ones(2))
+    for x in np.arange(6.0).reshape(3, 2) / 4:
+        step(x), plain.step(x)
+    np.testing.assert_allclose(recorded.weight.get(), plain.weight)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_what_another_thread_changes_meanwhile_stays(s, fails):
+    state, newer = SimpleNamespace(weight=s.ones(2), rate=1.0, requests=[]), s.zeros(2)
+
+    def change():
+        np.random.rand()
+        state.weight, state.rate = newer, 2.0
+        state.requests.append("new")
+
+    other = threading.Thread(target=change)
+
+    def step(x):
+        y = np.tanh(x * state.weight * state.rate + len(state.requests) + s.xp.random.normal())
+        other.start()
+        other.join(30)
+        return float(y[0]) if fails else y
+
+    if fails:
+        with pytest.raises(ta.InvalidArgument, match="read a value"):
+            s.record(step, np.ones(2))
+    else:
+        s.record(step, np.ones(2))
+    assert (state.weight is newer, state.rate, state.requests) == (True, 2.0, ["new"])
