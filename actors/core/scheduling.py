@@ -25,6 +25,8 @@ class _Scheduling(threading.local):
         # Whether an unlimited wait wakes now and then to check. A simulation turns this off,
         # because it would hide a lost wake-up.
         self.rechecks = True
+        # A simulated scenario collects here the reminders of errors that nobody has seen yet.
+        self.reminders: list[Any] | None = None
 
 
 scheduling = _Scheduling()

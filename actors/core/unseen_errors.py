@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterable
 
 from tensact.actors.core.log_relay import log_error
+from tensact.actors.core.scheduling import scheduling
 from tensact.tensors.errors import TensactError
 from tensact.tensors.failure import Failure
 
@@ -47,6 +48,8 @@ def log_unless_seen(failure: Failure) -> None:
     """Log it once no tensor, future or session is left that could show it."""
     if failure.reminder is None:
         failure.reminder = _Reminder(failure.error)
+        if scheduling.reminders is not None:
+            scheduling.reminders.append(failure.reminder)
 
 
 def _live_reminders() -> list[_Reminder]:

@@ -161,13 +161,45 @@ def crash_a_watch(scene):
     device.close()
 
 
+def drop_a_hosted_call(scene):
+    with scene.runtime.spawn("cpu").host(lambda _: lambda n: 1 / n) as divide:
+        divide(0)
+
+
+def drop_a_request(scene):
+    session = scene.runtime.spawn("cpu").session()
+    with ta.Batcher(session, lambda batch: [1 / n for n in batch]) as batcher:
+        batcher.submit(0)
+
+
 @pytest.mark.parametrize(
-    "scenario", [crash_an_actor, crash_a_callback, crash_a_clients_callback, crash_a_watch]
+    "scenario",
+    [
+        crash_an_actor,
+        crash_a_callback,
+        crash_a_clients_callback,
+        crash_a_watch,
+        drop_a_hosted_call,
+        drop_a_request,
+    ],
 )
 def test_an_error_that_would_only_be_logged_fails_the_schedule(scenario, caplog):
     with pytest.raises(AssertionError, match="ZeroDivisionError"):
         simulate(scenario)
     assert not caplog.records
+
+
+@pytest.mark.parametrize("faults", [False, True])
+def test_a_hosted_calls_error_that_is_caught_passes(faults):
+    async def scenario(scene):
+        async def ask():
+            with pytest.raises((ZeroDivisionError, ta.DeviceLost)):
+                await divide(0)
+
+        divide = await scene.devices[0].ahost(lambda _: lambda n: 1 / n)
+        await asyncio.gather(ask(), ask())
+
+    simulate(scenario, faults=faults, schedules=40, devices=1)
 
 
 def test_an_actor_that_handles_its_crash_passes():

@@ -4,7 +4,10 @@ import sys
 import traceback
 from dataclasses import dataclass
 from types import FrameType
+from typing import Any
 
+from tensact.actors.core.scheduling import scheduling
+from tensact.actors.core.unseen_errors import NEVER_SEEN
 from tensact.backends.fusion.settings import FusionSettings
 from tensact.backends.interface.backend import ProvidesSessions
 from tensact.runtime import Runtime, set_fusion
@@ -77,6 +80,7 @@ class ScenarioRun:
         # Equal for two runs that fail in the same way.
         self.signature: object = None
         self.struck: list[str] = []
+        self._reminders: list[Any] = []
         self._last_cycle: list[tuple[Task, int]] = []
         self._is_playing = self._has_returned = self._was_cut_short = False
 
@@ -129,6 +133,8 @@ class ScenarioRun:
 
     def on_over(self) -> None:
         self._world.thread_state.release()
+        while self._reminders:
+            self._reminders.pop().cancel()
 
     def _is_interrupted(self, task: Task) -> bool:
         return task not in task.line and self.strategy.moment("interrupt") in self.strategy.taken
@@ -136,6 +142,7 @@ class ScenarioRun:
     def _conduct(self) -> None:
         setup, injector, scheduler = self._setup, self._injector, self.scheduler
         scheduler.interrupts = False  # The turns are for the user's code.
+        scheduling.reminders = self._reminders
         rt = Runtime()
         set_fusion(rt, FusionSettings(eager=True))  # Otherwise measured times would decide.
         injector.devices = spawn_devices(rt, setup.device, setup.devices)
@@ -159,6 +166,10 @@ class ScenarioRun:
         except TensactError as error:
             self._note(error)
         settle()
+        # A fault may have ended the wait of whoever would have seen the error.
+        for reminder in () if self.struck else self._reminders:
+            for unseen in reminder.errors:
+                self._fail(Finding("wrong_results", f"{NEVER_SEEN}: {unseen}", unseen), NEVER_SEEN)
 
     def _end_threads(self) -> None:
         """As Python does at exit: it waits for all but the daemons, and those just stop."""
