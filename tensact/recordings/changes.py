@@ -1,6 +1,7 @@
 """Copies of what containers and objects hold, which later tell what has changed in them."""
 
 import contextlib
+import inspect
 import operator
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
@@ -37,7 +38,11 @@ class Entries:
             return
         for key in before | now:
             if (old := before.get(key, _ABSENT)) is not (new := now.get(key, _ABSENT)):
-                yield Change(*self._names_of(key), old, new, partial(self._put, key, old))
+                was = self._default(key) if old is _ABSENT else old
+                yield Change(*self._names_of(key), was, new, partial(self._put, key, old))
+
+    def _default(self, key: Any) -> Any:
+        return _ABSENT
 
     def _copy(self) -> dict[Any, Any]:
         return dict(dict.items(self._entries))  # It runs no method of a subclass.
@@ -55,7 +60,7 @@ class Entries:
 
 
 class Attributes(Entries):
-    """The variables of a module, or an object's `vars`. `title` goes before their names."""
+    """The variables of a module. `title` goes before their names."""
 
     def __init__(self, entries: Any, title: str) -> None:
         self._title = title
@@ -63,6 +68,15 @@ class Attributes(Entries):
 
     def _names_of(self, key: Any) -> tuple[str, tuple[Place, ...]]:
         return f"{self._title}{key}", (Place(key),)
+
+
+class InstanceAttributes(Attributes):
+    def __init__(self, owner: object, title: str) -> None:
+        self._kind = type(owner)
+        super().__init__(vars(owner), title)
+
+    def _default(self, key: Any) -> Any:
+        return inspect.getattr_static(self._kind, key, _ABSENT)
 
 
 class ClassAttributes(Attributes):

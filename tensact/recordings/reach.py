@@ -25,6 +25,7 @@ from tensact.recordings.changes import (
     Attributes,
     ClassAttributes,
     Entries,
+    InstanceAttributes,
     Items,
     Members,
     Snapshot,
@@ -125,7 +126,7 @@ class Reach:
     def _follow_object(self, owner: Any) -> None:
         kind = type(owner)
         if kind.__dictoffset__:
-            self._follow_attributes(Attributes(vars(owner), _ATTRIBUTE))
+            self._follow_attributes(InstanceAttributes(owner, _ATTRIBUTE))
         if hasattr(kind, "__slots__"):
             members = (each for base in kind.__mro__ for each in vars(base).items())
             slots = {name: (owner, x) for name, x in members if type(x) is MemberDescriptorType}

@@ -41,6 +41,24 @@ def test_an_optimizers_count_is_refused_and_undone(s):
         adam.t = 5
 
 
+def test_a_count_behind_a_property_is_refused(session):
+    class Clock:
+        _ticks = 0
+        ticks = property(lambda self: self._ticks)
+
+        @ticks.setter
+        def ticks(self, ticks):
+            self._ticks = ticks
+
+        def step(self, x):
+            self.ticks += 1
+            return x * self.ticks
+
+    with pytest.raises(ta.InvalidArgument, match="the attribute _ticks"):
+        session.record((clock := Clock()).step, np.ones(2))
+    assert not vars(clock)
+
+
 def test_the_count_may_be_a_tensor(s):
     recorded, plain, w, twin = Adam(), Adam(), s.ones(3), np.ones(3)
     recorded.t = s.zeros(())
