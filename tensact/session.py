@@ -268,7 +268,8 @@ class Session(BaseSession[Tensor], Closable):
         """Run `fn(*args)` once, on stand-ins, and give a function that sends its ops as one.
 
         Nothing is computed or changed until that is called, with arguments of the same shapes and
-        dtypes. Tensors, NumPy arrays and numbers among them are inputs of each call.
+        dtypes. Tensors, NumPy arrays and numbers among them are inputs of each call. If `fn`
+        changes Python state that it also reads, it is run again, and must send the same ops.
 
         >>> step = s.record(lambda x, rate: x - rate * x, s.ones(2), 0.5)
         >>> step(s.ones(2), 0.25).get()

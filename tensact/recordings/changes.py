@@ -50,7 +50,8 @@ class Entries:
     def _names_of(self, key: Any) -> tuple[str, tuple[Place, ...]]:
         # A subclass may offer its items as attributes.
         as_attribute = [] if type(self._entries) is dict else [Place(key)]
-        return f"the item {key!r}", (Place(self._name), Place(key, is_key=True), *as_attribute)
+        name = f"{self._name}[{key!r}]" if self._name else f"the item {key!r}"
+        return name, (Place(self._name), Place(key, is_key=True), *as_attribute)
 
     def _put(self, key: Any, value: Any) -> None:
         if value is _ABSENT:
@@ -103,7 +104,7 @@ class Members(Attributes):
 
 
 class Items:
-    """Those of a list or a deque. They change as one, since they may all have moved."""
+    """Those of a list, a deque or a set. They change as one, since they may all have moved."""
 
     def __init__(self, items: Any, name: str | None) -> None:
         self._items, self._name, self.before = items, name, list(items)
@@ -111,12 +112,12 @@ class Items:
     def changes(self) -> Iterable[Change]:
         before, now = self.before, list(self._items)
         if not _are_same(before, now):
-            name = f"the list {self._name}" if self._name else "a list"
+            name = f"the items of {self._name or 'a list'}"
             yield Change(name, (Place(self._name),), before, now, self._refill)
 
     def _refill(self) -> None:
         self._items.clear()
-        self._items.extend(self.before)
+        (self._items.update if isinstance(self._items, set) else self._items.extend)(self.before)
 
 
 def _are_same(these: Collection[Any], those: Collection[Any]) -> bool:

@@ -14,9 +14,8 @@ _VARIABLES = {"LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME"}
 _ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD"}
 _STORES = {"STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"}
 _UNRELATED = {"EXTENDED_ARG", "PUSH_NULL"}
-_METHODS = {"clear": "w"}
-_METHODS |= dict.fromkeys(("append", "appendleft", "extend", "insert"), "rw")
-_METHODS |= dict.fromkeys(("pop", "popleft"), "rwu")
+_METHODS = dict.fromkeys(("add", "append", "appendleft", "clear", "extend", "insert"), "w")
+_METHODS |= dict.fromkeys(("pop", "popleft"), "wu")
 
 
 class Place(NamedTuple):
@@ -35,8 +34,7 @@ class _Access(NamedTuple):
 
 class Places(NamedTuple):
     written: frozenset[Place] = frozenset()
-    # Read, and then written by the same function. The second, by the same line.
-    carried: frozenset[Place] = frozenset()
+    # Read and written by one line.
     updated: frozenset[Place] = frozenset()
     # Read for more than their own update. A count of calls is not among them.
     used: frozenset[Place] = frozenset()
@@ -48,12 +46,10 @@ def places_in(code: CodeType) -> Places:
     steps = _steps_of(code)
     stores = Counter(_line_of(step) for step in steps if step.opname.startswith("STORE_"))
     reads, writes = defaultdict[Place, set[int]](set), defaultdict[Place, set[int]](set)
-    read_first, used = set(), set()
+    used = set()
     for place, line, how in _accesses(steps):
         if "r" in how:
             reads[place].add(line)
-            if place not in writes:
-                read_first.add(place)
         if "w" in how:
             writes[place].add(line)
         if "u" in how:
@@ -61,9 +57,8 @@ def places_in(code: CodeType) -> Places:
     for place, lines in reads.items():
         if any(line not in writes.get(place, ()) or stores[line] > 1 for line in lines):
             used.add(place)
-    carried = read_first & writes.keys()
-    updated = {place for place in carried if reads[place] & writes[place]}
-    own = Places(*map(frozenset, (writes, carried, updated, used)))
+    updated = {place for place, lines in writes.items() if lines & reads[place]}
+    own = Places(*map(frozenset, (writes, updated, used)))
     return joined([own, *map(places_in, _inner(code))])
 
 
@@ -98,6 +93,7 @@ def _accesses(steps: list[dis.Instruction]) -> list[_Access]:
     found: list[_Access] = []
     # By where its expression starts, the last name read: that of `a.b[i][j]` starts at `a`.
     last_read: dict[object, int] = {}
+    names = {step.argval for step in steps if step.opname in _VARIABLES}
     for at, step in enumerate(steps):
         start = step.positions and (step.positions.lineno, step.positions.col_offset)
         how = _METHODS.get(step.argval) if step.opname in _ATTRIBUTES else None
@@ -119,4 +115,6 @@ def _accesses(steps: list[dis.Instruction]) -> list[_Access]:
         elif step.opname == "LOAD_CONST" and type(step.argval) is str:
             how = {"STORE_SUBSCR": "w", "COPY": "rw"}.get(steps[at + 1].opname, "r")
             found.append(_Access(Place(step.argval, is_key=True), _line_of(step), how))
+            if "hasattr" in names or "getattr" in names:
+                found.append(_Access(Place(step.argval), _line_of(step), "u"))
     return found

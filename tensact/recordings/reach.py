@@ -5,7 +5,7 @@ import itertools
 import random
 import sys
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from types import (
     BuiltinMethodType,
@@ -34,7 +34,7 @@ from tensact.recordings.places import Places, dotted_names_in, places_in
 
 _MAX_VALUES = 20_000
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, np.ndarray}
-_CONTAINERS = dict, list, tuple, deque
+_CONTAINERS = dict, list, tuple, deque, set
 _METHODS = {MethodType, BuiltinMethodType, staticmethod, classmethod}
 _CALLED_UNNAMED = frozenset({"__call__", "__getitem__", "__setitem__", "__next__"})
 _CELL = vars(CellType)["cell_contents"]
@@ -47,11 +47,12 @@ class Reach:
     The smallest containers come first, so that a data set cannot keep it from the rest.
     """
 
-    def __init__(self, fn: Any, others: Iterable[Any]) -> None:
+    def __init__(self, roots: Sequence[Any]) -> None:
+        """The function comes first in `roots`."""
         self.snapshots: list[Snapshot] = []
         self.generators: list[Any] = []
         self.places = [Places()]
-        self.user_code = UserCode(getattr(fn, "__module__", None))
+        self.user_code = UserCode(getattr(roots[0], "__module__", None))
         # A heap of each value's size, its turn, itself, and the name that it was found under.
         self._pending: list[tuple[int, int, Any, str | None]] = []
         self._turns = itertools.count()
@@ -59,12 +60,17 @@ class Reach:
         self._attributes = _CALLED_UNNAMED
         # By name, the values of attributes that no code has named so far.
         self._unnamed: dict[str, list[Any]] = {}
-        self._add([fn, *others])
+        self._add(roots)
         left = _MAX_VALUES
         while self._pending and self._pending[0][0] <= left:
             size, _, value, name = heapq.heappop(self._pending)
             left -= size
             self._visit(value, name)
+
+    def may_draw_unseen(self) -> bool:
+        """Whether it names NumPy's maker of generators, or the method by which SciPy draws."""
+        make = getattr(sys.modules.get("numpy.random"), "default_rng", self)
+        return id(make) in self._seen or "rvs" in self._attributes
 
     def _add(self, values: Iterable[Any], name: str | None = None) -> None:
         for value in values:
@@ -84,7 +90,7 @@ class Reach:
         elif issubclass(kind, dict):
             self.snapshots.append(entries := Entries(value, name))
             self._add(entries.before.values(), name)
-        elif kind is list or kind is deque:
+        elif issubclass(kind, list | deque | set):
             self.snapshots.append(items := Items(value, name))
             self._add(items.before, name)
         elif issubclass(kind, tuple):
@@ -98,7 +104,7 @@ class Reach:
         elif issubclass(kind, type) and self.user_code.has_module(value.__module__):
             self._follow_attributes(ClassAttributes(value, _ATTRIBUTE))
             self._add(value.__mro__)
-        elif has_users_state(value, self.user_code):
+        if has_users_state(value, self.user_code):  # It may be a container as well.
             self._follow_object(value)
 
     def _follow_function(self, function: FunctionType) -> None:

@@ -19,6 +19,7 @@ from tensact.actors.session.messages import (
     Submit,
 )
 from tensact.backends.execution.executor import upload_plan
+from tensact.recordings.traces import note_constant
 from tensact.sender import Sender
 from tensact.tensors import ops
 from tensact.tensors.arguments import require_scalar
@@ -143,6 +144,7 @@ class Recorder:
         data = array if hasattr(array, "shape") else array.data  # A GPU's array is in a Handover.
         plan = upload_plan(spec_of(data.shape, data.dtype))
         storage = new_storage(plan.result)
+        note_constant(storage, array)
         with unrecorded():
             storage.ticket = self.mailbox.send(Compute(plan, [array], storage), plan.cost)
         return storage

@@ -10,8 +10,9 @@ from tensact.actors.session.messages import RunProgram
 from tensact.numpy_api.ufuncs import call_ufunc
 from tensact.recordings import assumptions, nesting
 from tensact.recordings.assumptions import Assumption
-from tensact.recordings.outer_state import OuterState
+from tensact.recordings.outer_state import checked_trace
 from tensact.recordings.recorder import Recorder, recorder_of, stand_in
+from tensact.recordings.traces import Trace
 from tensact.sender import BaseTensor, Sender, check_writable, is_scalar, ref_of, sender_of
 from tensact.tensors import foreign
 from tensact.tensors.errors import (
@@ -62,6 +63,12 @@ class Recording:
         self._is_flat = self._form is not None and not any(self._form[2])
         # For each leaf of the arguments: a tensor's spec, a number's type, or a fixed value.
         self._parameters: list[Spec | type | _Fixed] = list(map(self._parameter, given))
+        roots = [fn, *(x.value for x in self._parameters if isinstance(x, _Fixed))]
+        record = partial(self._record, fn, given)
+        checked_trace(f"record: {self._name!r}", record, roots, sender.tensor_type)
+
+    def _record(self, fn: Callable[..., Any], given: list[Any]) -> Trace:
+        sender, start = self._sender, self._sender.mailbox.sent_ops
         stand_ins = list(map(self._stand_in, given, self._parameters))
         recorder, results = Recorder(sender), []  # type: ignore[var-annotated]
 
@@ -75,17 +82,14 @@ class Recording:
                 if isinstance(x, BaseTensor)
             }
 
-        fixed = [x.value for x in self._parameters if isinstance(x, _Fixed)]
-        outer_state = OuterState(fn, fixed, sender.tensor_type)
         with assumptions.collected() as assumed:
-            refs = outer_state.guard(partial(recorder.listen, run))
+            refs = recorder.listen(run)
         arguments = [storage_of(ref_of(x)) for x in stand_ins if isinstance(x, BaseTensor)]
         kept = list(map(storage_of, refs.values()))
         made = {storage for step in recorder.sent for storage in step.made}
         first = [*arguments, *(storage for storage in kept if storage not in made)]
         self._program, inputs, numbers, buffers = program_of(recorder.sent, first, kept)
         self._closed_over = inputs[len(arguments) :]
-        outer_state.refuse_changes(f"record: {self._name!r}", set(self._closed_over))
         self._specs = [self._program.specs[buffer] for buffer in self._program.kept]
         self._frozen = [
             at for at, x in enumerate(dict.fromkeys(x for x in kept if x in made)) if x.frozen
@@ -110,6 +114,7 @@ class Recording:
         )
         self._fixed_numbers = numbers
         self._gives_one = self._returns is None and self._results == [_Result(True, 0, None)]
+        return Trace(self._program, self._closed_over, numbers, start)
 
     def _binding(
         self,

@@ -6,9 +6,10 @@ from typing import Any
 
 from tensact.numpy_api.creation import as_tensor
 from tensact.recordings import nesting
-from tensact.recordings.outer_state import OuterState
+from tensact.recordings.outer_state import checked_trace
 from tensact.recordings.recorder import Recorder, recorder_of
 from tensact.recordings.recording import Recording
+from tensact.recordings.traces import Trace
 from tensact.sender import BaseSession, BaseTensor, ref_of, sender_of
 from tensact.tensors import dtypes, ops
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch
@@ -39,7 +40,6 @@ def while_loop(
     vars(ask)["__name__"] = "cond"
     test = Recording(sender, ask, [state])
     flag = s.copy(test(state))
-    inner = Recorder(sender)
 
     def iterate() -> None:
         results: list[Any] = []
@@ -51,10 +51,13 @@ def while_loop(
         _carry(s, carried, results, names)
         sender.apply(ops.ASSIGN, (flag, test(state)))
 
-    outer_state = OuterState(body, [cond], sender.tensor_type)
-    outer_state.guard(partial(inner.listen, iterate))
-    program, inputs, numbers, _ = program_of(inner.sent, [storage_of(ref_of(flag))], ())
-    outer_state.refuse_changes("while_loop: body", set(inputs))
+    def record() -> Trace:
+        inner, start = Recorder(sender), sender.mailbox.sent_ops
+        inner.listen(iterate)
+        return Trace(*program_of(inner.sent, [storage_of(ref_of(flag))], ())[:3], start)
+
+    what = "while_loop: body"
+    program, inputs, numbers, _ = checked_trace(what, record, [body, cond], sender.tensor_type)
     outer.add(Nested(program, repeats=True), [*inputs, *numbers], ())
     return state
 

@@ -1,4 +1,4 @@
-"""A Python number that a function reads and changes would stay the same in its recording."""
+"""A Python number that a function changes would stay the same in its recording."""
 
 import copy
 import tracemalloc
@@ -35,7 +35,7 @@ class Slotted:
 def test_an_optimizers_count_is_refused_and_undone(s):
     adam, w = Adam(), s.ones(3)
     for t in 0, 5:  # First the class's own value, and then the object's.
-        with pytest.raises(ta.InvalidArgument, match="'step' reads and changes the attribute t"):
+        with pytest.raises(ta.InvalidArgument, match="'step' changes the attribute t"):
             s.record(adam.step, w, w)
         assert adam.t == t
         adam.t = 5
@@ -195,7 +195,7 @@ def test_a_number_that_the_next_call_would_need_is_refused_and_restored(s, step)
     state = Namespace(t=0, rate=np.float32(1), is_odd=False, groups=[{"step": 0}], clock=[0])
     state.steps, state.slotted = Counter(w=0), Slotted()
     before = copy.deepcopy(state)
-    with pytest.raises(ta.InvalidArgument, match=r"reads and changes|keeps a result"):
+    with pytest.raises(ta.InvalidArgument, match="for its next call"):
         s.record(step, state, s.ones(3), 0.1)
     assert state == before
 
@@ -214,9 +214,9 @@ def test_variables_and_the_bodies_of_loops_are_checked(s):
         return x + STEPS
 
     for fn, name in (tighten, "tolerance"), (count, "STEPS"):
-        with pytest.raises(ta.InvalidArgument, match=f"reads and changes {name}"):
+        with pytest.raises(ta.InvalidArgument, match=f"changes {name}"):
             s.record(fn, s.ones(2))
-        with pytest.raises(ta.InvalidArgument, match=f"reads and changes {name}"):
+        with pytest.raises(ta.InvalidArgument, match=f"changes {name}"):
             s.while_loop(lambda x: x < 9, fn, 0.0)
     assert (tolerance, STEPS) == (1.0, 0)
 
@@ -278,7 +278,7 @@ def test_a_loop_may_not_count_for_its_test_in_python(session):
         rounds += 1
         return x + 1
 
-    with pytest.raises(ta.InvalidArgument, match="while_loop: body reads and changes rounds"):
+    with pytest.raises(ta.InvalidArgument, match="while_loop: body changes rounds"):
         session.while_loop(lambda x: (x < 100) & (rounds < 5), body, 0)
 
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from scipy import stats
 
 import tensact as ta
 
@@ -46,7 +47,7 @@ def test_a_swap_of_attributes_is_refused_and_undone(s, kind, way):
         "partial": [functools.partial(step, state)],
         "argument": [step, state],
     }[way]
-    with pytest.raises(ta.InvalidArgument, match=r"another tensor in the attribute (old|new)"):
+    with pytest.raises(ta.InvalidArgument, match=r"changes the attribute (old|new)"):
         s.record(fn, *args)
     assert state.old is old
     assert state.new is new
@@ -55,7 +56,7 @@ def test_a_swap_of_attributes_is_refused_and_undone(s, kind, way):
 def test_methods_and_callable_objects_are_followed(s):
     buffers = Buffers(s.zeros(3), s.ones(3))
     for fn in buffers.step, buffers:
-        with pytest.raises(ta.InvalidArgument, match="another tensor"):
+        with pytest.raises(ta.InvalidArgument, match="for its next call"):
             s.record(fn)
     assert buffers.old.tolist() == [0, 0, 0]
 
@@ -69,7 +70,7 @@ def test_a_swap_within_a_container_is_refused_and_undone(s, kind):
         pair[1][...] = pair[0] + 1
         pair[0], pair[1] = pair[1], pair[0]
 
-    with pytest.raises(ta.InvalidArgument, match="another tensor"):
+    with pytest.raises(ta.InvalidArgument, match="for its next call"):
         s.record(step)
     assert [holder.pair[at].tolist() for at in (0, 1)] == [[0, 0], [1, 1]]
 
@@ -83,9 +84,9 @@ def test_a_variable_keeps_its_tensor(s, update):
         total, u = u.sum(), update(u)
         return total
 
-    with pytest.raises(ta.InvalidArgument, match="puts another tensor in u"):
+    with pytest.raises(ta.InvalidArgument, match="changes u for"):
         s.record(step)
-    with pytest.raises(ta.InvalidArgument, match="while_loop: body puts another tensor in u"):
+    with pytest.raises(ta.InvalidArgument, match="while_loop: body changes u for"):
         s.while_loop(lambda total: total < 9, lambda total: total + step(), 0)
     assert u.tolist() == [0, 1, 2]
 
@@ -117,6 +118,8 @@ normal, gauss = GENERATOR.normal, random.gauss
         lambda: random.random(),
         lambda: normal(),
         lambda: gauss(0, 1),
+        lambda: np.random.default_rng().normal(size=2),
+        lambda: stats.norm.rvs(size=2),
     ],
 )
 def test_a_draw_that_every_call_would_repeat_is_refused(s, draw):
@@ -138,7 +141,7 @@ def test_a_view_of_a_row_that_a_tensor_picks_says_what_to_do(s):
 
 def test_a_list_that_is_used_up_gets_its_tensors_back(s):
     batches = [s.full(2, at) for at in range(3)]
-    with pytest.raises(ta.InvalidArgument, match="the list batches"):
+    with pytest.raises(ta.InvalidArgument, match="the items of batches"):
         s.record(lambda: batches.pop(0) * 2)
     assert [batch[0].item() for batch in batches] == [0, 1, 2]
 
@@ -179,6 +182,29 @@ def starts_missing(state, x):
     state.named["moment"] += x
 
 
+def starts_unset(state, x):
+    if not hasattr(state, "is_built"):
+        state.is_built, state.moment = True, np.zeros_like(x)
+    np.add(state.moment, x, out=state.moment)
+
+
+def notes_in_a_set(state, x):
+    if "mask" not in state.built:
+        state.built.add("mask")
+        state.named["mask"] = np.ones_like(x)
+    return x * state.named["mask"]
+
+
+def delays_a_result(state, x):
+    state.delayed.append(x * 2)
+    return x + state.delayed.pop(0)
+
+
+def takes_the_next_array(state, x):
+    state.array = state.array + 1
+    return x * state.array
+
+
 def grows_a_cache(state, x):
     state.layers[0].append(x * 2)
     return np.stack(state.layers[0]).sum(0)
@@ -193,6 +219,7 @@ class State:
         self.pair, self.weights = (s.ones(2), s.ones(2)), [s.ones(2)]
         self.named, self.buffers = {"w": s.ones(2)}, SlottedBuffers(s.ones(2), s.ones(2))
         self.velocity, self.array, self.layers = None, np.zeros(2), [[], []]
+        self.built, self.delayed = set(), [0.0] * 4
 
     @functools.cached_property
     def total(self):
@@ -200,7 +227,8 @@ class State:
 
 
 def contents(state):
-    return [*vars(state).values(), *state.named.values(), *state.layers[0]]
+    containers = vars(state).values(), state.named.values(), state.layers[0]
+    return [x for each in (*containers, state.built, state.delayed) for x in each]
 
 
 @pytest.mark.parametrize(
@@ -213,6 +241,10 @@ def contents(state):
         starts_as_none,
         starts_as_an_array,
         starts_missing,
+        starts_unset,
+        notes_in_a_set,
+        delays_a_result,
+        takes_the_next_array,
         grows_a_cache,
         fills_a_cached_property,
     ],
@@ -224,7 +256,7 @@ def test_tensors_that_the_next_call_would_need_are_refused_and_restored(session,
         float(x[0])
 
     before = contents(state := State(session))
-    with pytest.raises(ta.InvalidArgument, match="read a value" if fails else "another|keeps a"):
+    with pytest.raises(ta.InvalidArgument, match="read a value" if fails else "its next call"):
         session.record(then_fail if fails else step, state, session.ones(2))
     assert list(map(id, contents(state))) == list(map(id, before))
 
@@ -269,8 +301,9 @@ def test_what_another_thread_changes_meanwhile_stays(s, fails):
 
     def step(x):
         y = np.tanh(x * state.weight * state.rate + len(state.requests) + s.xp.random.normal())
-        other.start()
-        other.join(30)
+        if other.ident is None:
+            other.start()
+            other.join(30)
         return float(y[0]) if fails else y
 
     if fails:
@@ -279,3 +312,62 @@ def test_what_another_thread_changes_meanwhile_stays(s, fails):
     else:
         s.record(step, np.ones(2))
     assert (state.weight is newer, state.rate, state.requests) == (True, 2.0, ["new"])
+
+
+def test_a_layer_may_reset_and_cache_whatever_the_last_plain_call_left(s):
+    class Layer:
+        def __init__(self, weight):
+            self.weight, self.gradient, self.tables, self.count = weight, None, {}, 0
+
+        def forward(self, x):
+            self.input, self.shape = x, x.shape
+            if len(x) not in self.tables:
+                self.tables[len(x)] = np.arange(len(x))
+            return x * self.weight + self.tables[len(x)] * np.ones(len(x))
+
+        def backward(self, change):
+            self.count += 1
+            self.gradient += (change * self.input).reshape(self.shape)
+
+        def step(self, x):
+            self.gradient, self.count = np.zeros_like(x), 0
+            for _ in range(2):
+                self.backward(self.forward(x))
+            self.weight -= 0.1 * self.gradient / self.count
+
+    for plain_calls in 0, 1:
+        recorded, plain, x = Layer(s.ones(2)), Layer(np.ones(2)), s.full(2, 0.5)
+        for _ in range(plain_calls):
+            recorded.step(x)
+        step = s.record(functools.partial(recorded.step, x))
+        step(), step()
+        for _ in range(2 + plain_calls):
+            plain.step(np.full(2, 0.5))
+        np.testing.assert_allclose(recorded.weight.get(), plain.weight)
+
+
+def test_a_loop_may_use_a_layer_that_keeps_its_input(s):
+    layer, x = SimpleNamespace(), s.ones(2)
+
+    def double(given):
+        layer.input = given
+        return layer.input * 2
+
+    double(x)
+    assert s.while_loop(lambda z: z[0] < 9, lambda z: double(z) + x, x).tolist() == [15, 15]
+
+
+def test_a_function_that_is_run_again_may_call_kernels_and_draw(s):
+    def scale(out: ta.OutputTensor, x: ta.InputTensor, *, factor: float):
+        ta.foreach(lambda i: x[i] * factor, out)
+
+    state = SimpleNamespace()
+
+    def step(x):
+        state.noise = s.xp.random.default_rng().random(2)
+        return s.call(scale, x + state.noise, factor=2.0)
+
+    noisy = s.record(step, x := s.zeros(2))
+    values = [*noisy(x).tolist(), *noisy(x).tolist()]
+    assert len(set(values)) == 4
+    assert 0 <= min(values) <= max(values) < 2
