@@ -11,7 +11,7 @@ from tensact.actors.core.unseen_errors import NEVER_SEEN
 from tensact.backends.fusion.settings import FusionSettings
 from tensact.backends.interface.backend import ProvidesSessions
 from tensact.runtime import Runtime, set_fusion
-from tensact.tensors.errors import DeviceLost, TensactError, Unsupported
+from tensact.tensors.errors import DeviceLost, RuntimeStateError, TensactError, Unsupported
 from tensact.testing.simulation.app_faults import Injector
 from tensact.testing.simulation.deadlocks import Standstill
 from tensact.testing.simulation.line_turns import LineTurns
@@ -166,10 +166,14 @@ class ScenarioRun:
         except TensactError as error:
             self._note(error)
         settle()
-        # A fault may have ended the wait of whoever would have seen the error.
-        for reminder in () if self.struck else self._reminders:
-            for unseen in reminder.errors:
-                self._fail(Finding("wrong_results", f"{NEVER_SEEN}: {unseen}", unseen), NEVER_SEEN)
+        if not self.struck:  # A fault may have ended the wait of whoever would have seen an error.
+            self._note_unseen()
+
+    def _note_unseen(self) -> None:
+        """Work that a loss or a close has ended may be done again, as by `on_restart`."""
+        for error in [error for reminder in self._reminders for error in reminder.errors]:
+            if not isinstance(error, RuntimeStateError):
+                self._fail(Finding("wrong_results", f"{NEVER_SEEN}: {error}", error), NEVER_SEEN)
 
     def _end_threads(self) -> None:
         """As Python does at exit: it waits for all but the daemons, and those just stop."""
