@@ -47,7 +47,7 @@ def checked_trace(
         except Exception as error:
             raise _refusal(what, state.likeliest_first(changes)) from error
         again = between.changes()
-        if lasting := list(filter(between.builds_up, again)):
+        if lasting := [x for x in again if between.builds_up(x, trace.closed_over)]:
             raise _refusal(what, lasting)
         is_its_doing = state.own_among(changes) or any(map(between.may_matter, again))
         if (is_its_doing or state.may_draw) and not second.is_like(trace):
@@ -98,7 +98,7 @@ class _OuterState:
     def likeliest_first(self, changes: list[Change]) -> list[Change]:
         return sorted(changes, key=lambda change: not _is_among(change, self._places.updated))
 
-    def builds_up(self, change: Change) -> bool:
+    def builds_up(self, change: Change, closed_over: Sequence[Storage]) -> bool:
         """Whether a second run's change may show only in some later call.
 
         A count may be used as `t // 100`, and a result may wait in a queue for several calls.
@@ -109,8 +109,11 @@ class _OuterState:
                 return True
             if is_used and isinstance(old, _NUMBERS) and isinstance(new, _NUMBERS):
                 return bool(old != new)
-        earlier = set(map(id, filter(self._is_stand_in, self._values_in(old))))
-        return is_used and not earlier.isdisjoint(map(id, self._values_in(new)))
+        earlier = set(map(id, self._values_in(old)))
+        kept = [x for x in self._values_in(new) if id(x) in earlier and self._is_stand_in(x)]
+        # Those of an outer recording are the same in every run.
+        inputs = set(self._storages_in(kept)).intersection(closed_over)
+        return is_used and any(inputs.isdisjoint(self._storages_in(x)) for x in kept)
 
     def undo(self) -> None:
         """Counts and logs stay."""

@@ -350,8 +350,8 @@ def test_a_loop_may_use_a_layer_that_keeps_its_input(s):
     layer, x = SimpleNamespace(), s.ones(2)
 
     def double(given):
-        layer.input = given
-        return layer.input * 2
+        layer.input, layer.cache = given, (given, given * 2)
+        return layer.cache[1]
 
     double(x)
     assert s.while_loop(lambda z: z[0] < 9, lambda z: double(z) + x, x).tolist() == [15, 15]
