@@ -36,6 +36,10 @@ class CallFuture(Future[Any]):
         self._address, self._number = address, number
 
     @property
+    def actor_name(self) -> str:
+        return self._address.name
+
+    @property
     def has_sleeper(self) -> bool:
         return bool(self._sleepers)
 

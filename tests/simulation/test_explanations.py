@@ -119,6 +119,25 @@ def test_a_deadlock_names_its_cycle_and_each_locks_holder(has_heartbeat):
         )
 
 
+@pytest.mark.parametrize("wait", [lambda log: log.flush().result(), lambda log: log.close()])
+def test_a_deadlock_may_pass_through_a_hosted_actor(wait):
+    def scenario(scene):
+        lock = threading.Lock()
+
+        class Log:
+            def flush(self):
+                with lock:
+                    pass
+
+            close = flush
+
+        log = scene.runtime.spawn("cpu", name="disk").host(lambda _: Log(), name="log")
+        with lock:
+            wait(log)
+
+    assert "deadlock:\n  the cycle is main -> disk/log -> main" in failure(scenario)
+
+
 def test_deadlocks_of_actors_of_tasks_and_of_one_thread():
     class Peer(pykka.ThreadingActor):
         def on_receive(self, other):

@@ -8,6 +8,7 @@ from string import ascii_uppercase
 from types import FrameType
 from typing import Any, NamedTuple
 
+from tensact.actors.hosting.calls import CallFuture
 from tensact.testing.simulation.accesses import Statements, name_for
 from tensact.testing.simulation.runtime_waits import IDLE
 from tensact.testing.simulation.scheduler import Task
@@ -47,6 +48,11 @@ class Standstill:
             for each in loop.pending_tasks():
                 if not getattr(each.get_coro(), "cr_running", False):
                     self._add_coroutine(each)
+        self._hosted = {
+            each.name: who
+            for who, each in self._stuck.items()
+            if any(frame.f_code.co_qualname == "HostedActor.run" for frame in each.frames)
+        }
         self.cycle = self._find_cycle()
 
     def _add_coroutine(self, task: Any) -> None:
@@ -60,7 +66,11 @@ class Standstill:
         if wait.is_lock:
             holding = self._world.held.get(id(wait.wanted))
             return holding and holding.holder
-        if wait.wanted is None or isinstance(wait.wanted, Task | asyncio.Task):
+        if isinstance(wait.wanted, CallFuture):
+            return self._hosted.get(wait.wanted.actor_name)
+        if isinstance(wait.wanted, Task):  # A hosted actor's proxy has its name, and ends after it.
+            return self._hosted.get(wait.wanted.name.removeprefix("tensact-"), wait.wanted)
+        if wait.wanted is None or isinstance(wait.wanted, asyncio.Task):
             return wait.wanted
         owing = (who for who, x in self._stuck.items() if self._owes(x.frames, wait.wanted))
         return next(owing, None)
