@@ -104,6 +104,15 @@ def example_of(value: Any) -> Any:
     return value.example if isinstance(value, InputNumber) else value
 
 
+def is_computed_from(number: Any, source: InputNumber) -> bool:
+    unvisited, seen = [number], set()
+    while unvisited and unvisited[-1] is not source:
+        if isinstance(x := unvisited.pop(), InputNumber) and x.serial not in seen:
+            seen.add(x.serial)
+            unvisited += x.operands
+    return bool(unvisited)
+
+
 def applied(function: Callable[..., Any], *operands: Any) -> Any:
     """`function(*operands)`, now if none of them is an input, and else at each call."""
     first = next((x for x in operands if isinstance(x, InputNumber)), None)
@@ -139,6 +148,18 @@ class Formulas:
         self._wanted = list(map(place_of, wanted))
         self._fixed.reverse()  # Their places count from the end.
         self.is_open = any(isinstance(x, InputNumber) for x in self._fixed)
+
+    def outline(self) -> object:
+        """Equal for formulas that compute the same from their inputs."""
+
+        def operand(place: int) -> object:
+            if place >= 0:
+                return place
+            value = self._fixed[place]
+            return [value.serial] if isinstance(value, InputNumber) else repr(value)
+
+        steps = [(getattr(f, "__name__", type(f)), [*map(operand, at)]) for f, at, _ in self._steps]
+        return steps, list(map(operand, self._wanted))
 
     def __call__(self, given: list[Any], is_recorded: bool = False) -> list[Any]:
         """Within another recording, `given` and the results may be input numbers themselves."""

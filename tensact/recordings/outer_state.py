@@ -15,7 +15,7 @@ from tensact.recordings.traces import Trace
 from tensact.sender import BaseTensor, ref_of
 from tensact.tensors.errors import InvalidArgument, RuntimeStateError
 from tensact.tensors.failure import stand_in_failure
-from tensact.tensors.input_numbers import InputNumber
+from tensact.tensors.input_numbers import InputNumber, is_computed_from
 from tensact.tensors.storage import Storage, storage_of
 
 _NUMBERS = int, float, complex, np.number, np.bool_
@@ -104,11 +104,10 @@ class _OuterState:
         A count may be used as `t // 100`, and a result may wait in a queue for several calls.
         """
         old, new, is_used = change.old, change.new, _is_among(change, self._places.used)
-        if _is_among(change, self._places.updated):
-            if isinstance(old, InputNumber):
-                return True
-            if is_used and isinstance(old, _NUMBERS) and isinstance(new, _NUMBERS):
-                return bool(old != new)
+        if isinstance(old, InputNumber):
+            return is_computed_from(new, old)
+        if isinstance(old, _NUMBERS) and isinstance(new, _NUMBERS):
+            return is_used and _is_among(change, self._places.updated) and bool(old != new)
         earlier = set(map(id, self._values_in(old)))
         kept = [x for x in self._values_in(new) if id(x) in earlier and self._is_stand_in(x)]
         # Those of an outer recording are the same in every run.

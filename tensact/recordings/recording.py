@@ -12,7 +12,7 @@ from tensact.recordings import assumptions, nesting
 from tensact.recordings.assumptions import Assumption
 from tensact.recordings.outer_state import checked_trace
 from tensact.recordings.recorder import Recorder, recorder_of, stand_in
-from tensact.recordings.traces import Trace
+from tensact.recordings.traces import Trace, outline_of_value
 from tensact.sender import BaseTensor, Sender, check_writable, is_scalar, ref_of, sender_of
 from tensact.tensors import foreign
 from tensact.tensors.errors import (
@@ -114,7 +114,9 @@ class Recording:
         )
         self._fixed_numbers = numbers
         self._gives_one = self._returns is None and self._results == [_Result(True, 0, None)]
-        return Trace(self._program, self._closed_over, numbers, start)
+        values = [outline_of_value(x.value) if type(x) is _Fixed else x for x in self._results]
+        returned = self._returns, values
+        return Trace(self._program, self._closed_over, numbers, self._formulas, start, returned)
 
     def _binding(
         self,

@@ -13,7 +13,7 @@ from tensact.recordings.traces import Trace
 from tensact.sender import BaseSession, BaseTensor, ref_of, sender_of
 from tensact.tensors import dtypes, ops
 from tensact.tensors.errors import DTypeMismatch, InvalidArgument, ShapeMismatch
-from tensact.tensors.input_numbers import example_of
+from tensact.tensors.input_numbers import Formulas, example_of
 from tensact.tensors.program import Nested, program_of
 from tensact.tensors.storage import storage_of
 
@@ -54,11 +54,11 @@ def while_loop(
     def record() -> Trace:
         inner, start = Recorder(sender), sender.mailbox.sent_ops
         inner.listen(iterate)
-        return Trace(*program_of(inner.sent, [storage_of(ref_of(flag))], ())[:3], start)
+        program, inputs, numbers, _ = program_of(inner.sent, [storage_of(ref_of(flag))], ())
+        return Trace(program, inputs, numbers, Formulas((), numbers), start)
 
-    what = "while_loop: body"
-    program, inputs, numbers, _ = checked_trace(what, record, [body, cond], sender.tensor_type)
-    outer.add(Nested(program, repeats=True), [*inputs, *numbers], ())
+    trace = checked_trace("while_loop: body", record, [body, cond], sender.tensor_type)
+    outer.add(Nested(trace.program, repeats=True), [*trace.closed_over, *trace.numbers], ())
     return state
 
 
