@@ -1,11 +1,15 @@
 """Copies of what containers and objects hold, which later tell what has changed in them."""
 
 import contextlib
+import gc
 import inspect
 import operator
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from tensact.recordings.places import Place
 
@@ -18,7 +22,10 @@ class Change(NamedTuple):
     places: tuple[Place, ...]
     old: Any
     new: Any
-    undo: Callable[[], object]
+    # That of `Items` may be given the added items that are to stay.
+    undo: Callable[..., object]
+    # The kind of snapshot, if the change is to a whole container.
+    within: type | None = None
 
 
 class Snapshot(Protocol):
@@ -54,10 +61,11 @@ class Entries:
         return name, (Place(self._name), Place(key, is_key=True), *as_attribute)
 
     def _put(self, key: Any, value: Any) -> None:
+        base = built_in_base(self._entries)
         if value is _ABSENT:
-            self._entries.pop(key, None)
+            base.pop(self._entries, key, None)
         else:
-            self._entries[key] = value
+            base.__setitem__(self._entries, key, value)
 
 
 class Attributes(Entries):
@@ -107,17 +115,72 @@ class Items:
     """Those of a list, a deque or a set. They change as one, since they may all have moved."""
 
     def __init__(self, items: Any, name: str | None) -> None:
-        self._items, self._name, self.before = items, name, list(items)
+        self._items, self._name, self._base = items, name, built_in_base(items)
+        self.before = list(self._base.__iter__(items))
 
     def changes(self) -> Iterable[Change]:
-        before, now = self.before, list(self._items)
+        before, now = self.before, list(self._base.__iter__(self._items))
         if not _are_same(before, now):
             name = f"the items of {self._name or 'a list'}"
-            yield Change(name, (Place(self._name),), before, now, self._refill)
+            yield Change(
+                name, (Place(self._name),), before, now, partial(self._replace, now), Items
+            )
 
-    def _refill(self) -> None:
-        self._items.clear()
-        (self._items.update if isinstance(self._items, set) else self._items.extend)(self.before)
+    def _replace(self, seen: list[Any], staying: Iterable[Any] = ()) -> None:
+        """What another thread has added since the items were `seen` stays too."""
+        items, restored = self._items, [*self.before, *staying]
+        if self._base is list:
+            list.__setitem__(items, slice(len(seen)), restored)
+        elif self._base is set:
+            set.difference_update(items, set(seen).difference(restored))
+            set.update(items, restored)
+        else:
+            with contextlib.suppress(IndexError):
+                for _ in seen:
+                    deque.popleft(items)
+            deque.extendleft(items, reversed(restored))
+
+
+class ArrayValues:
+    def __init__(self, array: Any, name: str | None) -> None:
+        self._array, self._name, self._before = array, name, array.tobytes()
+
+    def changes(self) -> Iterable[Change]:
+        array = self._array
+        if array.tobytes() != self._before:
+            old = np.frombuffer(self._before, array.dtype).reshape(array.shape)
+            name = f"the values of {self._name or 'a NumPy array'}"
+            yield Change(
+                name, (Place(self._name),), old, array, partial(np.copyto, array, old), ArrayValues
+            )
+
+
+class CachedResults:
+    """Those of a function under `functools.cache` or `lru_cache`."""
+
+    def __init__(self, function: Any) -> None:
+        self._function, self._misses = function, function.cache_info().misses
+
+    def changes(self) -> Iterable[Change]:
+        function = self._function
+        if function.cache_info().misses != self._misses:
+            name = f"the cache of {getattr(function, '__name__', 'a function')}"
+            yield Change(name, (), _ABSENT, tuple(gc.get_referents(function)), function.cache_clear)
+
+
+def built_in_base(container: Any) -> Any:
+    """Its methods run none of a subclass's code, which might fail or do more."""
+    bases = OrderedDict, dict, list, tuple, deque, set
+    return next(base for base in bases if issubclass(type(container), base))
+
+
+def added_items(before: list[Any], now: list[Any]) -> list[Any]:
+    unmatched, added = Counter(map(id, before)), []
+    for item in now:
+        unmatched[id(item)] -= 1
+        if unmatched[id(item)] < 0:
+            added.append(item)
+    return added
 
 
 def _are_same(these: Collection[Any], those: Collection[Any]) -> bool:

@@ -1,16 +1,16 @@
 """Refuses a function whose next call would differ because of the Python state that it leaves."""
 
 import gc
-import pickle
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tensact.recordings.changes import Change
+from tensact.recordings.changes import ArrayValues, Change, Items, added_items
 from tensact.recordings.places import Place, joined
 from tensact.recordings.reach import Reach, has_users_state
+from tensact.recordings.sources import Source
 from tensact.recordings.traces import Trace
 from tensact.sender import BaseTensor, ref_of
 from tensact.tensors.errors import InvalidArgument, RuntimeStateError
@@ -29,15 +29,16 @@ def checked_trace(
 ) -> Trace:
     """`run` calls the function that is first in `roots`. The other roots are what it is given.
 
-    If it may draw, or changes state that it reads, it is run again and must send the same ops.
+    If it may use a source of new values, or changes state that it reads, it is run again and must
+    send the same ops.
     """
     state = _OuterState(roots, tensor_type)
     try:
         trace = run()
-        if state.has_drawn():
-            raise _refusal(what, ())
+        if source := state.used_source():
+            raise InvalidArgument(f"{what} {source.complaint}")
         changes = list(filter(state.may_matter, state.changes()))
-        if not (changes or state.may_draw):
+        if not (changes or state.suspect):
             return trace
         between = _OuterState(roots, tensor_type)
         try:
@@ -45,26 +46,25 @@ def checked_trace(
         except RuntimeStateError:  # Such as a lost device, which is not the function's doing.
             raise
         except Exception as error:
-            raise _refusal(what, state.likeliest_first(changes)) from error
+            raise _refusal(what, state.likeliest_first(changes), state.suspect) from error
         again = between.changes()
         if lasting := [x for x in again if between.builds_up(x, trace.closed_over)]:
             raise _refusal(what, lasting)
         is_its_doing = state.own_among(changes) or any(map(between.may_matter, again))
-        if (is_its_doing or state.may_draw) and not second.is_like(trace):
-            raise _refusal(what, state.likeliest_first(changes))
+        if (is_its_doing or state.suspect) and not second.is_like(trace):
+            raise _refusal(what, state.likeliest_first(changes), state.suspect)
     except BaseException:
         state.undo()
         raise
     return second
 
 
-def _refusal(what: str, changes: Iterable[Change]) -> InvalidArgument:
-    """With no change to blame, the cause is a random draw."""
-    if not (names := [*dict.fromkeys(change.name for change in changes)]):
-        return InvalidArgument(
-            f"{what} draws from a generator of NumPy or Python, so every call would repeat "
-            "those numbers; draw from s.xp.random, or pass the numbers as an argument"
-        )
+def _refusal(
+    what: str, changes: Iterable[Change], suspect: Source | None = None
+) -> InvalidArgument:
+    names = [*dict.fromkeys(change.name for change in changes)]
+    if suspect and not names:
+        return InvalidArgument(f"{what} {suspect.complaint}")
     shown = " and ".join(names[:_MAX_NAMED]) + " and more" * (len(names) > _MAX_NAMED)
     return InvalidArgument(
         f"{what} changes {shown} for its next call, but a recording repeats only the ops. Keep "
@@ -78,14 +78,14 @@ class _OuterState:
         self._tensor_type = tensor_type
         self._reach = reach = Reach(roots)
         self._places = joined(reach.places)
-        self.may_draw = reach.may_draw_unseen()
-        self._draws = list(map(pickle.dumps, reach.generators))
+        self.suspect = next((each for each in reach.sources if each.may_hide_use), None)
+        self._positions = [(each, each.position()) for each in reach.sources]
 
     def changes(self) -> list[Change]:
         return [change for each in self._reach.snapshots for change in each.changes()]
 
-    def has_drawn(self) -> bool:
-        return list(map(pickle.dumps, self._reach.generators)) != self._draws
+    def used_source(self) -> Source | None:
+        return next((each for each, before in self._positions if each.position() != before), None)
 
     def may_matter(self, change: Change) -> bool:
         """A count of calls does not, nor a log."""
@@ -108,6 +108,8 @@ class _OuterState:
             return is_computed_from(new, old)
         if isinstance(old, _NUMBERS) and isinstance(new, _NUMBERS):
             return is_used and _is_among(change, self._places.updated) and bool(old != new)
+        if change.within is ArrayValues:
+            return is_used and _is_among(change, self._places.updated)
         earlier = set(map(id, self._values_in(old)))
         kept = [x for x in self._values_in(new) if id(x) in earlier and self._is_stand_in(x)]
         # Those of an outer recording are the same in every run.
@@ -119,7 +121,14 @@ class _OuterState:
         for change in self.own_among(self.changes()):
             is_replaced = self._has_stand_in(change.new) and not isinstance(change.old, list)
             if is_replaced or self.may_matter(change):
-                change.undo()
+                change.undo(self._others_items(change)) if change.within is Items else change.undo()
+
+    def _others_items(self, change: Change) -> list[Any]:
+        """Those that another thread may have added to a list which the function has changed."""
+        added = added_items(change.old, change.new)
+        plain = [item for item in added if not self._has_stand_in([item])]
+        adds_plain_items = len(plain) == len(added) and _is_among(change, self._places.filled)
+        return [] if adds_plain_items else plain
 
     def own_among(self, changes: list[Change]) -> list[Change]:
         """Those that the function seems to have made. The others may be another thread's."""

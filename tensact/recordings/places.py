@@ -14,7 +14,7 @@ _VARIABLES = {"LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME"}
 _ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD"}
 _STORES = {"STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"}
 _UNRELATED = {"EXTENDED_ARG", "PUSH_NULL"}
-_METHODS = dict.fromkeys(("add", "append", "appendleft", "clear", "extend", "insert"), "w")
+_METHODS = dict.fromkeys(("add", "append", "appendleft", "clear", "extend", "fill", "insert"), "w")
 _METHODS |= dict.fromkeys(("pop", "popleft"), "wu")
 
 
@@ -38,6 +38,8 @@ class Places(NamedTuple):
     updated: frozenset[Place] = frozenset()
     # Read for more than their own update. A count of calls is not among them.
     used: frozenset[Place] = frozenset()
+    # Written otherwise than by taking an item out.
+    filled: frozenset[Place] = frozenset()
 
 
 @lru_cache(maxsize=4096)
@@ -46,7 +48,7 @@ def places_in(code: CodeType) -> Places:
     steps = _steps_of(code)
     stores = Counter(_line_of(step) for step in steps if step.opname.startswith("STORE_"))
     reads, writes = defaultdict[Place, set[int]](set), defaultdict[Place, set[int]](set)
-    used = set()
+    used, filled = set(), set()
     for place, line, how in _accesses(steps):
         if "r" in how:
             reads[place].add(line)
@@ -54,11 +56,13 @@ def places_in(code: CodeType) -> Places:
             writes[place].add(line)
         if "u" in how:
             used.add(place)
+        elif "w" in how:
+            filled.add(place)
     for place, lines in reads.items():
         if any(line not in writes.get(place, ()) or stores[line] > 1 for line in lines):
             used.add(place)
     updated = {place for place, lines in writes.items() if lines & reads[place]}
-    own = Places(*map(frozenset, (writes, updated, used)))
+    own = Places(*map(frozenset, (writes, updated, used, filled)))
     return joined([own, *map(places_in, _inner(code))])
 
 

@@ -2,11 +2,10 @@
 
 import heapq
 import itertools
-import random
-import sys
+import threading
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from types import (
     BuiltinMethodType,
     CellType,
@@ -22,20 +21,27 @@ import numpy as np
 
 from tensact.backends.kernels.user_code import UserCode, names_in
 from tensact.recordings.changes import (
+    ArrayValues,
     Attributes,
+    CachedResults,
     ClassAttributes,
     Entries,
     InstanceAttributes,
     Items,
     Members,
     Snapshot,
+    built_in_base,
 )
 from tensact.recordings.places import Places, dotted_names_in, places_in
+from tensact.recordings.sources import Source, source_in, sources_named
 
 _MAX_VALUES = 20_000
-_PLAIN = {type(None), bool, int, float, complex, str, bytes, np.ndarray}
+_MAX_ARRAY_BYTES = 64 << 20
+# By id, because a class need not be hashable.
+_PLAIN = set(map(id, (type(None), bool, int, float, complex, str, bytes)))
 _CONTAINERS = dict, list, tuple, deque, set
-_METHODS = {MethodType, BuiltinMethodType, staticmethod, classmethod}
+_METHODS = MethodType, BuiltinMethodType, staticmethod, classmethod
+_CACHED_FUNCTION = type(cache(len))
 _CALLED_UNNAMED = frozenset({"__call__", "__getitem__", "__setitem__", "__next__"})
 _CELL = vars(CellType)["cell_contents"]
 _ATTRIBUTE = "the attribute "
@@ -50,7 +56,7 @@ class Reach:
     def __init__(self, roots: Sequence[Any]) -> None:
         """The function comes first in `roots`."""
         self.snapshots: list[Snapshot] = []
-        self.generators: list[Any] = []
+        self.sources: list[Source] = []
         self.places = [Places()]
         self.user_code = UserCode(getattr(roots[0], "__module__", None))
         # A heap of each value's size, its turn, itself, and the name that it was found under.
@@ -60,23 +66,27 @@ class Reach:
         self._attributes = _CALLED_UNNAMED
         # By name, the values of attributes that no code has named so far.
         self._unnamed: dict[str, list[Any]] = {}
+        self._arrays: list[tuple[Any, str | None]] = []
         self._add(roots)
         left = _MAX_VALUES
         while self._pending and self._pending[0][0] <= left:
             size, _, value, name = heapq.heappop(self._pending)
             left -= size
             self._visit(value, name)
+        self.sources += sources_named(self._attributes)
+        self._copy_arrays()
 
-    def may_draw_unseen(self) -> bool:
-        """Whether it names NumPy's maker of generators, or the method by which SciPy draws."""
-        make = getattr(sys.modules.get("numpy.random"), "default_rng", self)
-        return id(make) in self._seen or "rvs" in self._attributes
+    def _copy_arrays(self) -> None:
+        left = _MAX_ARRAY_BYTES
+        for array, name in sorted(self._arrays, key=lambda each: each[0].nbytes):
+            if (left := left - array.nbytes) >= 0:
+                self.snapshots.append(ArrayValues(array, name))
 
     def _add(self, values: Iterable[Any], name: str | None = None) -> None:
         for value in values:
-            if (kind := type(value)) not in _PLAIN and id(value) not in self._seen:
+            if id(kind := type(value)) not in _PLAIN and id(value) not in self._seen:
                 self._seen[id(value)] = value
-                size = len(value) if issubclass(kind, _CONTAINERS) else 0
+                size = built_in_base(value).__len__(value) if issubclass(kind, _CONTAINERS) else 0
                 heapq.heappush(self._pending, (1 + size, next(self._turns), value, name))
 
     def _visit(self, value: Any, name: str | None) -> None:
@@ -94,10 +104,14 @@ class Reach:
             self.snapshots.append(items := Items(value, name))
             self._add(items.before, name)
         elif issubclass(kind, tuple):
-            self._add(value, name)
-        elif kind in _generator_types():
-            self.generators.append(value)
-        elif kind in _METHODS:
+            self._add(tuple.__iter__(value), name)
+        elif issubclass(kind, np.ndarray):
+            if value.flags.writeable and not value.dtype.hasobject:
+                self._arrays.append((np.asarray(value), name))
+        elif kind is _CACHED_FUNCTION:
+            self.snapshots.append(CachedResults(value))
+            self._add([value.__wrapped__])
+        elif issubclass(kind, _METHODS):
             self._add([getattr(value, "__self__", None), getattr(value, "__func__", None)])
         elif kind is ModuleType and self.user_code.has_globals(vars(value)):
             self._follow_attributes(Attributes(vars(value), _ATTRIBUTE))
@@ -106,6 +120,8 @@ class Reach:
             self._add(value.__mro__)
         if has_users_state(value, self.user_code):  # It may be a container as well.
             self._follow_object(value)
+        elif source := source_in(value, name):
+            self.sources.append(source)
 
     def _follow_function(self, function: FunctionType) -> None:
         code, namespace = function.__code__, function.__globals__
@@ -131,7 +147,7 @@ class Reach:
 
     def _follow_object(self, owner: Any) -> None:
         kind = type(owner)
-        if kind.__dictoffset__:
+        if kind.__dictoffset__ or issubclass(kind, threading.local):
             self._follow_attributes(InstanceAttributes(owner, _ATTRIBUTE))
         if hasattr(kind, "__slots__"):
             members = (each for base in kind.__mro__ for each in vars(base).items())
@@ -144,13 +160,13 @@ class Reach:
         for name, value in snapshot.before.items():
             if name in self._attributes:
                 self._add([value], name)
-            elif type(value) not in _PLAIN:
+            elif id(type(value)) not in _PLAIN:
                 self._unnamed.setdefault(name, []).append(value)
 
 
 def has_users_state(value: Any, user_code: UserCode) -> bool:
     kind = type(value)
-    is_bare = kind is SimpleNamespace or kind.__module__ == "argparse"
+    is_bare = kind is SimpleNamespace or kind is threading.local or kind.__module__ == "argparse"
     return is_bare or (not issubclass(kind, type) and user_code.has_module(kind.__module__))
 
 
@@ -161,9 +177,3 @@ def _within_modules(value: Any, attributes: Iterable[str]) -> Any:
             members: Mapping[str, Any] = vars(value)
             value = np.random if value is np and name == "random" else members.get(name)
     return value
-
-
-def _generator_types() -> tuple[type, ...]:
-    if "numpy.random" not in sys.modules:
-        return (random.Random,)
-    return random.Random, np.random.Generator, np.random.RandomState
