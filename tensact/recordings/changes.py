@@ -143,29 +143,41 @@ class Items:
 
 class ArrayValues:
     def __init__(self, array: Any, name: str | None) -> None:
-        self._array, self._name, self._before = array, name, array.tobytes()
+        self._array, self._name, self._before = array, name, array.copy()
 
     def changes(self) -> Iterable[Change]:
-        array = self._array
-        if array.tobytes() != self._before:
-            old = np.frombuffer(self._before, array.dtype).reshape(array.shape)
+        array, before = self._array, self._before
+        if array.shape != before.shape or array.tobytes() != before.tobytes():
             name = f"the values of {self._name or 'a NumPy array'}"
-            yield Change(
-                name, (Place(self._name),), old, array, partial(np.copyto, array, old), ArrayValues
-            )
+            yield Change(name, (Place(self._name),), before, array, self._restore, ArrayValues)
+
+    def _restore(self) -> None:
+        if self._array.shape == self._before.shape and self._array.flags.writeable:
+            np.copyto(self._array, self._before)
 
 
 class CachedResults:
-    """Those of a function under `functools.cache` or `lru_cache`."""
+    """Those of a function under `functools.cache` or `lru_cache`.
+
+    Only the collector shows them. `cache_clear` would also drop the tensors of earlier calls.
+    """
 
     def __init__(self, function: Any) -> None:
-        self._function, self._misses = function, function.cache_info().misses
+        self._function, held = function, gc.get_referents(function)
+        self._by_key = held[list(map(id, held)).index(id(function.__wrapped__)) - 1]
+        self._keys, self._before = set(self._by_key), self._contents()
 
     def changes(self) -> Iterable[Change]:
-        function = self._function
-        if function.cache_info().misses != self._misses:
-            name = f"the cache of {getattr(function, '__name__', 'a function')}"
-            yield Change(name, (), _ABSENT, tuple(gc.get_referents(function)), function.cache_clear)
+        if added := added_items(self._before, self._contents()):
+            name = f"the cache of {getattr(self._function, '__name__', 'a function')}"
+            yield Change(name, (), _ABSENT, tuple(added), self._forget_added)
+
+    def _contents(self) -> list[Any]:
+        return [*gc.get_referents(self._function), *self._by_key.values()]
+
+    def _forget_added(self) -> None:
+        for key in set(self._by_key) - self._keys:
+            self._by_key.pop(key, None)
 
 
 def built_in_base(container: Any) -> Any:

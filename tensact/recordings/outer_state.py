@@ -1,8 +1,12 @@
 """Refuses a function whose next call would differ because of the Python state that it leaves."""
 
 import gc
+import sys
+import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -80,6 +84,14 @@ class _OuterState:
         self._places = joined(reach.places)
         self.suspect = next((each for each in reach.sources if each.may_hide_use), None)
         self._positions = [(each, each.position()) for each in reach.sources]
+        self._began_alone = self._is_alone()
+
+    def _is_alone(self) -> bool:
+        """Whether no other thread is in the user's code, which might change the same state."""
+        frames = sys._current_frames()
+        del frames[threading.get_ident()]
+        stacks = (frame for each in frames.values() for frame, _ in traceback.walk_stack(each))
+        return not any(self._reach.user_code.has_globals(frame.f_globals) for frame in stacks)
 
     def changes(self) -> list[Change]:
         return [change for each in self._reach.snapshots for change in each.changes()]
@@ -109,7 +121,7 @@ class _OuterState:
         if isinstance(old, _NUMBERS) and isinstance(new, _NUMBERS):
             return is_used and _is_among(change, self._places.updated) and bool(old != new)
         if change.within is ArrayValues:
-            return is_used and _is_among(change, self._places.updated)
+            return is_used and bool(self.own_among([change]))
         earlier = set(map(id, self._values_in(old)))
         kept = [x for x in self._values_in(new) if id(x) in earlier and self._is_stand_in(x)]
         # Those of an outer recording are the same in every run.
@@ -125,10 +137,13 @@ class _OuterState:
 
     def _others_items(self, change: Change) -> list[Any]:
         """Those that another thread may have added to a list which the function has changed."""
+        if self._began_alone and self._is_alone():
+            return []
         added = added_items(change.old, change.new)
-        plain = [item for item in added if not self._has_stand_in([item])]
-        adds_plain_items = len(plain) == len(added) and _is_among(change, self._places.filled)
-        return [] if adds_plain_items else plain
+        plain = {id(item) for item in added if not self._has_stand_in([item])}
+        if _is_among(change, self._places.filled) and all(id(item) in plain for item in added):
+            return []
+        return [*takewhile(lambda item: id(item) in plain, reversed(change.new))][::-1]
 
     def own_among(self, changes: list[Change]) -> list[Change]:
         """Those that the function seems to have made. The others may be another thread's."""
@@ -138,10 +153,14 @@ class _OuterState:
             old, new = self._storages_in(change.old), self._storages_in(change.new)
             return len(old) == len(new) and not older.isdisjoint(new)
 
-        written = self._places.written
-        return [
-            x for x in changes if _is_among(x, written) or self._has_stand_in(x.new) or is_swap(x)
-        ]
+        def is_own(change: Change) -> bool:
+            if _is_among(change, self._places.written):
+                return True
+            if change.within is ArrayValues:  # It is often written under another name.
+                return _is_private(change.new) and self._began_alone and self._is_alone()
+            return self._has_stand_in(change.new) or is_swap(change)
+
+        return list(filter(is_own, changes))
 
     def _has_stand_in(self, value: Any) -> bool:
         return any(map(self._is_stand_in, self._values_in(value)))
@@ -162,6 +181,13 @@ class _OuterState:
             if is_container or has_users_state(each, self._reach.user_code):
                 met += gc.get_referents(each)[: max(0, _MAX_INNER_VALUES - len(met))]
         return [each for each in met if type(each) in (self._tensor_type, InputNumber)]
+
+
+def _is_private(array: Any) -> bool:
+    """Another process or a driver may write memory that NumPy does not own."""
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array is None
 
 
 def _is_among(change: Change, places: frozenset[Place]) -> bool:

@@ -4,7 +4,7 @@ Places go by name alone, since bytecode does not say whose attribute it means.
 """
 
 import dis
-from collections import Counter, defaultdict
+from collections import Counter
 from functools import lru_cache
 from itertools import takewhile
 from types import CodeType
@@ -15,6 +15,7 @@ _ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD"}
 _STORES = {"STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"}
 _UNRELATED = {"EXTENDED_ARG", "PUSH_NULL"}
 _METHODS = dict.fromkeys(("add", "append", "appendleft", "clear", "extend", "fill", "insert"), "w")
+_METHODS |= dict.fromkeys(("reverse", "rotate", "sort"), "w")
 _METHODS |= dict.fromkeys(("pop", "popleft"), "wu")
 
 
@@ -47,22 +48,22 @@ def places_in(code: CodeType) -> Places:
     """Those of `code`, and of the functions that it defines."""
     steps = _steps_of(code)
     stores = Counter(_line_of(step) for step in steps if step.opname.startswith("STORE_"))
-    reads, writes = defaultdict[Place, set[int]](set), defaultdict[Place, set[int]](set)
+    reads, writes = Counter[tuple[Place, int]](), Counter[tuple[Place, int]]()  # By line.
     used, filled = set(), set()
     for place, line, how in _accesses(steps):
         if "r" in how:
-            reads[place].add(line)
+            reads[place, line] += 1
         if "w" in how:
-            writes[place].add(line)
+            writes[place, line] += 1
         if "u" in how:
             used.add(place)
         elif "w" in how:
             filled.add(place)
-    for place, lines in reads.items():
-        if any(line not in writes.get(place, ()) or stores[line] > 1 for line in lines):
+    for (place, line), count in reads.items():
+        if count > writes[place, line] or stores[line] > 1:
             used.add(place)
-    updated = {place for place, lines in writes.items() if lines & reads[place]}
-    own = Places(*map(frozenset, (writes, updated, used, filled)))
+    written, updated = ({place for place, _ in each} for each in (writes, writes & reads))
+    own = Places(*map(frozenset, (written, updated, used, filled)))
     return joined([own, *map(places_in, _inner(code))])
 
 
@@ -79,6 +80,11 @@ def dotted_names_in(code: CodeType) -> frozenset[tuple[str, ...]]:
             following = takewhile(lambda x: x.opname in _ATTRIBUTES, steps[at + 1 : at + 8])
             found.add((step.argval, *(each.argval for each in following)))
     return frozenset(found).union(*map(dotted_names_in, _inner(code)))
+
+
+@lru_cache(maxsize=4096)
+def imports_in(code: CodeType) -> tuple[str, ...]:
+    return tuple(step.argval for step in _steps_of(code) if step.opname == "IMPORT_NAME")
 
 
 def _steps_of(code: CodeType) -> list[dis.Instruction]:

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
@@ -32,11 +33,12 @@ from tensact.recordings.changes import (
     Snapshot,
     built_in_base,
 )
-from tensact.recordings.places import Places, dotted_names_in, places_in
+from tensact.recordings.places import Places, dotted_names_in, imports_in, places_in
 from tensact.recordings.sources import Source, source_in, sources_named
 
 _MAX_VALUES = 20_000
-_MAX_ARRAY_BYTES = 64 << 20
+# NumPy arrays are copied in each `while_loop` too, so few are, unless the code writes their names.
+_MAX_WRITTEN_BYTES, _MAX_OTHER_BYTES, _LEAST_BYTES = 64 << 20, 1 << 20, 4096
 # By id, because a class need not be hashable.
 _PLAIN = set(map(id, (type(None), bool, int, float, complex, str, bytes)))
 _CONTAINERS = dict, list, tuple, deque, set
@@ -74,20 +76,26 @@ class Reach:
             left -= size
             self._visit(value, name)
         self.sources += sources_named(self._attributes)
-        self._copy_arrays()
+        written = {x.name for each in self.places for x in each.written if not x.is_key}
+        self._copy_arrays([x for x in self._arrays if x[1] in written], _MAX_WRITTEN_BYTES)
+        self._copy_arrays([x for x in self._arrays if x[1] not in written], _MAX_OTHER_BYTES)
 
-    def _copy_arrays(self) -> None:
-        left = _MAX_ARRAY_BYTES
-        for array, name in sorted(self._arrays, key=lambda each: each[0].nbytes):
-            if (left := left - array.nbytes) >= 0:
+    def _copy_arrays(self, named: list[tuple[Any, str | None]], room: int) -> None:
+        for array, name in sorted(named, key=lambda each: each[0].nbytes):
+            if (room := room - max(array.nbytes, _LEAST_BYTES)) < 0:
+                return
+            if not array.dtype.hasobject:
                 self.snapshots.append(ArrayValues(array, name))
 
     def _add(self, values: Iterable[Any], name: str | None = None) -> None:
         for value in values:
             if id(kind := type(value)) not in _PLAIN and id(value) not in self._seen:
                 self._seen[id(value)] = value
-                size = built_in_base(value).__len__(value) if issubclass(kind, _CONTAINERS) else 0
-                heapq.heappush(self._pending, (1 + size, next(self._turns), value, name))
+                if kind is np.ndarray:
+                    self._arrays.append((value, name))
+                else:
+                    turn = 1 + _length_of(value), next(self._turns)
+                    heapq.heappush(self._pending, (*turn, value, name))
 
     def _visit(self, value: Any, name: str | None) -> None:
         kind = type(value)
@@ -106,8 +114,7 @@ class Reach:
         elif issubclass(kind, tuple):
             self._add(tuple.__iter__(value), name)
         elif issubclass(kind, np.ndarray):
-            if value.flags.writeable and not value.dtype.hasobject:
-                self._arrays.append((np.asarray(value), name))
+            self._add([np.asarray(value), getattr(value, "_mask", None)], name)
         elif kind is _CACHED_FUNCTION:
             self.snapshots.append(CachedResults(value))
             self._add([value.__wrapped__])
@@ -141,6 +148,8 @@ class Reach:
             value = cells.before.get(name, namespace.get(name))
             self._add([value], name)
             self._add([_within_modules(value, attributes)])
+        for module in filter(None, map(sys.modules.get, imports_in(code))):
+            self._add(map(vars(module).get, code.co_names))
         self._add([function.__defaults__, function.__kwdefaults__])
         if vars(function):
             self._follow_attributes(Attributes(vars(function), _ATTRIBUTE))
@@ -168,6 +177,12 @@ def has_users_state(value: Any, user_code: UserCode) -> bool:
     kind = type(value)
     is_bare = kind is SimpleNamespace or kind is threading.local or kind.__module__ == "argparse"
     return is_bare or (not issubclass(kind, type) and user_code.has_module(kind.__module__))
+
+
+def _length_of(value: Any) -> int:
+    if type(value) is _CACHED_FUNCTION:
+        return value.cache_info().currsize
+    return built_in_base(value).__len__(value) if issubclass(type(value), _CONTAINERS) else 0
 
 
 def _within_modules(value: Any, attributes: Iterable[str]) -> Any:

@@ -16,7 +16,7 @@ import numpy as np
 
 _CLOCKS = [
     getattr(time, name + unit)
-    for name in ("time", "monotonic", "perf_counter")
+    for name in ("time", "monotonic", "perf_counter", "process_time")
     for unit in ("", "_ns")
 ]
 _DRAWING = ("numpy.random", "default_rng"), ("os", "urandom"), ("uuid", "uuid4")
@@ -59,8 +59,8 @@ def source_in(value: Any, name: str | None) -> Source | None:
 
 
 def sources_named(attributes: Collection[str]) -> list[Source]:
-    """SciPy draws by the method `rvs`, and `datetime` reads the time by `now`."""
-    known = {"rvs": _DRAWS, "now": _READS_TIME}
+    """SciPy draws by the method `rvs`, and `datetime` reads the time by `now` or `today`."""
+    known = {"rvs": _DRAWS, "now": _READS_TIME, "today": _READS_TIME}
     return [Source(complaint) for name, complaint in known.items() if name in attributes]
 
 

@@ -168,6 +168,10 @@ def on_one_line(state, x, dt):
     return x * t
 
 
+def in_one_expression(state, x, dt):
+    return state.clock.append(0.5) or x / len(state.clock)
+
+
 @pytest.mark.parametrize(
     "step",
     [
@@ -189,6 +193,7 @@ def on_one_line(state, x, dt):
         by_a_length,
         with_a_schedule,
         on_one_line,
+        in_one_expression,
     ],
 )
 def test_a_number_that_the_next_call_would_need_is_refused_and_restored(s, step):

@@ -17,9 +17,16 @@ import pytest
 import tensact as ta
 
 
+def imports_the_clock():
+    from time import monotonic_ns
+
+    return monotonic_ns()
+
+
 @pytest.mark.parametrize(
     ("read", "cause"),
     [
+        (imports_the_clock, "reads the time"),
         (lambda: time.time(), "reads the time"),
         (lambda: perf_counter(), "reads the time"),
         (lambda: datetime.now().timestamp(), "reads the time"),
@@ -91,7 +98,19 @@ def counts_in_it(state, x):
     return x * (state.phase[0] // 100)
 
 
-@pytest.mark.parametrize("step", [adds_to_it, counts_in_it])
+def counts_through_out(state, x):
+    return x * (np.add(state.phase, 1, out=state.phase)[0] // 100)
+
+
+def scales_it_under_another_name(state, x):
+    for each in [state.phase]:
+        each *= 0.5
+    return x * state.phase
+
+
+@pytest.mark.parametrize(
+    "step", [adds_to_it, counts_in_it, counts_through_out, scales_it_under_another_name]
+)
 @pytest.mark.parametrize("stride", [1, -2])
 def test_a_numpy_array_that_is_updated_is_refused_and_restored(local, step, stride):
     state = SimpleNamespace(phase=np.arange(4.0)[::stride])
@@ -100,10 +119,16 @@ def test_a_numpy_array_that_is_updated_is_refused_and_restored(local, step, stri
     np.testing.assert_array_equal(state.phase, np.arange(4.0)[::stride])
 
 
-def test_an_array_that_is_updated_through_out_is_refused(local):
-    phase = np.zeros(2)
-    with pytest.raises(ta.InvalidArgument, match="changes the values of phase"):
-        local.record(lambda x: x * np.add(phase, 1, out=phase), np.ones(2))
+def test_a_mask_that_grows_is_refused_and_restored(local):
+    left = np.ma.array([1, 2, 3], mask=False)
+
+    def step(x):
+        left[left.argmin()] = np.ma.masked
+        return x * float(left.min())
+
+    with pytest.raises(ta.InvalidArgument, match="changes the values of left"):
+        local.record(step, np.ones(2))
+    assert left.tolist() == [1, 2, 3]
 
 
 def test_an_array_may_be_scratch_space_or_count_calls(local):
@@ -149,11 +174,14 @@ def test_a_tensor_is_not_left_in_a_functions_cache(local, size):
     def step(x):
         return (x + ramp(len(x))) * factor(len(x))
 
+    earlier = ramp(3)
     with pytest.raises(ta.InvalidArgument, match="changes the cache of ramp"):
         local.record(step, x := local.ones(2))
     assert step(x).tolist() == [0.5, 1.5]
     assert local.record(step, x)(x).tolist() == [0.5, 1.5]
     assert factor.cache_info().misses == 1
+    assert ramp(3) is earlier
+    assert [ramp(n).size for n in [*range(20)] * 2] == [*range(20)] * 2
 
 
 class Unhashable(type):
@@ -185,25 +213,39 @@ def test_objects_that_resist_inspection_are_recorded(local):
 @pytest.mark.parametrize("kind", [list, deque])
 @pytest.mark.parametrize("takes", [False, True])
 def test_a_refusal_keeps_what_another_thread_appends_to_the_same_list(local, kind, takes):
-    queue = kind([first := local.ones(2)])
-    producer = threading.Thread(target=queue.append, args=["new"])
+    queue, turn = kind([first := local.ones(2)]), threading.Barrier(2, timeout=30)
 
     def produce():
-        if producer.ident is None:
-            producer.start()
-            producer.join(30)
+        turn.wait(), turn.wait()
+        queue.append("new")
+        turn.wait()
 
     def take(x):
         y = x * queue.pop()
-        produce()
+        turn.wait(), turn.wait()
         return float(y[0])
 
     def keep(x):
         queue.append(x * queue[0])
-        produce()
+        turn.wait(), turn.wait()
         return float(x[0])
 
+    (producer := threading.Thread(target=produce)).start()
+    turn.wait()
     with pytest.raises(ta.InvalidArgument, match="read a value"):
         local.record(take if takes else keep, np.ones(2))
+    producer.join(30)
     assert len(queue) == 2
     assert (queue[0] is first, queue[1]) == (True, "new")
+
+
+def test_a_refusal_takes_back_the_functions_own_plain_items(local):
+    history = [1.0]
+
+    def step(x):
+        history.extend([x * len(history), 0.5])
+        return history[-2]
+
+    with pytest.raises(ta.InvalidArgument, match="the items of history"):
+        local.record(step, np.ones(2))
+    assert history == [1.0]
