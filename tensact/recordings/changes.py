@@ -183,7 +183,7 @@ class CachedResults:
 def built_in_base(container: Any) -> Any:
     """Its methods run none of a subclass's code, which might fail or do more."""
     bases = OrderedDict, dict, list, tuple, deque, set
-    return next(base for base in bases if issubclass(type(container), base))
+    return next(filter(partial(issubclass, type(container)), bases))
 
 
 def added_items(before: list[Any], now: list[Any]) -> list[Any]:

@@ -3,10 +3,10 @@
 import gc
 import sys
 import threading
-import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -84,14 +84,12 @@ class _OuterState:
         self._places = joined(reach.places)
         self.suspect = next((each for each in reach.sources if each.may_hide_use), None)
         self._positions = [(each, each.position()) for each in reach.sources]
-        self._began_alone = self._is_alone()
+        self._running_at_first = _modules_on_other_threads()
 
     def _is_alone(self) -> bool:
-        """Whether no other thread is in the user's code, which might change the same state."""
-        frames = sys._current_frames()
-        del frames[threading.get_ident()]
-        stacks = (frame for each in frames.values() for frame, _ in traceback.walk_stack(each))
-        return not any(self._reach.user_code.has_globals(frame.f_globals) for frame in stacks)
+        """Whether no other thread was seen in the user's code, which might change this state."""
+        modules = self._running_at_first | _modules_on_other_threads()
+        return not any(map(self._reach.user_code.has_module, modules))
 
     def changes(self) -> list[Change]:
         return [change for each in self._reach.snapshots for change in each.changes()]
@@ -137,7 +135,7 @@ class _OuterState:
 
     def _others_items(self, change: Change) -> list[Any]:
         """Those that another thread may have added to a list which the function has changed."""
-        if self._began_alone and self._is_alone():
+        if self._is_alone():
             return []
         added = added_items(change.old, change.new)
         plain = {id(item) for item in added if not self._has_stand_in([item])}
@@ -157,7 +155,7 @@ class _OuterState:
             if _is_among(change, self._places.written):
                 return True
             if change.within is ArrayValues:  # It is often written under another name.
-                return _is_private(change.new) and self._began_alone and self._is_alone()
+                return _is_private(change.new) and self._is_alone()
             return self._has_stand_in(change.new) or is_swap(change)
 
         return list(filter(is_own, changes))
@@ -181,6 +179,17 @@ class _OuterState:
             if is_container or has_users_state(each, self._reach.user_code):
                 met += gc.get_referents(each)[: max(0, _MAX_INNER_VALUES - len(met))]
         return [each for each in met if type(each) in (self._tensor_type, InputNumber)]
+
+
+def _modules_on_other_threads() -> set[str | None]:
+    modules, stacks = set(), sys._current_frames()
+    del stacks[threading.get_ident()]  # It would make a cycle with this frame.
+    for innermost in stacks.values():
+        frame: FrameType | None = innermost
+        while frame is not None:
+            modules.add(frame.f_globals.get("__name__"))
+            frame = frame.f_back
+    return modules
 
 
 def _is_private(array: Any) -> bool:

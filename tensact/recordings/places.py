@@ -14,9 +14,9 @@ _VARIABLES = {"LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME"}
 _ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD"}
 _STORES = {"STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"}
 _UNRELATED = {"EXTENDED_ARG", "PUSH_NULL"}
-_METHODS = dict.fromkeys(("add", "append", "appendleft", "clear", "extend", "fill", "insert"), "w")
-_METHODS |= dict.fromkeys(("reverse", "rotate", "sort"), "w")
-_METHODS |= dict.fromkeys(("pop", "popleft"), "wu")
+_METHODS = dict.fromkeys(("add", "append", "appendleft", "clear", "extend", "fill", "insert"), "wm")
+_METHODS |= dict.fromkeys(("reverse", "rotate", "sort"), "wm")
+_METHODS |= dict.fromkeys(("pop", "popleft"), "wmu")
 
 
 class Place(NamedTuple):
@@ -29,7 +29,7 @@ class Place(NamedTuple):
 class _Access(NamedTuple):
     place: Place
     line: int
-    # "r" reads, "w" writes, and "u" uses what it has read.
+    # "r" reads, "w" writes, "m" does so by a method, and "u" uses what it has read.
     how: str
 
 
@@ -49,18 +49,19 @@ def places_in(code: CodeType) -> Places:
     steps = _steps_of(code)
     stores = Counter(_line_of(step) for step in steps if step.opname.startswith("STORE_"))
     reads, writes = Counter[tuple[Place, int]](), Counter[tuple[Place, int]]()  # By line.
-    used, filled = set(), set()
+    used, filled, by_method = set(), set(), Counter[tuple[Place, int]]()
     for place, line, how in _accesses(steps):
         if "r" in how:
             reads[place, line] += 1
         if "w" in how:
             writes[place, line] += 1
+            by_method[place, line] += "m" in how
         if "u" in how:
             used.add(place)
         elif "w" in how:
             filled.add(place)
     for (place, line), count in reads.items():
-        if count > writes[place, line] or stores[line] > 1:
+        if count > writes[place, line] - by_method[place, line] or stores[line] > 1:
             used.add(place)
     written, updated = ({place for place, _ in each} for each in (writes, writes & reads))
     own = Places(*map(frozenset, (written, updated, used, filled)))
