@@ -131,7 +131,7 @@ def _simulate(args: argparse.Namespace) -> int:
 
 
 def _restart_on_malloc() -> None:
-    """Python's own allocator keeps a whole megabyte for one live object, and cannot be trimmed.
+    """Python's own allocator keeps a whole megabyte for one live object, and counts as held.
 
     Each burst of large lists would then leave the process larger, as if it leaked.
     """

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs
 
 # The leak and the run's end follow the samples, so the machine's speed does not matter.
 LEAKING_RUN = """
-import itertools, json
+import itertools, json, mmap
 import numpy as np
 from tensact.testing.stress import actions, runner, timeline
 
@@ -27,7 +27,7 @@ del earlier
 run, samples = runner.Run(runner.Options(600, threads=1, {judged_by}=0)), itertools.count(1)
 
 def leak_and_take_a_sample(*_):
-    kept.extend(np.ones(1 << 20, np.uint8) for _ in range({leak_mib}))
+    kept.extend({leak} for _ in range({leak_mib}))
     if next(samples) == 30:
         run._stop.set()
     return True
@@ -37,27 +37,26 @@ timeline.Timeline.is_due = leak_and_take_a_sample
 print(json.dumps([fault["message"] for fault in run.watch()["faults"]]))
 """
 
-FREEING_THREADS = """
+# Threads free all but a few of their objects, which keep the pages of the rest resident.
+SCATTERING_THREADS = """
 import os, threading
-import numpy as np
-from tensact.testing.stress import leaks, runner
+from tensact.testing.stress.memory_measure import held_bytes, private_bytes
 
-def allocate():
-    together.wait(20)
-    for _ in range(3):
-        np.ones(2 << 20)
-    together.wait(20)
+def scatter():
+    kept.append([bytes(600) + b"x" for _ in range(40_000)][::6])
 
-assert runner.stress(runner.Options(seconds=0.01, threads=0, memory_ops={memory_ops}))["ok"]
-before, together = leaks.private_bytes(os.getpid()), threading.Barrier(8)
-threads = [threading.Thread(target=allocate) for _ in range(8)]
+kept, before = [], (held_bytes(), private_bytes(os.getpid()))
+threads = [threading.Thread(target=scatter) for _ in range(3)]
 for thread in threads:
     thread.start()
+scatter()
 for thread in threads:
     thread.join()
-leaks.trim_heap()
-print((leaks.private_bytes(os.getpid()) - before) >> 20)
+after = held_bytes(), private_bytes(os.getpid())
+print([(now - then) >> 20 for then, now in zip(before, after)])
 """
+ON_THE_HEAP = "np.ones(1 << 20, np.uint8)"
+MAPPED = "np.frombuffer(mmap.mmap(-1, 1 << 20, mmap.MAP_PRIVATE), np.uint8).__iadd__(1)"
 
 
 def printed_by(program, **values):
@@ -66,19 +65,25 @@ def printed_by(program, **values):
     return json.loads(subprocess.check_output(command, env=env, timeout=90))
 
 
-@pytest.mark.parametrize(("freed_mib", "judged_by"), [(0, "memory_seconds"), (200, "memory_ops")])
-def test_steady_growth_is_caught_whatever_was_freed_before_the_run(freed_mib, judged_by):
-    (message,) = printed_by(LEAKING_RUN, freed_mib=freed_mib, leak_mib=4, judged_by=judged_by)
+@pytest.mark.parametrize(
+    ("freed_mib", "judged_by", "leak"),
+    [
+        (0, "memory_seconds", ON_THE_HEAP),
+        (200, "memory_ops", ON_THE_HEAP),
+        (0, "memory_ops", MAPPED),
+    ],
+)
+def test_steady_growth_is_caught_whatever_was_freed_before_the_run(freed_mib, judged_by, leak):
+    values = {"freed_mib": freed_mib, "leak_mib": 4, "judged_by": judged_by, "leak": leak}
+    (message,) = printed_by(LEAKING_RUN, **values)
     assert "the memory of the app grew steadily" in message
 
 
 def test_the_same_run_without_its_leak_is_clean():
-    assert printed_by(LEAKING_RUN, freed_mib=200, leak_mib=0, judged_by="memory_ops") == []
+    assert printed_by(LEAKING_RUN, freed_mib=200, leak_mib=0, judged_by="memory_ops", leak=0) == []
 
 
-def test_after_a_long_run_threads_heaps_keep_no_freed_arrays():
-    assert printed_by(FREEING_THREADS, memory_ops=0) < 8
-
-
-def test_a_short_run_leaves_the_allocator_alone():
-    assert printed_by(FREEING_THREADS, memory_ops=500_000) > 8
+def test_freed_memory_between_live_objects_does_not_count():
+    held_mib, resident_mib = printed_by(SCATTERING_THREADS)
+    assert 14 <= held_mib <= 22  # 26,668 objects of about 650 bytes.
+    assert resident_mib > 60

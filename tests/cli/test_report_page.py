@@ -40,7 +40,7 @@ def report_of(memory_at, seconds=1200):
     for now in range(1, seconds + 1):
         report.count(ops=100)
         report.add_program(1, 0.01, {})
-        report.advance(now, {"the app": int(memory_at(now) * MIB)})
+        report.advance(now, {"the app": int(memory_at(now) * MIB)}.copy)
     report.judge_memory(["the app"])
     return report
 
@@ -69,7 +69,7 @@ def test_a_long_run_keeps_few_samples_and_loses_nothing():
 def test_the_page_marks_faults_escapes_text_and_needs_nothing_else():
     report, hostile = report_of(lambda _: 50, 20), '<script src="x">&amp;</script>'
     report.add_injected("kill_worker")
-    report.advance(21, {hostile: MIB})
+    report.advance(21, lambda: {hostile: MIB})
     report.add_fault("hangs", hostile, waits=[hostile], seed=[0], program=[hostile])
     html = page.render(report.summary(timeline=True), f"tensact stress --device {hostile}")
     parsed = Parsed(html)
@@ -85,7 +85,7 @@ def test_a_count_of_one_is_singular():
     report = Report(0)
     report.count(ops=1, fused_ops=1, errors=1)
     report.add_program(1, 0.01, {"failing_op": 1})
-    report.advance(1, {})
+    report.advance(1, dict)
     for kind in ("wrong_results", "hangs", "hangs", "leaks"):
         report.add_fault(kind, "planted")
     text = describe(report.summary())

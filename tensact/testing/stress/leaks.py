@@ -1,12 +1,9 @@
 """Looks for tensors, calls, threads, descriptors, segments and workers that outlive their use."""
 
 import contextlib
-import ctypes
 import gc
-import mmap
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -19,16 +16,15 @@ from tensact.actors.session.mailbox import Mailbox
 from tensact.device import Device
 from tensact.hosting.handle import address_of
 from tensact.runtime import Runtime, supervisor_of
-from tensact.sender import sender_of
 from tensact.session import Session
 from tensact.tensors.errors import DeviceLost
 from tensact.tensors.storage import Storage
 from tensact.testing.counts import counted
 from tensact.testing.heap import instances_of
 from tensact.testing.stress.journal import Host
+from tensact.testing.stress.memory_measure import held_bytes
 
 SEGMENT_NAME = "/memfd:tensact"
-_M_TRIM_THRESHOLD, _FIRST_TRIM_THRESHOLD = -1, 128 << 10
 
 
 def held_memory(rt: Runtime) -> list[str]:
@@ -119,29 +115,6 @@ def worker_of(device: Device) -> Process:
         return session.submit(lambda _: Process.this()).result()
 
 
-def trim_heap(*_: object) -> None:
-    """glibc keeps each thread's heap at its largest, which would hide a leak or mimic one."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)
-
-
-def keep_heap_trimmed(*_: object) -> None:
-    """Trim, and hold glibc to the thresholds that it starts with, for the process's life.
-
-    It raises them as large arrays are freed, until each thread's heap keeps up to 64 MiB at its
-    top, which `trim_heap` cannot reach.
-    """
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        libc.mallopt(_M_TRIM_THRESHOLD, _FIRST_TRIM_THRESHOLD)
-    trim_heap()
-
-
-def private_bytes(pid: int) -> int | None:
-    """Resident memory, but for libraries and shared segments."""
-    pages = [int(field) for field in _read(f"/proc/{pid}/statm").split()]
-    return (pages[1] - pages[2]) * mmap.PAGESIZE if pages and pages[1] else None
-
-
 @dataclass(frozen=True)
 class Census:
     """What a process holds at one moment."""
@@ -195,33 +168,38 @@ class WorkerWatch:
     """Looks inside a device's worker, from a session of its own."""
 
     def __init__(self, device: Device, placement: str) -> None:
-        self._name, self._placement = f"the worker of {device.name}", placement
+        self.name, self._placement = f"the worker of {device.name}", placement
         self.session = device.session()
         self.process = self.session.submit(lambda _: Process.this()).result()
         self._before = self._census()
         # The back end keeps some for itself.
         self._own_storages = self.session.submit(_count_storages).result()
+        self._measuring = self.session.submit(held_bytes)
+        self._held = self._measuring.result()
 
-    def send_if_idle(self, job: Callable[[object], None]) -> None:
-        """It does not wait, because the worker may be frozen."""
-        mailbox = sender_of(self.session).mailbox
-        if not mailbox.is_busy():
-            with contextlib.suppress(DeviceLost):
-                self.session.submit(job)
+    def last_held_bytes(self) -> int | None:
+        """It also asks again, and does not wait, because the worker may be frozen."""
+        if self._measuring.done():
+            try:
+                self._held = self._measuring.result()
+                self._measuring = self.session.submit(held_bytes)
+            except DeviceLost:
+                self._held = None
+        return self._held
 
     def held_tensors(self) -> list[str]:
         """The app's statistics say only what it has told the worker to free."""
         count = self.session.submit(_count_storages).result() - self._own_storages
-        return [f"{self._name} still holds {counted(count, 'tensor')}"] if count > 0 else []
+        return [f"{self.name} still holds {counted(count, 'tensor')}"] if count > 0 else []
 
     def growth(self) -> list[str]:
         found = self._census().beyond(self._before, self._placement)
-        return [f"in {self._name}, {message}" for message in found]
+        return [f"in {self.name}, {message}" for message in found]
 
     def survival(self) -> list[str]:
         """A worker on another machine cannot be seen from here, and passes."""
         if self.process.is_here():
-            return [f"{self._name}, process {self.process.pid}, is still there"]
+            return [f"{self.name}, process {self.process.pid}, is still there"]
         return []
 
     def _census(self) -> Census:

@@ -117,6 +117,6 @@ def _charts(summary: Mapping[str, Any]) -> Iterator[str]:
     charts = Charts(summary["seconds"], marks)
     yield charts.lines("Ops a second", {"ops": [(at, s["ops_per_second"]) for at, s in samples]})
     yield charts.lines("Program latency, ms", series("latency_ms"), log=True)
-    yield charts.lines("Private memory, MiB", series("memory_bytes", 1 << 20))
+    yield charts.lines("Memory, MiB", series("memory_bytes", 1 << 20))
     if events:
         yield charts.dots("Faults in the runtime", dict(sorted(events.items())))

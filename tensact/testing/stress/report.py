@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tensact.testing.counts import counted
@@ -53,10 +53,12 @@ class Report:
                 found = {"kind": kind, "message": message, "at": round(self.seconds, 3)}
                 self._details.append({**found, **context})
 
-    def advance(self, seconds: float, memory: dict[str, int]) -> None:
-        with self._lock:
-            self.seconds = seconds
-            if self._timeline.is_due(seconds):
+    def advance(self, seconds: float, measure: Callable[[], dict[str, int]]) -> None:
+        """Only one thread may call this."""
+        self.seconds = seconds
+        if self._timeline.is_due(seconds):
+            memory = measure()
+            with self._lock:
                 self._timeline.close_sample(seconds, memory)
 
     def judge_memory(self, processes: Iterable[str]) -> None:

@@ -21,6 +21,7 @@ from tensact.tensors.errors import InvalidArgument, TensactError, Unsupported
 from tensact.testing.stress import leaks
 from tensact.testing.stress.hangs import describe_client, describe_waits
 from tensact.testing.stress.injector import PAUSE_SECONDS, Injector, faults_for
+from tensact.testing.stress.memory_measure import held_bytes, private_bytes
 from tensact.testing.stress.report import Report
 from tensact.testing.stress.rig import MAX_RESTARTS, Rig, is_planted
 from tensact.testing.stress.scenario import Scenario
@@ -33,8 +34,8 @@ OnProgress = Callable[[dict[str, Any]], None]
 # By device. Most tensors are small, so two hold small ops too. The last compiles every run and
 # recording, and replays the series that it does not hold.
 FUSIONS = (FUSION_ON, FusionSettings(1), FusionSettings(128, eager=True, replays_from=1))
-_TRIM_SECONDS = 1.0
 _WAITING_WORKERS = 2
+_APP = "the app"
 
 
 @dataclass(frozen=True)
@@ -198,41 +199,26 @@ class Run:
     def _load(self, rig: Rig, watches: list[leaks.WorkerWatch]) -> None:
         options, report = self._options, self._report
         threads = [threading.Thread(target=job, daemon=True) for job in self._jobs(rig)]
-        measured = [watch.session.device for watch in watches if watch.process.is_here()]
-        self._trim_heaps(watches)  # Else what was freed before the run would hide its growth.
+        measured = [watch for watch in watches if watch.process.is_here()]
         self._begin("running", options.seconds)
-        start = trimmed = time.monotonic()
+        start = time.monotonic()
         for thread in threads:
             thread.start()
         while threads:
             threads[0].join(0.05)
             threads = [thread for thread in threads if thread.is_alive()]
-            if time.monotonic() - trimmed > _TRIM_SECONDS:
-                trimmed = time.monotonic()
-                self._trim_heaps(watches)
             self._count_ops(rig.rt)
-            report.advance(time.monotonic() - start, _memory(measured))
+            report.advance(time.monotonic() - start, partial(_memory, measured))
             if report.seconds >= options.seconds:
                 self._stop.set()
             if self._sharing is not None and not self._sharing.is_over:  # It times its own waits.
                 self._begin("running")
             elif self._stop.is_set() and any(each.current for each in self._busy):
                 self._begin("stopping")
-        if self._has_lasted(1.0):
-            report.judge_memory(_memory([each for each in measured if not slot_of(each).restarts]))
-
-    def _has_lasted(self, share: float) -> bool:
-        """That share of what it takes for memory to be judged, in ops or else in time."""
-        options, report = self._options, self._report
-        has_ops: bool = report.summary()["ops"] >= share * options.memory_ops
-        return has_ops or report.seconds >= share * options.memory_seconds
-
-    def _trim_heaps(self, watches: list[leaks.WorkerWatch]) -> None:
-        # A short run leaves the allocator's settings alone. One that is judged is still warming up.
-        trim = leaks.keep_heap_trimmed if self._has_lasted(0.25) else leaks.trim_heap
-        trim()
-        for watch in watches:
-            watch.send_if_idle(trim)
+        has_ops = report.summary()["ops"] >= options.memory_ops
+        if (has_ops or report.seconds >= options.memory_seconds) and held_bytes():
+            lasting = [each for each in measured if not slot_of(each.session.device).restarts]
+            report.judge_memory([_APP, *(each.name for each in lasting)])
 
     def _jobs(self, rig: Rig) -> list[Callable[[], None]]:
         options, shared = self._options, (rig, self._report, self._stop)
@@ -298,10 +284,10 @@ def _copied(value: Any) -> Any:
     return list(value) if isinstance(value, list) else value
 
 
-def _memory(devices: list[Device]) -> dict[str, int]:
-    """By process. A worker that is restarting is left out."""
-    pids = {f"the worker of {device.name}": slot_of(device).address.pid for device in devices}
-    sizes = {
-        n: pid and leaks.private_bytes(pid) for n, pid in {"the app": os.getpid(), **pids}.items()
-    }
+def _memory(watches: list[leaks.WorkerWatch]) -> dict[str, int]:
+    """By process. One that cannot be asked, such as a restarted worker, is seen from outside."""
+    sizes = {_APP: held_bytes() or private_bytes(os.getpid())}
+    for watch in watches:
+        pid = slot_of(watch.session.device).address.pid
+        sizes[watch.name] = watch.last_held_bytes() or (pid and private_bytes(pid))
     return {name: size for name, size in sizes.items() if size}

@@ -19,6 +19,7 @@ from tensact.tensors.errors import DeviceLost
 from tensact.testing.stress import leaks
 from tensact.testing.stress.hangs import describe_waits
 from tensact.testing.stress.journal import Journal
+from tensact.testing.stress.memory_measure import held_bytes, private_bytes
 from tensact.testing.stress.rig import MAX_RESTARTS, expect_losses
 from tensact.testing.stress.shared_loads import BALLAST_BYTES, Loads
 
@@ -160,8 +161,7 @@ def _again_if_lost(step: Callable[[], Any]) -> Any:
 
 def _memory(_: object) -> tuple[int, int]:
     segments = leaks.Census.take().segments
-    leaks.trim_heap()
-    return leaks.private_bytes(os.getpid()) or 0, segments
+    return held_bytes() or private_bytes(os.getpid()) or 0, segments
 
 
 def _obey(app: _App, commands: list[str]) -> None:

@@ -1,0 +1,45 @@
+"""How much memory a process holds, without what its allocator keeps of freed memory."""
+
+import ctypes
+import mmap
+import re
+import sys
+from pathlib import Path
+
+# glibc starts each thread's heap at a multiple of this.
+_HEAP_ALIGNMENT = 64 << 20
+_MAPPING = re.compile(rb"^([0-9a-f]+)-.*?(\[heap\])?\n(?:.*\n)*?Anonymous: +(\d+) kB", re.MULTILINE)
+_MALLINFO = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _MALLINFO.split())
+
+
+def held_bytes(*_: object) -> int | None:
+    """What malloc has handed out, and the private resident memory outside its heaps.
+
+    The heaps' own resident size is no measure. One live object keeps a page of freed ones, so it
+    swings and creeps by tens of megabytes with no leak.
+    """
+    libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+    if libc is None or not hasattr(libc, "mallinfo2"):
+        return None
+    libc.malloc_trim(0)  # So that a long run does not keep the peak of every thread's heap.
+    libc.mallinfo2.restype = _MallocInfo
+    in_heaps: int = libc.mallinfo2().uordblks
+    mappings = _MAPPING.findall(Path("/proc/self/smaps").read_bytes())
+    return in_heaps + sum(
+        int(kibibytes) << 10
+        for start, is_main_heap, kibibytes in mappings
+        if not is_main_heap and int(start, 16) % _HEAP_ALIGNMENT
+    )
+
+
+def private_bytes(pid: int) -> int | None:
+    """Resident memory, but for libraries and shared segments. Any process can be asked."""
+    try:
+        _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_bytes().split())
+    except OSError:
+        return None
+    return (resident - shared) * mmap.PAGESIZE or None
