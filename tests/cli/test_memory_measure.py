@@ -40,9 +40,12 @@ print(json.dumps([fault["message"] for fault in run.watch()["faults"]]))
 # Threads free all but a few of their objects, which keep the pages of the rest resident.
 SCATTERING_THREADS = """
 import os, threading
+import numpy as np
 from tensact.testing.stress.memory_measure import held_bytes, private_bytes
 
 def scatter():
+    for _ in range(2):  # The second is in the heap, which its advice on huge pages splits.
+        np.ones(12 << 20, np.uint8)
     kept.append([bytes(600) + b"x" for _ in range(40_000)][::6])
 
 kept, before = [], (held_bytes(), private_bytes(os.getpid()))

@@ -6,9 +6,8 @@ import re
 import sys
 from pathlib import Path
 
-# glibc starts each thread's heap at a multiple of this.
-_HEAP_ALIGNMENT = 64 << 20
-_MAPPING = re.compile(rb"^([0-9a-f]+)-.*?(\[heap\])?\n(?:.*\n)*?Anonymous: +(\d+) kB", re.MULTILINE)
+# A mapping's first line, its private resident memory, and its flags.
+_MAPPING = re.compile(rb"(.*)\nSize:(?s:.*?)Anonymous: +(\d+) kB(?s:.*?)VmFlags:(.*)\n")
 _MALLINFO = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 
 
@@ -29,10 +28,11 @@ def held_bytes(*_: object) -> int | None:
     libc.mallinfo2.restype = _MallocInfo
     in_heaps: int = libc.mallinfo2().uordblks
     mappings = _MAPPING.findall(Path("/proc/self/smaps").read_bytes())
+    # glibc maps the heaps of threads with no swap reserved, which is the flag "nr".
     return in_heaps + sum(
         int(kibibytes) << 10
-        for start, is_main_heap, kibibytes in mappings
-        if not is_main_heap and int(start, 16) % _HEAP_ALIGNMENT
+        for title, kibibytes, flags in mappings
+        if not title.endswith(b"[heap]") and b"nr" not in flags.split()
     )
 
 
