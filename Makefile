@@ -26,14 +26,17 @@ test-quick: $(VENV)/extra-test
 
 # Python 3.14 delivers Ctrl-C at more points than 3.11. If it is not installed, micromamba fetches it.
 # Workers are slow to start, so only the tests that interrupt or supervise them are repeated there.
-CONCURRENCY_TESTS := -k 'not process or ctrl_c or interrupt' \
+# It also gets a newer NumPy than 3.11 can, and conda's build lacks some system calls.
+PY314_TESTS := -k 'not process or ctrl_c or interrupt' \
 	tests/guarantees tests/handles tests/batching tests/hosting tests/simulation \
 	$(addprefix tests/placement/test_,interrupts.py supervision.py worker_lifetime.py) \
+	$(addprefix tests/numpy_api/test_,argument_forms.py numpy_functions.py) \
+	tests/sharing/test_shared_lifetime.py tests/recordings/test_changing_sources.py \
 	tests/checkpoints/test_save_is_one_state.py tests/backends/test_interrupted_calls.py tests/backends/test_forks.py
 PY314 := $(VENV)-3.14
 
 test-py314: env-py314
-	$(PY314)/bin/python -m pytest $(PARALLEL) $(CONCURRENCY_TESTS) $(ARGS)
+	$(PY314)/bin/python -m pytest $(PARALLEL) $(PY314_TESTS) $(ARGS)
 
 env-py314: $(PY314)/extra-test
 

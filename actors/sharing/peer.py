@@ -1,16 +1,23 @@
 """The process at the other end of a socket, which need not be a child of this one."""
 
+import ctypes
+import errno
 import io
 import os
 import select
 import signal
 import socket
 import struct
-from contextlib import suppress
 
 from tensact.tensors.errors import RuntimeStateError
 
 _CREDENTIALS = struct.Struct("iII")
+# By number, because conda's Python is built without `os.pidfd_open`.
+_PIDFD_OPEN, _PIDFD_SEND_SIGNAL = 434, 424
+
+
+def _system_call(*words: int) -> int:
+    return int(ctypes.CDLL(None, use_errno=True).syscall(*map(ctypes.c_long, words)))
 
 
 def pid_of_peer(connection: socket.socket) -> int:
@@ -34,10 +41,10 @@ class Peer:
         self.pid = pid
         self._handle: io.FileIO | None = None
         self._was_gone = False
-        try:
-            self._handle = io.FileIO(os.pidfd_open(pid))
-        except (OSError, AttributeError) as error:
-            self._was_gone = isinstance(error, ProcessLookupError)
+        if (descriptor := _system_call(_PIDFD_OPEN, pid, 0)) >= 0:
+            self._handle = io.FileIO(descriptor)
+        else:
+            self._was_gone = ctypes.get_errno() == errno.ESRCH
 
     def has_exited(self, timeout: float = 0.0) -> bool:
         if self._handle is None:
@@ -57,8 +64,7 @@ class Peer:
 
     def kill(self) -> None:
         if self._handle is not None:
-            with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._handle.fileno(), signal.SIGKILL)
+            _system_call(_PIDFD_SEND_SIGNAL, self._handle.fileno(), signal.SIGKILL, 0, 0)
 
     def close(self) -> None:
         if self._handle is not None:
