@@ -30,12 +30,13 @@ def _cholesky(xp: Any, a: Any, upper: bool = False) -> Any:
 
 
 def _eigen(name: str, xp: Any, a: Any) -> Any:
-    """CuPy's results are always complex, and NumPy's only if they must be."""
+    """CuPy's results are always complex, as NumPy's are from 2.5. Before, only if they must be."""
     if not xp.isfinite(a).all():
         raise np.linalg.LinAlgError("Array must not contain infs or NaNs")
     outcome = getattr(xp.linalg, name)(a)
     values = outcome[0] if name == "eig" else outcome
-    if a.dtype.kind == "c" or values.dtype.kind != "c" or values.imag.any():
+    is_always_complex = a.dtype.kind == "c" or np.iscomplexobj(np.linalg.eigvals(np.eye(1)))
+    if is_always_complex or values.dtype.kind != "c" or values.imag.any():
         return outcome
     return (values.real, outcome[1].real) if name == "eig" else values.real
 

@@ -99,7 +99,9 @@ def test_composed_functions_over_their_whole_range(local, evaluate):
             powers = (base**exponents).astype(dtype)
             for size in (len(powers), SIZES[1]):
                 got = traced(function, np.resize(powers, size))
-                np.testing.assert_array_equal(got, np.resize(exponents, size))
+                # Small arrays go to NumPy, whose own float32 log10 is not exact in every build.
+                is_numpys = size < SIZES[1] and np.array_equal(got, function(powers))
+                assert is_numpys or np.array_equal(got, np.resize(exponents, size))
 
 
 @pytest.mark.parametrize("dtype", [np.complex64, np.complex128])

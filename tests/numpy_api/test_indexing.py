@@ -128,7 +128,7 @@ def test_a_write_copies_nothing_else(local):
     write()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < x.nbytes / 50
+    assert peak < mask.nbytes / 4
     assert (x[0, 3].item(), x[1, 3].item()) == (3, 2)
 
 

@@ -123,7 +123,8 @@ def test_nothing_is_downloaded(session, monkeypatch):
 def test_other_results_come_back_as_they_are(session):
     x = session.arange(6.0)
     assert (np.allclose(x, x + 1e-12), np.array_equal(x, x + 1)) == (True, False)
-    assert np.linalg.eig(session.tensor([[0.0, 2], [2, 0]])).eigenvalues.dtype == np.float64
+    swap = np.array([[0.0, 2], [2, 0]])
+    assert np.linalg.eig(session.tensor(swap)).eigenvalues.dtype == np.linalg.eigvals(swap).dtype
 
 
 def test_an_argument_is_never_written_by_accident(session):

@@ -176,6 +176,6 @@ def test_a_flag_is_not_whatever_happens_to_be_true(session):
 
 def test_a_timedelta_is_no_index(session):
     x = session.ones((2, 2))
-    for key in (np.timedelta64(1), (0, np.timedelta64(1))):
+    for key in (np.timedelta64(1, "s"), (0, np.timedelta64(1, "s"))):
         with refused(ta.InvalidArgument, "index", "timedelta64"):
             x[key]
