@@ -123,10 +123,10 @@ class Items:
         if not _are_same(before, now):
             name = f"the items of {self._name or 'a list'}"
             yield Change(
-                name, (Place(self._name),), before, now, partial(self._replace, now), Items
+                name, (Place(self._name),), before, now, partial(self._put_back, now), Items
             )
 
-    def _replace(self, seen: list[Any], staying: Iterable[Any] = ()) -> None:
+    def _put_back(self, seen: list[Any], staying: Iterable[Any] = ()) -> None:
         """What another thread has added since the items were `seen` stays too."""
         items, restored = self._items, [*self.before, *staying]
         if self._base is list:
