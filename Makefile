@@ -27,7 +27,7 @@ test-quick: $(VENV)/extra-test
 # Python 3.14 delivers Ctrl-C at more points than 3.11. If it is not installed, micromamba fetches it.
 # Workers are slow to start, so only the tests that interrupt or supervise them are repeated there.
 # It also gets a newer NumPy than 3.11 can, and conda's build lacks some system calls.
-PY314_TESTS := -k 'not process or ctrl_c or interrupt' \
+PY314_TESTS := -k '(not process or ctrl_c or interrupt) and not (numpy_api and cuda)' \
 	tests/guarantees tests/handles tests/batching tests/hosting tests/simulation \
 	$(addprefix tests/placement/test_,interrupts.py supervision.py worker_lifetime.py) \
 	$(addprefix tests/numpy_api/test_,argument_forms.py numpy_functions.py) \
