@@ -163,8 +163,11 @@ class CachedResults:
     """
 
     def __init__(self, function: Any) -> None:
-        self._function, held = function, gc.get_referents(function)
-        self._by_key = held[list(map(id, held)).index(id(function.__wrapped__)) - 1]
+        self._function, own = function, vars(function)
+        # Results may be dicts too, but the table of them comes later.
+        self._by_key = [x for x in gc.get_referents(function) if type(x) is dict and x is not own][
+            -1
+        ]
         self._keys, self._before = set(self._by_key), self._contents()
 
     def changes(self) -> Iterable[Change]:

@@ -167,6 +167,7 @@ def test_a_tensor_is_not_left_in_a_functions_cache(local, size):
     def ramp(length):
         return local.arange(length) * 2
 
+    @functools.wraps(len)
     @functools.lru_cache(size)
     def factor(length):
         return 1 / length
