@@ -1,9 +1,9 @@
 """What gives a function a new value in each call: random generators, iterators and clocks."""
 
+import ctypes
 import gc
 import io
 import itertools
-import operator
 import pickle
 import random
 import sys
@@ -76,14 +76,18 @@ def _is_iterator(value: Any) -> bool:
 
 
 def _position_of(iterator: Any) -> object:
-    """As much of it as Python shows: what it holds, and what is left of the iterators in that."""
+    """What it holds and where it stands, and the same for the iterators within it."""
     met, position = [iterator], []
     for each in itertools.islice(met, _MAX_INNER_ITERATORS):
         held = gc.get_referents(each)
         is_built_in = type(each).__module__ in ("builtins", "itertools")
-        left = operator.length_hint(each) if is_built_in else None
-        count = repr(each) if type(each) is itertools.count else None
-        position.append((left, count, [x if type(x) is int else id(x) for x in held]))
+        fields = _fields_of(each) if is_built_in else None
+        position.append((fields, [x if type(x) is int else id(x) for x in held]))
         # `map` and `zip` hold theirs in a tuple.
         met += [x for x in held if _is_iterator(x) or (type(x) is tuple and _is_iterator(each))]
     return position
+
+
+def _fields_of(iterator: Any) -> bytes:
+    """Its index is among them. Python shows that of `itertools.cycle` in no other way."""
+    return ctypes.string_at(id(iterator), type(iterator).__basicsize__)[object.__basicsize__ :]

@@ -70,6 +70,7 @@ def second_lap(values):
         lambda: iter([0.5] * 9),
         lambda: map(float, "1112"),
         lambda: second_lap([1, 2, 3]),
+        lambda: second_lap([2, 1, 1]),
     ],
 )
 def test_an_iterators_next_item_is_refused(local, make):
@@ -78,8 +79,9 @@ def test_an_iterators_next_item_is_refused(local, make):
         local.record(lambda x: x * next(rates), np.ones(2))
 
 
-def test_an_iterator_that_the_function_makes_or_leaves_alone_is_no_obstacle(local):
-    batches, rates = iter([1, 2]), [3, 4]
+@pytest.mark.parametrize("make", [iter, lambda x: (each for each in x), lambda x: map(int, x)])
+def test_an_iterator_that_the_function_makes_or_leaves_alone_is_no_obstacle(local, make):
+    batches, rates = make([1, 2]), [3, 4]
 
     def step(x, batch=5):
         return x * next(iter(rates)) * (batch or next(batches))
